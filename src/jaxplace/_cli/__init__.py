@@ -1,0 +1,43 @@
+"""The `jaxplace` command. Each subcommand is a module with `configure(parser)` and `execute(args)`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import jaxplace
+from jaxplace._errors import JaxplaceError
+from jaxplace._text import printable
+
+_COMMANDS = {
+    "run": "run a program and report where its work and data went",
+    "report": "show the report of a recorded run",
+    "lint": "find placement faults without running anything",
+    "explain": "explain a finding",
+    "doctor": "check that jaxplace works with the installed JAX",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(prog="jaxplace", description=jaxplace.__doc__)
+    parser.add_argument("--version", action="version", version=f"jaxplace {jaxplace.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:  # Importing only the chosen command keeps start-up quick.
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.configure(command)
+            command.set_defaults(execute=module.execute)
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.execute(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+    except (JaxplaceError, OSError) as error:
+        print(f"jaxplace: error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    return status

@@ -1,0 +1,1 @@
+"""Places, scopes, and how they reach threads and processes."""

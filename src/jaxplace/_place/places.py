@@ -1,0 +1,116 @@
+"""Turns places into this process's devices."""
+
+from typing import Any, TypeAlias
+
+import jax
+from jax.sharding import Sharding
+
+from jaxplace._errors import PlaceError
+from jaxplace._frames import user_line
+from jaxplace._jax import backends
+from jaxplace._place import names
+
+Device: TypeAlias = Any  # jax.Device is a C++ class that type checkers cannot use as a type.
+Place: TypeAlias = str | Device | Sharding
+
+_denied_because: str | None = None
+
+
+def devices(place: Place = "accelerator") -> list[Device]:
+    """This process's devices at `place`. Unlike `jax.devices`, never another host's."""
+    if isinstance(place, str):
+        return _named_devices(names.parse(place))
+    if isinstance(place, Sharding):
+        return sorted(place.addressable_devices, key=lambda device: device.id)
+    if not isinstance(place, jax.Device):
+        raise PlaceError(
+            f"{place!r} is not a place. Give a string such as 'cpu' or 'gpu:1', a jax.Device or a Sharding."
+        )
+    if not is_local(place):
+        raise PlaceError(
+            f"{label(place)} belongs to another process; this is process {place.client.process_index()} "
+            f"(at {user_line()}). jax.devices() lists every host's devices: "
+            f"use the string {backends.platform_of(place)!r}, which always means a local one."
+        )
+    return [place]
+
+
+def device(place: Place = "accelerator") -> Device:
+    """This process's first device at `place`. Unlike `jax.devices(...)[0]`, never another host's."""
+    found = devices(place)
+    if not found:
+        raise PlaceError(f"{place} has no device in this process. Use a sharding that includes one.")
+    return found[0]
+
+
+def cpu_only() -> None:
+    """Keep this process from ever opening an accelerator. Unlike `JAX_PLATFORMS`, works after `import jax`.
+
+    Raises `PlaceError` if an accelerator is open already.
+    """
+    if backends.has_accelerator():
+        raise PlaceError(
+            f"cpu_only() at {user_line()} is too late: this process has already opened the accelerator. "
+            "Call it before the first array or device query; `jaxplace run` shows which line that is."
+        )
+    backends.restrict_to_cpu()
+
+
+def deny_accelerator(reason: str) -> None:
+    """Make asking for the accelerator an error that gives `reason`, where it would fall back to the CPU."""
+    global _denied_because
+    _denied_because = reason
+
+
+def resolve(place: Place) -> Device | Sharding:
+    """A sharding as it is, and any other place as one local device."""
+    return place if isinstance(place, Sharding) else device(place)
+
+
+def is_local(device: Device) -> bool:
+    return bool(device.process_index == device.client.process_index())
+
+
+def label(device: Device) -> str:
+    """The string that names `device` in its own process, such as `gpu:1`. Tells the stand-in from the CPU."""
+    siblings = [other for other in device.client.devices() if other.process_index == device.process_index]
+    name = f"{backends.platform_of(device)}:{siblings.index(device)}"
+    return name if is_local(device) else f"{name} of process {device.process_index}"
+
+
+def _named_devices(name: names.Name) -> list[Device]:
+    if _denied_because and name.platform != "cpu":
+        raise PlaceError(f"There is no {name.platform} in this process: {_denied_because}")
+    if name.platform == "accelerator":
+        found = jax.local_devices()
+    else:
+        try:
+            stand_in = name.platform == "cuda" and backends.simulated()
+            found = jax.local_devices(backend="gpu" if stand_in else name.platform)
+        except RuntimeError:
+            if not backends.started():
+                raise
+            raise _absent(name.platform) from None
+    if name.number is None:
+        return list(found)
+    if name.number >= len(found):
+        raise PlaceError(f"There is no {name} in this process. It has {_inventory()}.")
+    return [found[name.number]]
+
+
+def _absent(platform: str) -> PlaceError:
+    chosen = ",".join(backends.chosen_platforms())
+    if platform == "cpu":
+        remedy = f"Its platforms are set to {chosen!r}: add the CPU, as in JAX_PLATFORMS={chosen},cpu."
+    elif chosen == "cpu":
+        remedy = (
+            "It is limited to the CPU, by JAX_PLATFORMS or cpu_only(), or because it was started inside "
+            "on(\"cpu\"). Use 'accelerator' for the best device there is."
+        )
+    else:
+        remedy = "Use 'accelerator' for the best device there is, or jaxplace.simulate() for a stand-in."
+    return PlaceError(f"There is no {platform} backend in this process. It has {_inventory()}. {remedy}")
+
+
+def _inventory() -> str:
+    return ", ".join(label(d) for client in backends.clients().values() for d in client.local_devices())

@@ -1,0 +1,54 @@
+import os
+import textwrap
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a real card.
+
+import hypothesis
+import jax
+import pytest
+
+import jaxplace
+
+import support
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+jax.config.update("jax_num_cpu_devices", 4)
+if not support.real_accelerator():
+    jaxplace.simulate(devices=4)
+
+
+def pytest_report_header():
+    accelerator = "real" if support.real_accelerator() else "simulated (no GPU or TPU here)"
+    return f"jax {jax.__version__}, accelerator: {accelerator}"
+
+
+@pytest.fixture(scope="session")
+def host():
+    return jax.local_devices(backend="cpu")[0]
+
+
+@pytest.fixture(scope="session")
+def accelerator():
+    return jax.local_devices()[0]
+
+
+@pytest.fixture(scope="session")
+def four_devices():
+    """Four accelerators, or four of the host's devices on a machine with fewer real cards."""
+    found = jax.local_devices()
+    return found[:4] if len(found) >= 4 else jax.local_devices(backend="cpu")
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Writes a program into the test's folder and returns its path."""
+
+    def write(source, name="program.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        return path
+
+    return write

@@ -1,0 +1,44 @@
+"""What the tests share. Placement is judged here by JAX's own word, never by jaxplace's."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+@functools.cache
+def real_accelerator():
+    """Whether this machine has a GPU or TPU that JAX can use, found out without opening it here."""
+    plugins = {entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")} - {"jaxplace"}
+    if not plugins and importlib.util.find_spec("libtpu") is None:
+        return False
+    probe = "import jax, sys; sys.exit(jax.default_backend() == 'cpu')"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def side(array):
+    """ "host" or "accelerator": where all of `array` lives."""
+    import jax
+
+    host = jax.local_devices(backend="cpu")[0].client
+    (found,) = {"host" if device.client is host else "accelerator" for device in array.devices()}
+    return found
+
+
+def python(*args, cwd=None, env=None, stdin=None, check=True, timeout=200):
+    """Run a fresh interpreter that inherits no simulator, scope or platform from the tests."""
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(("JAXPLACE_", "JAX_PLATFORMS"))}
+    command = [sys.executable, *map(str, args)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=cwd, env=clean | (env or {}), text=True, **pipes) as process:
+        try:
+            stdout, stderr = process.communicate(stdin, timeout)
+        finally:
+            process.kill()
+    assert not check or process.returncode == 0, f"exit {process.returncode}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
