@@ -1,0 +1,116 @@
+"""Keeps a check from firing in a lane of `vmap` that only goes through the motions.
+
+`vmap` runs every branch of a `cond` for all lanes, and the body of a `while_loop` until the last lane has
+ended. Just before it does, the checks inside are given the condition under which their lane is live.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxplace._jax import private
+from jaxplace._jax.checks.primitive import check_p, core, has_checks, refuse
+from jaxplace._jax.checks.rewrite import Result, Values, Walk, bind, first_site, stage
+
+_rules = private.lookup("interpreters.batching", "fancy_primitive_batchers")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask(Walk):
+    """Makes every check hold unless the one input, a boolean scalar, is true. Any transform may follow."""
+
+    def check(self, operands: Values, site: object, lanes: int) -> Values:
+        check_p.bind(jnp.logical_or(operands[0], ~self.inputs[0]), *operands[1:], site=site, lanes=lanes)
+        return []
+
+    def other(self, equation: Any, args: Values) -> Result:
+        match equation.primitive.name:
+            case "custom_jvp_call":
+                return _masked_custom_jvp(equation)(self.inputs[0], *args), []
+            case "custom_vjp_call":
+                return _masked_custom_vjp(equation)(self.inputs[0], *args), []
+            case "closed_call" | "eval_jaxpr":
+                return self.run(equation.params["call_jaxpr"], args)
+            case name:
+                refuse(first_site([equation]), f"{name} in a cond or while_loop under vmap")
+
+
+def _masked(live: jax.Array, function: Callable[..., Any], *args: Any) -> Any:
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    outputs, _ = Mask([live]).run(jaxpr, jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _masked_call(equation: Any) -> Callable[..., Values]:
+    return lambda live, *args: Mask([live]).run(equation.params["call_jaxpr"], args)[0]
+
+
+def _masked_custom_jvp(equation: Any) -> Callable[..., Values]:
+    def differentiate(primals: Values, tangents: Values) -> Any:
+        return jax.jvp(functools.partial(bind, equation), (primals,), (tangents,))
+
+    function = jax.custom_jvp(_masked_call(equation))
+    function.defjvp(lambda primals, tangents: _masked(primals[0], differentiate, primals[1:], tangents[1:]))
+    return function
+
+
+def _masked_custom_vjp(equation: Any) -> Callable[..., Values]:
+    def forward(live: jax.Array, *args: Any) -> Any:
+        outputs, pull_back = _masked(
+            live, functools.partial(jax.vjp, functools.partial(bind, equation)), args
+        )
+        return outputs, (live, pull_back)
+
+    def backward(residuals: Any, cotangents: Values) -> Any:
+        live, pull_back = residuals
+        return None, *_masked(
+            live, lambda pull_back, cotangents: pull_back(cotangents)[0], pull_back, cotangents
+        )
+
+    function = jax.custom_vjp(_masked_call(equation))
+    function.defvjp(forward, backward)
+    return function
+
+
+def _batch_cond(batch: Any, axis: Any, args: Values, dims: Values, *, branches: Values, **params: Any) -> Any:
+    if dims[0] is None or "branches_platforms" in params or not any(map(has_checks, branches)):
+        return batch(axis, args, dims, branches=branches, **params)
+
+    def masked(number: int, branch: Any) -> Any:
+        def run(index: jax.Array, *operands: Any) -> Values:
+            return Mask([index == number]).run(branch, operands)[0]
+
+        return stage(
+            run, [core.mapped_aval(axis.size, dims[0], jax.typeof(args[0])), *branch.in_avals], branch
+        )
+
+    branches = tuple(masked(number, branch) for number, branch in enumerate(branches))
+    return batch(axis, [args[0], *args], [dims[0], *dims], branches=branches, **params)
+
+
+def _batch_while(batch: Any, axis: Any, args: Values, dims: Values, **params: Any) -> Any:
+    # The condition's own checks need no mask: a lane that has ended repeats its last, rightful, test.
+    cond, body, shared = params["cond_jaxpr"], params["body_jaxpr"], params["cond_nconsts"]
+    masked_already = cond.out_avals[0].shape != ()
+    if masked_already or not has_checks(body) or all(dim is None for dim in dims):
+        return batch(axis, args, dims, **params)
+    consts = shared + params["body_nconsts"]
+
+    def run(*operands: Any) -> Values:
+        (going,) = core.jaxpr_as_fun(cond)(*operands[:shared], *operands[consts:])
+        return Mask([jnp.asarray(going)]).run(body, operands[shared:])[0]
+
+    params |= {
+        "body_jaxpr": stage(run, [*cond.in_avals[:shared], *body.in_avals], body),
+        "body_nconsts": consts,
+    }
+    return batch(axis, [*args[:shared], *args], [*dims[:shared], *dims], **params)
+
+
+def mask_idle_lanes() -> None:
+    for primitive, rule in (jax.lax.cond_p, _batch_cond), (jax.lax.while_p, _batch_while):
+        _rules[primitive] = functools.partial(rule, _rules[primitive])

@@ -1,0 +1,85 @@
+"""A check as a primitive with no outputs, and its rules under JAX's transforms.
+
+The operands are the predicate and the values to report. Each `vmap` adds one leading axis to all of
+them, and `lanes` counts those axes. `site` is the caller's own description, which is only passed along.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from jaxplace._jax import private
+
+core = private.lookup("core")
+_effects = private.lookup("effects")
+_ad = private.lookup("interpreters.ad")
+_batching = private.lookup("interpreters.batching")
+_partial_eval = private.lookup("interpreters.partial_eval")
+
+at_top_level = private.lookup("core", "trace_state_clean")
+
+
+class _CheckEffect(_effects.Effect):  # type: ignore[misc,name-defined]
+    def __repr__(self) -> str:
+        return "JaxplaceCheck"
+
+
+EFFECT = _CheckEffect()
+for _allowed in ("control_flow_allowed", "custom_derivatives_allowed", "remat_allowed", "lowerable"):
+    private.lookup("effects", f"{_allowed}_effects").add_type(_CheckEffect)
+
+check_p = core.Primitive("jaxplace_check")
+check_p.multiple_results = True
+check_p.def_effectful_abstract_eval(lambda *operands, **params: ([], {EFFECT}))
+
+
+def has_checks(jaxpr_or_equation: Any) -> bool:
+    return EFFECT in jaxpr_or_equation.effects
+
+
+def refuse(site: object, transform: str, remedy: str = "Move the check outside it.") -> NoReturn:
+    raise NotImplementedError(f"The check at {site} cannot be carried through {transform}. {remedy}")
+
+
+def _batch(
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, site: object, lanes: int
+) -> tuple[list[Any], list[Any]]:
+    if any(dim is not None for dim in dims):
+        lanes += 1
+        operands = [
+            _batching.bdim_at_front(operand, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+            for operand, dim in zip(operands, dims, strict=True)
+        ]
+    return check_p.bind(*operands, site=site, lanes=lanes), []
+
+
+def _transpose(*_: Any, site: object, lanes: int) -> NoReturn:
+    refuse(site, "reverse-mode differentiation, as it reads a tangent", "Use a custom_vjp's backward rule.")
+
+
+def _lower(*_: Any, site: object, lanes: int) -> NoReturn:
+    refuse(site, "a transform that compiles its function apart from the program")
+
+
+_batching.fancy_primitive_batchers[check_p] = _batch
+_ad.primitive_jvps[check_p] = lambda primals, tangents, **params: (check_p.bind(*primals, **params), [])
+_ad.primitive_transposes[check_p] = _transpose
+private.lookup("interpreters.mlir", "register_lowering")(check_p, _lower)
+
+
+def keep_through_partial_evaluation() -> None:
+    """Stop `grad(scan)` from dropping an equation that has a check in it and no output in use.
+
+    JAX has a list for such effects, but its rules for `cond`, `remat` and `shard_map` do not consult it.
+    """
+    handle = private.lookup("interpreters.partial_eval", "EffectHandle")
+
+    def wrap(new_recipe: Any) -> Any:
+        def new_kept_recipe(trace: Any, *args: Any, **kwargs: Any) -> Any:
+            recipe = new_recipe(trace, *args, **kwargs)
+            if has_checks(recipe):
+                trace.effect_handles.append(handle(list(recipe.in_tracers), recipe))
+            return recipe
+
+        return new_kept_recipe
+
+    private.patch("interpreters.partial_eval", "new_eqn_recipe", wrap)

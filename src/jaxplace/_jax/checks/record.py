@@ -1,0 +1,195 @@
+"""The record: a few 32-bit words that say which check of a program failed first, and how.
+
+    [code, *positions in the enclosing loops and shards, failed elements, *first bad index, *values]
+
+Code 0 means that all held, and code k names the k-th `Layout`. Messages and lines stay on the host, so
+the compiled program does not depend on them.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+WORD = np.uint32
+_SMALL_PREDICATE = 256  # Up to this size, searching a predicate costs less than a branch around the search.
+
+
+@dataclass(frozen=True)
+class Failure:
+    site: Any
+    positions: tuple[tuple[str, int], ...] = ()
+    lane: tuple[int, ...] = ()
+    index: tuple[int, ...] = ()
+    failed: int = 1
+    size: int = 1
+    values: tuple[np.ndarray[Any, Any], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """How to read the record of one check."""
+
+    site: object
+    enclosing: tuple[str, ...]
+    lanes: int
+    shape: tuple[int, ...]
+    values: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+
+    @classmethod
+    def of(
+        cls, operands: Sequence[Any], site: object, lanes: int, enclosing: tuple[str, ...] = ()
+    ) -> "Layout":
+        ok, *values = operands
+        reported = tuple((() if x.shape == ok.shape else x.shape[lanes:], x.dtype) for x in values)
+        return cls(site, enclosing, lanes, ok.shape, reported)
+
+    @property
+    def width(self) -> int:
+        values = sum(_word_count(*value) for value in self.values)
+        return 2 + len(self.enclosing) + len(self.shape) + values
+
+    def read(self, words: np.ndarray[Any, Any]) -> Failure:
+        sizes = [1, len(self.enclosing), 1, self.lanes, len(self.shape) - self.lanes]
+        sizes += [_word_count(*value) for value in self.values]
+        _, positions, failed, lane, index, *values, _ = np.split(words, np.cumsum(sizes))
+        return Failure(
+            self.site,
+            tuple(zip(self.enclosing, positions.tolist(), strict=True)),
+            tuple(lane.tolist()),
+            tuple(index.tolist()),
+            failed.item(),
+            math.prod(self.shape),
+            tuple(
+                part.view(_widened(dtype)).astype(dtype).reshape(shape)
+                for part, (shape, dtype) in zip(values, self.values, strict=True)
+            ),
+        )
+
+
+@jax.tree_util.register_pytree_node_class
+class Record:
+    """A program's words on the device, with the layouts that its codes stand for."""
+
+    __slots__ = ("layouts", "words")
+
+    def __init__(self, words: Any, layouts: tuple[Layout, ...]) -> None:
+        self.words, self.layouts = words, layouts
+
+    def tree_flatten(self) -> tuple[tuple[Any], tuple[Layout, ...]]:
+        return (self.words,), self.layouts
+
+    @classmethod
+    def tree_unflatten(cls, layouts: tuple[Layout, ...], children: Sequence[Any]) -> "Record":
+        return cls(children[0], layouts)
+
+
+def write(operands: Sequence[jax.Array], layout: Layout, code: int, width: int) -> jax.Array:
+    """The words for one check. Positions are left at zero, for the enclosing loops to fill in."""
+
+    def search(ok: jax.Array, *values: jax.Array) -> jax.Array:
+        failed, found = _first_failure(ok, values, layout.lanes)
+        head = [jnp.where(failed, WORD(code), WORD(0))[None], np.zeros(len(layout.enclosing), WORD)]
+        return jnp.concatenate([*head, *found, np.zeros(width - layout.width, WORD)])
+
+    def search_if_failed(ok: jax.Array, *values: jax.Array) -> jax.Array:
+        words: jax.Array = lax.cond(ok.all(), blank, search, ok, *values)
+        return words
+
+    def blank(*operands: jax.Array) -> jax.Array:
+        axes = set().union(*(jax.typeof(x).mat.varying for x in operands))
+        return varying(jnp.zeros(width, WORD), tuple(axes))
+
+    if operands[0].size <= _SMALL_PREDICATE:
+        return search(*operands)
+    # The search is slow on a CPU, and one fused pass on a GPU, where it is a branch that would stall.
+    words: jax.Array = lax.platform_dependent(*operands, cpu=search_if_failed, default=search)
+    return words
+
+
+def earliest(first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.where(first[0] != 0, first, second)
+
+
+def at_position(words: jax.Array, depth: int, position: jax.Array) -> jax.Array:
+    return jnp.where(np.arange(words.size) == 1 + depth, position.astype(WORD), words)
+
+
+def earliest_row(rows: jax.Array, depth: int) -> jax.Array:
+    """The first of the shards' records that holds a failure."""
+    numbers = lax.iota(WORD, len(rows))
+    first = jnp.where(rows[:, 0] != 0, numbers, WORD(len(rows))).min()
+    return at_position(jnp.where((numbers == first)[:, None], rows, WORD(0)).max(axis=0), depth, first)
+
+
+def varying(x: jax.Array, axes: tuple[Any, ...]) -> jax.Array:
+    """`x`, typed as differing along these `shard_map` axes."""
+    missing = tuple(axis for axis in axes if axis not in jax.typeof(x).mat.varying)
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _first_failure(ok: jax.Array, values: Sequence[jax.Array], lanes: int) -> tuple[jax.Array, list[Any]]:
+    """Whether `ok` fails, and the words that say where. Reductions only, as an index would gather shards."""
+    elementwise = [x for x in values if x.shape == ok.shape]
+    index = [lax.broadcasted_iota(WORD, ok.shape, axis) for axis in range(ok.ndim)]
+    columns = [~ok, (~ok).astype(WORD), *index, *elementwise]
+    if ok.ndim:
+        columns = _reduce_to_first(columns, ok.ndim)
+    failed, count, *rest = columns
+    index, picked = rest[: ok.ndim], iter(rest[ok.ndim :])
+    found = [count[None], *(i[None] for i in index)]
+    for x in values:
+        found.append(_words(next(picked)).ravel() if x.shape == ok.shape else _whole(x, index[:lanes]))
+    return failed, found
+
+
+def _reduce_to_first(columns: list[jax.Array], ndim: int) -> list[jax.Array]:
+    def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
+        before = a[0]
+        for i, j in reversed(list(zip(a[2 : 2 + ndim], b[2 : 2 + ndim], strict=True))):
+            before = (i < j) | ((i == j) & before)
+        take_a = a[0] & (before | ~b[0])
+        return [
+            a[0] | b[0],
+            a[1] + b[1],
+            *(lax.select(take_a, *pair) for pair in zip(a[2:], b[2:], strict=True)),
+        ]
+
+    # lax.reduce wants operands of one sharding, which is what a select between them gives.
+    everywhere = functools.reduce(jnp.logical_and, (jnp.ones_like(x, bool) for x in columns))
+    columns = [jnp.where(everywhere, x, jnp.zeros((), x.dtype)) for x in columns]
+    return list(lax.reduce(columns, [np.zeros((), x.dtype) for x in columns], combine, range(ndim)))
+
+
+def _whole(x: jax.Array, lane: Sequence[jax.Array]) -> jax.Array:
+    """All the words of a small value, in one lane. No axis of `x` survives, and so none of its sharding."""
+    words = _words(x)
+    for i in lane:
+        words = jnp.where(lax.broadcasted_iota(WORD, words.shape, 0) == i, words, WORD(0)).max(axis=0)
+    if words.size <= 1:
+        return words.ravel()
+    places = np.arange(words.size).reshape(*words.shape, 1) == np.arange(words.size)
+    return jnp.where(places, words[..., None], WORD(0)).max(axis=tuple(range(words.ndim)))
+
+
+def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest type of whole words that holds every value of `dtype`."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
+
+
+def _word_count(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return math.prod(shape) * _widened(dtype).itemsize // 4
+
+
+def _words(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        x = jnp.stack([x.real, x.imag], axis=-1)
+    return lax.bitcast_convert_type(lax.convert_element_type(x, _widened(x.dtype)), WORD)

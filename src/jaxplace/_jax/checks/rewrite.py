@@ -1,0 +1,278 @@
+"""Evaluates a jaxpr again with its checks changed, and everything that holds no check as it was.
+
+`Walk` knows how to get inside each of JAX's higher-order primitives. `Carry`, here, makes the checks into
+a record; `Mask`, in `lanes`, makes them conditional.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jaxplace._jax import private
+from jaxplace._jax.checks import record
+from jaxplace._jax.checks.primitive import check_p, core, has_checks, refuse
+
+_source_info = private.lookup("source_info_util")
+_partial_eval = private.lookup("interpreters.partial_eval")
+_wrap_init = private.lookup("linear_util", "wrap_init")
+_close = getattr(core, "ClosedJaxpr", core.Jaxpr)  # Newer releases have one class for both.
+_UNSPECIFIED = private.lookup("sharding_impls", "UNSPECIFIED")
+
+Values = Sequence[Any]
+Result = tuple[Values, Values]  # An equation's own outputs, then the walk's: one record, or nothing.
+
+# What each primitive that encloses many runs of a check calls one run.
+_POSITIONS = {"scan": "scan iteration", "while": "while_loop iteration", "shard_map": "shard"}
+# Primitives whose own evaluation rule just calls their jaxprs, and so can be traced.
+_SELF_EVALUATING = {
+    "closed_call",
+    "custom_linear_solve",
+    "custom_vmap_call",
+    "eval_jaxpr",
+    "linear_call",
+    "remat_opt",
+}
+
+
+def stage(function: Callable[..., Values], avals: Values, like: Any) -> Any:
+    """The closed jaxpr of `function`, under the name of the jaxpr that it replaces."""
+    info = _open(like).debug_info._replace(result_paths=None)
+    if len(avals) != len(_open(like).invars):
+        info = info.with_unknown_names()
+    jaxpr, _, consts = _partial_eval.trace_to_jaxpr_dynamic(
+        _wrap_init(function, debug_info=info), list(avals)
+    )
+    return _close(jaxpr, consts)
+
+
+def bind(equation: Any, args: Values) -> Values:
+    outputs = equation.primitive.bind(*args, **equation.primitive.get_bind_params(equation.params))
+    return list(outputs) if equation.primitive.multiple_results else [outputs]
+
+
+def jit_params(params: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
+    """The parameters of a `jit` whose new `jaxpr` has more inputs in front, or more outputs behind."""
+    more_in = len(jaxpr.in_avals) - len(params["in_shardings"])
+    more_out = len(jaxpr.out_avals) - len(params["out_shardings"])
+    return params | {
+        "jaxpr": jaxpr,
+        "in_shardings": (_UNSPECIFIED,) * more_in + tuple(params["in_shardings"]),
+        "in_layouts": (None,) * more_in + tuple(params["in_layouts"]),
+        "donated_invars": (False,) * more_in + tuple(params["donated_invars"]),
+        "out_shardings": tuple(params["out_shardings"]) + (_UNSPECIFIED,) * more_out,
+        "out_layouts": tuple(params["out_layouts"]) + (None,) * more_out,
+    }
+
+
+def checks_in(equations: Values, depth: int = 0) -> Iterator[tuple[Any, int]]:
+    """Every check in `equations`, with the number of loops and `shard_map`s around it."""
+    for equation in filter(has_checks, equations):
+        if equation.primitive is check_p:
+            yield equation, depth
+        for jaxpr in core.jaxprs_in_params(equation.params):
+            yield from checks_in(jaxpr.eqns, depth + (equation.primitive.name in _POSITIONS))
+
+
+def first_site(equations: Values) -> object:
+    return next((check.params["site"] for check, _ in checks_in(equations)), "an unknown line")
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk(abc.ABC):
+    inputs: Values = ()  # What the walk itself must pass into each inner jaxpr.
+    enclosing: tuple[str, ...] = ()
+    manual_axes: tuple[Any, ...] = ()
+
+    @abc.abstractmethod
+    def check(self, operands: Values, site: object, lanes: int) -> Values: ...
+
+    @abc.abstractmethod
+    def other(self, equation: Any, args: Values) -> Result:
+        """An equation that holds a check, and is none of those that this class handles."""
+
+    def blank(self) -> Values:
+        return []
+
+    def run(self, jaxpr: Any, args: Values) -> Result:
+        consts, jaxpr = getattr(jaxpr, "consts", ()), _open(jaxpr)
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(atoms: Values) -> Values:
+            return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
+
+        found = self.blank()
+        for equation in jaxpr.eqns:
+            names = _source_info.current_name_stack() + equation.source_info.name_stack
+            with (
+                _source_info.user_context(equation.source_info.traceback, name_stack=names),
+                equation.ctx.manager,
+            ):
+                if has_checks(equation):
+                    outputs, new = self._enter(equation, read(equation.invars))
+                    found = list(map(record.earliest, found, new))
+                else:
+                    outputs = bind(equation, read(equation.invars))
+            known.update(zip(equation.outvars, outputs, strict=True))
+        return read(jaxpr.outvars), found
+
+    def staged(self, jaxpr: Any) -> Any:
+        """`jaxpr` as this walk runs it: `inputs` come before its own, and the record after its outputs."""
+
+        def run(*args: Any) -> Values:
+            inputs, args = args[: len(self.inputs)], args[len(self.inputs) :]
+            outputs, found = dataclasses.replace(self, inputs=inputs).run(jaxpr, args)
+            return [*outputs, *found]
+
+        return stage(run, [*map(jax.typeof, self.inputs), *(v.aval for v in _open(jaxpr).invars)], jaxpr)
+
+    def _enter(self, equation: Any, args: Values) -> Result:
+        name, params = equation.primitive.name, equation.params
+        match name:
+            case check_p.name:
+                return [], self.check(args, **params)
+            case "scan":
+                return self._inside(name)._scan(args, **params)
+            case "while":
+                return self._inside(name)._while(args, **params)
+            case "shard_map":
+                return self._inside(name)._shard_map(args, **params)
+            case "jit":
+                params, args = jit_params(params, self.staged(params["jaxpr"])), [*self.inputs, *args]
+            case "cond":
+                params = params | {"branches": tuple(map(self.staged, params["branches"]))}
+                args = [args[0], *self.inputs, *args[1:]]
+            case "remat2":
+                body = self.staged(params["jaxpr"])
+                added = [*body.consts, *self.inputs]
+                params = params | {"jaxpr": _partial_eval.convert_constvars_jaxpr(body.jaxpr)}
+                if isinstance(params["prevent_cse"], tuple):
+                    params["prevent_cse"] = (False,) * len(added) + params["prevent_cse"]
+                args = [*added, *args]
+            case _:
+                return self.other(equation, args)
+        outputs = equation.primitive.bind(*args, **params)
+        return outputs[: len(equation.outvars)], outputs[len(equation.outvars) :]
+
+    def _inside(self, primitive: str) -> Self:
+        return dataclasses.replace(self, enclosing=(*self.enclosing, _POSITIONS[primitive]))
+
+    def _after(self, found: Values, new: Values, position: Values) -> Values:
+        depth = len(self.enclosing) - 1
+        return [
+            record.earliest(a, record.at_position(b, depth, i))
+            for a, b, i in zip(found, new, position, strict=True)
+        ]
+
+    def _scan(
+        self, args: Values, *, jaxpr: Any, length: int, reverse: bool, unroll: int, **split: Any
+    ) -> Result:
+        if "ft_in" in split:
+            num_consts, num_carry, _ = map(len, split["ft_in"].unpack())
+        else:
+            num_consts, num_carry = split["num_consts"], split["num_carry"]
+        consts, rest = args[:num_consts], list(args[num_consts:])
+
+        def step(state: Any, xs: Values) -> tuple[Any, Values]:
+            carry, found, position = state
+            outputs, new = self.run(jaxpr, [*consts, *carry, *xs])
+            following = [i - 1 if reverse else i + 1 for i in position]
+            return (outputs[:num_carry], self._after(found, new, position), following), outputs[num_carry:]
+
+        blank = self.blank()
+        start = rest[:num_carry], blank, [jnp.int32(length - 1 if reverse else 0) for _ in blank]
+        (carry, found, _), ys = lax.scan(step, start, rest[num_carry:], length, reverse, unroll)
+        return [*carry, *ys], found
+
+    def _while(
+        self, args: Values, *, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+    ) -> Result:
+        cond_consts, rest = args[:cond_nconsts], args[cond_nconsts:]
+        body_consts, carry = rest[:body_nconsts], list(rest[body_nconsts:])
+
+        # A condition has no way to return a record, so it is evaluated at the end of the body.
+        def test(carry: Values, found: Values, position: Values) -> Any:
+            (going,), new = self.run(cond_jaxpr, [*cond_consts, *carry])
+            return jnp.asarray(going), carry, self._after(found, new, position), position
+
+        def step(state: Any) -> Any:
+            going, carry, found, position = state
+            outputs, new = self.run(body_jaxpr, [*body_consts, *carry])
+            if going.ndim:  # Under vmap, a lane that has ended keeps its values.
+                outputs = [
+                    jnp.where(jnp.expand_dims(going, range(going.ndim, jnp.ndim(old))), output, old)
+                    for output, old in zip(outputs, carry, strict=True)
+                ]
+            return test(outputs, self._after(found, new, position), [i + 1 for i in position])
+
+        blank = self.blank()
+        start = test(carry, blank, [jnp.int32(0) for _ in blank])
+        _, carry, found, _ = lax.while_loop(lambda state: state[0].any(), step, start)
+        return carry, found
+
+    def _shard_map(
+        self, args: Values, *, jaxpr: Any, mesh: Any, in_specs: Values, out_specs: Values, **params: Any
+    ) -> Result:
+        axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
+        manual_axes = (*self.manual_axes, *axes) if params["check_vma"] else ()
+
+        def per_shard(inputs: Values, *args: Any) -> Result:
+            outputs, found = dataclasses.replace(self, inputs=inputs, manual_axes=manual_axes).run(
+                jaxpr, args
+            )
+            return tuple(outputs), [words[None] for words in found]
+
+        outputs, rows = jax.shard_map(
+            per_shard,
+            mesh=mesh,
+            in_specs=(PartitionSpec(), *in_specs),
+            out_specs=(tuple(out_specs), PartitionSpec(axes)),
+            axis_names=set(axes),
+            check_vma=params["check_vma"],
+        )(self.inputs, *args)
+        return outputs, [record.earliest_row(words, len(self.enclosing) - 1) for words in rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class Carry(Walk):
+    """Makes the checks of a finished program into a record. No transform may follow."""
+
+    width: int = 0
+    layouts: list[record.Layout] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> "Carry":
+        widths = (
+            depth + record.Layout.of([v.aval for v in check.invars], **check.params).width
+            for check, depth in checks_in(jaxpr.eqns)
+        )
+        return cls(width=max(widths, default=1))
+
+    def blank(self) -> Values:
+        return [record.varying(jnp.zeros(self.width, record.WORD), self.manual_axes)]
+
+    def check(self, operands: Values, site: object, lanes: int) -> Values:
+        operands = [jnp.asarray(x) for x in operands]
+        if not operands[0].size:
+            return self.blank()
+        self.layouts.append(record.Layout.of(operands, site, lanes, self.enclosing))
+        return [record.write(operands, self.layouts[-1], len(self.layouts), self.width)]
+
+    def other(self, equation: Any, args: Values) -> Result:
+        name = equation.primitive.name
+        if name in ("custom_jvp_call", "custom_vjp_call"):  # Differentiation is over, so the rules are too.
+            return self.run(equation.params["call_jaxpr"], args)
+        if name not in _SELF_EVALUATING:
+            refuse(first_site([equation]), name)
+        evaluate = functools.partial(equation.primitive.impl, **equation.params)
+        return self.run(jax.make_jaxpr(evaluate)(*args), args)
+
+
+def _open(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)

@@ -1,0 +1,148 @@
+"""Ready-made checks on arrays and pytrees.
+
+Each is a `jaxplace.check` of every leaf, and so neither waits nor raises at once. A failure gives the leaf,
+the first bad index, the values there, and how many of the leaf's elements failed.
+
+Operands have the same structure, except that a scalar stands for a whole subtree. Leaves broadcast as in
+NumPy. A NaN fails every comparison but `not_equal`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplace._checks import check, switch
+from jaxplace._jax.checks.dispatch import beside
+
+__all__ = [
+    "close",
+    "equal",
+    "finite",
+    "greater",
+    "greater_equal",
+    "in_range",
+    "less",
+    "less_equal",
+    "not_equal",
+]
+
+_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex)
+
+
+def equal(x: Any, y: Any) -> None:
+    """Check that `x == y` everywhere."""
+    _check_leaves(lambda xp, x, y: x == y, "expected {x} == {y}", x=x, y=y)
+
+
+def not_equal(x: Any, y: Any) -> None:
+    """Check that `x != y` everywhere: no element may be equal."""
+    _check_leaves(lambda xp, x, y: x != y, "expected {x} != {y}", x=x, y=y)
+
+
+def less(x: Any, y: Any) -> None:
+    """Check that `x < y` everywhere."""
+    _check_leaves(lambda xp, x, y: x < y, "expected {x} < {y}", x=x, y=y)
+
+
+def less_equal(x: Any, y: Any) -> None:
+    """Check that `x <= y` everywhere."""
+    _check_leaves(lambda xp, x, y: x <= y, "expected {x} <= {y}", x=x, y=y)
+
+
+def greater(x: Any, y: Any) -> None:
+    """Check that `x > y` everywhere."""
+    _check_leaves(lambda xp, x, y: x > y, "expected {x} > {y}", x=x, y=y)
+
+
+def greater_equal(x: Any, y: Any) -> None:
+    """Check that `x >= y` everywhere."""
+    _check_leaves(lambda xp, x, y: x >= y, "expected {x} >= {y}", x=x, y=y)
+
+
+def close(x: Any, y: Any, *, rtol: float = 1e-5, atol: float = 1e-8) -> None:
+    """Check that `abs(x - y) <= atol + rtol * abs(y)` everywhere, as `numpy.isclose` does."""
+    _check_leaves(
+        lambda xp, x, y, rtol, atol: xp.isclose(x, y, rtol, atol),
+        "expected {x} to be close to {y} (rtol={rtol}, atol={atol})",
+        x=x,
+        y=y,
+        rtol=rtol,
+        atol=atol,
+    )
+
+
+def in_range(x: Any, low: Any, high: Any) -> None:
+    """Check that `low <= x <= high` everywhere. Both ends are included, so an index takes `n - 1`."""
+    _check_leaves(
+        lambda xp, x, low, high: (low <= x) & (x <= high),
+        "expected {low} <= {x} <= {high}",
+        x=x,
+        low=low,
+        high=high,
+    )
+
+
+def finite(x: Any) -> None:
+    """Check that `x` holds no NaN and no infinity. Leaves that are not numbers, such as keys, are skipped."""
+    if switch.on:
+        numbers = jax.tree.map(lambda leaf: leaf if _is_number(leaf) else None, x)
+        _check_leaves(lambda xp, x: xp.isfinite(x), "expected a finite value, got {x}", x=numbers)
+
+
+def _is_number(leaf: Any) -> bool:
+    dtype = getattr(leaf, "dtype", np.dtype(float))
+    return isinstance(leaf, _NUMBERS) and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
+
+
+def _check_leaves(holds: Callable[..., Any], message: str, **trees: Any) -> None:
+    if not switch.on:
+        return
+    for path, leaves in _aligned(trees):
+        arrays = [leaf for leaf in leaves.values() if isinstance(leaf, jax.Array)]
+        xp = jnp if arrays else np
+        with beside(arrays):
+            ok = holds(xp, *(_comparable(leaf, arrays) for leaf in leaves.values()))
+            shown = {
+                name: xp.broadcast_to(leaf, ok.shape) if np.shape(leaf) not in ((), np.shape(ok)) else leaf
+                for name, leaf in leaves.items()
+            }
+        leaf = f"leaf {path}: ".replace("{", "{{").replace("}", "}}") if path else ""
+        check(ok, leaf + message, **shown)
+
+
+def _comparable(leaf: Any, arrays: list[jax.Array]) -> Any:
+    """JAX would wrap a Python integer around to fit a narrow array: 256 beside a uint8 is 0."""
+    narrow = any(jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize < 4 for x in arrays)
+    return np.int32(leaf) if narrow and type(leaf) is int else leaf
+
+
+def _aligned(trees: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """The path of each leaf of the fullest tree, with what every tree has there."""
+    fullest = max(trees, key=lambda name: jax.tree.structure(trees[name]).num_nodes)
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(trees[fullest])]
+
+    def spread(name: str, leaf: Any, subtree: Any) -> list[Any]:
+        structure = jax.tree.structure(subtree)
+        if not isinstance(leaf, _NUMBERS):
+            raise TypeError(f"asserts compare arrays and numbers, but {name} holds a {type(leaf).__name__}.")
+        if np.ndim(leaf) and not jax.tree_util.all_leaves([subtree]):
+            raise ValueError(
+                f"{name} has an array where {fullest} has {structure}. "
+                "Give both the same structure, or make a list of numbers into an array."
+            )
+        return [leaf] * structure.num_leaves
+
+    columns = {}
+    for name, tree in trees.items():
+        leaves, structure = jax.tree.flatten(tree)
+        if not leaves:
+            raise ValueError(f"There is nothing to check: {name} holds no array or number.")
+        try:
+            subtrees = structure.flatten_up_to(trees[fullest])
+        except ValueError as error:
+            raise ValueError(f"{name} and {fullest} must have the same structure. {error}") from None
+        columns[name] = [x for pair in zip(leaves, subtrees, strict=True) for x in spread(name, *pair)]
+    return [(path, {name: column[i] for name, column in columns.items()}) for i, path in enumerate(paths)]
