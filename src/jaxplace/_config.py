@@ -1,0 +1,116 @@
+"""`[tool.jaxplace]` in pyproject.toml."""
+
+import difflib
+import tomllib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from jaxplace._catalogue import RULES
+from jaxplace._errors import JaxplaceError
+
+LINT_RULES = frozenset(name for name, rule in RULES.items() if rule.lint)
+DEFAULT_RULES = LINT_RULES
+
+_SETTINGS = ("select", "extend-select", "ignore", "exclude", "per-file-ignores")
+
+
+class ConfigError(JaxplaceError, ValueError):
+    """A setting or a flag is wrong."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Patterns follow `.gitignore`, relative to `root`."""
+
+    root: Path
+    rules: frozenset[str] = DEFAULT_RULES
+    exclude: GitIgnoreSpec = field(default_factory=lambda: GitIgnoreSpec([]))
+    per_file_ignores: tuple[tuple[GitIgnoreSpec, frozenset[str]], ...] = ()
+
+    def excludes(self, path: Path, is_folder: bool = False) -> bool:
+        return self.exclude.match_file(path.relative_to(self.root).as_posix() + "/" * is_folder)
+
+    def ignored_in(self, path: Path) -> set[str]:
+        relative = path.relative_to(self.root).as_posix()
+        return {
+            rule for files, rules in self.per_file_ignores if files.match_file(relative) for rule in rules
+        }
+
+
+def unknown(kind: str, name: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower().replace("_", "-"), known, n=1, cutoff=0.4)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(sorted(known))}."
+    return f"unknown {kind} {name!r}. {advice}"
+
+
+def rule_names(names: Iterable[str], where: str) -> frozenset[str]:
+    """The lint rules among `names`, in which `ALL` stands for every one."""
+    found: set[str] = set()
+    for name in filter(None, map(str.strip, names)):
+        if name in RULES and name not in LINT_RULES:
+            raise ConfigError(f"{where}: only `jaxplace run` finds {name!r}. Remove it here.")
+        if name not in LINT_RULES and name != "ALL":
+            raise ConfigError(f"{where}: {unknown('rule', name, LINT_RULES)}")
+        found |= LINT_RULES if name == "ALL" else {name}
+    return frozenset(found)
+
+
+def load(folder: Path) -> Config | None:
+    """The settings in `folder`'s own pyproject.toml, if it has any."""
+    path = folder / "pyproject.toml"
+    if not path.is_file():
+        return None
+    raw = path.read_bytes()
+    if b"jaxplace" not in raw.replace(b"\0", b""):  # Other tools' mistakes are not ours to report.
+        return None
+    try:
+        tools = tomllib.loads(raw.decode("utf-8-sig")).get("tool")
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not TOML in UTF-8: {error}.") from None
+    if not isinstance(tools, dict) or "jaxplace" not in tools:
+        return None
+    table = _table(tools["jaxplace"], f"{path}: tool.jaxplace")
+    for key in table:
+        if key == "lint":
+            raise ConfigError(f"{path}: move the settings of [tool.jaxplace.lint] to [tool.jaxplace].")
+        if key not in _SETTINGS:
+            raise ConfigError(f"{path}: {unknown('setting', key, _SETTINGS)}")
+
+    def rules(value: object, key: str) -> frozenset[str]:
+        return rule_names(_strings(value, f"{path}: {key}"), f"{path}: {key}")
+
+    selected = rules(table["select"], "select") if "select" in table else DEFAULT_RULES
+    selected |= rules(table.get("extend-select", []), "extend-select")
+    per_file = _table(table.get("per-file-ignores", {}), f"{path}: per-file-ignores")
+    return Config(
+        root=folder,
+        rules=selected - rules(table.get("ignore", []), "ignore"),
+        exclude=_patterns(table.get("exclude", []), f"{path}: exclude"),
+        per_file_ignores=tuple(
+            (_patterns([pattern], f"{path}: per-file-ignores"), rules(names, f"per-file-ignores.{pattern!r}"))
+            for pattern, names in per_file.items()
+        ),
+    )
+
+
+def _table(value: object, where: str) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise ConfigError(f"{where} must be a table, not {value!r}.")
+    return value
+
+
+def _strings(value: object, where: str) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ConfigError(f'{where} must be a list of strings, as in ["a", "b"], not {value!r}.')
+    return value
+
+
+def _patterns(value: object, where: str) -> GitIgnoreSpec:
+    patterns = [f"/{p[2:]}" if p.startswith("./") else p for p in _strings(value, where)]
+    try:
+        return GitIgnoreSpec.from_lines(patterns)
+    except ValueError as error:
+        raise ConfigError(f"{where}: {error}.") from None

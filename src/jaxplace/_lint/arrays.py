@@ -1,0 +1,173 @@
+"""Questions about JAX that several rules ask of a module."""
+
+import ast
+from collections.abc import Iterator
+
+from jaxplace._lint import api
+from jaxplace._lint.module import Module, once, remembered
+from jaxplace._lint.tree import CALLABLES, FUNCTIONS, argument, run_by, start
+
+_PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name")
+
+
+def wrapper(module: Module, node: ast.AST) -> str:
+    """The name of the transformation in `jax.jit`, `jax.jit(...)` or `partial(jax.jit, ...)`."""
+    node = module.origin(node)
+    if isinstance(node, ast.Call):
+        partial = module.callee(node) == "functools.partial" and node.args
+        return module.qualified(node.args[0] if partial else node.func)
+    return module.qualified(node)
+
+
+@remembered(unknown=False)
+def is_jitted(module: Module, node: ast.AST) -> bool:
+    def jitted(origin: ast.AST) -> bool:
+        if isinstance(origin, FUNCTIONS):
+            names = (wrapper(module, decorator) for decorator in origin.decorator_list)
+            return (
+                next((name for name in names if name not in ("classmethod", "staticmethod")), "") in api.JITS
+            )
+        if not isinstance(origin, ast.Call):
+            return False
+        if isinstance(origin.func, ast.Attribute) and origin.func.attr in ("lower", "compile", "trace"):
+            return is_jitted(module, origin.func.value)
+        if not origin.args:
+            return False
+        if module.callee(origin) == "functools.partial":
+            return is_jitted(module, origin.args[0])
+        on_cpu = any(names_cpu(module, argument(origin, name)) for name in ("backend", "device"))
+        return wrapper(module, origin.func) in api.JITS and not on_cpu
+
+    return all(map(jitted, module.origins(node)))
+
+
+def is_traced(module: Module, node: ast.AST) -> bool:
+    """Whether `node` is in a function that JAX traces, where placement is the compiler's business."""
+    traced = _traced_functions(module)
+    return any(field == "body" and owner in traced for owner, field in module.above(node))
+
+
+@once
+def _traced_functions(module: Module) -> set[ast.AST]:
+    traced: set[ast.AST] = set()
+    queue: list[ast.AST] = [given for call in module.calls(*api.TRACERS) for given in call.args]
+    for function in module.all(ast.FunctionDef):
+        if any(wrapper(module, decorator) in api.TRACERS for decorator in function.decorator_list):
+            queue.append(function)
+    while queue:
+        for origin in module.origins(queue.pop()):
+            if origin not in traced:
+                traced.add(origin)
+                if isinstance(origin, ast.Call):  # As in jit(grad(f)).
+                    queue += origin.args[:1]
+                elif isinstance(origin, CALLABLES):
+                    queue += [call.func for call in calls_in(module, origin)]
+    return traced
+
+
+@remembered(unknown=[])
+def calls_in(module: Module, function: ast.AST) -> list[ast.Call]:
+    """The calls that `function`, or the module's own body, makes itself, in source order."""
+    body = [function.body] if isinstance(function, ast.Lambda) else getattr(function, "body", [])
+    return sorted((node for node in run_by(body) if isinstance(node, ast.Call)), key=start)
+
+
+@remembered(unknown=False)
+def starts_backend(module: Module, call: ast.Call) -> bool:
+    """Whether `call` makes an array or asks about devices, itself or in a function of this module."""
+    if name := module.callee(call):
+        return api.starts_backend(name)
+    return is_jitted(module, call.func) or _always_starts_backend(module, module.origin(call.func))
+
+
+@remembered(unknown=False)
+def _always_starts_backend(module: Module, function: ast.AST) -> bool:
+    if not isinstance(function, ast.FunctionDef) or function.decorator_list:
+        return False
+    exits = (
+        node for node in run_by(function.body) if isinstance(node, ast.Return | ast.Yield | ast.YieldFrom)
+    )
+    first_exit = min(exits, key=start, default=None)
+    if first_exit and not isinstance(first_exit, ast.Return):
+        return False
+    return any(
+        (first_exit is None or start(call) < start(first_exit) or module.contains(first_exit, call))
+        and not module.branches(call)
+        and starts_backend(module, call)
+        for call in calls_in(module, function)
+    )
+
+
+def scopes_around(module: Module, node: ast.AST) -> Iterator[ast.Call]:
+    """The `jax.default_device(...)` and `jaxplace.on(...)` that enclose `node`, as blocks or decorators."""
+    for owner, field in module.above(node):
+        managers: list[ast.expr] = []
+        if field == "body" and isinstance(owner, ast.With):
+            managers = [item.context_expr for item in reversed(owner.items)]
+        elif field == "body" and isinstance(owner, FUNCTIONS):
+            managers = owner.decorator_list
+        for manager in map(module.origin, managers):
+            if isinstance(manager, ast.Call) and module.callee(manager) in (
+                "jax.default_device",
+                "jaxplace.on",
+            ):
+                yield manager
+
+
+def names_cpu(module: Module, node: ast.AST | None) -> bool:
+    """Whether `node` is `"cpu"`, or a device that was looked up by that name."""
+    match node and module.origin(node):
+        case ast.Constant(value=str(name)):
+            return name.strip().lower().partition(":")[0] == "cpu"
+        case ast.Subscript(value=devices) if isinstance(call := module.origin(devices), ast.Call):
+            return _asks_for_cpu(module, call)
+        case ast.Call() as call:
+            return _asks_for_cpu(module, call)
+    return False
+
+
+def _asks_for_cpu(module: Module, call: ast.Call) -> bool:
+    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    return module.callee(call) in api.DEVICE_QUERIES and any(
+        module.constant(value) == "cpu" for value in given
+    )
+
+
+@once
+def platform_choices(module: Module) -> list[ast.Call]:
+    """The calls that choose this process's platform."""
+    updates = module.calls("jax.config.update", "jax.config.config.update")
+    chosen = [call for call in updates if module.constant(argument(call, "name", 0)) in _PLATFORM_OPTIONS]
+    return chosen + module.calls("jaxplace.cpu_only")
+
+
+def platform_variables(module: Module) -> Iterator[tuple[ast.expr, str, ast.expr]]:
+    """Each write of a platform variable to the environment, with its name and value."""
+    if "JAX_PLATFORM" not in module.source.code:
+        return
+    writes: list[tuple[ast.expr, object, ast.AST | None]] = []
+    for item in module.all(ast.Subscript):
+        if isinstance(item.ctx, ast.Store) and module.qualified(item.value) == "os.environ":
+            writes.append((item, module.constant(item.slice), module.assigned(item)))
+    for call in module.calls("os.environ.setdefault", "os.putenv"):
+        writes.append((call, module.constant(argument(call, "key", 0)), argument(call, "value", 1)))
+    for call in module.calls("os.environ.update"):
+        writes += [(call, keyword.arg, keyword.value) for keyword in call.keywords]
+        if call.args and isinstance(given := module.origin(call.args[0]), ast.Dict):
+            writes += [(call, module.constant(k), v) for k, v in zip(given.keys, given.values, strict=True)]
+    for node, variable, value in writes:
+        if variable in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME") and isinstance(value, ast.expr):
+            yield node, str(variable), value
+
+
+def chooses_cpu(module: Module, call: ast.Call) -> bool:
+    return module.callee(call) == "jaxplace.cpu_only" or names_cpu(module, argument(call, "val", 1))
+
+
+def is_repaired(module: Module) -> bool:
+    """After `jaxplace.repair()`, JAX's own spellings behave."""
+    return bool(module.calls("jaxplace.repair"))
+
+
+def is_test_file(module: Module) -> bool:
+    return module.path.stem.startswith("test_") or module.path.stem.endswith("_test")

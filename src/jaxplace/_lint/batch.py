@@ -1,0 +1,31 @@
+"""Checks many files, on every core."""
+
+import gc
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+from jaxplace._lint.check import Job, check
+from jaxplace._lint.findings import Outcome
+
+_FILES_PER_WORKER = 48  # Fewer do not pay for starting it.
+
+
+def check_all(jobs: list[Job]) -> list[Outcome]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, len(jobs) // _FILES_PER_WORKER, 32)
+    if workers < 2:
+        return list(map(_check, jobs))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(_check, jobs, chunksize=8))
+
+
+def _check(job: Job) -> Outcome:
+    # A syntax tree is many small objects that all die together: collecting while it grows only wastes time.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return check(job)
+    finally:
+        if was_enabled:
+            gc.enable()

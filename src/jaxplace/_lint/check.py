@@ -1,0 +1,160 @@
+"""Checks one file, and fixes it."""
+
+import difflib
+import io
+import os
+import stat
+import tempfile
+from bisect import bisect_left, insort
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxplace._lint.api import JAX_PACKAGES
+from jaxplace._lint.findings import Edit, Finding, Fix, Match, Outcome, SourceError
+from jaxplace._lint.module import Module
+from jaxplace._lint.notebook import MAX_NOTEBOOK_BYTES, Notebook
+from jaxplace._lint.rules import CHECKS
+from jaxplace._lint.source import MAX_CODE_BYTES, PythonFile, Source
+from jaxplace._lint.suppressions import Suppressions
+from jaxplace._lint.tree import end, start
+
+_MAX_ROUNDS = 10  # Fixes that overlap take a round each.
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path
+    shown: str
+    rules: frozenset[str]
+    fix: bool = False
+    unsafe: bool = False
+    diff: bool = False
+
+
+def check(job: Job) -> Outcome:
+    outcome = Outcome(job.shown)
+    try:
+        original = _read(job.path)
+        source, outcome.findings, outcome.warnings = _analyse(job, original)
+    except (SourceError, OSError) as error:
+        outcome.error = f"not checked: {_cause(error)}"
+        return outcome
+    if job.fix or job.diff:
+        try:
+            _fix(job, original, source, outcome)
+        except (SourceError, OSError) as error:
+            outcome.error = f"not fixed: {_cause(error)}"
+    return outcome
+
+
+def _cause(error: Exception) -> str:
+    return f"{error.strerror}." if isinstance(error, OSError) and error.strerror else str(error)
+
+
+def _read(path: Path) -> bytes:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise SourceError("it is not a regular file.")
+    with path.open("rb") as file:
+        limit = MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_CODE_BYTES
+        return file.read(limit + 1)
+
+
+def _analyse(job: Job, raw: bytes) -> tuple[Source, list[Finding], list[str]]:
+    source = Notebook(raw) if job.path.suffix == ".ipynb" else PythonFile(raw)
+    root = source.parse()
+    if not any(package in source.code for package in JAX_PACKAGES):
+        return source, [], []
+    module, suppressions = Module(job.path, source, root), Suppressions(source)
+    matches = sorted(
+        ((rule, match) for rule in sorted(job.rules) for match in CHECKS[rule](module)),
+        key=lambda pair: start(pair[1].node),
+    )
+    findings = [
+        _finding(job, source, rule, match)
+        for rule, match in matches
+        if not suppressions.cover(rule, start(match.node)[0], end(match.node)[0])
+    ]
+    return source, findings, list(suppressions.mistakes())
+
+
+def _finding(job: Job, source: Source, rule: str, match: Match) -> Finding:
+    first, last = start(match.node), end(match.node)
+    cell, line = source.locate(first[0])
+    return Finding(
+        rule=rule,
+        file=job.shown,
+        cell=cell,
+        line=line,
+        column=source.column(first) + 1,
+        end_line=source.locate(last[0])[1],
+        end_column=source.column(last) + 1,
+        message=match.message,
+        source_line=source.lines[first[0] - 1].rstrip("\r\n"),
+        fix=match.fix if match.fix and all(map(source.is_editable, match.fix.edits)) else None,
+    )
+
+
+def _fix(job: Job, original: bytes, source: Source, outcome: Outcome) -> None:
+    raw, findings = original, outcome.findings
+    for _ in range(_MAX_ROUNDS):
+        edits = _compatible([f.fix for f in findings if f.fix and (f.fix.safe or job.unsafe)])
+        if not edits:
+            break
+        raw = source.rewrite(edits)
+        try:
+            source, findings, _ = _analyse(job, raw)
+        except SourceError as error:
+            raise SourceError(f"it was left as it is, because after the fixes {error}") from None
+    if raw == original:
+        return
+    if job.diff:
+        outcome.diff = _diff(job.shown, original, raw)
+    else:
+        _replace(job.path, original, raw)
+    outcome.fixed, outcome.findings = len(outcome.findings) - len(findings), findings
+
+
+def _compatible(fixes: list[Fix]) -> list[Edit]:
+    """The edits of as many whole fixes as do not overlap. Fixes may share an edit, such as an import."""
+    taken: list[Edit] = []
+
+    def neighbours(edit: Edit) -> list[Edit]:
+        index = bisect_left(taken, edit)
+        return taken[max(index - 1, 0) : index + 1]
+
+    for fix in fixes:
+        new = [edit for edit in fix.edits if edit not in neighbours(edit)]
+        if not any(edit.start < old.end and old.start < edit.end for edit in new for old in neighbours(edit)):
+            for edit in new:
+                insort(taken, edit)
+    return taken
+
+
+def _diff(name: str, before: bytes, after: bytes) -> bytes:
+    label, old, new = os.fsencode(name), io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
+    lines = difflib.diff_bytes(difflib.unified_diff, old, new, label, label)
+    return b"".join(
+        line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
+    )
+
+
+def _replace(path: Path, original: bytes, content: bytes) -> None:
+    path = path.resolve()  # A link stays a link.
+    if not os.access(path, os.W_OK):
+        raise SourceError("it is read-only.")
+    status = path.stat()
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".jaxplace-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        with suppress(OSError, AttributeError):  # Only root may give a file away, and Windows cannot.
+            os.chown(temporary, status.st_uid, status.st_gid)
+        os.chmod(temporary, stat.S_IMODE(status.st_mode))
+        if path.read_bytes() != original:
+            raise SourceError("it changed while it was being checked. Run the command again.")
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

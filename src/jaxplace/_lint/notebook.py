@@ -1,0 +1,160 @@
+"""A Jupyter notebook as one program: its code cells in order, with IPython's own syntax masked."""
+
+import json
+import json.decoder
+import json.scanner
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jaxplace._lint.findings import Edit, Position, SourceError
+from jaxplace._lint.source import MAX_CODE_BYTES, Source, check_size, splice, split_lines
+
+MAX_NOTEBOOK_BYTES = 64 * 2**20
+
+_CELL_MAGIC = re.compile(r"\s*%%(\w+)")
+_PYTHON_CELL_MAGICS = {"capture", "debug", "prun", "time", "timeit"}
+_MAGIC = re.compile(
+    r"""(?P<indent>[ \t]*)(?:
+        %(?:set_)?env\s+(?P<variable>\w+)[=\s]\s*(?P<value>\S*)
+      | (?P<timed>%time\s+)(?!(?:for|while|if|with)\b)(?=[\w(\[])
+      | (?P<target>[\w.,()\[\] ]+=)\s*[%!]
+      | [%!?]
+      | [\w.*]+\?\??\s*$
+      | (?:cat|cd|conda|cp|env|ls|matplotlib|mkdir|mv|pip|rm|run)[ \t]+(?:[\w~$"']|[-./][\w./-])
+    )""",
+    re.VERBOSE,
+)
+_STRING_BRACKET_OR_COMMENT = re.compile(r"\\.|'''|\"\"\"|['\"()\[\]{}#]")
+_JSON_CHARACTER = re.compile(r"(?i:\\ud[89ab]..\\ud[c-f]..)|\\u....|\\.|.", re.DOTALL)
+
+
+class _Located(str):
+    """A string of the notebook's JSON, which knows where its spelling lies between its quotes."""
+
+    start: int
+    end: int
+
+
+class _Line(NamedTuple):
+    cell: int
+    number: int
+    offset: int  # Of its first character, in the cell's text.
+    is_python: bool
+
+
+class Notebook(Source):
+    def __init__(self, raw: bytes) -> None:
+        check_size(len(raw), MAX_NOTEBOOK_BYTES)
+        try:
+            self._json = raw.decode()
+            self._cells = _code_cells(json.loads(self._json.removeprefix("\ufeff")))
+            texts = {cell: "".join(source) for cell, source in self._cells.items()}
+        except (ValueError, RecursionError) as error:
+            raise SourceError(f"it is not a notebook, which is JSON in UTF-8: {error}.") from None
+        except (KeyError, TypeError, AttributeError):
+            raise SourceError("it is not a notebook of format 4. Save it again in Jupyter.") from None
+        check_size(sum(map(len, texts.values())), MAX_CODE_BYTES)
+        self.lines, self._lines, code = [], [], []
+        for cell, text in texts.items():
+            lines, offset = split_lines(text), 0
+            for number, (line, masked) in enumerate(zip(lines, _mask(lines), strict=True), 1):
+                self.lines.append(line)
+                self._lines.append(_Line(cell, number, offset, masked == line))
+                code.append(masked.rstrip("\r\n") + "\n")
+                offset += len(line)
+        self.code = "".join(code)
+
+    def locate(self, line: int) -> tuple[int | None, int]:
+        found = self._lines[min(line, len(self._lines)) - 1]
+        return found.cell, found.number
+
+    def is_editable(self, edit: Edit) -> bool:
+        return all(line.is_python for line in self._lines[edit.start[0] - 1 : edit.end[0]])
+
+    def rewrite(self, edits: Iterable[Edit]) -> bytes:
+        """Edits the JSON in place, so that outputs, indentation and escapes stay as they were."""
+        cells, changes = _code_cells(_load_located(self._json)), []
+        for edit in edits:
+            source = cells[self._lines[edit.start[0] - 1].cell]
+            strings = source if isinstance(source, list) else [source]
+            text = json.dumps(edit.text, ensure_ascii=False)[1:-1]
+            if strings is source:  # Jupyter keeps one string a line.
+                space = self._json[len(self._json[: strings[0].start - 1].rstrip()) : strings[0].start - 1]
+                text = text.replace("\\n", f'\\n",{space}"')
+            changes.append((self._offset(strings, edit.start), self._offset(strings, edit.end), text))
+        return splice(self._json, changes).encode()
+
+    def _offset(self, strings: list[_Located], position: Position) -> int:
+        remaining = self._lines[position[0] - 1].offset + self.column(position)
+        for string in strings:
+            if remaining < len(string):
+                return list(_JSON_CHARACTER.finditer(self._json, string.start, string.end))[remaining].start()
+            remaining -= len(string)
+        return strings[-1].end
+
+
+def _code_cells(notebook: Any) -> dict[int, Any]:
+    metadata = notebook.get("metadata") or {}
+    kernel, info = metadata.get("kernelspec") or {}, metadata.get("language_info") or {}
+    if "python" not in (kernel.get("language") or info.get("name") or "python").lower():
+        return {}
+    return {n: cell["source"] for n, cell in enumerate(notebook["cells"], 1) if cell["cell_type"] == "code"}
+
+
+def _load_located(text: str) -> Any:
+    def parse_string(text: str, start: int, strict: bool) -> tuple[str, int]:
+        value, end = json.decoder.scanstring(text, start, strict)  # type: ignore[attr-defined]
+        located = _Located(value)
+        located.start, located.end = start, end - 1
+        return located, end
+
+    decoder: Any = json.JSONDecoder()
+    decoder.parse_string = parse_string
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder.raw_decode(text, text.index("{"))[0]
+
+
+def _mask(lines: list[str]) -> Iterator[str]:
+    """A line of Python for each line of a cell."""
+    first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
+    if (cell_magic := _CELL_MAGIC.match(first)) and cell_magic[1] not in _PYTHON_CELL_MAGICS:
+        yield from ("" for _ in lines)
+        return
+    if first[:1] in (" ", "\t"):  # IPython takes the first line's indentation off the whole cell.
+        indent = first[: len(first) - len(first.lstrip())]
+        lines = [line.removeprefix(indent) for line in lines]
+    quote, depth, continued, magic = "", 0, False, None
+    for line in lines:
+        if continued and magic:
+            yield ""
+        elif magic := None if quote or depth or continued else _MAGIC.match(line):
+            yield _python_for(magic)
+            if magic["timed"]:
+                magic, (quote, depth) = None, _scan(line, quote, depth)
+        else:
+            yield line
+            quote, depth = _scan(line, quote, depth)
+        continued = line.rstrip("\r\n").endswith("\\")
+
+
+def _python_for(magic: re.Match[str]) -> str:
+    if magic["variable"]:
+        return f"{magic['indent']}__import__('os').environ[{magic['variable']!r}] = {magic['value']!r}"
+    if magic["timed"]:  # The statement keeps its columns.
+        return magic["indent"] + "0;".ljust(len(magic["timed"])) + magic.string[magic.end() :]
+    return f"{magic['indent']}{magic['target'] or ''}..."
+
+
+def _scan(line: str, quote: str, depth: int) -> tuple[str, int]:
+    """The open string and the number of open brackets after `line`. In either, a `%` or `!` is no magic."""
+    for token in _STRING_BRACKET_OR_COMMENT.findall(line):
+        if quote:
+            quote = "" if token.startswith(quote) else quote
+        elif token == "#":
+            break
+        elif token[0] in "'\"":
+            quote = token
+        else:
+            depth += (token in "([{") - (token in ")]}")
+    return quote, depth

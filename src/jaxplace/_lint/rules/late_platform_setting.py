@@ -1,0 +1,81 @@
+import ast
+from collections.abc import Iterator
+
+from jaxplace._lint import api
+from jaxplace._lint.arrays import calls_in, platform_choices, platform_variables, starts_backend
+from jaxplace._lint.edits import spell, statement_after
+from jaxplace._lint.findings import Fix, Match
+from jaxplace._lint.module import Module
+from jaxplace._lint.tree import end, last_name, start
+
+_CHILD_STARTERS = (
+    *("subprocess.", "multiprocessing.", "torch.multiprocessing.", "concurrent.futures.ProcessPool"),
+    *("os.exec", "os.spawn", "os.system", "joblib.", "ray.", "grain.", "torch.utils.data.DataLoader"),
+)
+
+
+def check(module: Module) -> Iterator[Match]:
+    choices = platform_choices(module)
+    if choices and "clear_backends" not in module.source.code:
+        for call in choices:
+            if _backend_has_started(module, call):
+                yield Match(
+                    call, "JAX's backend has started by now, so it is too late to choose the platform."
+                )
+    for node, variable, value in platform_variables(module):
+        imports = (
+            a for a in module.all(ast.alias) if module.imported(a).partition(".")[0] in api.JAX_PACKAGES
+        )
+        if (
+            any(module.always_precedes(alias, node) for alias in imports)
+            and not any(module.function(call) in (module.function(node), module.root) for call in choices)
+            and not _is_for_children(module, node)
+        ):
+            yield Match(
+                node,
+                f"JAX read `{variable}` when it was imported, so this process ignores the change.",
+                _fix(module, node, variable, value),
+            )
+
+
+def _is_for_children(module: Module, node: ast.AST) -> bool:
+    """Whether the setting is there for a process that starts later, or puts back an earlier value."""
+    if any(field == "finalbody" for _, field in module.around(node)):
+        return True
+    function = module.function(node)
+    calls = module.all(ast.Call) if function is module.root else calls_in(module, function)
+    return any(
+        start(call) > start(node)
+        and (module.callee(call).startswith(_CHILD_STARTERS) or last_name(call.func) == "mp_prefetch")
+        for call in calls
+    )
+
+
+def _backend_has_started(module: Module, node: ast.AST) -> bool:
+    functions = dict.fromkeys((module.function(node), module.root))
+    return any(
+        module.always_precedes(call, node) and starts_backend(module, call)
+        for function in functions
+        for call in calls_in(module, function)
+    )
+
+
+def _fix(module: Module, node: ast.expr, variable: str, value: ast.expr) -> Fix | None:
+    """The variable stays, because child processes may rely on it."""
+    statement, spelled = module.parent(node), spell(module, "jax.config.update", node)
+    if not isinstance(statement, ast.Assign | ast.Expr) or not spelled or _backend_has_started(module, node):
+        return None
+    if (
+        isinstance(value, ast.Constant)
+        and value.lineno == value.end_lineno
+        and isinstance(node, ast.Subscript)
+    ):
+        setting = module.source.between(start(value), end(value))
+    elif environ := spell(module, "os.environ", node):
+        if environ[1] or module.callee(node) == "os.putenv":
+            return None
+        setting = f'{environ[0]}["{variable}"]'
+    else:
+        return None
+    update = statement_after(module, statement, f'{spelled[0]}("{variable.lower()}", {setting})')
+    return Fix("Also set it with `jax.config.update`", (update, *spelled[1]))

@@ -1,0 +1,175 @@
+import ast
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from jaxplace._lint.arrays import names_cpu
+from jaxplace._lint.edits import rename
+from jaxplace._lint.findings import Edit, Fix, Match
+from jaxplace._lint.module import Module, remembered
+from jaxplace._lint.tree import FUNCTIONS, argument, end, last_name, run_by, start
+
+_LOCAL_METHODS = {"live_buffers", "memory_stats", "transfer_from_outfeed", "transfer_to_infeed"}
+_DESCRIBERS = {"getattr", "hasattr", "isinstance", "print", "repr", "str", "type"}
+_MESSAGE_METHODS = {"debug", "error", "format", "info", "log", "warn", "warning"}
+_ORDERED_COPIES = {"iter", "list", "tuple"}
+_PROCESS_NAMES = {"host_id", "process_count", "process_id", "process_index"}
+
+
+class Use(Enum):
+    """What a program does with one device."""
+
+    LOCAL = auto()  # Needs a device of this process.
+    TARGET = auto()  # Sends data there, which JAX can also do between the accelerators of two hosts.
+    GLOBAL = auto()  # Needs the same device in every process.
+    DESCRIBED = auto()  # Any device of its kind will do.
+    KEPT = auto()  # Returned or stored.
+    PASSED = auto()  # Handed to code that the linter does not know.
+
+
+_PLACES = {Use.LOCAL, Use.TARGET}
+
+
+def check(module: Module) -> Iterator[Match]:
+    for call in module.calls("jax.devices"):
+        consumers = list(_consumers(module, call))
+        faults = [
+            f for node in consumers if (f := _fault(module, node)) and not _minds_processes(module, node)
+        ]
+        # Where the list also serves another purpose, such as a mesh, the call has to stay.
+        fix = _fix(module, call, faults) if faults and len(faults) == len(consumers) else None
+        for fault in faults:
+            yield Match(fault, "`jax.devices()` lists every host's devices, so this may not be local.", fix)
+
+
+def _consumers(module: Module, devices: ast.AST) -> Iterator[ast.AST]:
+    queue, seen = [devices], set()
+    while queue:
+        for use in module.uses(queue.pop()):
+            owner = module.parent(use)
+            sliced = isinstance(owner, ast.Subscript) and isinstance(owner.slice, ast.Slice)
+            if use not in seen:
+                seen.add(use)
+                if (sliced and not _minds_processes(module, use)) or module.callee(owner) in _ORDERED_COPIES:
+                    queue.append(owner)
+                else:
+                    yield use
+
+
+def _fault(module: Module, devices: ast.AST) -> ast.expr | None:
+    """The expression that takes a local device from this use of the list, if one does."""
+    owner, field = module.slot(devices)
+    if not isinstance(devices, ast.expr):
+        return None
+    if (isinstance(owner, ast.Subscript) and field == "value") or module.callee(owner) == "next":
+        uses = _uses(module, owner)
+        presumed = uses & {Use.KEPT, Use.PASSED} and Use.GLOBAL not in uses and _is_plain(module, devices)
+        return owner if (uses & _PLACES or presumed) and isinstance(owner, ast.expr) else None
+    if module.callee(owner) in ("jax.device_put_replicated", "jax.device_put_sharded"):
+        return devices
+    return devices if any(_uses(module, item) & _PLACES for item in _items(module, devices)) else None
+
+
+def _is_plain(module: Module, devices: ast.AST) -> bool:
+    """Whether the list has no other source, and its function shows no sign of knowing about other hosts."""
+    return len(module.origins(devices)) == 1 and not _mentions_processes(module, module.function(devices))
+
+
+@remembered(unknown=True)
+def _mentions_processes(module: Module, node: ast.AST) -> bool:
+    parts = run_by(node.body if isinstance(node, FUNCTIONS) else [node])
+    return any(last_name(part) in _PROCESS_NAMES for part in parts)
+
+
+def _items(module: Module, devices: ast.AST) -> list[ast.expr]:
+    """The targets that a loop or an unpacking binds to the devices of the list."""
+    owner, field = module.slot(devices)
+    if isinstance(devices, ast.Tuple | ast.List):
+        return devices.elts
+    if field == "iter" and isinstance(owner, ast.For | ast.comprehension):
+        return [owner.target]
+    if isinstance(owner, ast.Call) and field == "args" and module.callee(owner) in ("enumerate", "zip"):
+        position = 1 if module.callee(owner) == "enumerate" else owner.args.index(devices)  # type: ignore[arg-type]
+        loop = module.parent(owner)
+        if isinstance(loop, ast.For | ast.comprehension) and isinstance(loop.target, ast.Tuple):
+            return loop.target.elts[position : position + 1]
+    return []
+
+
+def _uses(module: Module, device: ast.AST) -> set[Use]:
+    return {_use(module, node) for node in module.uses(device)}
+
+
+def _use(module: Module, device: ast.AST) -> Use:
+    owner, field = module.slot(device)
+    if isinstance(owner, ast.Attribute):
+        return Use.LOCAL if owner.attr in _LOCAL_METHODS else Use.DESCRIBED
+    if isinstance(owner, ast.FormattedValue | ast.Compare) or field == "test":
+        return Use.DESCRIBED
+    calls = (node for node, _ in module.around(device) if isinstance(node, ast.Call))
+    if any(last_name(call.func) in ("Mesh", "make_mesh") for call in calls):
+        return Use.GLOBAL
+    if isinstance(owner, ast.List | ast.Tuple) and not isinstance(module.parent(owner), ast.Return):
+        return Use.GLOBAL if len(owner.elts) > 1 else Use.PASSED  # Several devices make a layout.
+    keyword = owner.arg if isinstance(owner, ast.keyword) else None
+    call = module.parent(owner) if isinstance(owner, ast.keyword) else owner
+    if not isinstance(call, ast.Call):
+        return Use.KEPT
+    name, method = module.callee(call), last_name(call.func)
+    if name in ("jax.default_device", "jax.config.update") or name.startswith("jaxplace."):
+        return Use.LOCAL
+    if name == "jax.device_put" or method == "to_device" or keyword == "device":
+        return Use.TARGET
+    return Use.DESCRIBED if name in _DESCRIBERS or method in _MESSAGE_METHODS else Use.PASSED
+
+
+def _minds_processes(module: Module, devices: ast.AST) -> bool:
+    """Whether an index, a loop or a condition around this use of the list takes the process into account."""
+    owner = module.parent(devices)
+    parts: list[ast.AST] = []
+    if isinstance(owner, ast.Subscript | ast.For | ast.comprehension):
+        parts.append(owner.slice if isinstance(owner, ast.Subscript) else owner)
+    for branch, field in module.branches(devices):
+        if isinstance(branch, ast.If | ast.IfExp):
+            if field == _branch_for_one_device(module, branch.test):
+                return True
+            parts.append(branch.test)
+    names = (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
+    return any(_mentions_processes(module, part) for part in (*parts, *map(module.origin, names)))
+
+
+def _branch_for_one_device(module: Module, test: ast.expr) -> str | None:
+    match test:
+        case ast.Compare(left=count, ops=[ast.Eq() | ast.Gt() as op], comparators=[ast.Constant(value=1)]):
+            if module.callee(module.origin(count)) in ("len", "jax.device_count"):
+                return "body" if isinstance(op, ast.Eq) else "orelse"
+    return None
+
+
+def _fix(module: Module, call: ast.Call, faults: list[ast.expr]) -> Fix | None:
+    if len(call.args) > 1 or any(isinstance(given, ast.Starred) for given in call.args):
+        return None
+    # The first positional parameter of local_devices is the process index.
+    keyword = [_keyword(module, call)] if call.args else []
+    if None in keyword:
+        return None
+    on_cpu = names_cpu(module, argument(call, "backend", 0))
+    harmless = {Use.LOCAL, Use.DESCRIBED, *([Use.TARGET, Use.KEPT] if on_cpu else [])}
+    is_private = isinstance(module.scope(call), FUNCTIONS)  # Other modules cannot see the list's name.
+    safe = all(
+        isinstance(fault, ast.Subscript)
+        and module.number(fault.slice) == 0
+        and (fault.value is call or (module.origin(fault.value) is call and is_private))
+        and _uses(module, fault) <= harmless
+        for fault in faults
+    )
+    return rename(module, call, "jax.local_devices", *filter(None, keyword), safe=safe)
+
+
+def _keyword(module: Module, call: ast.Call) -> Edit | None:
+    """`backend=` before the argument, unless that has brackets of its own."""
+    gap = module.source.between(end(call.func), start(call.args[0]))
+    if sum(line.partition("#")[0].count("(") for line in gap.splitlines()) != 1:
+        return None
+    if isinstance(call.args[0], ast.NamedExpr):
+        return None
+    return Edit(start(call.args[0]), start(call.args[0]), "backend=")
