@@ -1,0 +1,135 @@
+"""Which leaves of a pytree are arrays, what they are called, and the place that each is given."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.tree_util import keystr
+
+from jaxplace._errors import PlaceError
+from jaxplace._text import printable
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+
+class Leaves:
+    """A flattened pytree. Paths are worked out only when asked for, as they cost more than the rest."""
+
+    def __init__(self, tree: Any, root: str = "tree") -> None:
+        self._tree, self._root = tree, root
+        self.values, self.structure = jax.tree.flatten(tree)
+
+    @functools.cached_property
+    def _key_paths(self) -> list[tuple[Any, ...]]:
+        return [path for path, _ in jax.tree.leaves_with_path(self._tree)]
+
+    def path(self, index: int) -> str:
+        return keystr(self._key_paths[index])
+
+    def name(self, index: int) -> str:
+        """The leaf as an error calls it, such as `tree['w']`."""
+        return self._root + printable(self.path(index))
+
+    def rebuild(self, values: list[Any]) -> Any:
+        return jax.tree.unflatten(self.structure, values)
+
+    def places(self, to: Any) -> list[Any]:
+        """One entry of `to` for each leaf. `to` is a place, a prefix of the tree, or a function."""
+        places, prefix = jax.tree.flatten(to, is_leaf=_is_none)
+        if prefix.num_nodes == prefix.num_leaves == 1:
+            if not callable(to):
+                return [to] * len(self.values)
+            return [
+                to(self.path(index), tuple(leaf.shape)) if is_array(leaf) else None
+                for index, leaf in enumerate(self.values)
+            ]
+        try:
+            subtrees = prefix.flatten_up_to(self._tree)
+        except (ValueError, TypeError) as error:
+            raise PlaceError(
+                f"The places are not a prefix of the tree: {self._mismatch(to)}. Give one place, or a "
+                "pytree with the same containers and keys, in which a place may stand for a whole subtree."
+            ) from error
+        return [place for place, part in zip(places, subtrees, strict=True) for _ in jax.tree.leaves(part)]
+
+    def _mismatch(self, to: Any) -> str:
+        given = [path for path, _ in jax.tree.leaves_with_path(to, is_leaf=_is_none)]
+        covered = set(given)
+        for index, path in enumerate(self._key_paths):
+            if not any(path[:depth] in covered for depth in range(len(path) + 1)):
+                return f"{self.name(index)} has no place"
+        paths = [path for path, _ in jax.tree.leaves_with_path(self._tree, is_leaf=_is_none)]
+        present = {path[:depth] for path in paths for depth in range(len(path) + 1)}
+        for path in given:
+            if path not in present:
+                return f"there is a place for {self._root}{printable(keystr(path))}, which does not exist"
+        above = self.name(0) if self.values else self._root
+        return f"a container differs in type (such as a list for a tuple), at or after {above}"
+
+    def require_data(self, index: int, verb: str, *, shape_will_do: bool = False) -> None:
+        """Raise unless the array at `index` really exists."""
+        leaf = self.values[index]
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError(
+                f"{self.name(index)} is being traced (by jit, grad or vmap), so there is no array to {verb} "
+                "yet. Do this outside the transformation; inside one, jaxplace.numpy.asarray(x, device=...) "
+                "says where a value goes."
+            )
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise ValueError(
+                f"{self.name(index)} has been deleted, so there is no array to {verb}. "
+                "If it was donated, use the result of that call in its stead."
+            )
+        if isinstance(leaf, jax.ShapeDtypeStruct) and not shape_will_do:
+            raise TypeError(
+                f"{self.name(index)} is a ShapeDtypeStruct, so there is no data to {verb}. "
+                "jaxplace.plan takes shapes, and jaxplace.create makes arrays."
+            )
+        if isinstance(leaf, np.ma.MaskedArray):
+            raise TypeError(
+                f"{self.name(index)} is a masked array, and JAX has no masks. Use its .filled() method first."
+            )
+
+
+def is_array(leaf: Any) -> bool:
+    """True for JAX's arrays and shapes, and for NumPy's of a dtype that JAX has (so not strings)."""
+    if is_numpy(leaf):
+        return _jax_has(leaf.dtype)
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def is_numpy(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic)
+
+
+def is_key(leaf: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def device_dtype(leaf: Any) -> Any:
+    """The dtype that `leaf` has as a JAX array."""
+    if isinstance(leaf, jax.Array) or is_key(leaf):
+        return leaf.dtype
+    return jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))
+
+
+def size_of(shape: tuple[int, ...], dtype: Any) -> int:
+    return math.prod(shape) * int(dtype.itemsize)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+@functools.lru_cache(maxsize=256)
+def _jax_has(dtype: np.dtype[Any]) -> bool:
+    if dtype.kind in "mMOSTU":
+        return False
+    try:
+        jax.typeof(np.empty(0, dtype.newbyteorder("=")))
+    except TypeError:
+        return False
+    return True

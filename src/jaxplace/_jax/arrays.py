@@ -1,0 +1,73 @@
+"""The parts of arrays, shardings and tracing that JAX has no public name for."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from jaxplace._jax import private
+
+ConcreteArray = private.lookup("array", "ArrayImpl")
+
+_update_aval_with_sharding = private.lookup("core", "update_aval_with_sharding")
+_under_jit = private.lookup("core", "unsafe_am_i_under_a_jit")
+_eval_context = private.lookup("core", "eval_context")
+_convert_element_type = private.lookup("lax.lax", "_convert_element_type")
+_concrete_mesh = private.lookup("mesh", "get_concrete_mesh")
+private.lookup("sharding", "Sharding._device_assignment")
+
+
+def assemble(
+    shape: tuple[int, ...],
+    sharding: Sharding,
+    shards: Sequence[jax.Array],
+    *,
+    weak_type: bool,
+    committed: bool = True,
+) -> jax.Array:
+    """`jax.make_array_from_single_device_arrays`, which cannot make a weak or an uncommitted array."""
+    aval = jax.core.ShapedArray(shape, shards[0].dtype, weak_type=weak_type)
+    array: jax.Array = ConcreteArray(
+        _update_aval_with_sharding(aval, sharding), sharding, list(shards), committed=committed
+    )
+    return array
+
+
+def device_order(sharding: Sharding) -> tuple[Any, ...]:
+    """The devices of `sharding` in its own order. Everything in one computation must agree on this."""
+    return tuple(sharding._device_assignment)
+
+
+def as_type(value: Any, dtype: Any, weak_type: bool) -> jax.Array:
+    """`value` with exactly this type, weak or not."""
+    array: jax.Array = _convert_element_type(value, dtype, weak_type)
+    return array
+
+
+def staging() -> bool:
+    """Whether operations join a larger computation, as under `jit`. Under `vmap` and `grad` they run."""
+    return bool(_under_jit() or jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def mesh_devices() -> tuple[Any, ...]:
+    """The devices of the mesh that `jax.set_mesh` has set, in order."""
+    mesh = _concrete_mesh()
+    return () if mesh is None or mesh.empty else tuple(mesh.devices.flat)
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Suspends `jax.set_mesh`, under which nothing can run on other devices than the mesh's."""
+    if jax.sharding.get_abstract_mesh().empty or staging():
+        return contextlib.nullcontext()
+    with _eval_context():  # set_mesh takes effect when it is made, and refuses to under vmap and grad.
+        suspended: contextlib.AbstractContextManager[Any] = jax.set_mesh(None)
+    return suspended
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Operations on concrete arrays run now, whatever transformation or mesh the caller is under."""
+    with _eval_context(), without_mesh():
+        yield
