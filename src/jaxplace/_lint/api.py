@@ -42,9 +42,9 @@ _NOT_ARRAYS = (
     | _under("jax.nn", "get_scaled_dot_general_config")
     | _under(
         "jax.lax",
-        "broadcast_shapes composite conv_dimension_numbers conv_general_permutations conv_shape_tuple "
-        "conv_general_shape_tuple conv_transpose_shape_tuple dtype padtype_to_pads reduce_window_shape_tuple "
-        "stop_gradient",
+        "axis_size broadcast_shapes composite conv_dimension_numbers conv_general_permutations "
+        "conv_general_shape_tuple conv_shape_tuple conv_transpose_shape_tuple dtype padtype_to_pads "
+        "reduce_window_shape_tuple stop_gradient",
     )
 )
 _ARRAY_FUNCTION = re.compile(

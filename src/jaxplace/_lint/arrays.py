@@ -170,4 +170,5 @@ def is_repaired(module: Module) -> bool:
 
 
 def is_test_file(module: Module) -> bool:
-    return module.path.stem.startswith("test_") or module.path.stem.endswith("_test")
+    stem = module.path.stem.strip("_")
+    return stem.startswith("test_") or stem.endswith("_test")

@@ -16,7 +16,13 @@ def check_all(jobs: list[Job]) -> list[Outcome]:
     workers = min(cores, len(jobs) // _FILES_PER_WORKER, 32)
     if workers < 2:
         return list(map(_check, jobs))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    # Otherwise a worker starts with the current folder on its path, and imports the user's `signal.py`.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    except (OSError, NotImplementedError):  # Some sandboxes have no semaphores.
+        return list(map(_check, jobs))
+    with pool:
         return list(pool.map(_check, jobs, chunksize=8))
 
 

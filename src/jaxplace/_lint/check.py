@@ -37,19 +37,21 @@ def check(job: Job) -> Outcome:
     try:
         original = _read(job.path)
         source, outcome.findings, outcome.warnings = _analyse(job, original)
-    except (SourceError, OSError) as error:
+    except Exception as error:  # Even a fault of the linter's own must not cost the other files their check.
         outcome.error = f"not checked: {_cause(error)}"
         return outcome
     if job.fix or job.diff:
         try:
             _fix(job, original, source, outcome)
-        except (SourceError, OSError) as error:
+        except Exception as error:
             outcome.error = f"not fixed: {_cause(error)}"
     return outcome
 
 
 def _cause(error: Exception) -> str:
-    return f"{error.strerror}." if isinstance(error, OSError) and error.strerror else str(error)
+    if isinstance(error, SourceError | OSError):
+        return f"{error.strerror}." if isinstance(error, OSError) and error.strerror else str(error)
+    return f"jaxplace failed with {error!r}. Please report this, and add the file to `exclude` meanwhile."
 
 
 def _read(path: Path) -> bytes:
@@ -90,7 +92,7 @@ def _finding(job: Job, source: Source, rule: str, match: Match) -> Finding:
         end_line=source.locate(last[0])[1],
         end_column=source.column(last) + 1,
         message=match.message,
-        source_line=source.lines[first[0] - 1].rstrip("\r\n"),
+        source_line=source.lines[first[0] - 1],
         fix=match.fix if match.fix and all(map(source.is_editable, match.fix.edits)) else None,
     )
 

@@ -39,16 +39,17 @@ class Finder:
             path = Path(os.path.abspath(given))
             if not os.path.lexists(path):
                 raise ConfigError(f"{given} does not exist. Give Python files, notebooks or folders.")
-            if force_exclude and self._is_excluded(path, path.is_dir()):
+            is_excluded = self._is_excluded(path, path.is_dir())
+            if force_exclude and is_excluded:
                 continue
-            for file in self._walk(path, _inherited_ignores(path)) if path.is_dir() else [path]:
+            for file in self._walk(path, _inherited_ignores(path), is_excluded) if path.is_dir() else [path]:
                 found.setdefault(os.path.realpath(file), file)
         return sorted(found.values())
 
     def _is_excluded(self, path: Path, is_folder: bool) -> bool:
         return self.config(path.parent).excludes(path, is_folder)
 
-    def _walk(self, folder: Path, ignores: _Ignores) -> Iterator[Path]:
+    def _walk(self, folder: Path, ignores: _Ignores, despite_exclude: bool) -> Iterator[Path]:
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
@@ -58,12 +59,10 @@ class Finder:
         for entry in entries:
             path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
             wanted = not _is_foreign(path) if is_folder else entry.name.endswith(_SUFFIXES)
-            if (
-                wanted
-                and not _is_ignored(path, is_folder, ignores)
-                and not self._is_excluded(path, is_folder)
-            ):
-                yield from self._walk(path, ignores) if is_folder else [path]
+            if not wanted or _is_ignored(path, is_folder, ignores):
+                continue
+            if despite_exclude or not self._is_excluded(path, is_folder):
+                yield from self._walk(path, ignores, despite_exclude) if is_folder else [path]
 
 
 def _is_foreign(folder: Path) -> bool:

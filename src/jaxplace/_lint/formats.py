@@ -16,7 +16,7 @@ from jaxplace._catalogue import RULES
 from jaxplace._lint.findings import Finding, Outcome
 from jaxplace._text import plural, printable
 
-_CONTEXT = 80  # Characters of a very long line to show on each side of a finding's start.
+_CONTEXT = 80  # Characters of a very long line to show before a finding. Twice as many follow.
 
 
 def show_text(outcomes: list[Outcome]) -> None:
@@ -34,10 +34,13 @@ def _text(finding: Finding) -> Iterator[tuple[str, str]]:
     cell = "" if finding.cell is None else f"cell {finding.cell}:"
     line, first = finding.source_line, finding.column - 1
     last = finding.end_column - 1 if finding.end_line == finding.line else len(line)
-    before, after = line[:first].lstrip(), line[first:]
-    before = printable(before if len(before) <= _CONTEXT else f"...{before[-_CONTEXT:]}")
-    after = printable(after if len(after) <= 2 * _CONTEXT else f"{after[: 2 * _CONTEXT]}...")
-    width = min(cell_len(printable(line[first:last])), cell_len(after))
+    before, after = (
+        line[max(first - _CONTEXT, 0) : first].lstrip(),
+        line[first : first + 2 * _CONTEXT].rstrip(),
+    )
+    before = printable(f"...{before}" if len(before) == _CONTEXT else before)
+    width = cell_len(printable(after[: last - first]))
+    after = printable(f"{after}..." if len(after) == 2 * _CONTEXT else after)
     gutter = " " * len(str(finding.line))
     yield f"{printable(finding.file)}:{cell}{finding.line}:{finding.column}: ", "bold"
     yield finding.rule, "bold red"

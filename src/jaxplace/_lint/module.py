@@ -136,7 +136,7 @@ class Module(Tree):
         owner, field = self.slot(target)
         if isinstance(owner, ast.Assign | ast.AnnAssign | ast.NamedExpr) and field != "value":
             return owner.value or target
-        if isinstance(owner, ast.Tuple | ast.List):
+        if isinstance(owner, ast.Tuple | ast.List) and len(owner.elts) <= MAX_CANDIDATES:
             whole = self.assigned(owner)
             if whole is not owner and isinstance(whole, ast.Tuple | ast.List):
                 starred = any(isinstance(item, ast.Starred) for item in (*owner.elts, *whole.elts))
@@ -146,31 +146,7 @@ class Module(Tree):
 
     def uses(self, node: ast.AST) -> list[ast.AST]:
         """Where the value of `node` is consumed: at `node` itself, or at the names that it is assigned to."""
-        found, queue, seen = [], [node], {node}
-        while queue:
-            value = queue.pop()
-            onward = list(self._passed_on(value))
-            if not onward:
-                found.append(value)
-            queue += [item for item in onward if item not in seen]
-            seen.update(onward)
-        return found
-
-    def _passed_on(self, node: ast.AST) -> Iterator[ast.AST]:
-        owner, field = self.slot(node)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield from self.names.readers(node.id, node)
-        elif isinstance(owner, ast.Assign) and field == "value":
-            yield from owner.targets
-        elif isinstance(owner, ast.AnnAssign) and field == "value":
-            yield owner.target
-        elif isinstance(owner, ast.NamedExpr):
-            yield from (owner, owner.target)
-        elif isinstance(owner, ast.BoolOp) or (isinstance(owner, ast.IfExp) and field != "test"):
-            yield owner
-        elif isinstance(owner, ast.Tuple) and isinstance(assignment := self.parent(owner), ast.Assign):
-            targets = (item for target in assignment.targets for item in getattr(target, "elts", ()))
-            yield from (target for target in targets if self.assigned(target) is node)
+        return _uses(self, node)
 
 
 def _agreed(names: Iterable[str]) -> str:
@@ -193,6 +169,38 @@ def _origins(module: Module, node: ast.AST) -> list[ast.AST]:
     values = [value for value in values if not is_none(value)] or values
     found = list(dict.fromkeys(origin for value in values for origin in module.origins(value)))
     return found if len(found) <= MAX_CANDIDATES else []
+
+
+@remembered(unknown=[])
+def _uses(module: Module, node: ast.AST) -> list[ast.AST]:
+    found, queue, seen = [], [node], {node}
+    while queue:
+        value = queue.pop()
+        onward = list(_passed_on(module, value))
+        if not onward:
+            found.append(value)
+        queue += [item for item in onward if item not in seen]
+        seen.update(onward)
+    return found
+
+
+def _passed_on(module: Module, node: ast.AST) -> Iterator[ast.AST]:
+    owner, field = module.slot(node)
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield from module.names.readers(node.id, node)
+    elif isinstance(owner, ast.Assign) and field == "value":
+        yield from owner.targets
+    elif isinstance(owner, ast.AnnAssign) and field == "value":
+        yield owner.target
+    elif isinstance(owner, ast.NamedExpr):
+        yield from (owner, owner.target)
+    elif isinstance(owner, ast.BoolOp) or (isinstance(owner, ast.IfExp) and field != "test"):
+        yield owner
+    elif isinstance(owner, ast.Tuple) and isinstance(assignment := module.parent(owner), ast.Assign):
+        targets = (
+            item for target in assignment.targets for item in getattr(target, "elts", [])[:MAX_CANDIDATES]
+        )
+        yield from (target for target in targets if module.assigned(target) is node)
 
 
 @remembered(unknown="")

@@ -78,10 +78,11 @@ class Notebook(Source):
         for edit in edits:
             source = cells[self._lines[edit.start[0] - 1].cell]
             strings = source if isinstance(source, list) else [source]
-            text = json.dumps(edit.text, ensure_ascii=False)[1:-1]
+            newline = "\\n"
             if strings is source:  # Jupyter keeps one string a line.
-                space = self._json[len(self._json[: strings[0].start - 1].rstrip()) : strings[0].start - 1]
-                text = text.replace("\\n", f'\\n",{space}"')
+                opening = strings[0].start - 1
+                newline += f'",{self._json[self._json.rindex("[", 0, opening) + 1 : opening]}"'
+            text = newline.join(json.dumps(line, ensure_ascii=False)[1:-1] for line in edit.text.split("\n"))
             changes.append((self._offset(strings, edit.start), self._offset(strings, edit.end), text))
         return splice(self._json, changes).encode()
 

@@ -2,6 +2,7 @@
 
 import ast
 import codecs
+import functools
 import io
 import re
 import sys
@@ -41,8 +42,11 @@ def splice(text: str, changes: Iterable[tuple[int, int, str]]) -> str:
 class Source:
     """Code to check: `lines` as the user wrote them, and `code`, as Python parses them."""
 
-    lines: list[str]
     code: str
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        return split_lines(self.code)
 
     def rewrite(self, edits: Iterable[Edit]) -> bytes:
         """The file's bytes after `edits`, which must not overlap."""
@@ -62,10 +66,15 @@ class Source:
     def column(self, position: Position) -> int:
         """How many characters of its line come before `position`."""
         line, column = position
-        return len(self.lines[line - 1].encode(errors="replace")[:column].decode(errors="ignore"))
+        text = self.lines[line - 1]
+        if text.isascii():
+            return min(column, len(text))
+        return len(text[:column].encode(errors="replace")[:column].decode(errors="ignore"))
 
     def between(self, start: Position, end: Position) -> str:
         lines = self.lines[start[0] - 1 : end[0]]
+        if len(lines) == 1:
+            return lines[0][self.column(start) : self.column(end)]
         lines[-1] = lines[-1][: self.column(end)]
         return "".join(lines)[self.column(start) :]
 
@@ -102,7 +111,6 @@ class PythonFile(Source):
         except (SyntaxError, LookupError, UnicodeError) as error:
             raise SourceError(f"its coding line cannot be used: {error}.") from None
         self._raw = raw
-        self.lines = split_lines(self.code)
 
     def rewrite(self, edits: Iterable[Edit]) -> bytes:
         if self.code.encode(self._encoding) != self._raw:

@@ -19,7 +19,7 @@ def check(module: Module) -> Iterator[Match]:
             index = module.parent(attribute)
             if isinstance(index, ast.Subscript) and module.function(index) is module.root:
                 found.add(index)
-    found = {node for node in found if _runs_on_import(module, node)}
+    found = {node for node in found if _runs_on_import(module, node) and not _is_deliberate(module, node)}
     if not found or _is_script(module):
         return
     cpu_only = [call for call in platform_choices(module) if chooses_cpu(module, call)]
@@ -35,6 +35,11 @@ def _subject(module: Module, node: ast.expr) -> str:
     what = "This device query" if name in api.DEVICE_QUERIES else "This array" if known else "This call"
     in_default = any(isinstance(owner, ast.arguments) for owner, _ in module.above(node))
     return f"{what}, in a default argument," if in_default else what
+
+
+def _is_deliberate(module: Module, node: ast.AST) -> bool:
+    """A query whose answer is thrown away has no purpose but to start the backend."""
+    return module.callee(node) in api.DEVICE_QUERIES and isinstance(module.parent(node), ast.Expr)
 
 
 def _runs_on_import(module: Module, node: ast.AST) -> bool:

@@ -2,7 +2,7 @@ import ast
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from jaxplace._lint.arrays import names_cpu
+from jaxplace._lint.arrays import is_test_file, names_cpu
 from jaxplace._lint.edits import rename
 from jaxplace._lint.findings import Edit, Fix, Match
 from jaxplace._lint.module import Module, remembered
@@ -30,8 +30,10 @@ _PLACES = {Use.LOCAL, Use.TARGET}
 
 
 def check(module: Module) -> Iterator[Match]:
-    for call in module.calls("jax.devices"):
+    for call in [] if is_test_file(module) else module.calls("jax.devices"):
         consumers = list(_consumers(module, call))
+        if any(_asks_if_alone(module, node) for node in consumers):
+            continue
         faults = [
             f for node in consumers if (f := _fault(module, node)) and not _minds_processes(module, node)
         ]
@@ -108,8 +110,10 @@ def _use(module: Module, device: ast.AST) -> Use:
     calls = (node for node, _ in module.around(device) if isinstance(node, ast.Call))
     if any(last_name(call.func) in ("Mesh", "make_mesh") for call in calls):
         return Use.GLOBAL
-    if isinstance(owner, ast.List | ast.Tuple) and not isinstance(module.parent(owner), ast.Return):
-        return Use.GLOBAL if len(owner.elts) > 1 else Use.PASSED  # Several devices make a layout.
+    if isinstance(owner, ast.List | ast.Tuple):
+        if sum(isinstance(item, ast.Subscript) for item in owner.elts) > 1:
+            return Use.GLOBAL  # Several devices, picked by number, make a layout.
+        return Use.KEPT if isinstance(module.parent(owner), ast.Return | ast.Yield) else Use.PASSED
     keyword = owner.arg if isinstance(owner, ast.keyword) else None
     call = module.parent(owner) if isinstance(owner, ast.keyword) else owner
     if not isinstance(call, ast.Call):
@@ -128,21 +132,17 @@ def _minds_processes(module: Module, devices: ast.AST) -> bool:
     parts: list[ast.AST] = []
     if isinstance(owner, ast.Subscript | ast.For | ast.comprehension):
         parts.append(owner.slice if isinstance(owner, ast.Subscript) else owner)
-    for branch, field in module.branches(devices):
-        if isinstance(branch, ast.If | ast.IfExp):
-            if field == _branch_for_one_device(module, branch.test):
-                return True
-            parts.append(branch.test)
+    parts += [branch.test for branch, _ in module.branches(devices) if isinstance(branch, ast.If | ast.IfExp)]
     names = (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
     return any(_mentions_processes(module, part) for part in (*parts, *map(module.origin, names)))
 
 
-def _branch_for_one_device(module: Module, test: ast.expr) -> str | None:
-    match test:
-        case ast.Compare(left=count, ops=[ast.Eq() | ast.Gt() as op], comparators=[ast.Constant(value=1)]):
-            if module.callee(module.origin(count)) in ("len", "jax.device_count"):
-                return "body" if isinstance(op, ast.Eq) else "orelse"
-    return None
+def _asks_if_alone(module: Module, devices: ast.AST) -> bool:
+    """Whether this use is `len(devices) == 1` or the like. A lone device is local."""
+    length = module.parent(devices)
+    if module.callee(length) != "len" or not isinstance(test := module.parent(length), ast.Compare):
+        return False
+    return isinstance(test.ops[0], ast.Eq | ast.NotEq | ast.Gt) and module.number(test.comparators[0]) == 1
 
 
 def _fix(module: Module, call: ast.Call, faults: list[ast.expr]) -> Fix | None:

@@ -27,6 +27,7 @@ _METADATA = {"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "sharding
 _ARRAY_METHODS = {"all", "any", "argmax", "argmin", "astype", "flatten", "max", "mean", "min", "ravel"}
 _ARRAY_METHODS |= {"reshape", "round", "squeeze", "std", "sum", "var"}
 _PREDICATES = {"all", "allclose", "any", "array_equal", "isclose", "isfinite"}
+_EPISODE_FLAGS = {"done", "dones", "terminated", "truncated"}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -146,7 +147,7 @@ def _producer(module: Module, node: ast.AST) -> ast.AST | None:
             parts = [value]
         case ast.Call(args=[value]) if module.callee(node) == "abs":
             parts = [value]
-        case ast.Attribute(value=value, attr=name) if name not in _METADATA:
+        case ast.Attribute(value=value, attr=name) if name not in _METADATA | _ARRAY_METHODS:
             parts = [value]
         case ast.Subscript(value=value) | ast.UnaryOp(op=ast.USub() | ast.Invert(), operand=value):
             parts = [value]
@@ -164,12 +165,34 @@ def _is_exempt(module: Module, loop: ast.AST, node: ast.AST, producer: ast.AST) 
         or getattr(module.function(node), "name", "").startswith("test")
         or is_traced(module, node)
         or _is_short(module, loop)
-        or _is_timed(module, loop)
+        or _is_paced(module, loop)
         or _is_rare(module, loop)
         or _has_inner_steps(module, loop)
+        or _only_inspects(module, loop, node, producer)
+        or _ends_episode(module, node)
         # A comprehension of eager operations is a small conversion, not a series of steps.
         or (isinstance(loop, COMPREHENSIONS) and bool(module.callee(producer)))
     )
+
+
+def _only_inspects(module: Module, loop: ast.AST, node: ast.AST, producer: ast.AST) -> bool:
+    """Whether an `if` merely looks through data that was there before the loop, so that no step waits."""
+    if module.slot(node)[1] != "test" or is_jitted(module, getattr(producer, "func", producer)):
+        return False
+    names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
+    sources = (
+        module.statement(origin) for name in names for origin in module.origins(name) if origin is not name
+    )
+    computed = (s for s in sources if isinstance(s, ast.Assign | ast.AnnAssign | ast.AugAssign) and s.value)
+    return not any(module.contains(loop, s) and not isinstance(s.value, ast.Subscript) for s in computed)
+
+
+def _ends_episode(module: Module, node: ast.AST) -> bool:
+    """Whether this is `if done: break`. An environment must not be stepped past its end."""
+    branch = module.parent(node)
+    if not (isinstance(branch, ast.If) and isinstance(branch.body[-1], ast.Break)):
+        return False
+    return last_name(node.value if isinstance(node, ast.Subscript) else node) in _EPISODE_FLAGS
 
 
 def _is_rare(module: Module, loop: ast.AST) -> bool:
@@ -200,10 +223,15 @@ def _is_short(module: Module, loop: ast.AST) -> bool:
 
 
 @remembered(unknown=False)
-def _is_timed(module: Module, loop: ast.AST) -> bool:
-    """Whether the loop waits on purpose in every pass."""
-    waits = (node for node in ast.walk(loop) if last_name(node) == "block_until_ready")
-    return any(_repeating_loop(module, node) is loop for node in waits)
+def _is_paced(module: Module, loop: ast.AST) -> bool:
+    """Whether the loop waits on purpose in every pass: for a timing, its consumer or a person."""
+    waits = (
+        node
+        for node in run_by([loop])
+        if isinstance(node, ast.Yield) or last_name(getattr(node, "func", node)) == "block_until_ready"
+    )
+    asks = any(module.contains(loop, call) for call in module.calls("input"))
+    return asks or any(_repeating_loop(module, node) is loop for node in waits)
 
 
 def _fix(module: Module, node: ast.Assert) -> Fix | None:

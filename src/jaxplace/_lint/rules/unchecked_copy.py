@@ -1,6 +1,7 @@
 import ast
 from collections.abc import Iterator
 
+from jaxplace._lint.api import returns_array
 from jaxplace._lint.arrays import is_repaired
 from jaxplace._lint.edits import rename
 from jaxplace._lint.findings import Match
@@ -12,13 +13,18 @@ def check(module: Module) -> Iterator[Match]:
     if is_repaired(module):
         return
     for name in ("asarray", "astype"):
-        for call in module.calls(f"jax.numpy.{name}"):
-            if _forbids_copy(module, call):
-                yield Match(
-                    call,
-                    f"`{name}` with `device=` may copy despite `copy=False`, or raise without need.",
-                    rename(module, call, f"jaxplace.numpy.{name}"),
-                )
+        message = f"`{name}` with `device=` may copy despite `copy=False`, or raise without need."
+        for call in module.calls_named(name):
+            if not _forbids_copy(module, call):
+                continue
+            if module.callee(call) == f"jax.numpy.{name}":
+                yield Match(call, message, rename(module, call, f"jaxplace.numpy.{name}"))
+            elif isinstance(call.func, ast.Attribute) and _is_array(module, call.func.value):
+                yield Match(call, message)
+
+
+def _is_array(module: Module, node: ast.AST) -> bool:
+    return all(returns_array(module.callee(origin)) for origin in module.origins(node))
 
 
 def _forbids_copy(module: Module, call: ast.Call) -> bool:
