@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 @functools.cache
 def real_accelerator():
     """Whether this machine has a GPU or TPU that JAX can use, found out without opening it here."""
-    plugins = {entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")} - {"jaxplace"}
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
     if not plugins and importlib.util.find_spec("libtpu") is None:
         return False
     probe = "import jax, sys; sys.exit(jax.default_backend() == 'cpu')"
@@ -22,7 +23,7 @@ def real_accelerator():
 
 
 def side(array):
-    """ "host" or "accelerator": where all of `array` lives."""
+    """Where all of `array` lives: on the "host" or the "accelerator", as a string."""
     import jax
 
     host = jax.local_devices(backend="cpu")[0].client
@@ -30,15 +31,24 @@ def side(array):
     return found
 
 
-def python(*args, cwd=None, env=None, stdin=None, check=True, timeout=200):
-    """Run a fresh interpreter that inherits no simulator, scope or platform from the tests."""
+class _Unpatched(subprocess.Popen):
+    __init__ = inspect.unwrap(subprocess.Popen.__init__)
+
+
+def start_python(*args, env=None, **options):
+    """Start a fresh interpreter that inherits no simulator, scope or platform from the tests."""
     clean = {k: v for k, v in os.environ.items() if not k.startswith(("JAXPLACE_", "JAX_PLATFORMS"))}
-    command = [sys.executable, *map(str, args)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=cwd, env=clean | (env or {}), text=True, **pipes) as process:
+    command = [sys.executable, *map(str, args)]
+    return _Unpatched(command, env=clean | (env or {}), text=True, **pipes, **options)
+
+
+def python(*args, cwd=None, env=None, stdin=None, check=True, timeout=200):
+    """Run a fresh interpreter to its end."""
+    with start_python(*args, cwd=cwd, env=env) as process:
         try:
             stdout, stderr = process.communicate(stdin, timeout)
         finally:
             process.kill()
     assert not check or process.returncode == 0, f"exit {process.returncode}\n{stdout}\n{stderr}"
-    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

@@ -14,6 +14,7 @@ class Owner(enum.Enum):
     PLUMBING = enum.auto()  # JAX, NumPy, the standard library and jaxplace: never the cause.
 
 
+ANONYMOUS = "<dynamic-code>"
 _PLUMBING_PACKAGES = {"jax", "jaxlib", "jax_plugins", "numpy", "ml_dtypes"}
 _PLUMBING_FOLDERS = tuple(
     folder + os.sep for folder in (os.path.dirname(__file__), os.path.dirname(os.__file__))
@@ -43,12 +44,18 @@ def owner(filename: str) -> Owner:
     return Owner.USER
 
 
+def file_of(frame: FrameType) -> str:
+    """cloudpickle, which takes transforms to workers, drops a function's file name but keeps its module's."""
+    file = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__", file)) if file == ANONYMOUS else file
+
+
 def user_frame() -> FrameType | None:
     """The innermost frame of the user's own code, or else of a library's."""
     frame: FrameType | None = sys._getframe(1)
     library = None
     while frame is not None:
-        whose = owner(frame.f_code.co_filename)
+        whose = owner(file_of(frame))
         if whose is Owner.USER:
             return frame
         if whose is Owner.LIBRARY and library is None:
@@ -60,4 +67,4 @@ def user_frame() -> FrameType | None:
 def user_line() -> str:
     """`file:line` of the user's code that led here."""
     frame = user_frame()
-    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return "an unknown line" if frame is None else f"{file_of(frame)}:{frame.f_lineno}"

@@ -22,7 +22,7 @@ def patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Undo:
     original = inspect.getattr_static(owner, name)
     inherited = name not in vars(owner)
     replacement = wrap(original)
-    if isinstance(replacement, FunctionType) and callable(original):
+    if isinstance(replacement, FunctionType) and isinstance(original, FunctionType):
         functools.update_wrapper(replacement, original)
     setattr(owner, name, replacement)
 
@@ -60,26 +60,50 @@ def once(install: Callable[[], None]) -> Callable[[], None]:
     return ensure
 
 
+class _Importing(threading.local):
+    def __init__(self) -> None:
+        self.searching = False
+        self.our_modules = 0
+        self.finished: list[ModuleType] = []
+
+
 class _ImportWatcher:
-    """An import finder that runs callbacks straight after a module has been executed."""
+    """An import finder that runs callbacks straight after a module has been executed.
+
+    Callbacks import our own modules, so they are held back while one of those is half imported.
+    """
 
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[Any], object]]] = {}
-        self._searching = threading.local()
+        self._thread = _Importing()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self.waiting or getattr(self._searching, "now", False):
+        wanted = name in self.waiting or ("jax" in self.waiting and name.startswith("jaxplace."))
+        if not wanted or self._thread.searching:
             return None
-        self._searching.now = True
+        self._thread.searching = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._searching.now = False
+            self._thread.searching = False
         if spec is not None and spec.loader is not None:
             spec.loader = _NotifyingLoader(spec.loader, self)  # type: ignore[assignment]
         return spec
+
+    def execute(self, loader: Any, module: ModuleType) -> None:
+        thread, ours = self._thread, module.__name__.startswith("jaxplace.")
+        thread.our_modules += ours
+        try:
+            loader.exec_module(module)
+        finally:
+            thread.our_modules -= ours
+        thread.finished.append(module)
+        while thread.finished and not thread.our_modules:
+            finished = thread.finished.pop(0)
+            for callback in self.waiting.pop(finished.__name__, ()):
+                callback(finished)
 
 
 class _NotifyingLoader:
@@ -91,9 +115,7 @@ class _NotifyingLoader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        for callback in self._watcher.waiting.pop(module.__name__, ()):
-            callback(module)
+        self._watcher.execute(self._loader, module)
 
 
 _watcher = _ImportWatcher()

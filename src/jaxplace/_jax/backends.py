@@ -1,15 +1,18 @@
 """Which backends this process opens, and which of them is the host."""
 
+import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from jaxplace._jax import private
+from jaxplace._jax import distributed, private
 from jaxplace._patching import once
 
 _bridge = private.lookup("xla_bridge")
+ArrayImpl = private.lookup("array", "ArrayImpl")
 
 # JAX skips a factory named "cuda" where it sees no NVIDIA card; "rocm" answers to "gpu" just as well.
 _STAND_IN_NAMES = {"gpu": "rocm", "tpu": "tpu"}
@@ -22,7 +25,8 @@ class _Choice:
 
     cpu_only: bool = False
     stand_in: str | None = None
-    make_stand_in: Callable[[], Any] | None = None
+    devices: int = 1
+    preparations: list[Callable[[], None]] = field(default_factory=list)
 
 
 _choice = _Choice()
@@ -56,7 +60,12 @@ def platform_of(device: Any) -> str:
     """`"cpu"`, `"gpu"` or `"tpu"`, also for the stand-in."""
     if not is_accelerator(device):
         return "cpu"
-    return _choice.stand_in or ("gpu" if device.platform in _GPU_NAMES else str(device.platform))
+    return _choice.stand_in or public_name(device.platform)
+
+
+def public_name(backend: str) -> str:
+    """`"cpu"`, `"gpu"` or `"tpu"`, for the name under which a backend is registered."""
+    return "gpu" if backend in _GPU_NAMES else backend
 
 
 def chosen_platforms() -> list[str]:
@@ -65,28 +74,42 @@ def chosen_platforms() -> list[str]:
     return platforms.split(",") if platforms else []
 
 
+def cpu_devices_of_a_child() -> int:
+    """How many CPU devices a process gets from this environment."""
+    flag = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return max(1, int(os.environ.get("JAX_NUM_CPU_DEVICES") or (flag[-1] if flag else 1)))
+
+
 def restrict_to_cpu() -> None:
     _choice.cpu_only = True
     jax.config.update("jax_platforms", "cpu")
     _intercept_start()
 
 
-def add_stand_in(platform: str, make_client: Callable[[], Any]) -> None:
-    _choice.stand_in, _choice.make_stand_in = platform, make_client
+def add_stand_in(platform: str, devices: int) -> None:
+    _choice.stand_in, _choice.devices = platform, devices
     _intercept_start()
 
 
-def make_cpu_client(devices: int, **distributed: Any) -> Any:
-    return private.lookup("lib", "xla_client").make_cpu_client(num_devices=devices, **distributed)
+def before_start(prepare: Callable[[], None]) -> None:
+    _choice.preparations.append(prepare)
+    _intercept_start()
 
 
-def impose_choice() -> None:
+def _make_stand_in() -> Any:
+    make_client = private.lookup("lib", "xla_client.make_cpu_client")
+    return make_client(num_devices=_choice.devices, **distributed.stand_in_arguments())
+
+
+def _impose_choice() -> None:
     """Override the program's platforms and the plugins' factories, just before JAX reads them."""
+    for prepare in _choice.preparations:
+        prepare()
     if _choice.cpu_only:
         jax.config.update("jax_platforms", "cpu")
     elif _choice.stand_in is not None:
         name = _STAND_IN_NAMES[_choice.stand_in]
-        _bridge.register_backend_factory(name, _choice.make_stand_in, priority=500, fail_quietly=False)
+        _bridge.register_backend_factory(name, _make_stand_in, priority=500, fail_quietly=False)
         # Naming the platforms keeps real cards closed. A program that asks for the CPU alone gets it.
         wanted = [p if p == "cpu" else name for p in chosen_platforms()] or [name, "cpu"]
         jax.config.update("jax_platforms", ",".join(dict.fromkeys(wanted)))
@@ -98,8 +121,17 @@ def _intercept_start() -> None:
         def discover_then_choose() -> None:
             discover()
             if not _bridge.backends_are_initialized():
-                impose_choice()
+                _impose_choice()
 
         return discover_then_choose
 
     private.patch("xla_bridge", "_discover_and_register_pjrt_plugins", wrap)
+
+
+def on_clear(cached: Any) -> None:
+    """Have `jax.clear_backends()` call `cached.cache_clear()`, as the devices in it are then stale."""
+    private.lookup("util", "register_cache")(cached, "jaxplace")
+
+
+def live_arrays() -> list[Any]:
+    return [array for client in clients().values() for array in client.live_arrays()]

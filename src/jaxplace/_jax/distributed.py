@@ -1,0 +1,121 @@
+"""`jax.distributed` on loopback, and the stand-in's part in a job of several processes."""
+
+import atexit
+import contextlib
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxplace._jax import private
+
+_LOOPBACK = "127.0.0.1"
+_NEVER = 10**6  # Seconds. `jaxplace run` watches the processes itself, so heartbeats need not.
+_EXIT_GRACE_MS = 1000
+
+_state = private.lookup("distributed", "global_state")
+_runtime = private.lookup("lib", "_jax")
+_wait_for_all = private.lookup("lib", "xla_client.batched_block_until_ready")
+_stand_in_coordinator: str | None = None
+
+
+def process_index() -> int | None:
+    """This process's index in its job, or None outside one. Starts no backend."""
+    return None if _state.client is None else int(_state.process_id)
+
+
+def serve(processes: int, host: str = _LOOPBACK) -> tuple[str, Any]:
+    """Start a coordination service on a free port. It runs for as long as the second result is kept."""
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        address = f"{host}:{probe.getsockname()[1]}"
+    return address, _runtime.get_distributed_runtime_service(address, processes, heartbeat_timeout=_NEVER)
+
+
+def _connect(address: str, index: int) -> Any:
+    client = _runtime.get_distributed_runtime_client(
+        address, index, init_timeout=300, heartbeat_timeout=_NEVER, shutdown_on_destruction=False
+    )
+    client.connect()
+    return client
+
+
+def _collectives(client: Any) -> Any:
+    local = _state.coordinator_address.startswith((_LOOPBACK, "localhost"))
+    return _runtime.make_gloo_tcp_collectives(client, hostname=_LOOPBACK if local else None)
+
+
+def prepare_local_job(index: int, processes: int, coordinators: list[str]) -> Callable[[], None]:
+    """Point `jax.distributed.initialize`, whatever it is given, at our job. Returns what joins it."""
+    global _stand_in_coordinator
+    _stand_in_coordinator = coordinators[1]
+    bridge = private.lookup("xla_bridge")
+
+    def join(*args: Any, **kwargs: Any) -> None:
+        if _state.client is not None:
+            return
+        _state.coordinator_address, _state.process_id, _state.num_processes = (
+            coordinators[0],
+            index,
+            processes,
+        )
+        _state.client = _connect(coordinators[0], index)
+        _state.initialize_preemption_sync_manager()
+        jax.config.update("jax_cuda_visible_devices", str(index))  # One card each, as under Slurm.
+
+    def make_cpu_client() -> Any:
+        return bridge.make_cpu_client(_collectives(_state.client))
+
+    private.patch("distributed", "State.initialize", lambda _: join)
+    private.patch("distributed", "State.shutdown", lambda _: _leave)
+    bridge.register_backend_factory("cpu", make_cpu_client, priority=0, fail_quietly=False)
+    atexit.register(_finish)
+    return join
+
+
+def _finish() -> None:
+    """JAX would wait minutes for the others at exit, which hides a failure. Wait only for our own share."""
+    if _state.client is not None and not hasattr(sys, "last_value"):  # Set by an uncaught exception.
+        with contextlib.suppress(RuntimeError):
+            for client in private.lookup("xla_bridge", "_backends").values():
+                _wait_for_all(client.live_arrays())
+            _state.client.wait_at_barrier("jaxplace/exit", _EXIT_GRACE_MS)
+
+
+def _leave(state: Any) -> None:
+    if state.preemption_sync_manager is not None:
+        state.preemption_sync_manager.shutdown()
+        state.preemption_sync_manager = None
+
+
+def store() -> Any:
+    """The job's key-value store."""
+    return _state.client
+
+
+def stand_in_arguments() -> dict[str, Any]:
+    """What makes the stand-in span the job. Two CPU clients collide on one coordinator, so it has its own."""
+    if _state.client is None:
+        return {}
+    if _stand_in_coordinator is None:
+        client = _connect(_start_second_coordinator(), _state.process_id)
+        atexit.register(client.shutdown)
+    else:
+        client = _connect(_stand_in_coordinator, _state.process_id)
+    return {
+        "distributed_client": client,
+        "node_id": _state.process_id,
+        "num_nodes": _state.num_processes,
+        "collectives": _collectives(client),
+    }
+
+
+def _start_second_coordinator() -> str:
+    key = "jaxplace/stand-in"
+    if _state.process_id == 0:
+        address, service = serve(_state.num_processes, _state.coordinator_address.rpartition(":")[0])
+        atexit.register(service.shutdown)
+        _state.client.key_value_set(key, address)
+    return str(_state.client.blocking_key_value_get(key, 300_000))

@@ -1,0 +1,23 @@
+"""JAX in a process forked after it had started, where its threads are gone and it would hang."""
+
+from typing import Any, NoReturn
+
+from jaxplace._errors import PlaceError
+from jaxplace._jax import private
+
+
+def refuse_work(reason: str) -> None:
+    """Make every later computation and transfer raise `PlaceError(reason)`."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise PlaceError(reason)
+
+    for module, path in [
+        ("compiler", "compile_or_get_cached"),
+        ("dispatch", "_batched_device_put_impl"),
+        ("interpreters.pxla", "batched_device_put"),
+        ("interpreters.pxla", "ExecuteReplicated.__call__"),
+    ]:
+        private.patch(module, path, lambda _: refuse)
+    # A new entry in every call's cache key sends warm calls back through Python, and frees nothing.
+    private.lookup("config", "config_ext.Config")("jaxplace_forked", True, include_in_jit_key=True)

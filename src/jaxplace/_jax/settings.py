@@ -1,0 +1,111 @@
+"""JAX's thread-local settings: the default device, the mesh, and those that change results."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxplace._jax import private
+from jaxplace._patching import Undo
+
+_RESULT_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+)
+
+_states = private.lookup("config", "config_states")
+_unset = private.lookup("config", "config_ext.unset")
+_default_device = private.lookup("config", "default_device")
+_meshes = "mesh" if hasattr(private.lookup("mesh"), "device_context") else "config"  # Moved after 0.10.
+_mesh = private.lookup(_meshes, "device_context")
+_abstract_mesh = private.lookup(_meshes, "abstract_mesh_context_manager")
+_no_mesh = private.lookup("mesh", "empty_concrete_mesh")
+_no_abstract_mesh = private.lookup("mesh", "empty_abstract_mesh")
+
+Saved = list[tuple[Any, Any]]
+
+
+def enter(device: Any, mesh: Any = None, settings: Mapping[str, Any] | None = None) -> Saved:
+    """Make this thread compute on `device`, or on `mesh`. Returns what `restore` needs."""
+    saved = [(_default_device, _default_device.swap_local(device))]
+    outer_mesh = _mesh.value
+    # A mesh from `jax.set_mesh` overrides the default device, so a scope has to replace it.
+    if mesh is not None or (outer_mesh is not None and outer_mesh is not _no_mesh):
+        abstract = _no_abstract_mesh if mesh is None else mesh.abstract_mesh
+        saved.append((_mesh, _mesh.swap_local(_no_mesh if mesh is None else mesh)))
+        saved.append((_abstract_mesh, _abstract_mesh.swap_local(abstract)))
+    if settings:
+        saved += [(_states[name], _states[name].swap_local(value)) for name, value in settings.items()]
+    return saved
+
+
+def save() -> Saved:
+    return [(state, state.get_local()) for state in (_default_device, _mesh, _abstract_mesh)]
+
+
+def restore(saved: Saved) -> None:
+    for state, value in saved:
+        state.set_local(value)
+
+
+def result_settings() -> dict[str, Any]:
+    """The settings that change results and that this thread has overridden."""
+    local = {name: _states[name].get_local() for name in _RESULT_SETTINGS if name in _states}
+    return {name: value for name, value in local.items() if value is not _unset}
+
+
+def set_for_process(device: Any, settings: Mapping[str, Any]) -> None:
+    for name, value in {**settings, "jax_default_device": device}.items():
+        jax.config.update(name, value)
+
+
+def default_device() -> Any:
+    """The device or platform name that this thread, or else the process, was told to use."""
+    return _default_device.value
+
+
+def thread_default_device() -> Any:
+    local = _default_device.get_local()
+    return None if local is _unset else local
+
+
+def follow_default_device(on_enter: Callable[[Any], Undo]) -> Undo:
+    """Call `on_enter(value)` when a `jax.default_device` block begins, and its result when that ends."""
+    open_blocks: dict[int, list[Undo]] = {}
+    following = True
+
+    def wrap_enter(original: Callable[[Any], None]) -> Callable[[Any], None]:
+        def enter_block(manager: Any) -> None:
+            if following and manager.state is _default_device:
+                open_blocks.setdefault(id(manager), []).append(on_enter(manager.new_val))
+            original(manager)
+
+        return enter_block
+
+    def wrap_exit(original: Callable[..., None]) -> Callable[..., None]:
+        def exit_block(manager: Any, *error: object) -> None:
+            original(manager, *error)
+            if open_blocks and (entries := open_blocks.get(id(manager))):
+                entries.pop()()
+                if not entries:
+                    del open_blocks[id(manager)]
+                if not following and not open_blocks:
+                    undo_exit()
+
+        return exit_block
+
+    undo_enter = private.patch("config", "StateContextManager.__enter__", wrap_enter)
+    undo_exit = private.patch("config", "StateContextManager.__exit__", wrap_exit)
+
+    def undo() -> None:
+        nonlocal following
+        following = False
+        undo_enter()
+        if not open_blocks:  # Otherwise the last open block does it.
+            undo_exit()
+
+    return undo
