@@ -1,0 +1,153 @@
+"""Hooks on data going to a device, and on arrays that share a buffer or give it up."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxplace._jax import private
+from jaxplace._jax.hooks.listener import ArrayImpl, Arrival, listening, physical, quietly, thread
+from jaxplace._patching import Undo
+
+Wrapped = Callable[..., Any]
+
+_ALWAYS_COPY = private.lookup("dispatch", "ArrayCopySemantics.ALWAYS_COPY")
+_default_device = private.lookup("interpreters.pxla", "get_default_device")
+
+
+def install() -> list[Undo]:
+    return [
+        private.patch("dispatch", "_batched_device_put_impl", _wrap_device_put),
+        private.patch("interpreters.pxla", "InputsHandler.__call__", _wrap_inputs),
+        private.patch("interpreters.pxla", "shard_args", _wrap_shard_args),
+        private.patch("interpreters.pxla", "batched_device_put", _wrap_shards_put),
+        private.patch("array", "ArrayImpl.__init__", _wrap_constructor),
+        private.patch("array", "ArrayImpl.addressable_data", _wrap_data),
+        private.patch("array", "ArrayImpl.addressable_shards", _wrap_shards),
+        private.patch("array", "ArrayImpl.delete", _wrap_delete),
+        private.patch("lib", "_jax.dlpack_managed_tensor_to_buffer", _wrap_dlpack),
+    ]
+
+
+def _changed(sources: Sequence[Any], results: Sequence[Any]) -> list[Arrival]:
+    pairs = zip(map(physical, sources), map(physical, results), strict=True)
+    return [
+        (source, result)
+        for source, result in pairs
+        if type(result) is ArrayImpl
+        and (type(source) is not ArrayImpl or source._sharding != result._sharding)
+    ]
+
+
+def _wrap_device_put(original: Wrapped) -> Wrapped:
+    def device_put(*sources: Any, devices: Sequence[Any], **kwargs: Any) -> Any:
+        listener = listening()
+        if listener is None:
+            return original(*sources, devices=devices, **kwargs)
+        if listener.limited:
+            targets = [
+                getattr(target, "sharding", target) or getattr(source, "sharding", None) or _default_device()
+                for source, target in zip(sources, devices, strict=True)
+            ]
+            listener.expect_moves(sources, targets)
+        results = quietly(listener, original, *sources, devices=devices, **kwargs)
+        pairs = zip(map(physical, sources), map(physical, results), strict=True)
+        arrivals = [(old, new) for old, new in pairs if new is not old and type(new) is ArrayImpl]
+        if arrivals:
+            listener.moved(arrivals, _ALWAYS_COPY in kwargs.get("copy_semantics", ()))
+        return results
+
+    return device_put
+
+
+def _wrap_inputs(original: Wrapped) -> Wrapped:
+    def handle_inputs(self: Any, inputs: Sequence[Any]) -> Any:
+        listener = listening()
+        if listener is None:
+            return original(self, inputs)
+        if listener.limited:
+            listener.expect_moves(inputs, self.in_shardings)
+        results = quietly(listener, original, self, inputs)
+        thread.arrivals += _changed(inputs, results)
+        return results
+
+    return handle_inputs
+
+
+def _wrap_shard_args(original: Wrapped) -> Wrapped:
+    def shard_args(shardings: Any, layouts: Any, copies: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        listener = listening()
+        if listener is None:
+            return original(shardings, layouts, copies, args, *rest, **kwargs)
+        if listener.limited:
+            listener.expect_moves(args, shardings)
+        results = quietly(listener, original, shardings, layouts, copies, args, *rest, **kwargs)
+        arrivals = _changed(args, results)
+        if sys._getframe(1).f_code.co_name == "cc_shard_arg":  # A warm call asking Python for help.
+            thread.arrivals += arrivals
+        elif arrivals:
+            listener.moved(arrivals, False)
+        return results
+
+    return shard_args
+
+
+def _wrap_shards_put(original: Wrapped) -> Wrapped:
+    def batched_device_put(aval: Any, sharding: Any, xs: Any, devices: Any, *rest: Any, **kwargs: Any) -> Any:
+        listener = listening()
+        if listener is None:
+            return original(aval, sharding, xs, devices, *rest, **kwargs)
+        if listener.limited:
+            listener.expect_moves(xs, devices)
+        result = quietly(listener, original, aval, sharding, xs, devices, *rest, **kwargs)
+        listener.assembled(xs, devices, result)
+        return result
+
+    return batched_device_put
+
+
+def _wrap_constructor(original: Wrapped) -> Wrapped:
+    def init(self: Any, aval: Any, sharding: Any, arrays: Any, *rest: Any, **kwargs: Any) -> None:
+        original(self, aval, sharding, arrays, *rest, **kwargs)
+        if listener := listening():
+            listener.aliased(arrays, [self])
+
+    return init
+
+
+def _wrap_data(original: Wrapped) -> Wrapped:
+    def addressable_data(self: Any, index: int) -> Any:
+        shard = original(self, index)
+        if listener := listening():
+            listener.aliased([self], [shard])
+        return shard
+
+    return addressable_data
+
+
+def _wrap_shards(original: Any) -> property:
+    def addressable_shards(self: Any) -> Any:
+        shards = original.__get__(self)
+        if listener := listening():
+            listener.aliased([self], [shard.data for shard in shards])
+        return shards
+
+    return property(addressable_shards, doc=original.__doc__)
+
+
+def _wrap_delete(original: Wrapped) -> Wrapped:
+    def delete(self: Any) -> None:
+        original(self)
+        if listener := listening():
+            listener.deleted(self)
+
+    return delete
+
+
+def _wrap_dlpack(original: Wrapped) -> Wrapped:
+    def from_dlpack(*args: Any, **kwargs: Any) -> Any:
+        array = original(*args, **kwargs)
+        if listener := listening():
+            listener.imported(array)
+        return array
+
+    return from_dlpack

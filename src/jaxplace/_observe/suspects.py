@@ -1,0 +1,200 @@
+"""Remarks that need the live program: what ran between two reads, what became of an array, and so on.
+
+The analysis decides which of them add up to a finding.
+"""
+
+import collections
+import contextlib
+import inspect
+import statistics
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxplace._jax import settings
+from jaxplace._jax.hooks.listener import Call, physical
+from jaxplace._observe import sites
+from jaxplace._observe.footprint import Footprint, Location
+from jaxplace._observe.ledger import Buffer, Entry
+from jaxplace._observe.recorder import Key
+from jaxplace._place import places
+from jaxplace._place.scope import Request
+from jaxplace._trace.model import Kind
+
+LARGE = 2**20
+_MORE_THAN_A_KEY = 1024  # Bytes. Scalars and PRNG keys land on the accelerator without anyone meaning it.
+_LONGEST_INITIALISER = 16  # Eager operations.
+_FETCHING = {"stage", "dynamic_slice", "slice", "squeeze", "unstack", "_unstack", "gather", "reshape"}
+_FETCHING |= {"broadcast_in_dim", "convert_element_type"}
+_ADJUSTING = _FETCHING | {"multiply", "true_divide", "add", "subtract", "transpose"}
+
+
+class Launch:
+    """One function, called from one line."""
+
+    __slots__ = ("is_work", "key", "name", "pulled_by", "runs")
+
+    def __init__(self, site: int, name: str, location: Location) -> None:
+        self.name, self.runs, self.is_work = name, 0, name not in _FETCHING
+        self.key: Key = (Kind.COMPUTE, site, "", location.label, name, sites.UNKNOWN)
+        self.pulled_by: Key | None = None
+
+
+class History:
+    """A thread's latest launches on the accelerator: those of jitted steps, or those of eager operations."""
+
+    __slots__ = ("latest", "total")
+
+    def __init__(self, length: int) -> None:
+        self.total = 0
+        self.latest: collections.deque[Launch] = collections.deque(maxlen=length)
+
+    def since(self, total: int) -> collections.Counter[Launch]:
+        return collections.Counter(islice(reversed(self.latest), self.total - total))
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.steps, self.operations = History(32), History(256)
+        self.last_sync: dict[int, tuple[int, int]] = {}
+        self.large_read: tuple[int, int, int] | None = None
+
+
+class Suspects:
+    def __init__(self, emit: Callable[..., None]) -> None:
+        self._emit = emit
+        self.thread = _Thread()
+        self._uploads: collections.OrderedDict[Any, list[int]] = collections.OrderedDict()
+        self._first_large: dict[tuple[Kind, str, int], int] = {}
+
+    def synced(self, site: int, buffers: Sequence[Buffer], seconds: float) -> None:
+        """A stall is a wait with just one step's work dispatched since this line last waited."""
+        if all(buffer.producer and buffer.producer.runs > buffer.run for buffer in buffers):
+            return  # An earlier step's result, read while a later step keeps the accelerator busy.
+        thread = self.thread
+        steps, operations = thread.last_sync.get(site, (0, 0))
+        thread.last_sync[site] = thread.steps.total, thread.operations.total
+        if launches := thread.steps.since(steps):
+            ((busiest, passes),) = launches.most_common(1)
+        elif launches := thread.operations.since(operations):
+            # With no jitted step, most operations run once in a pass. Those that feed the read don't count.
+            others = [(runs, launch) for launch, runs in launches.items() if launch.key[1] != site]
+            counted = others or [(runs, launch) for launch, runs in launches.items()]
+            passes = statistics.median_high(runs for runs, _ in counted)
+            busiest = next(launch for runs, launch in counted if runs == passes)
+        else:
+            return
+        if passes <= 2:
+            self._emit((Kind.STALL, site, "", "", busiest.name, busiest.key[1]), seconds=seconds)
+
+    def check_scope(self, request: Request, site: int, location: Location, nbytes: int) -> None:
+        """Called for uncommitted work while a `jax.default_device` block is, or should be, in force."""
+        wanted = request.device if ":" in request.device else f"{request.device}:0"
+        if settings.thread_default_device() is None and location.label != wanted:
+            origin = sites.at(request.file, request.line)
+            self._emit((Kind.LOST, site, request.device, location.label, "", origin), nbytes)
+
+    def freshness(self, call: Call, large_inputs: Sequence[Entry], site: int) -> int:
+        """How many operations built a large result from nothing, or 0 if it is the result of real work."""
+        name, depth = call.function.name, 0
+        for buffer in (buffer for entry in large_inputs for buffer in entry.buffers):
+            if not 0 < buffer.fresh < _LONGEST_INITIALISER or call.function.is_step:
+                return 0
+            if name not in _ADJUSTING and sites.table[buffer.site][:2] != sites.table[site][:2]:
+                return 0
+            depth = max(depth, buffer.fresh)
+        uploaded = any(isinstance(x, np.ndarray) and x.nbytes >= LARGE for x in call.inputs)
+        if uploaded and name not in _FETCHING:
+            return 0
+        return _LONGEST_INITIALISER if call.function.is_step else depth + 1
+
+    def used(self, entry: Entry) -> None:
+        """A large array is used where it is, so building it there was no waste."""
+        for buffer in entry.buffers:
+            if buffer.staged is not None:
+                self._emit(buffer.staged, -buffer.nbytes, count=-1)
+            buffer.fresh, buffer.staged = 0, None
+
+    def left_behind(self, entry: Entry, target: Footprint, site: int) -> None:
+        """A large array was moved or split, and the result shares nothing with it."""
+        source = entry.footprint
+        for buffer in entry.buffers:
+            # A jitted function may well be run on the accelerator for a result that the host is to keep.
+            offloaded = buffer.fresh == _LONGEST_INITIALISER and not target.in_accelerator_memory
+            if buffer.fresh and len(source.location.devices) == 1 and not offloaded:
+                labels = source.location.label, target.location.memory_label
+                buffer.fresh, buffer.staged = 0, (Kind.STAGED, buffer.site, *labels, "", site)
+                self._emit(buffer.staged, buffer.nbytes)
+
+    def large_read(self, site: int, nbytes: int) -> None:
+        self._order(Kind.READ, site)
+        self.thread.large_read = site, nbytes, self.thread.steps.total
+
+    def large_upload(self, site: int, source: Any, nbytes: int) -> None:
+        order, steps = self._order(Kind.UPLOAD, site), self.thread.steps.total
+        if self.thread.large_read is not None:
+            (read_site, read_bytes, steps_then), self.thread.large_read = self.thread.large_read, None
+            # In a loop that uploads a batch and reads its predictions, the upload's line came first.
+            follows = self._order(Kind.READ, read_site) < order
+            if follows and steps == steps_then and read_bytes / 4 <= nbytes <= read_bytes * 4:
+                self._emit((Kind.RETURN, read_site, "", "", "", site), read_bytes + nbytes)
+                return
+        if self._seen_lately(site, source, steps):
+            self._emit((Kind.REPEAT, site, "", "", "", sites.UNKNOWN), nbytes)
+
+    def _order(self, kind: Kind, site: int) -> int:
+        return self._first_large.setdefault((kind, *sites.table[site][:2]), len(self._first_large))
+
+    def _seen_lately(self, site: int, source: Any, steps: int) -> bool:
+        """Whether this line uploaded the same data within the last few steps."""
+        mutable = isinstance(source, np.ndarray)
+        key = (
+            (site, source.shape, source.flat[:: source.size // 251 + 1].tobytes())
+            if mutable
+            else (site, source)
+        )
+        last_step, checksum, matches = self._uploads.pop(key, None) or (-(2**62), -1, -1)
+        repeated = abs(steps - last_step) <= 4
+        if repeated and mutable and matches < 4:  # A sample can miss a change, so compare in full at first.
+            previous, checksum = checksum, zlib.crc32(np.ascontiguousarray(source).view(np.uint8))
+            repeated = checksum == previous
+        self._uploads[key] = [steps, checksum, matches + 1 if repeated else 0]
+        if len(self._uploads) > 1024:
+            self._uploads.popitem(last=False)
+        return repeated
+
+    def step_ran_on_host(self, call: Call, launch: Launch, entries: Sequence[Entry]) -> None:
+        default = settings.default_device()
+        if (
+            default is not None
+            and (default if isinstance(default, str) else places.label(default))[:3] == "cpu"
+        ):
+            return
+        if launch.pulled_by is None:
+            committed = [e for e in entries if not e.footprint.location.accelerator and e().committed]  # type: ignore[union-attr]
+            dragged = any(
+                e.footprint.location.accelerator and e.footprint.nbytes >= _MORE_THAN_A_KEY for e in entries
+            )
+            # Committing every input to the CPU is how one asks for it. from_dlpack commits without asking.
+            culprits = [e for e in committed if dragged or any(buffer.imported for buffer in e.buffers)]
+            if not culprits:
+                return
+            name, origin = _argument_name(call, culprits[0]()), culprits[0].buffers[0].site
+            launch.pulled_by = (Kind.PULLED, launch.key[1], name, launch.key[3], launch.name, origin)
+        self._emit(launch.pulled_by)
+
+
+def _argument_name(call: Call, array: Any) -> str:
+    arguments: dict[str, Any] = {f"argument {i}": arg for i, arg in enumerate(call.args)} | call.kwargs
+    with contextlib.suppress(TypeError, ValueError):  # Compiled ahead of time, or with no signature to read.
+        arguments = inspect.signature(call.function.original()).bind(*call.args, **call.kwargs).arguments
+    for name, argument in arguments.items():
+        for path, leaf in jax.tree.leaves_with_path(argument):
+            if physical(leaf) is array:
+                return name + jax.tree_util.keystr(path)
+    return "an input"

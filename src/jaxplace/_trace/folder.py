@@ -1,0 +1,119 @@
+"""A trace on disk: a folder with one file for each process."""
+
+import contextlib
+import os
+import socket
+import time
+from pathlib import Path
+
+from jaxplace._errors import TraceError
+from jaxplace._trace import records
+from jaxplace._trace.model import Process, Recording
+
+SUFFIX = ".jaxplace.jsonl"
+_REWRITING = ".new"
+_SILENT_FOR = 60  # Seconds without a write, after which a process on another host is taken to be dead.
+_LAUNCHERS = (
+    ("SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
+    ("OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE",)),
+    ("JOB_COMPLETION_INDEX", ()),
+    ("TPU_WORKER_ID", ()),
+)
+
+
+def launcher() -> tuple[str, int | None]:
+    """The job and rank that a launcher has put in the environment."""
+    for rank, names in _LAUNCHERS:
+        if os.environ.get(rank, "").isdecimal():
+            return ".".join([rank, *(os.environ.get(name, "") for name in names)]), int(os.environ[rank])
+    return "", None
+
+
+def load(folder: str | os.PathLike[str], run: str | None = None) -> Recording:
+    """Every process in `folder`, or those of one `run`. Opening a trace runs no code."""
+    folder = Path(folder)
+    if not folder.exists():
+        raise TraceError(f"{folder} does not exist. Record a trace with `jaxplace run --output DIR ...`.")
+    files = [folder] if folder.is_file() else sorted(folder.glob(f"{run or ''}*{SUFFIX}"))
+    if not files and run is None:
+        raise TraceError(f"{folder} is not a jaxplace trace: it has no *{SUFFIX} file.")
+    processes = [_load_file(file) for file in files]
+    known = [process.started for process in processes if process.started]
+    for process in processes:  # One that was cut off before its first record.
+        process.started = process.started or min(known, default=0.0)
+    return Recording(sorted(processes, key=lambda p: (p.worker, p.rank or 0, p.started)))
+
+
+def _load_file(path: Path) -> Process:
+    with path.open("rb") as file:
+        header = file.readline(4096).removeprefix(b"\xef\xbb\xbf")
+        if not records.encode([records.HEADER]).startswith(header):  # Cut off within the header is ours too.
+            records.check_header(header, str(path))
+        return records.decode((line for line in file if line.strip()), path.name)
+
+
+def prepare(folder: Path) -> None:
+    """Make `folder` ready for a new run: clear an earlier one, but spare the other processes of this job."""
+    if folder.exists() and not folder.is_dir():
+        raise TraceError(f"{folder} is a file. Choose a new or empty folder for the trace.")
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    if names and not any(name.endswith((SUFFIX, SUFFIX + _REWRITING)) for name in names):
+        raise TraceError(
+            f"{folder} exists and is not a jaxplace trace, so it was left alone. "
+            "Choose a new or empty folder."
+        )
+    found = {}
+    for path in folder.glob(f"*{SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError):  # Another process of the job is clearing up too.
+            found[path] = _load_file(path)
+    current = {process.run for process in found.values() if not process.worker and _is_peer(process)}
+    for path, process in found.items():
+        if process.run not in current and (process.run or time.time() - _modified(path) > _SILENT_FOR):
+            path.unlink(missing_ok=True)
+
+
+def _modified(path: Path) -> float:
+    return path.stat().st_mtime if path.exists() else 0.0
+
+
+def _is_peer(process: Process) -> bool:
+    job, rank = launcher()
+    if job and process.job == job and process.rank != rank:
+        return True
+    if process.complete or process.pid <= 0:
+        return False
+    if process.host != socket.gethostname() or os.name != "posix":
+        return time.time() - process.updated < _SILENT_FOR
+    try:
+        os.kill(process.pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+class Journal:
+    """One process's file. Changes are appended, and the file is rewritten once it is mostly outdated."""
+
+    def __init__(self, folder: Path, process: Process) -> None:
+        self._path = folder / f"{process.run}-{process.pid}-{os.urandom(2).hex()}{SUFFIX}"
+        self._size = self._limit = 0
+
+    @property
+    def wants_rewrite(self) -> bool:
+        return self._size >= self._limit
+
+    def append(self, changes: list[records.Record]) -> None:
+        data, self._limit, limit = records.encode(changes), 0, self._limit  # A failure asks for a rewrite.
+        with self._path.open("ab") as file:
+            file.write(data)
+        self._size, self._limit = self._size + len(data), limit
+
+    def rewrite(self, everything: list[records.Record]) -> None:
+        data, draft = records.encode([records.HEADER, *everything]), Path(f"{self._path}{_REWRITING}")
+        try:
+            draft.write_bytes(data)
+            draft.replace(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._size, self._limit = len(data), 2 * len(data) + 2**18
