@@ -1,0 +1,84 @@
+"""`pipeline`: runs a loader in one place and delivers its batches to another."""
+
+import weakref
+from collections.abc import Iterable, Sized
+from typing import Any, Generic, Self, TypeVar
+
+from jaxplace._frames import file_of, user_frame
+from jaxplace._pipeline import loaders
+from jaxplace._pipeline.delivery import Delivery
+from jaxplace._pipeline.iterator import PipelineIterator
+from jaxplace._place.on import on as _on
+from jaxplace._place.places import Place
+from jaxplace._place.scope import Snapshot
+
+T = TypeVar("T")
+
+
+class Pipeline(Generic[T]):
+    """What `pipeline` returns. Each `iter()` is a new pass over the source, with its own state."""
+
+    def __init__(self, source: Iterable[T], on: Place, to: Any, prefetch: int) -> None:
+        self._source, self._block, self._prefetch = source, _on(on), prefetch
+        self._loader = loaders.adapter_for(source)
+        with self._block:  # An absent place is an error now, and not at the first batch.
+            self._delivery = Delivery(to, copy=self._loader.reuses_buffers)
+        frame = user_frame()
+        self._line = frame and (file_of(frame), frame.f_lineno, frame.f_code.co_qualname)
+        self._iterators: weakref.WeakSet[PipelineIterator[T]] = weakref.WeakSet()
+
+    def __iter__(self) -> PipelineIterator[T]:
+        with self._block:
+            scope = Snapshot.take()
+        iterator = PipelineIterator[T].over(
+            self._loader(self._source), scope, self._delivery, self._prefetch, self._line
+        )
+        self._iterators.add(iterator)
+        return iterator
+
+    def close(self) -> None:
+        """End the threads and workers of every pass that is under way. Iterating again starts afresh."""
+        for iterator in list(self._iterators):
+            iterator.close()
+        self._loader.release(self._source)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        if not isinstance(self._source, Sized):
+            raise TypeError(
+                f"This pipeline has no length, because its {type(self._source).__name__} has none."
+            )
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def pipeline(
+    source: Iterable[T], *, on: Place = "cpu", to: Any = "accelerator", prefetch: int = 2
+) -> Pipeline[T]:
+    """Run every stage of `source` on `on`, and deliver its batches to `to`. The loop's body is untouched.
+
+    Args:
+        source: A Grain dataset or `DataLoader`, a PyTorch `DataLoader`, a Hugging Face dataset, or any
+            iterable. Its order and random stream do not change.
+        on: Where its JAX work runs, in all its threads and workers. With `"cpu"`, no worker opens the
+            accelerator.
+        to: A place, or a pytree prefix of places. With a sharding that spans hosts, each process's batch is
+            its share of a global one. `None` delivers NumPy arrays. Leaves that are not arrays pass through.
+        prefetch: How many batches are fetched and transferred ahead. With 0, no thread is started.
+
+    Its iterators have `get_state`, `set_state` and `close`. They close themselves at the end of the data, on
+    an error, and when they are dropped, as by `break`.
+    """
+    if not isinstance(prefetch, int) or isinstance(prefetch, bool) or prefetch < 0:
+        raise ValueError(f"prefetch must be a whole number of batches, 0 or more, not {prefetch!r}.")
+    if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
+        hint = " Call it, and pass what it returns." if callable(source) else ""
+        raise TypeError(f"A pipeline's source must be iterable, and {source!r} is not.{hint}")
+    return Pipeline(source, on, to, prefetch)

@@ -1,0 +1,67 @@
+"""Makes processes compare each batch, so that a disagreement is an error and not a hang in a collective.
+
+The first process collects everyone's word through the job's key-value store, and publishes them all.
+"""
+
+import collections
+import json
+import threading
+from collections.abc import Sequence
+
+from jaxplace._arrays.leaves import Leaves, is_array
+from jaxplace._errors import PlaceError
+from jaxplace._jax import distributed
+
+ENDED, FAILED = "the end of its data", "an error"
+_PATIENCE_MS = 200
+
+# Every process starts the same passes in the same order, so this count names a pass among them.
+_passes: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+
+def describe(leaves: Leaves) -> str:
+    arrays = ((index, leaf) for index, leaf in enumerate(leaves.values) if is_array(leaf))
+    return ", ".join(f"{leaves.name(index)} {leaf.dtype}{list(leaf.shape)}" for index, leaf in arrays)
+
+
+class Agreement:
+    def __init__(self, processes: Sequence[int], stop: threading.Event) -> None:
+        _passes[tuple(processes)] += 1
+        self._name = f"jaxplace/batches/{hash(tuple(processes))}/{_passes[tuple(processes)]}"
+        self._processes, self._stop, self._step = processes, stop, 0
+
+    def require(self, ours: str) -> None:
+        """Raise `PlaceError` unless every process has come to the same thing as `ours`."""
+        store, me, (first, *others) = distributed.store(), distributed.process_index(), self._processes
+        step, self._step = f"{self._name}/{self._step}", self._step + 1
+        if me == first:
+            words = [ours, *(self._take(f"{step}/from/{other}") for other in others)]
+            # One process for each different word is enough to name the disagreement.
+            verdict = json.dumps(dict(reversed(list(zip(words, self._processes, strict=True)))))
+            for other in others:
+                store.key_value_set(f"{step}/to/{other}", verdict)
+        else:
+            store.key_value_set(f"{step}/from/{me}", ours)
+            verdict = self._take(f"{step}/to/{me}")
+        speakers = json.loads(verdict)
+        if len(speakers) > 1 and ours != FAILED:
+            found = "; ".join(
+                f"process {speakers[word]} has {word}" for word in sorted(speakers, key=speakers.get)
+            )
+            raise PlaceError(
+                f"The processes disagree at batch {self._step - 1} of this pass: {found}. Give each the same "
+                "number of batches of the same shape, for instance with drop_remainder=True."
+            )
+
+    def _take(self, key: str) -> str:
+        store = distributed.store()
+        while not self._stop.is_set():
+            try:
+                value: str = store.blocking_key_value_get(key, _PATIENCE_MS)
+            except RuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+            else:
+                store.key_value_delete(key)
+                return value
+        raise InterruptedError("The pipeline was closed.")

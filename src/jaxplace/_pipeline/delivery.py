@@ -1,0 +1,76 @@
+"""Takes one batch from the loader's hands to its destination."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxplace._arrays.leaves import Leaves, is_array, is_key, is_numpy
+from jaxplace._arrays.moving import put_leaves
+from jaxplace._arrays.narrowing import require_fit
+from jaxplace._errors import PlaceError
+from jaxplace._place import names, places
+
+
+class Delivery:
+    def __init__(self, to: Any, *, copy: bool) -> None:
+        self._to, self._copy = to, copy
+        targets = [] if callable(to) else jax.tree.leaves(to)
+        for target in targets:
+            if not names.memory_kind(target):
+                places.resolve(target)
+        spanning: list[Any] = [t for t in targets if isinstance(t, Sharding) and not t.is_fully_addressable]
+        self.processes = sorted({device.process_index for target in spanning for device in target.device_set})
+        self._splits = callable(to) or any(isinstance(target, Sharding) for target in targets)
+
+    def prepare(self, batch: Any) -> Leaves:
+        """The batch's leaves, with PyTorch's tensors as arrays that share their memory."""
+        leaves = Leaves(batch, "batch")
+        if torch := sys.modules.get("torch"):
+            leaves.values = [
+                _from_torch(torch, v) if isinstance(v, torch.Tensor) else v for v in leaves.values
+            ]
+        return leaves
+
+    def deliver(self, leaves: Leaves) -> Any:
+        if self._to is None:
+            return leaves.rebuild([self._to_numpy(leaf) for leaf in leaves.values])
+        for index, target in enumerate(leaves.places(self._to)) if self._splits else ():
+            if isinstance(target, Sharding) and is_array(leaves.values[index]):
+                leaves.values[index] = self._split(leaves.values[index], target, leaves.name(index))
+        return put_leaves(leaves, self._to, copy=True if self._copy and not self.processes else None)
+
+    def _to_numpy(self, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and not is_key(leaf):
+            return np.asarray(leaf)
+        return leaf.copy() if self._copy and isinstance(leaf, np.ndarray) else leaf
+
+    def _split(self, leaf: Any, target: Sharding, name: str) -> Any:
+        """Check that `leaf` divides. If it is this process's share of a global array, make that array."""
+        is_share = not target.is_fully_addressable and getattr(leaf, "is_fully_addressable", True)
+        if is_share and is_numpy(leaf):
+            require_fit(leaf, name)
+        try:
+            if is_share:
+                return jax.make_array_from_process_local_data(target, self._to_numpy(leaf))
+            if leaf.ndim >= len(getattr(target, "spec", ())):  # Otherwise `put` has the better message.
+                target.shard_shape(leaf.shape)
+        except ValueError as error:
+            spec = getattr(target, "spec", target)
+            raise PlaceError(
+                f"{name} has shape {leaf.shape}, which does not divide over {spec} on "
+                f"{len(target.addressable_devices)} local devices. If this is the last, short batch, use "
+                "drop_remainder=True (drop_last=True in PyTorch) or pad it. Otherwise change the batch size."
+            ) from error
+        return leaf
+
+
+def _from_torch(torch: Any, tensor: Any) -> Any:
+    tensor = tensor.detach()
+    if tensor.device.type != "cpu":
+        return jax.dlpack.from_dlpack(tensor)
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own.
+        return tensor.view(torch.int16).numpy().view(jax.numpy.bfloat16)
+    return tensor.numpy(force=True)

@@ -1,0 +1,122 @@
+"""One pass over a pipeline: its position, and the end of its threads and workers."""
+
+import atexit
+import contextlib
+import copy
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self, TypeVar
+
+from jaxplace._pipeline.delivery import Delivery
+from jaxplace._pipeline.loaders import Loader
+from jaxplace._pipeline.prefetch import NoState, Prefetcher, state_of
+from jaxplace._place.scope import Snapshot
+
+T = TypeVar("T")
+
+_alive: "weakref.WeakSet[PipelineIterator[Any]]" = weakref.WeakSet()
+
+
+class PipelineIterator(Iterator[T]):
+    """The prefetching thread holds no reference to this, so dropping it, as `break` does, closes it."""
+
+    def __init__(self, loader: Loader, scope: Snapshot, delivery: Delivery, depth: int, line: Any) -> None:
+        self._loader, self._scope, self._pid = loader, scope, os.getpid()
+        self._settings = delivery, depth, line
+        self._prefetcher: Prefetcher | None = None
+        self._closed = False
+        self._inner_type: Any = type(loader.iterator)
+        self._state = scope.run(state_of, loader)
+        _alive.add(self)
+
+    @classmethod
+    def over(cls, loader: Loader, scope: Snapshot, *rest: Any) -> "PipelineIterator[T]":
+        scope.run(loader.open)
+        if not loader.state_is_grains:
+            return PipelineIterator(loader, scope, *rest)
+        # Grain's checkpoint handler takes the state of its own iterators for a dict, and any other for bytes.
+        sys.modules["grain"].DatasetIterator.register(_DatasetIterator)
+        return _DatasetIterator(loader, scope, *rest)
+
+    def __next__(self) -> T:
+        self.start_prefetch()
+        if self._prefetcher is None:
+            raise StopIteration
+        batch: T
+        batch, state, error = self._prefetcher.take()
+        if error is not None:
+            self.close()
+            try:
+                raise error
+            finally:
+                del error  # Its traceback holds this frame.
+        self._state = state
+        return batch
+
+    def start_prefetch(self) -> None:
+        """Start fetching now, and not at the first `next`."""
+        if self._prefetcher is None and not self._closed:
+            self._prefetcher = Prefetcher(self._loader, self._scope, *self._settings)
+
+    def get_state(self) -> Any:
+        """The source's own state as of the last batch that was taken, whatever has been prefetched."""
+        if isinstance(self._state, NoState):
+            raise self._state.error
+        return copy.deepcopy(self._state)
+
+    def set_state(self, state: Any) -> None:
+        """Go back, or forward, to `state`. It may come from the bare source."""
+        before = self.get_state()
+        if self._prefetcher is not None:
+            self._prefetcher.stop(close=False)
+            self._prefetcher = None
+        try:
+            self._scope.run(self._loader.set_state, copy.deepcopy(state))
+        except Exception:
+            with contextlib.suppress(
+                Exception
+            ):  # The loader had run ahead, and those batches must not be lost.
+                self._scope.run(self._loader.set_state, before)
+            raise
+        self._state, self._closed = copy.deepcopy(state), False
+
+    async def save(self, directory: Any) -> Any:
+        """For Orbax, which saves whatever has `save` and `load`. Grain's use only our own state methods."""
+        return await self._inner_type.save(self, directory)
+
+    async def load(self, directory: Any) -> Any:
+        return await self._inner_type.load(self, directory)
+
+    def close(self) -> None:
+        """End this pass's threads and workers. Its state can still be read."""
+        prefetcher, self._prefetcher, self._closed = self._prefetcher, None, True
+        if os.getpid() != self._pid:
+            return  # A forked worker's copy, whose threads and workers are the parent's.
+        if prefetcher is not None:
+            prefetcher.stop(close=True)
+        elif self._loader.iterator is not None:
+            self._scope.run(self._loader.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if not self._closed and not sys.is_finalizing():
+            self.close()
+
+
+class _DatasetIterator(PipelineIterator[T]):
+    pass
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread that is inside JAX when the interpreter ends aborts the process."""
+    for iterator in list(_alive):
+        if not iterator._closed:
+            iterator.close()

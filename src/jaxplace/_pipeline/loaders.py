@@ -1,0 +1,102 @@
+"""One adapter for each kind of loader. None imports a library that the program has not imported."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+class Loader:
+    """One pass over any iterable. Every method is called inside the pipeline's scope."""
+
+    reuses_buffers = True  # A generator may refill the array that it has just yielded.
+    state_is_grains = False
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.iterator: Any = None
+
+    def open(self) -> None:
+        self.iterator = iter(self.source)
+
+    def fetch(self) -> Any:
+        return next(self.iterator)
+
+    def has_state(self) -> bool:
+        return hasattr(self.iterator, "get_state") and hasattr(self.iterator, "set_state")
+
+    def get_state(self) -> Any:
+        return copy.deepcopy(self.iterator.get_state())
+
+    def set_state(self, state: Any) -> None:
+        if self.iterator is None:
+            if isinstance(self.source, Iterator):
+                raise ValueError("The source is an iterator, and has been closed. Pass the dataset itself.")
+            self.open()
+        self.iterator.set_state(state)
+
+    def close(self) -> None:
+        iterator, self.iterator = self.iterator, None
+        self._shut_down(iterator)
+
+    def _shut_down(self, iterator: Any) -> None:
+        if hasattr(iterator, "close"):
+            iterator.close()
+
+    @staticmethod
+    def release(source: Any) -> None:
+        """End whatever the source keeps running between passes."""
+
+
+class GrainLoader(Loader):
+    reuses_buffers = False
+
+    def open(self) -> None:
+        super().open()
+        self.state_is_grains = isinstance(self.iterator, sys.modules["grain"].DatasetIterator)
+
+    def _shut_down(self, iterator: Any) -> None:
+        # DataLoader's iterator has no close(), and a traceback may keep it from being collected.
+        super()._shut_down(iterator if hasattr(iterator, "close") else getattr(iterator, "_iterator", None))
+
+
+class StateDictLoader(Loader):
+    """Hugging Face's iterable datasets, which keep their position on the dataset."""
+
+    reuses_buffers = False
+
+    def has_state(self) -> bool:
+        return hasattr(self.source, "state_dict")
+
+    def get_state(self) -> Any:
+        return self.source.state_dict()
+
+    def set_state(self, state: Any) -> None:
+        self.close()
+        self.source.load_state_dict(state)
+        self.open()
+
+
+class TorchLoader(StateDictLoader):
+    """PyTorch's `DataLoader`. Only torchdata's subclass of it has a state."""
+
+    def _shut_down(self, iterator: Any) -> None:
+        if not self.source.persistent_workers and hasattr(iterator, "_shutdown_workers"):
+            iterator._shutdown_workers()
+
+    @staticmethod
+    def release(source: Any) -> None:
+        if source.persistent_workers and source._iterator is not None:
+            source._iterator._shutdown_workers()
+            source._iterator = None
+
+
+def adapter_for(source: Any) -> type[Loader]:
+    modules = {kind.__module__ for kind in type(source).__mro__}
+    if any(module.startswith("grain.") for module in modules):
+        return GrainLoader
+    if "torch.utils.data.dataloader" in modules and hasattr(source, "persistent_workers"):
+        return TorchLoader
+    if "datasets.iterable_dataset" in modules:
+        return StateDictLoader
+    return Loader
