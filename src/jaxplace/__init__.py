@@ -7,23 +7,71 @@ __version__ = "0.1.0"
 
 # Exports load on first use, so that importing jaxplace neither imports JAX nor patches anything.
 _EXPORTS = {
+    "BudgetError": "_errors",
+    "CheckError": "_errors",
+    "CopyRequiredError": "_errors",
     "JaxplaceError": "_errors",
     "PlaceError": "_errors",
+    "TraceError": "_errors",
     "UnsupportedJaxError": "_errors",
     "cpu_only": "_place.places",
     "device": "_place.places",
     "devices": "_place.places",
+    "on": "_place.on",
+    "Pipeline": "_pipeline",
+    "pipeline": "_pipeline",
+    "repair": "_repair",
+    "Plan": "_arrays",
+    "assert_on": "_arrays",
+    "create": "_arrays",
+    "get": "_arrays",
+    "plan": "_arrays",
+    "put": "_arrays",
+    "where": "_arrays",
+    "check": "_checks",
+    "enable_checks": "_checks",
+    "flush": "_checks",
+    "jit": "_checks",
     "simulate": "_observe.simulator",
+    "Trace": "_watch",
+    "watch": "_watch",
+    "budget": "_observe.budget",
+    "asserts": "asserts",
+    "numpy": "numpy",
 }
 
 if TYPE_CHECKING:
+    from jaxplace import asserts as asserts
+    from jaxplace import numpy as numpy
+    from jaxplace._arrays import Plan as Plan
+    from jaxplace._arrays import assert_on as assert_on
+    from jaxplace._arrays import create as create
+    from jaxplace._arrays import get as get
+    from jaxplace._arrays import plan as plan
+    from jaxplace._arrays import put as put
+    from jaxplace._arrays import where as where
+    from jaxplace._checks import check as check
+    from jaxplace._checks import enable_checks as enable_checks
+    from jaxplace._checks import flush as flush
+    from jaxplace._checks import jit as jit
+    from jaxplace._errors import BudgetError as BudgetError
+    from jaxplace._errors import CheckError as CheckError
+    from jaxplace._errors import CopyRequiredError as CopyRequiredError
     from jaxplace._errors import JaxplaceError as JaxplaceError
     from jaxplace._errors import PlaceError as PlaceError
+    from jaxplace._errors import TraceError as TraceError
     from jaxplace._errors import UnsupportedJaxError as UnsupportedJaxError
+    from jaxplace._observe.budget import budget as budget
     from jaxplace._observe.simulator import simulate as simulate
+    from jaxplace._pipeline import Pipeline as Pipeline
+    from jaxplace._pipeline import pipeline as pipeline
+    from jaxplace._place.on import on as on
     from jaxplace._place.places import cpu_only as cpu_only
     from jaxplace._place.places import device as device
     from jaxplace._place.places import devices as devices
+    from jaxplace._repair import repair as repair
+    from jaxplace._watch import Trace as Trace
+    from jaxplace._watch import watch as watch
 else:
     __all__ = sorted(_EXPORTS)
 

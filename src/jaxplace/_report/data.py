@@ -1,0 +1,49 @@
+"""The report as JSON."""
+
+import dataclasses
+import json
+
+from jaxplace._trace.findings import find
+from jaxplace._trace.model import Recording
+from jaxplace._trace.totals import by_line, totals
+
+
+def render(recording: Recording) -> str:
+    report = {
+        "version": 1,
+        "findings": [
+            dataclasses.asdict(finding) | {"related": [other._asdict() for other in finding.related]}
+            for finding in find(recording)
+        ],
+        "totals": dict(totals(recording)),
+        "complete": recording.complete,
+        "simulated": recording.simulated,
+        "problems": recording.problems,
+        "lines": [{"file": site.file, "line": site.line, **sums} for site, sums in by_line(recording)],
+        "processes": [
+            {
+                "name": process.label,
+                "worker": process.worker,
+                "accelerators": process.accelerators,
+                "memory": {
+                    device: {
+                        "live_bytes": memory.live,
+                        "peak_bytes": memory.peak,
+                        "memory_stats": memory.reported or None,
+                        "holders": [
+                            {
+                                "file": site.file,
+                                "line": site.line,
+                                "nbytes": nbytes,
+                                "temporaries": temporaries,
+                            }
+                            for site, nbytes, temporaries in memory.holders
+                        ],
+                    }
+                    for device, memory in process.memory.items()
+                },
+            }
+            for process in recording.processes
+        ],
+    }
+    return json.dumps(report, indent=2) + "\n"

@@ -1,0 +1,49 @@
+"""The timeline in Chrome's trace format, which Perfetto opens."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jaxplace._report import wording
+from jaxplace._trace.model import Process, Recording
+
+
+def render(recording: Recording) -> str:
+    events = [
+        event
+        for number, process in enumerate(recording.processes, start=1)
+        for event in _events(process, number, recording.started)
+    ]
+    about = {"hardware": wording.hardware(recording), "notices": wording.notices(recording)}
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}) + "\n"
+
+
+def _events(process: Process, pid: int, start: float) -> Iterator[dict[str, Any]]:
+    def microseconds(time: float) -> float:
+        return round(max(0.0, time - start) * 1e6, 1)
+
+    name = process.label + (" (simulated)" if process.simulated else "")
+    yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}
+    threads = {name: tid for tid, name in enumerate(dict.fromkeys(s.thread for s in process.spans), start=1)}
+    for name, tid in threads.items():
+        yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
+    for span in process.spans:
+        tally = process.tallies[span.tally]
+        yield {
+            "ph": "X",
+            "name": f"{tally.kind} {wording.location(tally.site.file, tally.site.line)}",
+            "cat": tally.kind,
+            "pid": pid,
+            "tid": threads[span.thread],
+            "ts": microseconds(span.time - span.seconds),
+            "dur": round(span.seconds * 1e6, 1),
+            "args": {
+                "from": tally.source,
+                "to": tally.target,
+                "bytes": span.nbytes,
+                "code": tally.site.source,
+            },
+        }
+    for device, memory in process.memory.items():
+        for time, nbytes in memory.series:
+            yield {"ph": "C", "name": device, "pid": pid, "ts": microseconds(time), "args": {"bytes": nbytes}}

@@ -1,0 +1,75 @@
+"""The phrases that the text and HTML reports share."""
+
+import os
+
+from jaxplace._frames import installed_path
+from jaxplace._sizes import format_size
+from jaxplace._text import plural
+from jaxplace._trace.model import Memory, Recording, on_accelerator
+
+
+def location(file: str, line: int) -> str:
+    """`file:line`, shortened for a file below the working folder or in an installed package."""
+    if not file:
+        return "(before watching, or by JAX itself)"
+    try:
+        folder = os.getcwd().rstrip(os.sep) + os.sep
+    except OSError:
+        folder = ""
+    return f"{installed_path(file) or file.removeprefix(folder)}:{line}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
+def hardware(recording: Recording) -> str:
+    """What the run was on, such as `a simulated gpu (2 devices), 2 worker processes`."""
+    devices = max((process.accelerators for process in recording.processes), key=len, default=[])
+    if not devices:
+        return "no accelerator"
+    parts = [f"a {'simulated' if recording.simulated else 'real'} {devices[0].partition(':')[0]}"]
+    if len(devices) > 1:
+        parts[0] += f" ({len(devices)} devices)"
+    workers = sum(process.worker for process in recording.processes)
+    if len(recording.processes) - workers > 1:
+        parts.append(f"{len(recording.processes) - workers} processes")
+    if workers:
+        parts.append(plural(workers, "worker"))
+    return ", ".join(parts)
+
+
+def notices(recording: Recording) -> list[str]:
+    """What a reader must know before trusting the report."""
+    found = []
+    if not recording.saw_accelerator and any(process.simulated for process in recording.processes):
+        found.append("There was nothing to see: the program never opened the simulated accelerator.")
+    elif not recording.saw_accelerator:
+        found.append(
+            "There was nothing to see: no accelerator was opened. Use `jaxplace run --simulate`, or "
+            "`jaxplace.simulate()`, for a stand-in."
+        )
+    if not recording.complete:
+        cut = ", ".join(process.label for process in recording.processes if not process.complete)
+        found.append(
+            f"The trace is incomplete ({cut}): the run was killed, is still going, or could not write."
+        )
+    return found + [f"{problem[0].upper()}{problem[1:]}" for problem in recording.problems if problem]
+
+
+def fullest(recording: Recording) -> tuple[str, Memory] | None:
+    """The accelerator with the highest peak, and its name."""
+    several = len(recording.processes) > 1
+    candidates = [
+        (f"{device} of {process.label}" if several and process.label != "main" else device, memory)
+        for process in recording.processes
+        for device, memory in process.memory.items()
+        if on_accelerator(device)
+    ]
+    return max(candidates, key=lambda pair: pair[1].peak, default=None)
+
+
+def own_figure(memory: Memory) -> str:
+    """The peak that a real device reports, to stand beside ours."""
+    peak = memory.reported.get("peak_bytes_in_use")
+    return "" if peak is None else f"; the device itself reports {format_size(peak)}"
