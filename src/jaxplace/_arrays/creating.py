@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Sharding
 
-from jaxplace._arrays import planning, shardings
+from jaxplace._arrays import planning, shardings, transfer
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy
 from jaxplace._arrays.moving import put
 from jaxplace._arrays.narrowing import require_fit
@@ -68,7 +68,8 @@ def create(fn: Callable[..., Result], *args: Any, to: Any) -> Result:
 
     made: dict[int, jax.Array] = {}
     for devices, targets in groups.items():  # One computation cannot span two sets of devices.
-        made.update(zip(targets, maker.build(inputs, devices, targets), strict=True))
+        for number, array in zip(targets, maker.build(inputs, devices, targets), strict=True):
+            made[number] = transfer.mended(array, targets[number])
     built: Result = _Partition([made[number] for number in range(len(made))], outputs.rest).combine()
     return built
 
@@ -100,8 +101,7 @@ class _Unread:
     weak_type: bool
 
     def imitate(self) -> jax.Array:
-        zeros = jax.lax.full(self.shape, 0, self.dtype)
-        return arrays.as_type(zeros, self.dtype, True) if self.weak_type else zeros
+        return arrays.zeros(self.shape, self.dtype, self.weak_type)
 
 
 jax.tree_util.register_static(_Unread)
@@ -141,9 +141,7 @@ class _Maker:
         self, inputs: _Partition, devices: tuple[Any, ...], targets: dict[int, Sharding]
     ) -> list[jax.Array]:
         part = self._part(targets)
-        if arrays.mesh_devices() == devices:  # The function may name this mesh's axes.
-            return list(part(_brought(inputs, part, devices, targets)))
-        with arrays.without_mesh():
+        with arrays.without_mesh(unless=arrays.mesh_over(devices)):  # The function may name its axes.
             return list(part(_brought(inputs, part, devices, targets)))
 
     def _part(self, targets: dict[int, Sharding]) -> Any:

@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
@@ -20,6 +20,7 @@ class Leaves:
 
     def __init__(self, tree: Any, root: str = "tree") -> None:
         self._tree, self._root = tree, root
+        self.structure: Any
         self.values, self.structure = jax.tree.flatten(tree)
 
     @functools.cached_property
@@ -38,6 +39,7 @@ class Leaves:
 
     def places(self, to: Any) -> list[Any]:
         """One entry of `to` for each leaf. `to` is a place, a prefix of the tree, or a function."""
+        prefix: Any
         places, prefix = jax.tree.flatten(to, is_leaf=_is_none)
         if prefix.num_nodes == prefix.num_leaves == 1:
             if not callable(to):
@@ -106,7 +108,7 @@ def is_numpy(leaf: Any) -> bool:
 
 
 def is_key(leaf: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def device_dtype(leaf: Any) -> Any:

@@ -102,7 +102,7 @@ def _totals(present: list[Any]) -> str:
             )
             continue
         nbytes = size_of(sharding.shard_shape(leaf.shape), leaf.dtype)
-        for device in sharding.addressable_devices:
+        for device in places.devices(sharding):
             name = shardings.describe(shardings.single(device, sharding.memory_kind))
             totals[backends.platform_of(device), device.id, name] += nbytes
     return tables.render(

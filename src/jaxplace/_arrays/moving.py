@@ -172,7 +172,7 @@ def _require_no_copy(leaves: Leaves, steps: list[Step]) -> None:
             f"{name}: {m.source} -> {m.target}, {format_size(m.nbytes)}: {m.reason}" for name, m in copied
         ]
         raise CopyRequiredError(
-            f"copy=False, but {plural(len(copied), 'array')} would have to be copied:{tables.listing(lines)}\n"
+            f"copy=False, but {plural(len(copied), 'array')} would be copied:{tables.listing(lines)}\n"
             "Nothing has moved. Pass copy=None to copy only what needs it."
         )
 
@@ -184,7 +184,7 @@ def _require_agreement(leaves: Leaves, steps: list[Step]) -> None:
         for step in steps
         if not step.target.is_fully_addressable
         and getattr(leaves.values[step.leaf], "is_fully_addressable", True)
-        and len({device.process_index for device in step.target.device_set}) == jax.process_count()
+        and len({device.process_index for device in arrays.device_order(step.target)}) == jax.process_count()
     ]
     if not spread:
         return

@@ -207,8 +207,8 @@ def _obstacle_to_sharing(leaf: Any, target: Sharding) -> str | None:
         return "a NumPy scalar has no memory to share"
     if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
         return f"JAX packs {leaf.dtype} and NumPy does not"
-    for index in target.devices_indices_map(leaf.shape).values():
-        shard = np.asarray(leaf)[(*(index or ()), ...)]
+    for region in shardings.regions(target, leaf.shape).values():
+        shard = shardings.cut(np.asarray(leaf), region)
         if not shard.flags.c_contiguous:
             return "its shards are not contiguous in NumPy's memory"
         if shard.ctypes.data % ALIGNMENT:

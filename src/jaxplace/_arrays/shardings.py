@@ -42,7 +42,7 @@ def sharding_of(leaf: Any) -> Sharding | None:
 
 
 def default_device() -> Device:
-    return places.device(jax.config.jax_default_device or "accelerator")  # type: ignore[attr-defined]
+    return places.device(jax.config.jax_default_device or "accelerator")
 
 
 def is_abstract(sharding: Any) -> bool:
@@ -73,8 +73,12 @@ def replicated(sharding: Sharding) -> Sharding:
     if len(devices) == 1:
         return single(devices[0])
     mesh = sharding.mesh if isinstance(sharding, NamedSharding) else Mesh(devices, ("devices",))
-    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    return NamedSharding(automatic, PartitionSpec())
+    return NamedSharding(automatic(mesh), PartitionSpec())
+
+
+def automatic(mesh: Any) -> Mesh:
+    """`mesh` with Auto axes. On Explicit ones, XLA does not split work on a replicated operand."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 def misfit(sharding: Sharding, shape: Shape) -> str | None:
@@ -103,6 +107,11 @@ def regions(sharding: Sharding, shape: Shape) -> dict[Device, Region]:
     return {
         device: region_of(index or (), shape) for device, index in sharding.devices_indices_map(shape).items()
     }
+
+
+def cut(value: Any, region: Region) -> Any:
+    """A view of this part of a NumPy array."""
+    return value[(*(slice(*bounds) for bounds in region), ...)]
 
 
 def region_of(index: tuple[slice, ...], shape: Shape) -> Region:

@@ -38,7 +38,7 @@ def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
 
     @functools.cache
     def part(region: shardings.Region) -> HostArray:
-        view = value[(*(slice(*bounds) for bounds in region), ...)]
+        view = shardings.cut(value, region)
         return snapshot(view, dtype) if detach or view.dtype != dtype else view
 
     with arrays.eagerly():
@@ -83,6 +83,13 @@ def relabel(array: jax.Array, *, weak_type: bool, committed: bool = True) -> jax
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     buffers = list(shards(array).values())
     return arrays.assemble(array.shape, array.sharding, buffers, weak_type=weak_type, committed=committed)
+
+
+def mended(output: jax.Array, target: Sharding) -> jax.Array:
+    """An output of `jit`. XLA replicates an empty one, whatever sharding it is said to have."""
+    if output.size or isinstance(output, jax.core.Tracer):
+        return output
+    return move(output, target)
 
 
 def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
@@ -159,4 +166,5 @@ def _keeping_64_bits(array: jax.Array) -> contextlib.AbstractContextManager[Any]
     """An array made under `jax.enable_x64` would be narrowed by a move outside it."""
     if is_key(array) or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return contextlib.nullcontext()
-    return jax.enable_x64(True)
+    wide: contextlib.AbstractContextManager[Any] = jax.enable_x64(True)
+    return wide

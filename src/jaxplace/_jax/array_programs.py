@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -23,21 +24,21 @@ def used_inputs(program: Any) -> list[bool]:
     return list(used[len(used) - len(program.in_avals) :])
 
 
-def rounding_each_step(fn: Callable[..., Any], zero: jax.Array, *args: Any) -> Any:
-    """`fn(*args)` under `jit`, rounded as it is when run eagerly, one operation at a time.
+def rounding_each_step(fn: Callable[[], Any], zero: jax.Array) -> Any:
+    """`fn()` under `jit`, rounded as it is when run eagerly, one operation at a time.
 
-    XLA fuses a multiplication with an addition, and divides by a constant through its reciprocal. Both change
-    the last bit. It does neither to a value that has been mixed with `zero`, an integer known only at run time.
+    XLA fuses a multiplication with an addition, and divides by a constant through its reciprocal. Both
+    change the last bit. It does neither to a value mixed with `zero`, an integer known only at run time.
     """
 
     def rule(equation: Any, inputs: list[Any]) -> Any:
         return equation.primitive.bind(*(_disguise(value, zero) for value in inputs), **equation.params)
 
-    return _rewritten(fn, args, rule)
+    return _rewritten(fn, rule)
 
 
-def without_concatenation(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)` under `jit`. XLA builds the whole array on each device to concatenate along a split axis."""
+def without_concatenation(fn: Callable[[], Any]) -> Any:
+    """`fn()` under `jit`. To concatenate along a split axis, XLA builds the whole on each device."""
 
     def rule(equation: Any, inputs: list[Any]) -> Any:
         if equation.primitive is core.primitives.jit_p:
@@ -46,7 +47,7 @@ def without_concatenation(fn: Callable[..., Any], *args: Any) -> Any:
             return functools.reduce(functools.partial(_join, axis=equation.params["dimension"]), inputs)
         return equation.primitive.bind(*inputs, **equation.params)
 
-    return _rewritten(fn, args, rule)
+    return _rewritten(fn, rule)
 
 
 def _join(head: jax.Array, tail: jax.Array, axis: int) -> jax.Array:
@@ -66,7 +67,7 @@ def _join(head: jax.Array, tail: jax.Array, axis: int) -> jax.Array:
 
 def _disguise(value: Any, zero: jax.Array) -> Any:
     dtype = jax.typeof(value).dtype
-    wide_float = jax.dtypes.issubdtype(dtype, np.floating) and dtype.itemsize > 1
+    wide_float = jnp.issubdtype(dtype, np.floating) and dtype.itemsize > 1
     return _xor(value, zero) if wide_float else value
 
 
@@ -81,9 +82,9 @@ def _xor(value: Any, zero: jax.Array) -> jax.Array:
 _xor.defjvp(lambda primals, tangents: (_xor(*primals), tangents[0]))
 
 
-def _rewritten(fn: Callable[..., Any], args: Sequence[Any], rule: _Rule) -> Any:
-    program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return jax.tree.unflatten(jax.tree.structure(shapes), _replay(program, jax.tree.leaves(args), rule))
+def _rewritten(fn: Callable[[], Any], rule: _Rule) -> Any:
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), _replay(program, (), rule))
 
 
 def _replay(program: Any, args: Sequence[Any], rule: _Rule) -> list[Any]:

@@ -15,6 +15,7 @@ _update_aval_with_sharding = private.lookup("core", "update_aval_with_sharding")
 _under_jit = private.lookup("core", "unsafe_am_i_under_a_jit")
 _eval_context = private.lookup("core", "eval_context")
 _convert_element_type = private.lookup("lax.lax", "_convert_element_type")
+_check_dtype = private.lookup("dtypes", "check_and_canonicalize_user_dtype")
 _concrete_mesh = private.lookup("mesh", "get_concrete_mesh")
 private.lookup("sharding", "Sharding._device_assignment")
 
@@ -40,10 +41,15 @@ def device_order(sharding: Sharding) -> tuple[Any, ...]:
     return tuple(sharding._device_assignment)
 
 
-def as_type(value: Any, dtype: Any, weak_type: bool) -> jax.Array:
-    """`value` with exactly this type, weak or not."""
-    array: jax.Array = _convert_element_type(value, dtype, weak_type)
-    return array
+def zeros(shape: tuple[int, ...], dtype: Any, weak_type: bool) -> jax.Array:
+    """Zeros of exactly this type, weak or not."""
+    array: jax.Array = jax.lax.full(shape, 0, dtype)
+    return _convert_element_type(array, dtype, True) if weak_type else array
+
+
+def requested_dtype(dtype: Any) -> Any:
+    """The dtype that `jax.numpy` makes of a `dtype=` argument, with its warning where it narrows one."""
+    return _check_dtype(dtype, "jaxplace.numpy")
 
 
 def staging() -> bool:
@@ -51,15 +57,17 @@ def staging() -> bool:
     return bool(_under_jit() or jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def mesh_devices() -> tuple[Any, ...]:
-    """The devices of the mesh that `jax.set_mesh` has set, in order."""
+def mesh_over(devices: tuple[Any, ...]) -> Any:
+    """The mesh that `jax.set_mesh` has set, if it has these devices in this order."""
     mesh = _concrete_mesh()
-    return () if mesh is None or mesh.empty else tuple(mesh.devices.flat)
+    return None if mesh is None or mesh.empty or tuple(mesh.devices.flat) != devices else mesh
 
 
-def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Suspends `jax.set_mesh`, under which nothing can run on other devices than the mesh's."""
+def without_mesh(unless: Any = None) -> contextlib.AbstractContextManager[Any]:
+    """Suspends `jax.set_mesh`, under which nothing can run elsewhere, `unless` it set this mesh."""
     if jax.sharding.get_abstract_mesh().empty or staging():
+        return contextlib.nullcontext()
+    if unless is not None and _concrete_mesh() == unless:
         return contextlib.nullcontext()
     with _eval_context():  # set_mesh takes effect when it is made, and refuses to under vmap and grad.
         suspended: contextlib.AbstractContextManager[Any] = jax.set_mesh(None)

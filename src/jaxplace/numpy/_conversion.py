@@ -1,0 +1,323 @@
+"""Existing data, brought to a dtype and a place by the Array API's rules for `copy`."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxplace._arrays import planning, shardings, transfer
+from jaxplace._arrays.leaves import HostArray, Leaves, device_dtype, is_array, is_numpy
+from jaxplace._arrays.moving import checked_copy, put_leaves
+from jaxplace._arrays.narrowing import require_fit
+from jaxplace._errors import CopyRequiredError, PlaceError
+from jaxplace._jax import arrays, backends
+from jaxplace._place import names, places
+from jaxplace._place.places import Place
+from jaxplace.numpy._building import build, left_to_jax
+from jaxplace.numpy._overrides import original
+
+__all__ = ["array", "asarray", "astype", "from_dlpack"]
+
+_NAME = "the array"
+_DLPACK_CPU = 1
+
+
+def asarray(
+    a: Any,
+    dtype: DTypeLike | None = None,
+    order: str | None = None,
+    *,
+    copy: bool | None = None,
+    device: Place | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`jax.numpy.asarray`: `a` as a JAX array of `dtype`, committed to the place `device`.
+
+    Any array can go to any place with any dtype. The cast happens before the move if that sends fewer bytes,
+    and otherwise after it; for the host, nothing is ever allocated on an accelerator. `device="pinned_host"`
+    and `device="device"` keep the sharding and change the kind of memory.
+
+    `copy=None` copies only what it must, and `copy=True` shares no buffer with `a`. `copy=False` shares them
+    all or raises `CopyRequiredError`, a `ValueError`; a change of dtype is a copy. See `jaxplace.plan`.
+    """
+    return array(a, dtype, copy=copy, order=order, device=device, out_sharding=out_sharding)
+
+
+def array(
+    object: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    copy: bool | None = True,
+    order: str | None = "K",
+    ndmin: int = 0,
+    device: Place | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`jax.numpy.array`: as `asarray`, but it copies by default, and pads the shape to `ndmin` axes.
+
+    As in NumPy 2, `copy=False` raises where a copy is needed. For "only if needed", pass `copy=None`.
+    """
+    copy = checked_copy(copy)
+    source = object.__jax_array__() if getattr(object, "__jax_array__", None) else object
+    options = {"order": order, "ndmin": ndmin}
+    if order not in (None, "K") or _jax_will_do(source, copy, device, out_sharding):
+        if copy and isinstance(source, np.ndarray) and not arrays.staging():
+            source = source.copy()  # JAX may adopt NumPy's memory, or read it after returning.
+        abstract = device if shardings.is_abstract(device) else None
+        return original["array"](
+            source, dtype, copy=bool(copy), device=abstract, out_sharding=out_sharding, **options
+        )
+    if _is_traced(source):
+        return _traced(original["array"](source, dtype, copy=bool(copy), **options), device)
+
+    if not isinstance(source, jax.Array) and not is_numpy(source):
+        source = _unpacked(source, dtype, copy)
+    if isinstance(source, list | tuple):  # Of JAX arrays.
+        parts, structure = jax.tree.flatten(source)
+        return build("array", _stacked, _target(None, device), (structure, dtype, ndmin), parts)
+    target = _target(source, device)
+    weak_type = dtype is None and (type(object) in (int, float, complex) or _is_weak(source))
+    if is_numpy(source):
+        host = np.asanyarray(source)
+        result = _from_numpy(host.reshape((1,) * (ndmin - host.ndim) + host.shape), dtype, target, copy)
+    else:
+        result = _from_jax(
+            source, source.dtype if dtype is None else arrays.requested_dtype(dtype), ndmin, target, copy
+        )
+    return _finished(result, source, device, weak_type)
+
+
+def astype(
+    x: ArrayLike, dtype: DTypeLike | None, /, *, copy: bool | None = None, device: Place | None = None
+) -> jax.Array:
+    """`jax.numpy.astype`: `x` cast to `dtype`, and committed to the place `device`.
+
+    The cast happens on the side that `asarray` would choose. A new dtype always makes a new array. With the
+    same dtype, `copy=None` copies only what must move, `copy=True` shares no buffer with `x`, and
+    `copy=False` shares them all or raises `CopyRequiredError`.
+    """
+    copy = checked_copy(copy)
+    source: Any = x.__jax_array__() if getattr(x, "__jax_array__", None) else x  # type: ignore[union-attr]
+    if isinstance(source, int | float | complex | np.generic) and device is not None and not arrays.staging():
+        source = np.asarray(source)
+    if not is_array(source) or _jax_will_do(source, copy, device, None):
+        if copy and isinstance(source, np.ndarray) and not arrays.staging():
+            source = source.copy()
+        abstract = device if shardings.is_abstract(device) else None
+        result = original["astype"](source, dtype, copy=bool(copy), device=abstract)
+        return result if left_to_jax(device) else _traced(result, device)
+    if _is_traced(source):
+        return _traced(original["astype"](source, dtype, copy=bool(copy)), device)
+
+    target, wanted = _target(source, device), arrays.requested_dtype(float if dtype is None else dtype)
+    if wanted != device_dtype(source):
+        copy = None
+    moved = source
+    if is_numpy(source):
+        # XLA does the cast, as in jax.numpy: NumPy treats values out of range differently.
+        _require_divisible(source, target)
+        first_stop = target if wanted == device_dtype(source) else _near(target)
+        if wanted.itemsize < device_dtype(source).itemsize and shardings.on_accelerator(first_stop):
+            first_stop = _cpu() or first_stop
+        moved, copy = _put(source, first_stop, copy), None
+    return _finished(_from_jax(moved, wanted, 0, target, copy), source, device, weak_type=False)
+
+
+def from_dlpack(x: Any, /, *, device: Place | None = None, copy: bool | None = None) -> jax.Array:
+    """`jax.numpy.from_dlpack`: another library's array, committed to the place `device` or to its own device.
+
+    `copy` is as for `asarray`. Narrowing a 64-bit dtype is a copy. Do not write to `x` while it is shared.
+    """
+    copy = checked_copy(copy)
+    if hasattr(device, "layout") or not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
+        return original["from_dlpack"](x, device=device, copy=copy)  # A Format, or JAX's own error.
+    source: Any = x if isinstance(x, jax.Array | np.ndarray) else _imported(x, copy)
+    if isinstance(source, jax.core.Tracer):
+        Leaves(source, _NAME).require_data(0, "import")
+    if device is None:
+        device = "cpu" if is_numpy(source) else source.sharding
+    narrow = None if source is x or is_numpy(source) else jax.dtypes.canonicalize_dtype(source.dtype)
+    return asarray(source, narrow, copy=copy, device=device)
+
+
+def _imported(x: Any, copy: bool | None) -> Any:
+    if x.__dlpack_device__()[0] == _DLPACK_CPU:
+        try:
+            return np.from_dlpack(x)
+        except (BufferError, RuntimeError):
+            pass  # NumPy has no bfloat16.
+    try:
+        with arrays.eagerly(), jax.enable_x64(True):  # Or JAX narrows it, which copies without saying so.
+            return original["from_dlpack"](x, copy=False if copy is False else None)
+    except ValueError as error:
+        if copy is False:
+            raise CopyRequiredError(str(error)) from None
+        raise
+
+
+def _jax_will_do(source: Any, copy: bool | None, device: Place | None, out_sharding: Any) -> bool:
+    """Whether there is no place to honour, and nothing in `copy` or a kind of memory that JAX would miss."""
+    if not left_to_jax(device, out_sharding):
+        return False
+    if device is not None or out_sharding is not None or _is_traced(source):
+        return True
+    if isinstance(source, jax.Array) and shardings.is_offloaded(source.sharding):
+        return False
+    return copy is not False
+
+
+def _is_traced(source: Any) -> bool:
+    if isinstance(source, list | tuple) and any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(source)
+    ):
+        return True
+    return isinstance(source, jax.core.Tracer) or arrays.staging()
+
+
+def _traced(value: jax.Array, device: Place) -> jax.Array:
+    """Under a transformation there are no buffers yet, so only the place applies."""
+    if kind := names.memory_kind(device):
+        space = jax.memory.Space.Host if kind == "pinned_host" else jax.memory.Space.Device
+        return jax.device_put(value, space)  # type: ignore[no-any-return]
+    return build("asarray", _unchanged, shardings.sharding_at(device), (), (value,))
+
+
+def _unchanged(value: jax.Array) -> jax.Array:
+    return value
+
+
+def _unpacked(source: Any, dtype: Any, copy: bool | None) -> Any:
+    """A JAX or NumPy array for an object that is neither. A list that holds JAX arrays stays as it is."""
+    if hasattr(source, "__cuda_array_interface__"):
+        return original["asarray"](source)
+    if not isinstance(source, list | tuple | int | float | complex):
+        try:
+            return np.asarray(memoryview(source))
+        except TypeError:
+            pass
+    if copy is False:
+        raise _refusal(f"a {type(source).__name__} has no memory that an array could share")
+    leaves = jax.tree.leaves(source, is_leaf=lambda leaf: leaf is None)
+    if any(leaf is None for leaf in leaves):
+        raise ValueError("None is not a valid value for an array. Use a number, such as float('nan').")
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        return source
+    if dtype is None:
+        for leaf in filter(is_numpy, leaves):
+            require_fit(leaf, _NAME)
+        dtype = jax.eval_shape(lambda: original["array"](source)).dtype
+    return np.asarray(source, arrays.requested_dtype(dtype))
+
+
+def _stacked(structure: Any, dtype: Any, ndmin: int, *parts: Any) -> Any:
+    return original["array"](jax.tree.unflatten(structure, parts), dtype, ndmin=ndmin)
+
+
+def _from_numpy(value: HostArray, dtype: Any, target: Sharding, copy: bool | None) -> jax.Array:
+    if dtype is None and not is_array(value):
+        raise TypeError(f"JAX has no arrays of {value.dtype}. Convert the data to numbers first.")
+    wanted = device_dtype(value) if dtype is None else arrays.requested_dtype(dtype)
+    if dtype is None or wanted == value.dtype:
+        return _put(value, target, copy)
+    if copy is False:
+        raise _refusal(f"{value.dtype} would become {wanted}")
+    _require_divisible(value, target)
+    if value.dtype.kind in "iu" and np.dtype(dtype).kind in "iu" and np.dtype(dtype) != wanted:
+        require_fit(value.astype(dtype, copy=False), _NAME)  # The narrowing is JAX's, and not the caller's.
+    widens = is_array(value) and device_dtype(value) == value.dtype and wanted.itemsize > value.itemsize
+    if widens and np.can_cast(value.dtype, wanted) and shardings.on_accelerator(target):
+        return _cast(_put(value, target, copy), wanted, 0)
+    return _put(value if np.ma.isMaskedArray(value) else transfer.snapshot(value, wanted), target, None)
+
+
+def _from_jax(value: jax.Array, dtype: Any, ndmin: int, target: Sharding, copy: bool | None) -> jax.Array:
+    if dtype == value.dtype and ndmin <= value.ndim:
+        return _put(value, target, copy)
+    if copy is False:
+        raise _refusal(f"{value.dtype} would become {dtype}" if dtype != value.dtype else "ndmin adds axes")
+    Leaves(value, _NAME).require_data(0, "convert")
+    _require_divisible(jax.ShapeDtypeStruct((1,) * (ndmin - value.ndim) + value.shape, dtype), target)
+    workshop = _workshop(value, dtype, target)
+    if ndmin > value.ndim and workshop != value.sharding:
+        workshop = shardings.replicated(workshop)
+    return _put(_cast(_put(value, workshop, None), dtype, ndmin), target, None)
+
+
+def _workshop(value: jax.Array, dtype: Any, target: Sharding) -> Sharding:
+    """Where to cast: on the side that sends fewer bytes, but never on an accelerator for the host's sake."""
+    source = value.sharding
+    narrows = dtype.itemsize < value.dtype.itemsize
+    if not backends.is_accelerator(shardings.first_device(source)) and narrows:
+        return shardings.in_device_memory(source)
+    if not shardings.on_accelerator(target):
+        return _near(target)
+    return source if narrows and shardings.on_accelerator(source) else target
+
+
+def _near(target: Sharding) -> Sharding:
+    """`target` if it can compute. For an accelerator's host memory, the CPU if this process can use it."""
+    if not shardings.is_offloaded(target):
+        return target
+    cpu = _cpu() if backends.is_accelerator(shardings.first_device(target)) else None
+    return cpu if cpu is not None and target.is_fully_addressable else shardings.in_device_memory(target)
+
+
+def _cpu() -> Sharding | None:
+    try:
+        return shardings.single(places.device("cpu"))
+    except PlaceError:  # As under JAX_PLATFORMS=cuda.
+        return None
+
+
+def _cast(value: jax.Array, dtype: Any, ndmin: int) -> jax.Array:
+    with arrays.eagerly():
+        result: jax.Array = _cast_program(value, dtype, ndmin)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _cast_program(value: jax.Array, dtype: Any, ndmin: int) -> Any:
+    cast = value if value.dtype == dtype else original["astype"](value, dtype)
+    return jax.lax.expand_dims(cast, range(ndmin - value.ndim))
+
+
+def _target(source: Any, device: Place | None) -> Sharding:
+    current = shardings.sharding_of(source)
+    if device is None:
+        return current or shardings.single(shardings.default_device())
+    return shardings.sharding_at(device, current)
+
+
+def _finished(result: jax.Array, source: Any, device: Place | None, weak_type: bool) -> jax.Array:
+    """`result` with the weak type that JAX gives it, and committed only if it was asked to be, or was."""
+    committed = device is not None or getattr(source, "committed", False)
+    if (
+        not committed
+        and isinstance(source, jax.Array)
+        and jax.typeof(source) == jax.typeof(result)
+        and _is_weak(source) == weak_type
+    ):
+        return source
+    if committed and _is_weak(result) == weak_type:
+        return result
+    return transfer.relabel(result, weak_type=weak_type, committed=committed)
+
+
+def _put(value: Any, target: Sharding, copy: bool | None) -> jax.Array:
+    result: jax.Array = put_leaves(Leaves(value, _NAME), target, copy=copy)
+    return result
+
+
+def _require_divisible(value: Any, target: Sharding) -> None:
+    planning.require_divisible(Leaves(value, _NAME), 0, target)
+
+
+def _is_weak(value: Any) -> bool:
+    return bool(getattr(value, "weak_type", False))
+
+
+def _refusal(reason: str) -> CopyRequiredError:
+    return CopyRequiredError(f"copy=False, but {reason}. Pass copy=None to copy only when it is needed.")

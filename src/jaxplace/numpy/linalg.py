@@ -1,0 +1,3 @@
+"""`jax.numpy.linalg`, unchanged."""
+
+from jax.numpy.linalg import *  # noqa: F403
