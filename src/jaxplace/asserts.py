@@ -30,6 +30,8 @@ __all__ = [
 ]
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex)
+_NARROW_INTEGERS = (np.int8, np.uint8, np.int16, np.uint16)
+_structure: Callable[[Any], Any] = jax.tree.structure
 
 
 def equal(x: Any, y: Any) -> None:
@@ -105,27 +107,34 @@ def _check_leaves(holds: Callable[..., Any], message: str, **trees: Any) -> None
         xp = jnp if arrays else np
         with beside(arrays):
             ok = holds(xp, *(_comparable(leaf, arrays) for leaf in leaves.values()))
-            shown = {
-                name: xp.broadcast_to(leaf, ok.shape) if np.shape(leaf) not in ((), np.shape(ok)) else leaf
-                for name, leaf in leaves.items()
-            }
+            shown = {name: _broadcast(leaf, np.shape(ok)) for name, leaf in leaves.items()}
         leaf = f"leaf {path}: ".replace("{", "{{").replace("}", "}}") if path else ""
         check(ok, leaf + message, **shown)
 
 
+def _broadcast(leaf: Any, shape: tuple[int, ...]) -> Any:
+    """`leaf` in the predicate's shape, so that it is shown at the bad index. NumPy's stay on the host."""
+    if np.shape(leaf) in ((), shape):
+        return leaf
+    return (
+        jnp.broadcast_to(leaf, shape) if isinstance(leaf, jax.Array) else np.broadcast_to(leaf.copy(), shape)
+    )
+
+
 def _comparable(leaf: Any, arrays: list[jax.Array]) -> Any:
     """JAX would wrap a Python integer around to fit a narrow array: 256 beside a uint8 is 0."""
-    narrow = any(jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize < 4 for x in arrays)
-    return np.int32(leaf) if narrow and type(leaf) is int else leaf
+    narrow = [np.iinfo(x.dtype) for x in arrays if x.dtype in _NARROW_INTEGERS]
+    wraps = type(leaf) is int and any(not limits.min <= leaf <= limits.max for limits in narrow)
+    return np.int32(leaf) if wraps else leaf
 
 
 def _aligned(trees: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """The path of each leaf of the fullest tree, with what every tree has there."""
-    fullest = max(trees, key=lambda name: jax.tree.structure(trees[name]).num_nodes)
+    fullest = max(trees, key=lambda name: _structure(trees[name]).num_nodes)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(trees[fullest])]
 
     def spread(name: str, leaf: Any, subtree: Any) -> list[Any]:
-        structure = jax.tree.structure(subtree)
+        structure = _structure(subtree)
         if not isinstance(leaf, _NUMBERS):
             raise TypeError(f"asserts compare arrays and numbers, but {name} holds a {type(leaf).__name__}.")
         if np.ndim(leaf) and not jax.tree_util.all_leaves([subtree]):
@@ -137,11 +146,11 @@ def _aligned(trees: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
     columns = {}
     for name, tree in trees.items():
-        leaves, structure = jax.tree.flatten(tree)
+        leaves = jax.tree.leaves(tree)
         if not leaves:
             raise ValueError(f"There is nothing to check: {name} holds no array or number.")
         try:
-            subtrees = structure.flatten_up_to(trees[fullest])
+            subtrees = _structure(tree).flatten_up_to(trees[fullest])
         except ValueError as error:
             raise ValueError(f"{name} and {fullest} must have the same structure. {error}") from None
         columns[name] = [x for pair in zip(leaves, subtrees, strict=True) for x in spread(name, *pair)]

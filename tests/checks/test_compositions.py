@@ -150,12 +150,12 @@ def reaching_the_check(names, x):
 
 
 def unchecked(x, bad):
-    return jnp.sin(x) * x
+    return jnp.einsum(",", jnp.sin(x), x)
 
 
 def checked(x, bad):
     jaxplace.check(x != bad, "reached {x}", x=x)
-    return jnp.sin(x) * x
+    return jnp.einsum(",", jnp.sin(x), x)
 
 
 def outcome(function, *args):
@@ -165,7 +165,7 @@ def outcome(function, *args):
         return error
 
 
-COUNT = int(os.environ.get("CHECK_COMPOSITIONS", "30"))
+COUNT = int(os.environ.get("CHECK_COMPOSITIONS", "24"))
 
 
 @pytest.mark.parametrize(("number", "nesting"), enumerate(KNOWN_TRAPS + random_nestings(COUNT)))

@@ -13,36 +13,41 @@ Collect = Callable[[], list[str]]
 
 def report(collect: Collect) -> None:
     """Arrange for `collect()` to be printed when this process ends."""
-    atexit.register(_Reporter(collect))
-    if multiprocessing.parent_process() is not None:
-        # A child that was forked leaves through os._exit, with no atexit handlers.
-        multiprocessing.util.Finalize(None, _report_in_child, (collect,), exitpriority=-sys.maxsize)
+    reporter = _Reporter(collect)
+    atexit.register(reporter)
+    in_child = multiprocessing.parent_process() is not None
+    if in_child and multiprocessing.get_start_method(allow_none=True) in ("fork", "forkserver"):
+        multiprocessing.util.Finalize(None, reporter.end_forked_child, exitpriority=-sys.maxsize)
 
 
 class _Reporter:
     def __init__(self, collect: Collect) -> None:
-        self._collect = collect
+        self._collect, self._failed = collect, False
 
     def __call__(self) -> None:
-        if _print(self._collect):
-            _fail_last()
+        failures = self._collect()
+        if not failures:
+            return
+        for failure in failures:
+            print(f"jaxplace.CheckError: {failure}", file=sys.stderr)
+        print("This was found at exit. Call jaxplace.flush() to have it raised.", file=sys.stderr)
+        self._failed = True
+        _fail_last()
 
     # Python releases its handlers after running them all, which catches the checks that the last ones made.
     __del__ = __call__
 
-
-def _print(collect: Collect) -> bool:
-    failures = collect()
-    for failure in failures:
-        print(f"jaxplace.CheckError: {failure}", file=sys.stderr)
-    if failures:
-        print("This was found at exit. Call jaxplace.flush() to have it raised.", file=sys.stderr, flush=True)
-    return bool(failures)
+    def end_forked_child(self) -> None:
+        """Such a child is about to call `os._exit`, which would skip the C library's handlers."""
+        self()
+        if self._failed:
+            _fail_now()
 
 
-def _report_in_child(collect: Collect) -> None:
-    if multiprocessing.get_start_method(allow_none=True) != "spawn" and _print(collect):
-        raise SystemExit(1)
+def _fail_now() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def _fail_last() -> None:
@@ -51,8 +56,7 @@ def _fail_last() -> None:
     Python gives a handler no way to set the status, so this registers `_exit(1)` with the C library.
     """
     if os.name != "posix":
-        sys.stdout.flush()
-        os._exit(1)
+        _fail_now()
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
     libc["__cxa_atexit"](libc.fflush, None, None)  # Handlers run in reverse, so this one comes first.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -16,7 +17,7 @@ from jaxplace._patching import once
 _install = once(lambda: dispatch.install(delivery.inbox))
 
 
-def check(predicate: ArrayLike, message: str, /, **values: Any) -> None:
+def check(predicate: ArrayLike, message: str, **values: Any) -> None:
     """Assert that every element of `predicate` is true, without waiting for the device.
 
     It works eagerly and under JAX's transforms. A failure does not stop the computation: it is raised in
@@ -37,10 +38,10 @@ def check(predicate: ArrayLike, message: str, /, **values: Any) -> None:
     if not switch.on:
         return
     if not isinstance(message, str):
-        raise TypeError(f"check takes a message after the predicate, not a {type(message).__name__}.")
+        raise TypeError(f"check takes a message after the predicate, not {type(message).__name__}.")
     ok: Any = np.asarray(predicate) if isinstance(predicate, bool | np.generic) else predicate
     if not isinstance(ok, jax.Array | np.ndarray) or ok.dtype != np.bool_:
-        found = f"an array of {ok.dtype}" if hasattr(ok, "dtype") else f"a {type(ok).__name__}"
+        found = f"an array of {ok.dtype}" if hasattr(ok, "dtype") else type(ok).__name__
         raise TypeError(
             f"check takes a boolean predicate, not {found}. "
             "Write a comparison, such as `x != 0`, or use jaxplace.asserts for a pytree."
@@ -65,5 +66,5 @@ def check(predicate: ArrayLike, message: str, /, **values: Any) -> None:
 
 
 def _printable(value: Any) -> Any:
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     return jax.random.key_data(value) if is_key else value

@@ -17,7 +17,7 @@ class Jitted:
     """A function from `jaxplace.jit`. It has the methods of one from `jax.jit`."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self._plain = jax.jit(function, **options)
+        self._plain: Any = jax.jit(function, **options)
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._name = getattr(self._plain, "__name__", "a function")
@@ -26,7 +26,7 @@ class Jitted:
             options = options | {"out_shardings": dispatch.Carried((options["out_shardings"], None))}
         with_record = dispatch.carrying(function, self._plain)
         with_record.__name__ = self._name
-        self._carrying = jax.jit(with_record, **options)
+        self._carrying: Any = jax.jit(with_record, **options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not at_top_level():  # The checks stay as they are until the last transform is done.
@@ -50,9 +50,12 @@ class Jitted:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """Lower the function for these arguments. Once compiled, it reports its checks as ever."""
+        traced = self.trace(*args, **kwargs)
+        if dispatch.has_high_types(traced):
+            return traced.lower()
         return dispatch.without_record(self._carrying.lower(*args, **kwargs), self._name, inbox)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._plain.trace(*args, **kwargs)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,9 @@
 """Holds each thread's records until their results arrive, and raises the first failure."""
 
 import collections
+import dataclasses
 import os
 import threading
-from typing import NamedTuple
 
 import jax
 
@@ -21,14 +21,16 @@ _SHARED_DELAY = 32
 _MOST_FROM_ENDED_THREADS = 16
 
 
-class _Call(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Call:
     record: Record
     function: str | None
     number: int
 
     def failure(self) -> str | None:
         """Waits if the record has not arrived."""
-        words = read_ready(self.record.words)
+        with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.
+            words = read_ready(self.record.words)
         code = words.item(0)
         if not code:
             return None
@@ -73,7 +75,7 @@ class Inbox:
     def receive(self, record: Record, function: str | None = None, call: int = 0) -> None:
         if not switch.on:
             return
-        if record.words.is_fully_addressable:
+        if record.words.sharding.is_fully_addressable:
             self._local.append(_Call(record, function, call))
             return
         if self._shared_failure is not None:  # A call that spans processes though no argument does.

@@ -57,7 +57,8 @@ class Site:
             elif isinstance(value, jax.Array):
                 too_large[name] = f"{value.dtype}{list(value.shape)}"
             elif isinstance(value, np.ndarray) and shape and value.shape == shape:
-                self._elementwise[name], shown[name] = value.copy(), np.zeros((), value.dtype)
+                self._elementwise[name] = value.copy() if value.flags.writeable else value
+                shown[name] = np.zeros((), value.dtype)
             elif any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
                 raise TypeError(
                     f"The check at {self} was given {name}, a {type(value).__name__} of arrays. "

@@ -53,6 +53,18 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
+def _low(jaxpr: Any) -> Any:
+    """`jaxpr` with JAX's high-level primitives spelled out, as they are before compiling."""
+    return (
+        private.lookup("interpreters.partial_eval", "lower_jaxpr2")(jaxpr) if jaxpr.jaxpr.is_high else jaxpr
+    )
+
+
+def has_high_types(traced: Any) -> bool:
+    """Whether an argument or result is of a hijax type, which only JAX's Python path can pass."""
+    return any(aval.is_high for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals))
+
+
 def carrying(function: Callable[..., Any], jitted: Any) -> Callable[..., Carried]:
     """`function`, returning its record too. It shares the traces of `jitted`, its plain `jax.jit`."""
 
@@ -63,7 +75,8 @@ def carrying(function: Callable[..., Any], jitted: Any) -> Callable[..., Carried
         traced = jitted.trace(*args, **kwargs)
         operands = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, jax.core.Tracer)]
         jaxpr, found = traced.jaxpr, None
-        if has_checks(jaxpr) and not jaxpr.jaxpr.is_high:  # JAX's Python path takes what it has yet to lower.
+        if has_checks(jaxpr) and not has_high_types(traced):
+            jaxpr = _low(jaxpr)
             walk = rewrite.Carry.of(jaxpr)
             outputs, (words,) = walk.run(jaxpr, [*traced._consts, *operands])
             found = Record(words, tuple(walk.layouts))
@@ -87,7 +100,7 @@ _programs: weakref.WeakKeyDictionary[Any, _Program] = weakref.WeakKeyDictionary(
 def _program(jaxpr: Any) -> _Program:
     if jaxpr not in _programs:
         walk = rewrite.Carry.of(jaxpr)
-        _programs[jaxpr] = _Program(walk.staged(jaxpr), tuple(walk.layouts))
+        _programs[jaxpr] = _Program(_low(walk.staged(jaxpr)), tuple(walk.layouts))
     return _programs[jaxpr]
 
 
@@ -96,6 +109,10 @@ class _Stage:
 
     def __init__(self, stage: Any, name: str, receiver: Callable[[], Receiver]) -> None:
         self._stage, self._name, self._receiver = stage, name, receiver
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:  # For isinstance.
+        return type(self._stage)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -128,8 +145,6 @@ class _Lowered(_Stage):
 
 def without_record(lowered: Any, name: str, receiver: Callable[[], Receiver]) -> Any:
     """What the user is given for a lowered function that returns `Carried`."""
-    if isinstance(lowered, _Lowered):  # Its checks were only found as it was lowered.
-        raise NotImplementedError(f"Lower {name} with jax.jit: it holds both checks and hijax primitives.")
     outputs, found = lowered.out_tree.children()
     if found.num_leaves:
         return _Lowered(lowered, name, receiver)
@@ -196,8 +211,10 @@ def install(receiver: Callable[[], Receiver]) -> None:
         def lower_with_record(traced: Any, **options: Any) -> Any:
             if not has_checks(traced.jaxpr):
                 return lower(traced, **options)
+            site = rewrite.first_site(traced.jaxpr.eqns)
+            if has_high_types(traced):
+                primitive.refuse(site, ".lower() with hijax types", "Call the function instead.")
             if getattr(options.get("_private_parameters"), "for_export", False):
-                site = rewrite.first_site(traced.jaxpr.eqns)
                 primitive.refuse(site, "jax.export", "Call jaxplace.enable_checks(False) before exporting.")
             program, carried = _program(traced.lojax.jaxpr), copy.copy(traced)
             carried._params, carried._lojax = rewrite.jit_params(traced._params, program.jaxpr), None

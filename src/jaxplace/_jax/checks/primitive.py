@@ -7,13 +7,14 @@ them, and `lanes` counts those axes. `site` is the caller's own description, whi
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from jax import lax
+
 from jaxplace._jax import private
 
 core = private.lookup("core")
 _effects = private.lookup("effects")
 _ad = private.lookup("interpreters.ad")
 _batching = private.lookup("interpreters.batching")
-_partial_eval = private.lookup("interpreters.partial_eval")
 
 at_top_level = private.lookup("core", "trace_state_clean")
 
@@ -82,4 +83,13 @@ def keep_through_partial_evaluation() -> None:
 
         return new_kept_recipe
 
+    def transpose_while(cotangents: Sequence[Any], *args: Any, **params: Any) -> Any:
+        # A loop that is only here for its checks has run them in the forward pass. JAX would refuse it.
+        kept = has_checks(params["cond_jaxpr"]) or has_checks(params["body_jaxpr"])
+        if kept and all(type(cotangent) is _ad.Zero for cotangent in cotangents):
+            return [None] * len(args)
+        return refuse_while(cotangents, *args, **params)
+
     private.patch("interpreters.partial_eval", "new_eqn_recipe", wrap)
+    refuse_while = _ad.primitive_transposes[lax.while_p]
+    _ad.primitive_transposes[lax.while_p] = transpose_while

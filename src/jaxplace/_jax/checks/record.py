@@ -95,11 +95,16 @@ def write(operands: Sequence[jax.Array], layout: Layout, code: int, width: int) 
 
     def search(ok: jax.Array, *values: jax.Array) -> jax.Array:
         failed, found = _first_failure(ok, values, layout.lanes)
-        head = [jnp.where(failed, WORD(code), WORD(0))[None], np.zeros(len(layout.enclosing), WORD)]
+        head: list[Any] = [
+            jnp.where(failed, WORD(code), WORD(0))[None],
+            np.zeros(len(layout.enclosing), WORD),
+        ]
         return jnp.concatenate([*head, *found, np.zeros(width - layout.width, WORD)])
 
     def search_if_failed(ok: jax.Array, *values: jax.Array) -> jax.Array:
-        words: jax.Array = lax.cond(ok.all(), blank, search, ok, *values)
+        # XLA reduces a pair in one vectorised loop, several times faster than it does `ok.all()`.
+        pair = lax.reduce((ok, ok), (True, True), lambda a, b: (a[0] & b[0], a[1] & b[1]), range(ok.ndim))
+        words: jax.Array = lax.cond(pair[0] & pair[1], blank, search, ok, *values)
         return words
 
     def blank(*operands: jax.Array) -> jax.Array:
