@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,6 @@ from jax.experimental import pallas
 
 import jaxplace
 from jaxplace import check
-
-from support import python
 
 
 def positive(x):
@@ -52,6 +51,11 @@ def test_positions_in_nested_loops_and_lanes(failure):
     assert "in scan iteration 1, while_loop iteration 2" in failure(backwards, jnp.array([1, 2, -5]))
     grid = jnp.ones((2, 3)).at[1, 2].set(0)
     assert "in vmap lane (2, 1)\n  1 of 6 lanes failed" in failure(jax.vmap(jax.vmap(positive), 1), grid)
+
+
+def test_the_first_of_many_leaves_is_the_one_reported(failure):
+    leaves = [np.ones(3) * (np.nan if i in (17, 30) else 1) for i in range(40)]
+    assert "leaf [17]" in failure(jaxplace.jit(jaxplace.asserts.finite), leaves)
 
 
 def test_the_first_failure_of_a_program_is_the_one_reported(failure):
@@ -211,8 +215,6 @@ def test_a_check_of_a_tangent_is_refused_in_reverse_mode(failure):
         jax.grad(watched)(1.0)
 
 
-def test_a_librarys_check_is_reported_at_the_librarys_line(script, tmp_path):
-    library = script("import jaxplace\ndef f():\n    jaxplace.check(False, 'no')", "site-packages/library.py")
-    program = script("import library\nlibrary.f()")
-    result = python(program, env={"PYTHONPATH": str(library.parent)}, check=False)
-    assert f"{library}:3: check failed: no" in result.stderr
+def test_a_librarys_check_is_reported_at_the_librarys_line(script, failure):
+    library = script("import jaxplace\njaxplace.check(False, message='no')", "site-packages/library.py")
+    assert failure(runpy.run_path, str(library)) == f"{library}:2: check failed: no"

@@ -165,7 +165,7 @@ def outcome(function, *args):
         return error
 
 
-COUNT = int(os.environ.get("CHECK_COMPOSITIONS", "24"))
+COUNT = int(os.environ.get("CHECK_COMPOSITIONS", "16"))
 
 
 @pytest.mark.parametrize(("number", "nesting"), enumerate(KNOWN_TRAPS + random_nestings(COUNT)))

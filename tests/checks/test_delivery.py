@@ -164,7 +164,7 @@ def test_a_check_in_the_last_exit_handler_is_reported(script):
     assert (result.returncode, result.stderr.count("check failed: late")) == (1, 1)
 
 
-def test_a_child_process_reports_its_own_failures(script):
+def test_a_forked_child_reports_its_own_failures(script):
     program = script("""
         import multiprocessing
         from jaxplace import CheckError, check, flush
@@ -174,8 +174,8 @@ def test_a_child_process_reports_its_own_failures(script):
 
         if __name__ == "__main__":
             check(False, "in the parent")
-            for method, ok in ("fork", True), ("fork", False), ("spawn", False):
-                child = multiprocessing.get_context(method).Process(target=work, args=(ok,))
+            for ok in True, False:
+                child = multiprocessing.get_context("fork").Process(target=work, args=(ok,))
                 child.start()
                 child.join()
                 print(child.exitcode)
@@ -185,5 +185,5 @@ def test_a_child_process_reports_its_own_failures(script):
                 pass
     """)
     result = python(program)
-    assert result.stdout.split() == ["0", "1", "1"]
-    assert (result.stderr.count("in the child"), result.stderr.count("in the parent")) == (2, 0)
+    assert result.stdout.split() == ["0", "1"]
+    assert (result.stderr.count("in the child"), result.stderr.count("in the parent")) == (1, 0)

@@ -286,9 +286,11 @@ def test_the_persistent_cache_serves_a_checked_function(script, tmp_path):
         jax.config.update("jax_compilation_cache_dir", sys.argv[1])
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
-        jaxplace.jit(lambda x: jaxplace.check(x > 0, sys.argv[2]))(-1)
+        for message, x in ("one", 1), ("two", -1):
+            print("compiling")
+            jaxplace.jit(lambda x: jaxplace.check(x > 0, message))(x)
+            jax.clear_caches()
     """)
-    first, second = (python(program, tmp_path / "cache", text, check=False) for text in ("one", "two"))
-    assert "cache_hits" not in first.stdout
-    assert "cache_hits" in second.stdout
-    assert "check failed: two" in second.stderr
+    result = python(program, tmp_path / "cache", check=False)
+    assert ["cache_hits" in events for events in result.stdout.split("compiling")[1:]] == [False, True]
+    assert "check failed: two" in result.stderr

@@ -160,13 +160,6 @@ def beside(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def check(lanes: int, *operands: jax.Array) -> jax.Array:
-    """The program of an eager check. It does not depend on the site, so sites of one shape share it."""
-    layout = Layout.of(operands, None, lanes)
-    return record.write(operands, layout, 1, layout.width)
-
-
 def _together(operands: Sequence[Any]) -> Sequence[Any]:
     """The operands, with any value that is committed to other devices than the predicate brought over."""
     first = next((x for x in operands if isinstance(x, jax.Array)), None)
@@ -189,9 +182,10 @@ def install(receiver: Callable[[], Receiver]) -> None:
     def check_eagerly(*operands: Any, site: object, lanes: int) -> list[Any]:
         receiver().before_call(operands)
         if operands[0].size:
+            layout = Layout.of(operands, site, lanes)
             with beside(operands):
-                words = check(lanes, *_together(operands))
-            receiver().receive(Record(words, (Layout.of(operands, site, lanes),)))
+                words = record.check(*_together(operands), lanes=lanes, depth=0, width=layout.width)
+            receiver().receive(Record(words, (layout,)))
         return []
 
     def wrap_call(call: Any) -> Any:

@@ -90,16 +90,17 @@ class Record:
         return cls(children[0], layouts)
 
 
-def write(operands: Sequence[jax.Array], layout: Layout, code: int, width: int) -> jax.Array:
-    """The words for one check. Positions are left at zero, for the enclosing loops to fill in."""
+@functools.partial(jax.jit, static_argnames=("lanes", "depth", "width"))
+def check(*operands: jax.Array, lanes: int, depth: int, width: int) -> jax.Array:
+    """The words for one check, with code 1, and positions of zero for the enclosing loops to fill in.
+
+    Nothing here depends on the site, so checks of one shape are traced and compiled once between them.
+    """
 
     def search(ok: jax.Array, *values: jax.Array) -> jax.Array:
-        failed, found = _first_failure(ok, values, layout.lanes)
-        head: list[Any] = [
-            jnp.where(failed, WORD(code), WORD(0))[None],
-            np.zeros(len(layout.enclosing), WORD),
-        ]
-        return jnp.concatenate([*head, *found, np.zeros(width - layout.width, WORD)])
+        failed, found = _first_failure(ok, values, lanes)
+        words = jnp.concatenate([failed.astype(WORD)[None], np.zeros(depth, WORD), *found])
+        return jnp.pad(words, (0, width - words.size))
 
     def search_if_failed(ok: jax.Array, *values: jax.Array) -> jax.Array:
         # XLA reduces a pair in one vectorised loop, several times faster than it does `ok.all()`.
@@ -118,19 +119,28 @@ def write(operands: Sequence[jax.Array], layout: Layout, code: int, width: int) 
     return words
 
 
+def earliest_of(records: Sequence[jax.Array], factors: Sequence[int]) -> jax.Array:
+    """The first of the records that holds a failure, with its code multiplied by its factor."""
+    scales = np.ones((len(records), records[0].size), WORD)
+    scales[:, 0] = factors
+    if len(records) == 1:
+        return jnp.multiply(records[0], scales[0])
+    return earliest_row(jnp.stack(records) * scales)[0]
+
+
 def earliest(first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.where(first[0] != 0, first, second)
 
 
-def at_position(words: jax.Array, depth: int, position: jax.Array) -> jax.Array:
+def at_position(words: jax.Array, position: jax.Array, depth: int) -> jax.Array:
     return jnp.where(np.arange(words.size) == 1 + depth, position.astype(WORD), words)
 
 
-def earliest_row(rows: jax.Array, depth: int) -> jax.Array:
-    """The first of the shards' records that holds a failure."""
+def earliest_row(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The first row that holds a failure, and its number."""
     numbers = lax.iota(WORD, len(rows))
     first = jnp.where(rows[:, 0] != 0, numbers, WORD(len(rows))).min()
-    return at_position(jnp.where((numbers == first)[:, None], rows, WORD(0)).max(axis=0), depth, first)
+    return jnp.where((numbers == first)[:, None], rows, WORD(0)).max(axis=0), first
 
 
 def varying(x: jax.Array, axes: tuple[Any, ...]) -> jax.Array:

@@ -100,6 +100,10 @@ class Walk(abc.ABC):
     def blank(self) -> Values:
         return []
 
+    def merge(self, found: Values) -> Values:
+        """One result from those of a jaxpr's equations."""
+        return []
+
     def run(self, jaxpr: Any, args: Values) -> Result:
         consts, jaxpr = getattr(jaxpr, "consts", ()), _open(jaxpr)
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
@@ -107,7 +111,7 @@ class Walk(abc.ABC):
         def read(atoms: Values) -> Values:
             return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
 
-        found = self.blank()
+        found: list[Any] = []
         for equation in jaxpr.eqns:
             names = _source_info.current_name_stack() + equation.source_info.name_stack
             with (
@@ -116,11 +120,11 @@ class Walk(abc.ABC):
             ):
                 if has_checks(equation):
                     outputs, new = self._enter(equation, read(equation.invars))
-                    found = list(map(record.earliest, found, new))
+                    found += new
                 else:
                     outputs = bind(equation, read(equation.invars))
             known.update(zip(equation.outvars, outputs, strict=True))
-        return read(jaxpr.outvars), found
+        return read(jaxpr.outvars), self.merge(found)
 
     def staged(self, jaxpr: Any) -> Any:
         """`jaxpr` as this walk runs it: `inputs` come before its own, and the record after its outputs."""
@@ -166,7 +170,7 @@ class Walk(abc.ABC):
     def _after(self, found: Values, new: Values, position: Values) -> Values:
         depth = len(self.enclosing) - 1
         return [
-            record.earliest(a, record.at_position(b, depth, i))
+            record.earliest(a, record.at_position(b, i, depth))
             for a, b, i in zip(found, new, position, strict=True)
         ]
 
@@ -236,7 +240,9 @@ class Walk(abc.ABC):
             axis_names=set(axes),
             check_vma=params["check_vma"],
         )(self.inputs, *args)
-        return outputs, [record.earliest_row(words, len(self.enclosing) - 1) for words in rows]
+        return outputs, [
+            record.at_position(*record.earliest_row(words), len(self.enclosing) - 1) for words in rows
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -260,9 +266,19 @@ class Carry(Walk):
     def check(self, operands: Values, site: object, lanes: int) -> Values:
         operands = [jnp.asarray(x) for x in operands]
         if not operands[0].size:
-            return self.blank()
+            return []
         self.layouts.append(record.Layout.of(operands, site, lanes, self.enclosing))
-        return [record.write(operands, self.layouts[-1], len(self.layouts), self.width)]
+        words = record.check(*operands, lanes=lanes, depth=len(self.enclosing), width=self.width)
+        return [(words, len(self.layouts))]
+
+    def merge(self, found: Values) -> Values:
+        if not found:
+            return self.blank()
+        # A check comes with the code that it should have. A record from an inner jaxpr has its own already.
+        records, factors = zip(
+            *(part if isinstance(part, tuple) else (part, 1) for part in found), strict=True
+        )
+        return [record.varying(record.earliest_of(records, factors), self.manual_axes)]
 
     def other(self, equation: Any, args: Values) -> Result:
         name = equation.primitive.name
