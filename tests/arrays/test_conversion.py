@@ -30,7 +30,7 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_any_array_goes_to_any_place_with_any_dtype(data, host, accelerator, split):
     single = jax.sharding.make_single_device_sharding

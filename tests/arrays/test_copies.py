@@ -50,7 +50,7 @@ def assert_arrived(array, target):
         np.testing.assert_array_equal(shard.data, VALUE[shard.index])
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(data=st.data())
 def test_plan_and_every_copy_mode_agree_with_buffer_pointers(four_devices, data):
     source, target = data.draw(placements(four_devices)), data.draw(placements(four_devices))

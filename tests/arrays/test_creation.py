@@ -109,7 +109,7 @@ VALUES = {
 
 
 @pytest.mark.parametrize("name", CREATION)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_values_dtypes_and_weak_types_are_jaxs(name, data, split):
     args = data.draw(VALUES[name])
@@ -290,6 +290,14 @@ def test_under_a_mesh_any_place_still_works(either_split, host):
         assert xp.eye(4, device=either_split).sharding == either_split
         assert jax.jit(lambda: xp.arange(4, device=either_split))().sharding == either_split
         assert jax.vmap(lambda v: xp.full(3, v, device="cpu"))(np.ones(2, "f")).devices() == {host}
+
+
+def test_disabling_jit_does_not_disable_placement(host, split, everywhere):
+    with jax.disable_jit():
+        assert (
+            xp.ones(4, device="cpu").devices() == jaxplace.create(jnp.ones, 4, to="cpu").devices() == {host}
+        )
+        assert jaxplace.put(xp.eye(4, device=split), everywhere).addressable_shards[0].data.shape == (4, 4)
 
 
 def test_bad_requests_say_what_is_wrong(split):

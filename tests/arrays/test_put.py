@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxplace
@@ -74,6 +74,14 @@ def test_put_is_eager_under_jit_and_under_a_mesh(either_split):
     with jax.set_mesh(either_split.mesh):
         seen.append(support.side(jaxplace.put(jaxplace.put(x, either_split), "cpu")))
     assert seen == ["host", "host"]
+
+
+def test_a_transfer_guard_takes_put_and_get_as_explicit(split):
+    with jax.transfer_guard("disallow"):
+        moved = np.arange(4)
+        for place in (split, "cpu", "accelerator", "cpu"):
+            moved = jaxplace.put(moved, place)
+        assert jaxplace.get(moved).tolist() == [0, 1, 2, 3]
 
 
 @pytest.fixture
@@ -216,3 +224,15 @@ def test_get_gives_numpy_for_every_kind_of_array(split):
     assert [x.tolist() for x in result] == [list(range(8)), list(range(4)), [0, 5]]
     with pytest.raises(ValueError, match=r"tree\[0\] has been deleted"):
         jaxplace.get([deleted()])
+
+
+def test_a_watch_blames_the_callers_staging_and_never_puts_own_work(four_devices):
+    grid = Mesh(np.array(four_devices).reshape(4, 1), ("a", "b"))
+    with jaxplace.watch() as clean:
+        x = jaxplace.put(np.ones(2**20, "f"), NamedSharding(grid, P("b")))
+        jaxplace.put(jaxplace.put(x, NamedSharding(grid, P("a"))), "pinned_host", donate=True)
+        jaxplace.numpy.eye(2**10, device="cpu")
+    assert not clean.findings
+    with jaxplace.watch() as staged:
+        jaxplace.put(jnp.zeros(2**20), "cpu")
+    assert [finding.rule for finding in staged.findings] == ["staged-allocation"]

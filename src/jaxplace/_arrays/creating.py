@@ -141,7 +141,8 @@ class _Maker:
         self, inputs: _Partition, devices: tuple[Any, ...], targets: dict[int, Sharding]
     ) -> list[jax.Array]:
         part = self._part(targets)
-        with arrays.without_mesh(unless=arrays.mesh_over(devices)):  # The function may name its axes.
+        # A mesh over the same devices stays set, since the function may name its axes.
+        with arrays.without_mesh(unless=arrays.mesh_over(devices)), arrays.with_jit():
             return list(part(_brought(inputs, part, devices, targets)))
 
     def _part(self, targets: dict[int, Sharding]) -> Any:

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, Sharding
 from jaxplace._arrays import shardings
 from jaxplace._arrays.leaves import HostArray, device_dtype, is_key
 from jaxplace._arrays.planning import ALIGNMENT
-from jaxplace._jax import arrays
+from jaxplace._jax import arrays, backends
 from jaxplace._place.places import Device
 
 
@@ -42,6 +42,10 @@ def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
         return snapshot(view, dtype) if detach or view.dtype != dtype else view
 
     with arrays.eagerly():
+        if target.is_fully_addressable:
+            whole: jax.Array = jax.device_put(part(tuple((0, size) for size in value.shape)), target)
+            return whole
+        # Across hosts, device_put would gather the whole value on the accelerator to compare it.
         return jax.make_array_from_callback(
             value.shape, target, lambda index: part(shardings.region_of(index or (), value.shape))
         )
@@ -49,9 +53,9 @@ def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
 
 def download(array: jax.Array) -> HostArray:
     """The whole value. If other processes hold part of it, they must all ask at the same point."""
-    if array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(array)
-    return np.asarray(move(array, shardings.replicated(array.sharding)))
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        array = move(array, shardings.replicated(array.sharding))
+    return np.asarray(jax.device_get(array))  # An explicit transfer, which jax.transfer_guard allows.
 
 
 def snapshot(value: HostArray, dtype: Any) -> HostArray:
@@ -111,6 +115,9 @@ def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
                 _assemble(array, shardings.single(device), {device: whole}), target
             )
             return split
+    if source.num_devices == target.num_devices == 1 and _comes_home(source, target):
+        arrived: jax.Array = jax.device_put(array, target)
+        return _move(arrived, target, share=not adopts_numpy(source))
     views_source = adopts_numpy(source) and source.is_fully_replicated
     return upload(download(array), target, detach=views_source and adopts_numpy(target))
 
@@ -131,6 +138,11 @@ def _send_shards(
         may_alias=False,
     )
     return kept | dict(zip(needy, copies, strict=True))
+
+
+def _comes_home(source: Sharding, target: Sharding) -> bool:
+    """From an accelerator to the host. Left to `device_put`, so that a watch sees one move and not a read."""
+    return shardings.on_accelerator(source) and not backends.is_accelerator(shardings.first_device(target))
 
 
 def _can_exchange(source: Sharding, target: Sharding) -> bool:

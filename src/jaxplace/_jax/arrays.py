@@ -74,8 +74,13 @@ def without_mesh(unless: Any = None) -> contextlib.AbstractContextManager[Any]:
     return suspended
 
 
+def with_jit() -> contextlib.AbstractContextManager[Any]:
+    """Suspends `jax.disable_jit`, under which `out_shardings` is ignored."""
+    return jax.disable_jit(False) if jax.config.jax_disable_jit else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Operations on concrete arrays run now, whatever transformation or mesh the caller is under."""
-    with _eval_context(), without_mesh():
+    with _eval_context(), without_mesh(), with_jit():
         yield

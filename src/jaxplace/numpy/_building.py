@@ -45,7 +45,10 @@ def build(
         program = _program(*key)
     except TypeError:  # Something unhashable, such as a tracer for a size. JAX's error explains it best.
         program = _program.__wrapped__(*key)
-    with arrays.without_mesh(unless=getattr(target, "mesh", None) if transformed else None):
+    with (
+        arrays.without_mesh(unless=getattr(target, "mesh", None) if transformed else None),
+        arrays.with_jit(),
+    ):
         array, extra = program(*[_within_reach(name, value, target, transformed) for value in operands])
     array = transfer.mended(array, target)
     return cast(jax.Array, array if extra is None else (array, extra))
