@@ -12,9 +12,8 @@ from jaxplace._catalogue import RULES
 from jaxplace._errors import JaxplaceError
 
 LINT_RULES = frozenset(name for name, rule in RULES.items() if rule.lint)
-DEFAULT_RULES = LINT_RULES
 
-_SETTINGS = ("select", "extend-select", "ignore", "exclude", "per-file-ignores")
+_SETTINGS = ("select", "ignore", "exclude", "per-file-ignores")
 
 
 class ConfigError(JaxplaceError, ValueError):
@@ -26,7 +25,7 @@ class Config:
     """Patterns follow `.gitignore`, relative to `root`."""
 
     root: Path
-    rules: frozenset[str] = DEFAULT_RULES
+    rules: frozenset[str] = LINT_RULES
     exclude: GitIgnoreSpec = field(default_factory=lambda: GitIgnoreSpec([]))
     per_file_ignores: tuple[tuple[GitIgnoreSpec, frozenset[str]], ...] = ()
 
@@ -82,8 +81,7 @@ def load(folder: Path) -> Config | None:
     def rules(value: object, key: str) -> frozenset[str]:
         return rule_names(_strings(value, f"{path}: {key}"), f"{path}: {key}")
 
-    selected = rules(table["select"], "select") if "select" in table else DEFAULT_RULES
-    selected |= rules(table.get("extend-select", []), "extend-select")
+    selected = rules(table.get("select", ["ALL"]), "select")
     per_file = _table(table.get("per-file-ignores", {}), f"{path}: per-file-ignores")
     return Config(
         root=folder,
