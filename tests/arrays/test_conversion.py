@@ -30,6 +30,7 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # NumPy warns for JAX too.
 @settings(max_examples=40)
 @given(data=st.data())
 def test_any_array_goes_to_any_place_with_any_dtype(data, host, accelerator, split):

@@ -68,7 +68,7 @@ def test_every_function_of_jax_that_takes_a_device_is_covered():
 def test_every_other_name_is_jaxs_own():
     import jaxplace.numpy.linalg
 
-    assert {name for name in dir(jnp) if name[0] != "_"} == {name for name in dir(xp) if name[0] != "_"}
+    assert {n for n in dir(jnp) if n[0].isalpha()} == {n for n in dir(xp) if n[0].isalpha()}
     assert (xp.sum, xp.float32, xp.fft.fft) == (jnp.sum, jnp.float32, jnp.fft.fft)
     assert jaxplace.numpy.linalg.norm is jnp.linalg.norm
     assert xp.__array_api_version__ == jnp.__array_api_version__
