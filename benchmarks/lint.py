@@ -27,10 +27,11 @@ JAXLINT = "jaxlint==0.1.0a1"
 # jaxlint's command stops at the first file that crashes it, so its library gets one file at a time.
 # It also gets one process for each core, and skips its docstring checks: all to its advantage.
 JAXLINT_DRIVER = """
-import sys
+import sys, warnings
 from pathlib import Path
 from jaxlint.core.config import LintConfig
 from jaxlint.core.runner import run_checks
+warnings.simplefilter("ignore")
 crashes = 0
 for path in sorted(Path(sys.argv[1]).rglob("*.py"))[int(sys.argv[2]) :: 2]:
     try:
@@ -87,9 +88,11 @@ def timed(function, *args):
 
 def speed(corpus):
     installed, lines = fetch([JAXLINT]), count_lines(corpus.rglob("*.py"))
+    cpu = os.times().children_user + os.times().children_system
     ours, _ = timed(lint, corpus)
+    cpu = os.times().children_user + os.times().children_system - cpu
     theirs, crashes = timed(jaxlint, installed, corpus)
-    detail = f"{lines:,} lines of {len(CORPUS)} packages in {ours:.1f} s, on two cores"
+    detail = f"{lines:,} lines of {len(CORPUS)} packages in {ours:.1f} s on two cores ({cpu:.1f} s of CPU)"
     yield Row("`lint`, lines a second", lines / ours, detail, at_least=100_000)
     detail = f"{JAXLINT} took {theirs:.1f} s for its own rules, and crashed on {crashes:,} files"
     yield Row("`lint`, speed over jaxlint's", theirs / ours, detail)

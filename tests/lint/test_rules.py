@@ -40,6 +40,11 @@ def test_remote_device(check_marks):
             for device in jax.devices():  #!
                 print(device.memory_stats())
             return [jax.device_put(p, d) for p, d in zip(parts, jax.devices())]  #!
+        class Runner:
+            def __init__(self):
+                self.devices = jax.devices()
+            def send(self, x):
+                return jax.device_put(x, self.devices[0])  #!
         def counted_or_described():
             print(len(jax.devices()), jax.devices()[0], f"{jax.devices()[0]}")
             device = jax.devices()[0]

@@ -54,7 +54,20 @@ def _consumers(module: Module, devices: ast.AST) -> Iterator[ast.AST]:
                 if (sliced and not _minds_processes(module, use)) or module.callee(owner) in _ORDERED_COPIES:
                     queue.append(owner)
                 else:
+                    queue += _read_back(module, use)
                     yield use
+
+
+def _read_back(module: Module, target: ast.AST) -> list[ast.Attribute]:
+    """The reads of `self.name`, if that is where `target` stores the list."""
+    if not (isinstance(target, ast.Attribute) and isinstance(target.ctx, ast.Store)):
+        return []
+    namesakes = (node for node in module.all(ast.Attribute) if node.attr == target.attr)
+    return [
+        node
+        for node in namesakes
+        if isinstance(node.ctx, ast.Load) and target in module.names.attribute(node)
+    ]
 
 
 def _fault(module: Module, devices: ast.AST) -> ast.expr | None:
