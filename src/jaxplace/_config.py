@@ -30,10 +30,12 @@ class Config:
     per_file_ignores: tuple[tuple[GitIgnoreSpec, frozenset[str]], ...] = ()
 
     def excludes(self, path: Path, is_folder: bool = False) -> bool:
-        return self.exclude.match_file(path.relative_to(self.root).as_posix() + "/" * is_folder)
+        return bool(self.exclude.patterns) and self.exclude.match_file(
+            path.relative_to(self.root).as_posix() + "/" * is_folder
+        )
 
     def ignored_in(self, path: Path) -> set[str]:
-        relative = path.relative_to(self.root).as_posix()
+        relative = path.relative_to(self.root).as_posix() if self.per_file_ignores else ""
         return {
             rule for files, rules in self.per_file_ignores if files.match_file(relative) for rule in rules
         }

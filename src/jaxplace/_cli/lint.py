@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _shown(path: Path) -> str:
-    return (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()
+    return str(path).removeprefix(os.path.join(os.getcwd(), "")).replace(os.sep, "/")
 
 
 def _tell(level: str, message: str) -> None:

@@ -71,7 +71,9 @@ def _is_foreign(folder: Path) -> bool:
 
 def _is_ignored(path: Path, is_folder: bool, ignores: _Ignores) -> bool:
     for folder, patterns in reversed(ignores):
-        verdict = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
+        verdict = patterns.check_file(
+            str(path).removeprefix(os.path.join(folder, "")) + "/" * is_folder
+        ).include
         if verdict is not None:
             return verdict
     return False

@@ -5,6 +5,7 @@ import builtins
 import functools
 import math
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -67,7 +68,9 @@ class Module(Tree):
     def __init__(self, path: Path, source: Source, root: ast.Module) -> None:
         super().__init__(root)
         self.path, self.source = path, source
-        self.names = Names(self)
+        self.names = Names(
+            weakref.proxy(self)
+        )  # A cycle would leave the whole tree to the garbage collector.
         self.answers: dict[Any, dict[Any, Any]] = defaultdict(dict)
         self.steps = 0
         # Resolving every call would double the time, so most are filed under the name as it is written.

@@ -23,6 +23,7 @@ FEW = 8  # A loop of fewer passes than this is not worth a change.
 _CONVERSIONS = {"bool", "complex", "float", "int", "jax.device_get", "numpy.array", "numpy.asarray"}
 _CONVERSIONS |= {"math.isfinite", "math.isinf", "math.isnan", "numpy.isfinite", "numpy.isinf", "numpy.isnan"}
 _PRINTERS = {"format", "print", "repr", "str"}
+_READERS = {"item", "tolist", *(name.rpartition(".")[2] for name in _CONVERSIONS | _PRINTERS)}
 _METADATA = {"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "sharding", "size", "weak_type"}
 _ARRAY_METHODS = {"all", "any", "argmax", "argmin", "astype", "flatten", "max", "mean", "min", "ravel"}
 _ARRAY_METHODS |= {"reshape", "round", "squeeze", "std", "sum", "var"}
@@ -58,9 +59,9 @@ def _reads(module: Module) -> Iterator[tuple[ast.expr | ast.stmt, str, ast.expr]
     """Everything in a loop that would wait if its value were an array, with a description and that value."""
     loops: list[ast.expr | ast.stmt] = module.all(*LOOPS, *COMPREHENSIONS)
     lines = {line for loop in loops for line in range(loop.lineno, end(loop)[0] + 1)}
-    nodes: list[ast.expr | ast.stmt] = module.all(
-        ast.Assert, ast.If, ast.IfExp, ast.JoinedStr, ast.BinOp, ast.Call
-    )
+    nodes: list[ast.expr | ast.stmt] = module.all(ast.Assert, ast.If, ast.IfExp, ast.JoinedStr)
+    nodes += [node for node in module.all(ast.BinOp) if isinstance(node.op, ast.Mod)]
+    nodes += [call for name in sorted(_READERS) for call in module.calls_named(name)]
     for node in (node for node in nodes if node.lineno in lines):
         what, values = _read_by(module, node)
         yield from ((node.test if isinstance(node, ast.If) else node, what, value) for value in values)
