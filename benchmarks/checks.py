@@ -100,7 +100,6 @@ def seconds_per_step(batch, width, depth, steps):
     ]
     loops = {name: functools.partial(loop, step, x, weights, steps) for name, step in contenders().items()}
     times = interleaved(loops, rounds=21)
-    chex.block_until_chexify_assertions_complete()
     return {name: seconds / steps for name, seconds in times.items()}
 
 

@@ -45,13 +45,7 @@ def with_chexify():
         chex.assert_trees_all_equal(x > 0, jnp.bool_(True), custom_message="not positive")
         return x
 
-    def run(f, x):
-        try:
-            chex.chexify(jax.jit(f), async_check=False)(x)
-        finally:
-            chex.block_until_chexify_assertions_complete()
-
-    return positive, run
+    return positive, lambda f, x: chex.chexify(jax.jit(f), async_check=False)(x)
 
 
 def with_error_if():
@@ -144,6 +138,8 @@ def documented():
 
 
 @pytest.mark.parametrize("tool", TOOLS)
-def test_the_table_of_what_works_is_true(tool, host):
+def test_the_table_of_what_works_is_true(tool, host, monkeypatch):
+    # Chex warns at exit for as long as this list has anything in it.
+    monkeypatch.setattr("chex._src.asserts_internal.CHEXIFY_STORAGE.wait_fns", [])
     with jax.default_device(host):  # A callback that raises can leave a real accelerator unusable.
         assert {case: verdict(tool, case) for case in CASES} == documented()[tool]

@@ -93,6 +93,32 @@ def test_records_that_never_arrive_are_bounded_too():
     assert alive(Record) < 1100
 
 
+class Broken(Words):
+    def __init__(self, error):
+        super().__init__(ready=False)
+        self.errors = [error]
+
+    def __array__(self, dtype=None, copy=None):
+        if self.errors:
+            raise self.errors.pop()
+        return super().__array__()
+
+
+def test_an_interrupted_flush_loses_nothing():
+    delivery.inbox().receive(Record(Broken(KeyboardInterrupt()), ()))
+    decrement(-1)
+    with pytest.raises(KeyboardInterrupt):
+        jaxplace.flush()
+    with pytest.raises(CheckError, match="-1 is not positive"):
+        jaxplace.flush()
+
+
+def test_a_check_whose_computation_failed_does_not_count_as_passed():
+    delivery.inbox().receive(Record(Broken(jax.errors.JaxRuntimeError("out of memory")), ()))
+    with pytest.raises(CheckError, match=r"could not be checked.*out of memory"):
+        jaxplace.flush()
+
+
 def test_threads_that_have_ended_are_forgotten():
     for i in range(200):
         in_thread(lambda i=i: check(i < 100, "thread {i}", i=i))

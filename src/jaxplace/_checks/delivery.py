@@ -29,8 +29,12 @@ class _Call:
 
     def failure(self) -> str | None:
         """Waits if the record has not arrived."""
-        with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.
-            words = read_ready(self.record.words)
+        try:
+            with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.
+                words = read_ready(self.record.words)
+        except jax.errors.JaxRuntimeError as error:
+            site = self.record.layouts[0].site if self.record.layouts else "a check"
+            return f"{site}: could not be checked, because its computation failed: {error}"
         code = words.item(0)
         if not code:
             return None
@@ -67,7 +71,8 @@ class Inbox:
             while self._local and (len(self._local) >= _MOST_PENDING or _arrived(self._local[0])):
                 if len(self._local) >= _MOST_PENDING and self.drop_passed() < _MOST_PENDING // 2:
                     continue
-                failure = _failure(self._local.popleft())
+                failure = _failure(self._local[0])
+                self._local.popleft()
                 if failure is not None:
                     self._local.clear()  # What followed a failure is likely to be its consequence.
                     raise CheckError(failure)
@@ -76,7 +81,8 @@ class Inbox:
         if not switch.on:
             return
         if record.words.sharding.is_fully_addressable:
-            self._local.append(_Call(record, function, call))
+            with self._lock:
+                self._local.append(_Call(record, function, call))
             return
         if self._shared_failure is not None:  # A call that spans processes though no argument does.
             self._raise_shared()
@@ -86,7 +92,8 @@ class Inbox:
                 self._shared_failure = self._shared.popleft().failure()
 
     def receive_failure(self, failure: str) -> None:
-        self._local.append(failure)
+        with self._lock:
+            self._local.append(failure)
 
     def _raise_shared(self) -> None:
         with self._lock:
@@ -112,10 +119,11 @@ class Inbox:
         """Wait for the first failure, if there is one, and forget everything."""
         with self._lock:
             entries = [*filter(None, [self._shared_failure]), *self._shared, *self._local]
+            failure = next(filter(None, map(_failure, entries)), None)  # If interrupted, all stay pending.
             self._shared_failure = None
             self._shared.clear()
             self._local.clear()
-        return next(filter(None, map(_failure, entries)), None)
+        return failure
 
 
 _this_thread = threading.local()
