@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -54,8 +53,6 @@ def test_a_thousand_steps_wait_for_nothing(compiler):
 
 class Words:
     """A result whose arrival the test decides."""
-
-    sharding = types.SimpleNamespace(is_fully_addressable=True)
 
     def __init__(self, ready):
         self.ready, self.waited_for = ready, False
@@ -117,6 +114,12 @@ def test_a_check_whose_computation_failed_does_not_count_as_passed():
     delivery.inbox().receive(Record(Broken(jax.errors.JaxRuntimeError("out of memory")), ()))
     with pytest.raises(CheckError, match=r"could not be checked.*out of memory"):
         jaxplace.flush()
+
+
+def test_a_transfer_guard_does_not_forbid_reading_a_record(failure):
+    x = jnp.int32(-1)
+    with jax.transfer_guard_device_to_host("disallow"):  # Only a real accelerator enforces it.
+        assert "-1 is not positive" in failure(jaxplace.jit(decrement), x)
 
 
 def test_threads_that_have_ended_are_forgotten():

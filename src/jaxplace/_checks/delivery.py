@@ -1,7 +1,7 @@
 """Holds each thread's records until their results arrive, and raises the first failure."""
 
 import collections
-import dataclasses
+import functools
 import os
 import threading
 
@@ -21,32 +21,35 @@ _SHARED_DELAY = 32
 _MOST_FROM_ENDED_THREADS = 16
 
 
-@dataclasses.dataclass(slots=True)
-class _Call:
-    record: Record
-    function: str | None
-    number: int
+# A record with the name of its function and the number of the call, or the text of a known failure.
+_Entry = tuple[Record, str | None, int] | str
 
-    def failure(self) -> str | None:
-        """Waits if the record has not arrived."""
-        try:
+
+def _arrived(entry: _Entry) -> bool:
+    return isinstance(entry, str) or entry[0].words.is_ready()
+
+
+def _failure(entry: _Entry) -> str | None:
+    """Waits if the record has not arrived."""
+    if isinstance(entry, str):
+        return entry
+    record, function, call = entry
+    try:
+        if jax.config.jax_transfer_guard_device_to_host is None:  # type: ignore[attr-defined]
+            words = read_ready(record.words)
+        else:
             with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.
-                words = read_ready(self.record.words)
-        except jax.errors.JaxRuntimeError as error:
-            site = self.record.layouts[0].site if self.record.layouts else "a check"
-            return f"{site}: could not be checked, because its computation failed: {error}"
-        code = words.item(0)
-        if not code:
-            return None
-        return describe(self.record.layouts[code - 1].read(words), self.function, self.number)
+                words = read_ready(record.words)
+    except jax.errors.JaxRuntimeError as error:
+        site = record.layouts[0].site if record.layouts else "a check"
+        return f"{site}: could not be checked, because its computation failed: {error}"
+    code = words.item(0)
+    return describe(record.layouts[code - 1].read(words), function, call) if code else None
 
 
-def _arrived(entry: _Call | str) -> bool:
-    return isinstance(entry, str) or entry.record.words.is_ready()
-
-
-def _failure(entry: _Call | str) -> str | None:
-    return entry if isinstance(entry, str) else entry.failure()
+@functools.cache
+def _is_only_process() -> bool:
+    return jax.process_count() == 1 and not jax.distributed.is_initialized()
 
 
 def _spans_processes(args: object) -> bool:
@@ -54,42 +57,42 @@ def _spans_processes(args: object) -> bool:
 
 
 class Inbox:
-    """One thread's checks whose outcome nobody has seen yet, oldest first. A string is a known failure."""
+    """One thread's checks whose outcome nobody has seen yet, oldest first."""
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
         self._lock = threading.RLock()
-        self._local: collections.deque[_Call | str] = collections.deque()
-        self._shared: collections.deque[_Call] = collections.deque()
+        self._local: collections.deque[_Entry] = collections.deque()
+        self._shared: collections.deque[_Entry] = collections.deque()
         self._shared_failure: str | None = None
 
     def before_call(self, args: object) -> None:
         """Raise the first failure that is known, before a call can donate its arguments."""
         if self._shared_failure is not None and _spans_processes(args):
             self._raise_shared()
+        pending = self._local
         with self._lock:
-            while self._local and (len(self._local) >= _MOST_PENDING or _arrived(self._local[0])):
-                if len(self._local) >= _MOST_PENDING and self.drop_passed() < _MOST_PENDING // 2:
-                    continue
-                failure = _failure(self._local[0])
-                self._local.popleft()
+            must_wait = len(pending) >= _MOST_PENDING and self.drop_passed() >= _MOST_PENDING // 2
+            while pending and (must_wait or _arrived(pending[0])):
+                failure, must_wait = _failure(pending[0]), False
+                pending.popleft()
                 if failure is not None:
-                    self._local.clear()  # What followed a failure is likely to be its consequence.
+                    pending.clear()  # What followed a failure is likely to be its consequence.
                     raise CheckError(failure)
 
     def receive(self, record: Record, function: str | None = None, call: int = 0) -> None:
         if not switch.on:
             return
-        if record.words.sharding.is_fully_addressable:
+        if _is_only_process() or record.words.is_fully_addressable:
             with self._lock:
-                self._local.append(_Call(record, function, call))
+                self._local.append((record, function, call))
             return
         if self._shared_failure is not None:  # A call that spans processes though no argument does.
             self._raise_shared()
         with self._lock:
-            self._shared.append(_Call(record, function, call))
+            self._shared.append((record, function, call))
             if len(self._shared) > _SHARED_DELAY:
-                self._shared_failure = self._shared.popleft().failure()
+                self._shared_failure = _failure(self._shared.popleft())
 
     def receive_failure(self, failure: str) -> None:
         with self._lock:
