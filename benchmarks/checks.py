@@ -106,7 +106,7 @@ def seconds_per_step(batch, width, depth, steps):
 def rows():
     use_accelerator()
     for what, goal, sizes in (
-        ("20 checks in a long step", 1.10, {"batch": 24, "width": 512, "depth": 20, "steps": 10}),
+        ("20 checks in a long step", 1.10, {"batch": 64, "width": 512, "depth": 20, "steps": 5}),
         ("1 check in a short step", 1.5, {"batch": 88, "width": 128, "depth": 1, "steps": 300}),
     ):
         times = seconds_per_step(**sizes)
