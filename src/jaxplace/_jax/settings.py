@@ -19,9 +19,9 @@ _RESULT_SETTINGS = (
 
 _states = private.lookup("config", "config_states")
 _unset = private.lookup("config", "config_ext.unset")
-_default_device = private.lookup("config", "default_device")
+device_state = private.lookup("config", "default_device")
 _meshes = "mesh" if hasattr(private.lookup("mesh"), "device_context") else "config"  # Moved after 0.10.
-_mesh = private.lookup(_meshes, "device_context")
+mesh_state = private.lookup(_meshes, "device_context")
 _abstract_mesh = private.lookup(_meshes, "abstract_mesh_context_manager")
 _no_mesh = private.lookup("mesh", "empty_concrete_mesh")
 _no_abstract_mesh = private.lookup("mesh", "empty_abstract_mesh")
@@ -31,20 +31,25 @@ Saved = list[tuple[Any, Any]]
 
 def enter(device: Any, mesh: Any = None, settings: Mapping[str, Any] | None = None) -> Saved:
     """Make this thread compute on `device`, or on `mesh`. Returns what `restore` needs."""
-    saved = [(_default_device, _default_device.swap_local(device))]
-    outer_mesh = _mesh.value
-    # A mesh from `jax.set_mesh` overrides the default device, so a scope has to replace it.
-    if mesh is not None or (outer_mesh is not None and outer_mesh is not _no_mesh):
-        abstract = _no_abstract_mesh if mesh is None else mesh.abstract_mesh
-        saved.append((_mesh, _mesh.swap_local(_no_mesh if mesh is None else mesh)))
-        saved.append((_abstract_mesh, _abstract_mesh.swap_local(abstract)))
+    saved = [(device_state, device_state.swap_local(device)), *enter_mesh(mesh)]
     if settings:
         saved += [(_states[name], _states[name].swap_local(value)) for name, value in settings.items()]
     return saved
 
 
+def enter_mesh(mesh: Any) -> Saved:
+    """A mesh from `jax.set_mesh` overrides the default device, so a scope has to replace it, even by None."""
+    if mesh is None and mesh_state.value in (None, _no_mesh):
+        return []
+    abstract = _no_abstract_mesh if mesh is None else mesh.abstract_mesh
+    return [
+        (mesh_state, mesh_state.swap_local(_no_mesh if mesh is None else mesh)),
+        (_abstract_mesh, _abstract_mesh.swap_local(abstract)),
+    ]
+
+
 def save() -> Saved:
-    return [(state, state.get_local()) for state in (_default_device, _mesh, _abstract_mesh)]
+    return [(state, state.get_local()) for state in (device_state, mesh_state, _abstract_mesh)]
 
 
 def restore(saved: Saved) -> None:
@@ -65,11 +70,11 @@ def set_for_process(device: Any, settings: Mapping[str, Any]) -> None:
 
 def default_device() -> Any:
     """The device or platform name that this thread, or else the process, was told to use."""
-    return _default_device.value
+    return device_state.value
 
 
 def thread_default_device() -> Any:
-    local = _default_device.get_local()
+    local = device_state.get_local()
     return None if local is _unset else local
 
 
@@ -80,7 +85,7 @@ def follow_default_device(on_enter: Callable[[Any], Undo]) -> Undo:
 
     def wrap_enter(original: Callable[[Any], None]) -> Callable[[Any], None]:
         def enter_block(manager: Any) -> None:
-            if following and manager.state is _default_device:
+            if following and manager.state is device_state:
                 open_blocks.setdefault(id(manager), []).append(on_enter(manager.new_val))
             original(manager)
 

@@ -18,11 +18,11 @@ class Delivery:
     def __init__(self, to: Any, *, copy: bool) -> None:
         self._to, self._copy = to, copy
         targets = [] if callable(to) else jax.tree.leaves(to)
-        for target in targets:
-            if not names.memory_kind(target):
-                places.resolve(target)
+        resolved = [places.resolve(target) for target in targets if not names.memory_kind(target)]
         spanning: list[Any] = [t for t in targets if isinstance(t, Sharding) and not t.is_fully_addressable]
         self.processes = sorted({device.process_index for target in spanning for device in target.device_set})
+        simple = resolved and targets[0] is to and not copy and not spanning
+        self._only_target = resolved[0] if simple else None
         self._splits = callable(to) or any(isinstance(target, Sharding) for target in targets)
 
     def prepare(self, batch: Any) -> Leaves:
@@ -40,7 +40,23 @@ class Delivery:
         for index, target in enumerate(leaves.places(self._to)) if self._splits else ():
             if isinstance(target, Sharding) and is_array(leaves.values[index]):
                 leaves.values[index] = self._split(leaves.values[index], target, leaves.name(index))
+        if self._only_target is not None and not any(isinstance(leaf, jax.Array) for leaf in leaves.values):
+            return self._upload(leaves)
         return put_leaves(leaves, self._to, copy=True if self._copy and not self.processes else None)
+
+    def _upload(self, leaves: Leaves) -> Any:
+        """The usual batch, of NumPy arrays that nobody will write to, needs none of `put`'s care."""
+        arrays = {
+            index: leaf for index, leaf in enumerate(leaves.values) if is_numpy(leaf) and is_array(leaf)
+        }
+        for index, leaf in arrays.items():
+            if leaf.dtype.itemsize == 8:
+                require_fit(leaf, leaves.name(index))
+        try:
+            uploaded = jax.device_put(arrays, self._only_target)
+        except (TypeError, ValueError):  # `put` either copes, or names the leaf.
+            return put_leaves(leaves, self._to, copy=None)
+        return leaves.rebuild([uploaded.get(index, leaf) for index, leaf in enumerate(leaves.values)])
 
     def _to_numpy(self, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and not is_key(leaf):

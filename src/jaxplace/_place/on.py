@@ -14,6 +14,12 @@ from jaxplace._place.scope import Scope, current
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Bound once: a block may be entered for each example, and should cost little more than JAX's own.
+_new_scope: Callable[..., Scope] = tuple.__new__
+_get_scope, _set_scope = current.get, current.set
+_swap_device, _set_device = settings.device_state.swap_local, settings.device_state.set_local
+_mesh, _NO_MESH = settings.mesh_state, settings.mesh_state.get_global()
+
 
 class _Resolved:
     def __init__(self) -> None:
@@ -61,28 +67,35 @@ class on:
     decorator for a generator: a `with` block around a `yield` would also cover the caller.
     """
 
-    __slots__ = ("_open", "place")
+    # What a block must undo is kept in its scope, since threads and tasks may share this object.
+    __slots__ = ("place",)
 
     def __init__(self, place: Place) -> None:
-        if type(place) is str:
-            names.parse(place)
-        elif not isinstance(place, str | Sharding):
-            places.device(place)
         self.place = place
-        self._open: dict[int, Any] = {}
+        if type(place) is str and place in _resolved:
+            return
+        if isinstance(place, str):
+            names.parse(place)
+        elif not isinstance(place, Sharding):
+            places.device(place)
 
     def __enter__(self) -> None:
-        # Each entry gets a scope of its own to be known by, as threads and tasks may share this object.
-        scope = _new_scope(Scope, _resolved.get(self.place) or scope_for(self.place))
-        self._open[id(scope)] = (current.set(scope), settings.enter(scope[1], scope[2]))
+        place, device, mesh, _, _ = _resolved.get(self.place) or scope_for(self.place)
+        meshes = None if mesh is None and _mesh.value is _NO_MESH else settings.enter_mesh(mesh)
+        undo = (self, _get_scope(), _swap_device(device), meshes)
+        _set_scope(_new_scope(Scope, (place, device, mesh, True, undo)))
 
-    def __exit__(self, *error: object) -> None:
-        token, saved = self._open.pop(id(current.get()), None) or self._open.popitem()[1]
-        try:
-            current.reset(token)
-        except ValueError:  # A generator that held the block was closed in another thread or task.
-            return
-        settings.restore(saved)
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        scope = _get_scope()
+        # Only a generator that was suspended inside a block makes this go round, or find nothing.
+        while scope is not None and scope[4] is not None:
+            block, scope, device, meshes = scope[4]
+            if block is self:
+                _set_scope(scope)
+                _set_device(device)
+                if meshes:
+                    settings.restore(meshes)
+                return
 
     def __call__(self, function: F) -> F:
         return cast(F, decorate.placed(function, self))
@@ -92,6 +105,3 @@ class on:
 
     def __repr__(self) -> str:
         return f"jaxplace.on({self.place!r})"
-
-
-_new_scope: Callable[..., Scope] = tuple.__new__

@@ -11,6 +11,7 @@ class Scope(NamedTuple):
     device: Any  # What JAX's default device is set to.
     mesh: Any = None
     carries_settings: bool = True
+    undo: Any = None  # The `on` that entered it, the scope before, and JAX's settings before.
 
 
 class Request(NamedTuple):
