@@ -81,16 +81,25 @@ def _astype_method(array: Any, dtype: Any, copy: bool | None = None, device: Any
 
 
 def _diverting(replacement: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    from jaxplace._arrays.transfer import relabel
+    from jaxplace._jax.arrays import staging
     from jaxplace._jax.backends import ArrayImpl
 
     follows_argument = replacement.__name__.endswith("_like")
+    fills = follows_argument or replacement.__name__ == "full"
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def diverted(*args: Any, **kwargs: Any) -> Any:
             placed = kwargs.get("device") is not None or (
                 follows_argument and args and type(args[0]) is ArrayImpl and args[0].committed
             )
-            return (replacement if placed and _active else original)(*args, **kwargs)
+            # Under jit nothing is built on the wrong device, and a program that compiled must still do so.
+            if not placed or not _active or staging():
+                return original(*args, **kwargs)
+            result = replacement(*args, **kwargs)
+            if fills and kwargs.get("device") is not None and type(result) is ArrayImpl and result.weak_type:
+                return relabel(result, weak_type=False)  # JAX drops it here, which affects later promotion.
+            return result
 
         return diverted
 

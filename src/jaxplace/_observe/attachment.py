@@ -64,13 +64,12 @@ def follow_request(device: Any) -> Undo:
     return undo
 
 
-def reset_after_fork() -> None:
+def renew_locks() -> None:
     global _lock
     _lock = threading.RLock()  # A thread that no longer exists may have held these.
     if _observer is not None:
         _observer.lock = threading.RLock()
-        _observer.recorders = []
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=reset_after_fork)
+    os.register_at_fork(after_in_child=renew_locks)

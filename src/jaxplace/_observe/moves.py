@@ -60,7 +60,7 @@ class Moves:
                 nbytes = target.shard_bytes * len(memories)
                 self.emit((Kind.UPLOAD, site, HOST, there, "", UNKNOWN), nbytes)
                 if target.nbytes >= LARGE:
-                    self.suspects.large_upload(site, source, nbytes)
+                    self.suspects.large_upload(site, source, there, nbytes)
             return (), memories
         entry = self.ledger.entries.get(id(source))
         origin = entry.footprint if entry else footprint.of_array(source)
@@ -76,7 +76,7 @@ class Moves:
             if entry and waits:
                 self.suspects.synced(site, entry.buffers, 0.0)
             if entry and nbytes >= LARGE and not origin.location.accelerator:
-                self.suspects.large_upload(site, entry.buffers[0], nbytes)
+                self.suspects.large_upload(site, entry.buffers[0], there, nbytes)
         if entry and len(needed) < len(memories) and not copies:
             return entry.buffers, needed
         if entry and staging and needed and origin.nbytes >= LARGE and origin.in_accelerator_memory:

@@ -291,10 +291,10 @@ class Observer:
 
     def _simulate_failure(self, memory: str, nbytes: int) -> str:
         self._note_full(memory, nbytes, "", sites.here())
+        held, capacity = format_size(self.ledger.level[memory]), format_size(self.ledger.capacity or 0)
         return (
             f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {nbytes} bytes "
-            f"({format_size(nbytes)}). {_SIMULATED} {memory} holds {format_size(self.ledger.level[memory])} of "
-            f"{format_size(self.ledger.capacity or 0)}."
+            f"({format_size(nbytes)}). {_SIMULATED} {memory} holds {held} of {capacity}."
         )
 
     def _note_full(self, memory: str, nbytes: int, message: str, site: int) -> None:

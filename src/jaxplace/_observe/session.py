@@ -198,12 +198,13 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     for session in _open:
-        session._observer = None  # The parent's part is the parent's to write.
+        if session._observer is not None:
+            from jaxplace._observe import attachment
+
+            attachment.renew_locks()  # Its own handler may come after this one.
+            session._observer.recorders = []  # The parent's part is the parent's to write.
+            session._observer = None
         if session._temporary is not None:
             session._temporary._finalizer.detach()  # type: ignore[attr-defined]
     _open.clear()
-    if "jax" in sys.modules and _for_forked_child:
-        from jaxplace._observe import attachment
-
-        attachment.reset_after_fork()
     inherit(_for_forked_child)

@@ -135,7 +135,7 @@ class Suspects:
         self._order(Kind.READ, site)
         self.thread.large_read = site, nbytes, self.thread.steps.total
 
-    def large_upload(self, site: int, source: Any, nbytes: int) -> None:
+    def large_upload(self, site: int, source: Any, target: str, nbytes: int) -> None:
         order, steps = self._order(Kind.UPLOAD, site), self.thread.steps.total
         if self.thread.large_read is not None:
             (read_site, read_bytes, steps_then), self.thread.large_read = self.thread.large_read, None
@@ -144,19 +144,19 @@ class Suspects:
             if follows and steps == steps_then and read_bytes / 4 <= nbytes <= read_bytes * 4:
                 self._emit((Kind.RETURN, read_site, "", "", "", site), read_bytes + nbytes)
                 return
-        if self._seen_lately(site, source, steps):
+        if self._seen_lately((site, target), source, steps):
             self._emit((Kind.REPEAT, site, "", "", "", sites.UNKNOWN), nbytes)
 
     def _order(self, kind: Kind, site: int) -> int:
         return self._first_large.setdefault((kind, *sites.table[site][:2]), len(self._first_large))
 
-    def _seen_lately(self, site: int, source: Any, steps: int) -> bool:
-        """Whether this line uploaded the same data within the last few steps."""
+    def _seen_lately(self, route: tuple[int, str], source: Any, steps: int) -> bool:
+        """Whether this line uploaded the same data to the same place within the last few steps."""
         mutable = isinstance(source, np.ndarray)
         key = (
-            (site, source.shape, source.flat[:: source.size // 251 + 1].tobytes())
+            (route, source.shape, source.flat[:: source.size // 251 + 1].tobytes())
             if mutable
-            else (site, source)
+            else (route, source)
         )
         last_step, checksum, matches = self._uploads.pop(key, None) or (-(2**62), -1, -1)
         repeated = abs(steps - last_step) <= 4
