@@ -52,3 +52,11 @@ def script(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _absl_flags():
+    """Grain reads absl's flags when it starts workers."""
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()

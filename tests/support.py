@@ -4,7 +4,9 @@ import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +54,36 @@ def python(*args, cwd=None, env=None, stdin=None, check=True, timeout=200):
             process.kill()
     assert not check or process.returncode == 0, f"exit {process.returncode}\n{stdout}\n{stderr}"
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def command(*args, **options):
+    """Run the `jaxplace` command."""
+    return python("-m", "jaxplace", *args, **options)
+
+
+def run_and_report(program, *flags, check=True, **options):
+    """Run `program` under `jaxplace run`. Returns the finished process and the JSON report."""
+    from jaxplace._report import data
+    from jaxplace._trace import folder
+
+    trace = Path(program).parent / "trace"
+    result = command("run", "--output", trace, *flags, program, check=check, **options)
+    return result, json.loads(data.render(folder.load(trace)))
+
+
+def marked_lines(*paths):
+    """The (file name, line, rule) of each `# finding: rule` comment."""
+    return {
+        (Path(path).name, number, rule)
+        for path in paths
+        for number, text in enumerate(Path(path).read_text().splitlines(), start=1)
+        for rule in re.findall(r"# finding: ([\w-]+)", text)
+    }
+
+
+def blamed_lines(report):
+    return {(Path(finding["file"]).name, finding["line"], finding["rule"]) for finding in report["findings"]}
+
+
+def this_line():
+    return inspect.currentframe().f_back.f_lineno

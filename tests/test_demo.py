@@ -1,0 +1,26 @@
+import re
+import shutil
+
+import pytest
+
+from support import ROOT, run_and_report
+
+pytestmark = pytest.mark.integration
+
+
+def test_the_demo_finds_each_fault_and_its_twin_has_none(tmp_path):
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    plain, report = run_and_report(examples / "train_plain.py", "--simulate")
+    assert [(finding["rule"], finding["source"].split("(")[0]) for finding in report["findings"]] == [
+        ("worker-opened-accelerator", "key = jax.random.key"),
+        ("scope-lost", "key = jax.random.key"),
+        ("sync-in-loop", "assert jnp.isfinite"),
+        ("staged-allocation", "history = jnp.zeros"),
+    ]
+    readme = (ROOT / "README.md").read_text()
+    assert all(f"train_plain.py:{f['line']}  {f['rule']}" in readme for f in report["findings"])
+
+    placed, report = run_and_report(examples / "train_placed.py", "--simulate", "--strict")
+    assert [process["accelerators"] for process in report["processes"] if process["worker"]] == [[], []]
+    assert placed.stdout == plain.stdout
+    assert float(re.search(r"accuracy ([\d.]+)%", placed.stdout)[1]) > 90

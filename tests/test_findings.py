@@ -1,0 +1,329 @@
+"""Each kind of fault in several spellings, and the good practice that looks most like it."""
+
+import gc
+import importlib
+import inspect
+import multiprocessing
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxplace
+from jaxplace._catalogue import RULES
+
+import probes
+from support import blamed_lines, marked_lines, run_and_report
+
+BIG = (1024, 1024)
+step = jax.jit(lambda weights: (weights * 0.5, weights.sum()))
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def cpu():
+    return jax.local_devices(backend="cpu")[0]
+
+
+@case
+def reads_at_each_step():
+    weights = jnp.ones(4)
+    for _ in range(20):
+        weights, loss = step(weights)
+        assert loss < 10  # finding: sync-in-loop
+        loss.item()  # finding: sync-in-loop
+        np.asarray(weights)  # finding: sync-in-loop
+        weights.block_until_ready()  # finding: sync-in-loop
+        jax.device_put(weights, cpu())  # finding: sync-in-loop
+        float(loss)  # Cached by now.
+        bool(loss > 0)  # jaxplace: ignore[sync-in-loop]
+        bool(loss > 0)  # jaxplace: ignore[round-trip]  # finding: sync-in-loop
+
+
+@case
+def reads_in_an_eager_loop():
+    params = [jnp.ones(4)] * 5
+    for _ in range(20):
+        loss, gradients = jax.value_and_grad(lambda p: sum(jnp.sum(jnp.sin(w)) for w in p[:1]))(params)
+        params = jax.tree.map(lambda p, g: p - g, params, gradients)
+        float(loss)  # finding: sync-in-loop
+
+
+@case
+def reads_in_an_evaluation_loop_inside_a_long_run():
+    weights, evaluate = jnp.ones(4), jax.jit(lambda weights: weights.mean())
+    for _ in range(2):
+        for _ in range(300):
+            weights, _ = step(weights)
+        for _ in range(10):
+            float(evaluate(weights))  # finding: sync-in-loop
+
+
+@case
+def reads_rarely_late_or_one_step_behind():
+    weights, losses, eager = jnp.ones(4), [], jnp.ones(4)
+    for index in range(300):
+        weights, loss = step(weights)
+        losses.append(loss)
+        if index % 10 == 0:
+            float(loss.mean())
+        if index < 10:
+            float(weights[0])
+    assert sum(float(loss) for loss in losses) > 0
+    stacked = jnp.stack(losses[:20])
+    for index in range(20):
+        float(stacked[index])
+    for _ in range(20):
+        previous, (weights, loss) = loss, step(weights)
+        float(previous)
+    for index in range(100):
+        eager = eager * 0.5
+        if index % 10 == 0:
+            float(eager.sum())
+
+
+@case
+def works_on_the_cpu_on_purpose():
+    with jax.default_device("cpu"):
+        buffer = jnp.zeros(BIG)
+        for _ in range(10):
+            buffer, total = step(buffer)
+            assert total < 1
+    step(jax.device_put(np.ones(BIG), cpu()))
+    with jaxplace.on("cpu"):
+        jax.jit(lambda a, b: a + b)(jax.device_put(buffer, cpu()), buffer)
+
+
+def brighten(image):
+    image = jnp.asarray(image)  # finding: scope-lost
+    return np.asarray(jnp.clip(image * 1.2, 0, 1))
+
+
+@case
+def loses_a_scope_in_grain():
+    with jax.default_device("cpu"):
+        list(grain.MapDataset.source(np.ones((40, 4))).map(brighten).to_iter_dataset(grain.ReadOptions(1)))
+
+
+@case
+def loses_a_scope_in_a_thread_and_an_old_pool():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with jax.default_device(cpu()):
+            thread = threading.Thread(target=lambda: jax.device_put(np.ones(2)))  # finding: scope-lost
+            thread.start(), thread.join()
+        with jax.default_device("cpu"):  # finding: scope-lost
+            pool.submit(jnp.ones, 2).result()  # No line of the user's is on this task's stack.
+        pool.submit(lambda: jnp.ones(3)).result()
+
+
+@case
+def keeps_its_scope_or_overrides_it():
+    committed = jax.device_put(np.ones(2), jax.local_devices()[0])
+    with ThreadPoolExecutor(1) as pool:
+        with jaxplace.on("cpu"):
+            pool.submit(lambda: jnp.ones(2)).result()
+        with jax.default_device("cpu"):
+            pool.submit(lambda: committed + 1).result()
+            pool.submit(jaxplace.on("accelerator")(lambda: jnp.ones(2))).result()
+            list(jaxplace.pipeline(grain.MapDataset.range(4).map(lambda _: jnp.ones(2))))
+        with jax.default_device(jax.local_devices()[0]):
+            pool.submit(lambda: jnp.ones(2)).result()
+
+
+@case
+def starts_workers():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # finding: worker-opened-accelerator
+        pool.apply(jax.device_count)
+    for place in ("cpu", "accelerator"):
+        with jaxplace.on(place), multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(probes.probe)
+
+
+@case
+def stages_arrays():
+    jnp.full(BIG, 1.0, device=cpu())  # finding: staged-allocation
+    jnp.eye(BIG[0], device=cpu())  # finding: staged-allocation
+    jnp.zeros_like(jaxplace.numpy.ones(BIG, device="cpu"))  # finding: staged-allocation
+    jax.device_put(jnp.asarray(np.ones(BIG)), cpu())  # finding: staged-allocation
+    weights = jax.random.normal(jax.random.key(0), BIG) * 0.1  # finding: staged-allocation
+    jax.device_put(weights, cpu())
+
+
+@case
+def stages_a_sharded_model():
+    if jax.local_device_count() < 2:
+        pytest.skip("needs two accelerators")
+    mesh = Mesh(jax.local_devices()[:2], "x")
+    rows, copies = NamedSharding(mesh, PartitionSpec("x")), NamedSharding(mesh, PartitionSpec())
+    init = jax.jit(lambda key: jax.random.normal(key, BIG))
+    jax.device_put(init(jax.random.key(0)), rows)  # finding: staged-allocation
+    jax.device_put(init(jax.random.key(0)), copies)
+    jnp.zeros((2048, 1024), device=rows)
+    jaxplace.create(init, jax.random.key(0), to=rows)
+
+
+@case
+def moves_results_and_small_things():
+    jnp.zeros(16, device=cpu())
+    jaxplace.numpy.eye(BIG[0], device="cpu")
+    weights = jnp.ones(BIG)
+    backup = jax.device_put(weights, cpu())
+    weights, _ = step(weights)
+    jax.device_put(weights, cpu())
+    product = jnp.ones(BIG)
+    product = product @ product
+    jax.device_put(product, backup.device)
+
+
+@case
+def uploads_the_same_data():
+    table, params = np.ones(BIG), [np.full(2**18, i, np.float32) for i in range(12)]
+    total = jax.jit(lambda arrays: sum(array.sum() for array in arrays))
+    with jaxplace.on("cpu"):
+        on_cpu = jnp.ones(BIG)
+    for _ in range(5):
+        jnp.sum(table)  # finding: repeated-upload
+        total(params)  # finding: repeated-upload
+        total([on_cpu])  # finding: repeated-upload
+
+
+@case
+def uploads_fresh_data():
+    reused, batches = np.zeros(BIG, np.float32), [np.full(BIG, i, np.float32) for i in range(6)]
+    for index in range(6):
+        reused[0, 1] = index
+        step(reused)
+    for batch in batches * 4:
+        step(batch)
+    everywhere = NamedSharding(Mesh(jax.local_devices(), "x"), PartitionSpec())
+    jax.make_array_from_callback(BIG, everywhere, lambda _: reused)
+
+
+@case
+def makes_round_trips():
+    jnp.tanh(np.maximum(jnp.ones(BIG), 0))  # finding: round-trip
+    hidden = jnp.ones(BIG)
+    for index in range(10):
+        detour = np.asarray(hidden)  # finding: round-trip
+        hidden, _ = step(detour + index)
+
+
+@case
+def uploads_batches_and_reads_predictions():
+    for index in range(4):
+        np.asarray(step(np.full(BIG, index, np.float32))[0])
+
+
+@case
+def follows_a_batch_to_the_host():
+    train, weights = jax.jit(lambda weights, batch: weights + batch["x"].sum()), jnp.ones(BIG)
+    for _ in range(3):
+        batch = {"x": jax.device_put(np.ones(4), cpu())}
+        weights = train(weights, batch)  # finding: step-on-host
+
+
+def found_in(function):
+    gc.collect()
+    with jaxplace.watch() as trace:
+        function()
+    assert not trace._recording.problems
+    return trace.findings
+
+
+@pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+def test_exactly_the_marked_lines_are_blamed(function):
+    expected = set()
+    for part in (function, brighten) if function is loses_a_scope_in_grain else (function,):
+        source, first = inspect.getsourcelines(part)
+        expected |= {(n, rule) for _, n, rule in marked_lines(__file__) if first <= n < first + len(source)}
+    findings = found_in(function)
+    assert {(finding.line, finding.rule) for finding in findings} == expected
+    assert {finding.file for finding in findings} <= {__file__}
+
+
+def test_step_on_host_names_the_argument_and_the_line_that_committed_it():
+    (finding,) = found_in(follows_a_batch_to_the_host)
+    assert "3 times, because `batch['x']` was committed" in finding.message
+    assert "jax.device_put(np.ones(4), cpu())" in finding.related[0].source
+
+
+def test_an_assert_is_pointed_to_check_and_findings_are_ranked_by_cost():
+    remedies = {f.source.split()[0]: "jaxplace.check" in f.remedy for f in found_in(reads_at_each_step)}
+    assert (remedies["assert"], remedies["loss.item()"]) == (True, False)
+    sizes = [finding.nbytes for finding in found_in(uploads_the_same_data)]
+    assert sizes == sorted(sizes, reverse=True)
+    assert sizes[0] > sizes[-1]
+
+
+def test_a_cause_in_a_library_names_both_frames(tmp_path, monkeypatch):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    (packages / "progress.py").write_text("def update(loss):\n    return float(loss)\n")
+    monkeypatch.syspath_prepend(packages)
+    monkeypatch.delitem(sys.modules, "progress", raising=False)
+    progress = importlib.import_module("progress")
+
+    def train():
+        for _ in range(20):
+            progress.update(optax.l2_loss(step(jnp.ones(4))[1]))
+
+    (finding,) = found_in(train)
+    assert (finding.file, finding.library) == (__file__, "progress.py:2 in update")
+
+
+def test_an_import_time_array_comes_with_its_chain(script):
+    colours = script(
+        "import jax.numpy as jnp\nclass Grey:\n    weights = jnp.ones(3)  # finding: import-time-array\n",
+        "colours.py",
+    )
+    script("\nimport os\nimport colours", "images.py")
+    _, report = run_and_report(script("import images"), "--simulate")
+    assert blamed_lines(report) == marked_lines(colours)
+    assert "program.py:1 > images.py:2." in report["findings"][0]["message"]
+
+
+def test_a_transform_that_cloudpickle_took_to_grains_workers(script):
+    program = script("""
+        import grain, jax, jax.numpy as jnp, numpy as np
+        from absl import flags
+
+        def shrink(image):
+            return np.asarray(jnp.sin(image))  # finding: worker-opened-accelerator  # finding: scope-lost
+
+        if __name__ == "__main__":
+            flags.FLAGS.mark_as_parsed()
+            dataset = grain.MapDataset.source(np.ones((40, 4))).map(shrink)
+            dataset = dataset.to_iter_dataset(grain.ReadOptions(1))
+            with jax.default_device("cpu"):
+                print(len(list(dataset.mp_prefetch(grain.MultiprocessingOptions(1)))))
+    """)
+    assert blamed_lines(run_and_report(program, "--simulate")[1]) == marked_lines(program)
+    result, report = run_and_report(program, "--simulate", "--repair")
+    assert (result.stdout, report["findings"]) == ("40\n", [])
+    assert [process["accelerators"] for process in report["processes"] if process["worker"]] == [[]]
+
+
+# These need a process of their own, and have their tests beside the features that they concern.
+ELSEWHERE = {"import-time-array", "remote-device", "out-of-memory"}
+
+
+@pytest.mark.parametrize("name", [name for name in RULES if RULES[name].run and name not in ELSEWHERE])
+def test_the_catalogues_examples(name, script):
+    def rules(example):
+        names = {"ThreadPoolExecutor": ThreadPoolExecutor, "get_context": multiprocessing.get_context}
+        code = compile(example, script(example), "exec")
+        return {f.rule for f in found_in(lambda: exec(code, globals() | names))}
+
+    assert (rules(RULES[name].bad), rules(RULES[name].good)) == ({name}, set())

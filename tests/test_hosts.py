@@ -1,0 +1,125 @@
+"""Real `jax.distributed` jobs on loopback."""
+
+import json
+import re
+import socket
+
+import numpy as np
+import pytest
+
+from support import ROOT, blamed_lines, command, marked_lines, python, run_and_report, start_python
+
+TRAIN = """
+import jax, numpy as np, jaxplace, digits
+mesh = jax.sharding.Mesh(jax.devices(), "data")
+rows, copies = jax.NamedSharding(mesh, jax.P("data")), jax.NamedSharding(mesh, jax.P())
+rng = np.random.default_rng(0)
+batches = [{"image": rng.random((16, 8, 8)), "label": rng.integers(10, size=16)} for _ in range(5)]
+share = lambda leaf: np.split(leaf, jax.process_count())[jax.process_index()]
+state, step, losses = jaxplace.create(digits.initial_state, to=copies), jax.jit(digits.update), []
+for batch in jaxplace.pipeline([jax.tree.map(share, batch) for batch in batches], to=rows):
+    assert batch["image"].shape == (16, 8, 8)
+    *state, loss = step(*state, batch)
+    losses.append(loss)
+local = all(jaxplace.device(p).process_index == jax.process_index() for p in ("cpu", "gpu", "accelerator"))
+print([jax.device_count(), local, *map(float, jaxplace.get(losses))])
+"""
+
+
+def test_two_processes_with_two_devices_each_match_one_process(script):
+    program, env = script(TRAIN), {"PYTHONPATH": str(ROOT / "examples")}
+    alone, _ = run_and_report(program, "--simulate", env=env)
+    together, report = run_and_report(program, "--processes", "2", "--devices", "2", env=env)
+    expected = eval(alone.stdout)
+    for number, line in enumerate(
+        sorted(line for line in together.stdout.splitlines() if "Gloo" not in line)
+    ):
+        assert line.startswith(f"[{number}] [4, True, ")
+        np.testing.assert_allclose(eval(line[4:])[2:], expected[2:], rtol=1e-4)
+    assert [process["name"] for process in report["processes"]] == ["process 0", "process 1"]
+    assert (number, report["findings"], report["complete"]) == (1, [], True)
+
+
+def test_processes_that_disagree_get_an_error_and_not_a_hang(script):
+    program = script("""
+        import jax, numpy as np, jaxplace
+        rows, me = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x")), jax.process_index()
+        def failing():
+            yield np.ones(2)
+            yield np.ones(2) if me else 1 / 0
+        for source in ([np.ones(2)] * (2 + me), [np.ones(2), np.ones(2 + me)], failing()):
+            try:
+                list(jaxplace.pipeline(source, to=rows))
+            except Exception as error:
+                print(error)
+        try:
+            jaxplace.device(jax.devices()[1 - me])
+        except jaxplace.PlaceError as error:
+            print(error)
+    """)
+    lines = run_and_report(program, "--processes", "2", env={"JAX_PLATFORMS": "cpu"})[0].stdout.splitlines()
+    first, second = ([line[4:] for line in lines if line.startswith(f"[{n}]")] for n in (0, 1))
+    assert first[:2] == second[:2]
+    assert "at batch 2 of this pass: process 0 has the end of its data; process 1 has batch" in first[0]
+    assert "process 0 has batch float64[2]; process 1 has batch float64[3]" in first[1]
+    assert (first[2], "process 0 has an error" in second[2]) == ("division by zero", True)
+    assert "cpu:0 of process 0 belongs to another process" in second[3]
+
+
+def test_a_remote_device_is_blamed_and_the_others_are_ended(script):
+    program = script("""
+        import time, jax
+        jax.distributed.initialize()
+        with jax.default_device(jax.devices("cpu")[0]):  # finding: remote-device
+            schedule = jax.numpy.linspace(0, 1, 4)
+        jax.device_put(1.0, jax.devices()[0])  # finding: remote-device
+        schedule.tolist()
+        time.sleep(200)
+    """)
+    result, report = run_and_report(program, "--simulate", "--processes", "2", check=False)
+    assert result.returncode == 1
+    assert re.search(
+        "process 1 exited with status 1, so process 0 had to be ended.*non-addressable", result.stderr
+    )
+    assert blamed_lines(report) == marked_lines(program)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "says"), [("sys.exit(5)", 5, "exited with status 5"), ("os.abort()", 134, "SIGABRT")]
+)
+def test_a_process_that_dies_ends_one_that_waits_in_a_collective(script, ending, status, says):
+    program = script(f"""
+        import os, sys, jax
+        from jax.experimental import multihost_utils
+        if jax.process_index() == 0:
+            {ending}
+        multihost_utils.sync_global_devices("never")
+    """)
+    result, _ = run_and_report(program, "--simulate", "--processes", "2", check=False)
+    assert result.returncode == status
+    assert re.search(f"jaxplace: process 0 .*{says}", result.stderr)
+
+
+def test_under_a_launcher_the_processes_share_one_folder(script, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    program = script(f"""
+        import sys, jax
+        from jax._src import distributed, xla_bridge
+        from jax._src.lib import _jax
+        jax.distributed.initialize(
+            "{address}", 2, int(sys.argv[1]), cluster_detection_method="deactivate",
+            coordinator_bind_address="{address}",
+        )
+        gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname="127.0.0.1")
+        xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo))
+        print(jax.device_count(), float(jax.numpy.ones(())))
+    """)
+    python("-m", "jaxplace", "run", "--output", tmp_path / "shared", script("", "earlier.py"))
+    arguments = ("-m", "jaxplace", "run", "--simulate", "--output", tmp_path / "shared", program)
+    processes = [start_python(*arguments, rank) for rank in (0, 1)]
+    assert [process.communicate()[0] for process in processes] == ["2 1.0\n"] * 2
+    report = json.loads(command("report", tmp_path / "shared", "--format", "json").stdout)
+    assert [process["name"] for process in report["processes"]] == ["process 0", "process 1"]
+    assert report["totals"]["syncs"] == 2

@@ -1,0 +1,167 @@
+"""`jaxplace run` against plain `python`."""
+
+import os
+import re
+import signal
+import sys
+import time
+
+import pytest
+
+from jaxplace._trace import folder
+from jaxplace._trace.totals import totals
+
+from support import command, python, run_and_report, start_python
+
+STALLS = """
+import jax, jax.numpy as jnp
+step, x = jax.jit(lambda x: x + 1), jnp.zeros(())
+for _ in range(20):
+    x = step(x)
+    assert x > 0
+"""
+INTROSPECT = """
+import os, sys
+print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, sys.stdin.read())
+print(sorted(name for name in os.environ if name.startswith(("JAX", "PYTHON"))), "jax" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "how"),
+    [
+        ("", ["pkg/tool.py", "--simulate", "-m", "--", "a b"]),
+        ("sys.exit(7)", ["-m", "pkg.tool", "--output", "-h"]),
+        ("sys.exit('a message')", ["pkg/tool.py"]),
+        ("def fail(): raise KeyError(1)\nfail()", ["pkg/tool.py"]),
+        ("1 +", ["pkg/tool.py"]),
+        ("os._exit(3)", ["pkg/tool.py"]),
+        ("raise KeyboardInterrupt", ["pkg/tool.py"]),
+    ],
+)
+def test_it_behaves_like_python(script, tmp_path, ending, how):
+    script(INTROSPECT + ending, "pkg/tool.py")
+    plain = python(*how, cwd=tmp_path, stdin="input", check=False)
+    ours = command("run", *how, cwd=tmp_path, stdin="input", check=False)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr.startswith(plain.stderr + "\njaxplace: ")
+
+
+def test_jax_reads_the_variables_that_the_program_sets_and_its_tracebacks_are_unchanged(script):
+    program = script("""
+        import os
+        os.environ["JAX_ENABLE_X64"] = "1"
+        import jax
+        print(jax.numpy.ones(1).dtype)
+        jax.jit(lambda x: x @ x)(jax.numpy.ones((2, 3)))
+    """)
+    plain, (ours, _) = python(program, check=False), run_and_report(program, "--simulate", check=False)
+    assert ours.stdout == "float64\n"
+    assert ours.stderr.startswith(plain.stderr + "\njaxplace: ")
+
+
+def test_the_report_and_strict(script, tmp_path):
+    program = script(STALLS)
+    result = command("run", "--simulate", "--strict", program, cwd=tmp_path, check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    order = r"1 finding on a simulated gpu.*program.py:5  sync-in-loop\s+assert x > 0.*20 steps.*Fix:.*Totals"
+    assert re.search(order, result.stderr, re.DOTALL)
+    assert command("report", "jaxplace-trace", cwd=tmp_path).stdout == result.stderr.lstrip()
+
+
+def test_with_no_accelerator_it_names_the_flag_and_strict_does_not_pass(script):
+    result, _ = run_and_report(script(STALLS), "--strict", env={"JAX_PLATFORMS": "cpu"}, check=False)
+    assert re.search("nothing to see.*--simulate", result.stderr)
+    assert "no findings" not in result.stderr
+    assert result.returncode == 2
+
+
+def start_waiting(script, tmp_path, ending="time.sleep(200)"):
+    program = script(f"{STALLS}import os, signal, time\nprint(os.getpid(), flush=True)\n{ending}")
+    process = start_python(
+        "-m", "jaxplace", "run", "--simulate", program, cwd=tmp_path, start_new_session=True
+    )
+    return process, int(process.stdout.readline())
+
+
+@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["Ctrl-C", "to the command alone"])
+def test_an_interrupt_arrives_once_and_the_report_follows(script, tmp_path, send):
+    ending = "try: time.sleep(200)\nfinally: time.sleep(0.5); print('cleaned up')"
+    process, _ = start_waiting(script, tmp_path, ending)
+    time.sleep(0.2)
+    send(process.pid, signal.SIGINT)
+    stdout, stderr = process.communicate()
+    assert (process.returncode, stdout) == (-signal.SIGINT, "cleaned up\n")
+    assert re.search(r"KeyboardInterrupt.*sync-in-loop", stderr, re.DOTALL)
+    assert "incomplete" not in stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends the program with the command")
+@pytest.mark.parametrize("victim", ["program", "command"])
+def test_after_sigkill_the_trace_opens_and_is_marked_incomplete(script, tmp_path, victim):
+    process, pid = start_waiting(script, tmp_path)
+    while totals(folder.load(tmp_path / "jaxplace-trace")).syncs < 20:
+        time.sleep(0.05)
+    os.kill(pid if victim == "program" else process.pid, signal.SIGKILL)
+    _, stderr = process.communicate()  # Returns only once the program, which holds the pipes, has gone too.
+    shown = stderr if victim == "program" else command("report", tmp_path / "jaxplace-trace").stdout
+    assert re.search(r"incomplete.*sync-in-loop", shown, re.DOTALL)
+
+
+def test_a_full_disk_does_not_break_the_program(script):
+    limit = "import resource, signal\nsignal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
+    limit += "resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))\n"
+    result, report = run_and_report(script(f"{limit}{STALLS}print(x)"), "--simulate")
+    assert (result.stdout, report["complete"]) == ("20.0\n", False)
+    assert "Traceback" not in result.stderr
+
+
+def test_a_forked_worker_has_its_own_record(script):
+    program = script("""
+        import multiprocessing, jax
+        child = multiprocessing.get_context("fork").Process(target=lambda: float(jax.numpy.ones(())))
+        child.start(), child.join()
+    """)
+    _, report = run_and_report(program, "--simulate")
+    assert [finding["rule"] for finding in report["findings"]] == ["worker-opened-accelerator"]
+    assert (report["totals"]["syncs"], report["complete"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["run"], "Nothing to run"),
+        (["run", "python", "train.py"], "Leave out `python`"),
+        (["run", "--memory", "lots", "program.py"], "not a size"),
+        (["run", "--devices", "0", "program.py"], "1 or more"),
+        (["run", "--output", ".", "program.py"], "not a jaxplace trace, so it was left alone"),
+        (["run", "--output", "program.py", "program.py"], "is a file"),
+        (["report", "missing"], "does not exist"),
+        (["explain", "sync-in-lop"], "Did you mean sync-in-loop"),
+    ],
+)
+def test_bad_input(script, tmp_path, arguments, says):
+    program = script("print('ran')")
+    result = command(*arguments, cwd=tmp_path, check=False)
+    assert (result.returncode, result.stdout, program.read_text()) == (2, "", "print('ran')")
+    assert says in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_explain_and_doctor():
+    assert "Use the `jax.numpy` function" in command("explain", "Round_Trip").stdout
+    doctor = command("doctor", env={"XLA_FLAGS": ""}).stdout
+    assert re.search(r"jax \d.*XLA_FLAGS=.*cpu:0.*ok +warm calls.*ok +checks", doctor, re.DOTALL)
+
+
+def test_doctor_names_a_hook_that_is_broken():
+    program = """
+from jaxplace._jax.hooks import calls
+calls._our_hook = type("Ignored", (type(calls._our_hook),), {"set_global": lambda *_: None})("ignored", None)
+from jaxplace._cli import trials
+trials._in_process = lambda: ["cpu"]
+raise SystemExit(trials.main("stand-in"))
+"""
+    result = python("-c", program, check=False)
+    assert result.returncode == 1
+    assert "FAILED  warm calls: expected 4096, got 0" in result.stdout

@@ -1,0 +1,121 @@
+"""The stored format: what must keep opening, damage, and bounds."""
+
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxplace
+from jaxplace._observe import sites
+from jaxplace._observe.recorder import Recorder
+from jaxplace._report import data, html, perfetto, text
+from jaxplace._trace import folder, records
+from jaxplace._trace.model import Kind, Process, Recording
+from jaxplace._trace.totals import totals
+
+SAMPLE = Path(__file__).parent / "traces/version-1"
+MAIN = max(SAMPLE.glob("*.jsonl"), key=lambda path: path.stat().st_size, default=None)
+
+
+def render_all(recording):
+    return [module.render(recording) for module in (text, data, html, perfetto)]
+
+
+def test_the_sample_of_version_1_opens_whole():
+    """Never change the sample or these figures: every release must open what version 1 wrote."""
+    report = json.loads(render_all(folder.load(SAMPLE))[1])
+    expected = json.loads((SAMPLE.parent / "version-1.json").read_text())
+    assert [[f["rule"], f["file"], f["line"], f["count"]] for f in report["findings"]] == expected["findings"]
+    assert expected["totals"].items() <= report["totals"].items()
+    assert report["complete"]
+    assert {tally.kind for _, tally in folder.load(SAMPLE).tallies()} == set(expected["kinds"])
+
+
+def test_a_file_that_is_cut_anywhere_opens_as_incomplete(tmp_path):
+    content = MAIN.read_bytes()
+    ends = [index + 1 for index, byte in enumerate(content[:-1]) if byte == ord("\n")]
+    for length in [0, 10, *ends[:3], *ends[-3:], *range(60, len(content) - 1, len(content) // 12)]:
+        (tmp_path / MAIN.name).write_bytes(content[:length])
+        assert "incomplete" in render_all(folder.load(tmp_path))[0]
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=6),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_a_damaged_record_never_crashes_a_report(draw):
+    lines = [json.loads(line) for line in MAIN.read_bytes().splitlines()[1:]]
+    record = lines[draw.draw(st.integers(0, len(lines) - 1))]
+    record[draw.draw(st.sampled_from(sorted(record)))] = draw.draw(JSON)
+    recording = Recording([records.decode(records.encode(lines).splitlines(), "file")])
+    assert all(render_all(recording))
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        (b'{"format":"jaxplace-trace","version":2}\n', "version 2.*Upgrade jaxplace"),
+        (b'{"traceEvents": []}', "not a jaxplace trace"),
+        (b"\x80\x04cos\nsystem\n", "not a jaxplace trace"),
+    ],
+)
+def test_a_newer_or_foreign_file_is_refused_by_name_and_kept(tmp_path, content, says):
+    path = tmp_path / f"theirs{folder.SUFFIX}"
+    path.write_bytes(content)
+    for action in (folder.load, folder.prepare):
+        with pytest.raises(jaxplace.TraceError, match=f"theirs.*{says}"):
+            action(tmp_path)
+    assert path.read_bytes() == content
+
+
+def test_a_new_run_replaces_the_trace_and_nothing_else_and_holds_no_values(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "report.html").write_text("mine")
+    secret = jnp.full(4, 987654321)
+    with jaxplace.watch(output=tmp_path) as trace:
+        secret.tolist()
+    (stored,) = tmp_path.glob("*.jsonl")
+    assert "987654321" not in stored.read_text()
+    assert totals(folder.load(tmp_path)) == trace.totals
+    assert (trace.totals.syncs, (tmp_path / "report.html").read_text()) == (1, "mine")
+
+
+def test_ranks_of_one_job_add_up_and_a_rerun_replaces_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    for rank in "010":
+        monkeypatch.setenv("SLURM_PROCID", rank)
+        with jaxplace.watch(output=tmp_path):
+            pass
+    assert [process.rank for process in folder.load(tmp_path).processes] == [0, 1]
+
+
+@pytest.mark.parametrize("events", [20_000, pytest.param(1_000_000, marks=pytest.mark.integration)])
+def test_ten_times_the_events_take_no_more_room_and_counts_stay_exact(events, tmp_path):
+    def record(count):
+        (output := tmp_path / str(count)).mkdir()
+        keys = [(Kind.READ, sites.at("a.py", line), "gpu:0", "host", "", 0) for line in range(10)]
+        tracemalloc.start()
+        recorder = Recorder(Process(), output)
+        for index in range(count):
+            recorder.add(keys[index % 10], 1e9 + index, 4, 1e-6, 1, 1)
+            if index % (events // 20) == 0:
+                recorder.write()
+        recorder.write()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert totals(folder.load(output)).syncs == count
+        return peak, sum(path.stat().st_size for path in output.iterdir())
+
+    (few_memory, _), (many_memory, many_disk) = record(events), record(10 * events)
+    assert many_memory < 1.25 * few_memory < 4 * 2**20
+    assert many_disk < 2**20
