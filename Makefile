@@ -2,16 +2,37 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint
+.PHONY: demo test integration lint bench gpu docs
+
+demo: $(VENV)/.demo
+	$(BIN)/jaxplace run --simulate --output build/demo/plain examples/train_plain.py
+	$(BIN)/jaxplace run --simulate --strict --output build/demo/placed examples/train_placed.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+integration: $(VENV)/.test $(VENV)/.integration
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m integration $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/all.py $(ARGS)
+
+# Needs JAX's build for the card in $(VENV): see docs/limits.md.
+gpu: $(VENV)/.test
+	@cd tests && $(abspath $(BIN))/python -c 'import support, sys; sys.exit(None if support.real_accelerator() else \
+		"JAX finds no GPU or TPU here, so nothing was run. See docs/limits.md, or use `make test` for the stand-in.")'
+	$(BIN)/jaxplace doctor
+	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python benchmarks/all.py pipelines scopes arrays checks watching
+
+docs: $(VENV)/.test
+	$(BIN)/python -m jaxplace._report.manual > docs/findings.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,93 @@
+"""What watching costs, beside JAX's profiler, and how long a large report takes."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxplace
+
+from measure import Row, interleaved, show, use_accelerator
+
+
+def flax_step(batch_size):
+    model = nn.Sequential([part for _ in range(4) for part in (nn.Dense(256), nn.relu)])
+    batch, optimiser = jnp.ones((batch_size, 256)), optax.adam(1e-3)
+    params = model.init(jax.random.key(0), batch)
+
+    @jax.jit
+    def step(state, batch):
+        gradients = jax.grad(lambda params: model.apply(params, batch).mean())(state[0])
+        updates, optimiser_state = optimiser.update(gradients, state[1])
+        return optax.apply_updates(state[0], updates), optimiser_state
+
+    return lambda state: step(state, batch), (params, optimiser.init(params))
+
+
+def looping(context, step, state, count):
+    """The whole cost counts: starting to watch, the steps, and finishing the trace."""
+
+    def run():
+        with context():
+            result = state
+            for _ in range(count):
+                result = step(result)
+            jax.block_until_ready(result)
+
+    return run
+
+
+def five_ms_step():
+    for batch_size in (2**power * eighths // 8 for power in range(5, 20) for eighths in (8, 10, 12, 14)):
+        step, state = flax_step(batch_size)
+        if interleaved({0: looping(contextlib.nullcontext, step, state, 10)}, 3)[0] >= 10 * 0.0046:
+            break
+    return step, state
+
+
+@contextlib.contextmanager
+def in_a_folder(recorder):
+    with tempfile.TemporaryDirectory() as folder, recorder(folder):
+        yield
+
+
+def watched():
+    return in_a_folder(lambda folder: jaxplace.watch(output=folder))
+
+
+def rows():
+    use_accelerator()
+    step, state = five_ms_step()
+    contexts = {"bare": contextlib.nullcontext, "ours": watched}
+    times = interleaved({name: looping(context, step, state, 100) for name, context in contexts.items()}, 21)
+    detail = f"{times['ours'] * 10:.2f} ms against {times['bare'] * 10:.2f} ms, 25 arrays in and out"
+    yield Row("Watched / bare Flax step", times["ours"] / times["bare"], detail, at_most=1.05)
+
+    step, state, count = jax.jit(lambda x: x + 1), jnp.zeros(()), 20_000
+    contexts["profiler"] = lambda: in_a_folder(jax.profiler.trace)
+    times = interleaved({name: looping(context, step, state, count) for name, context in contexts.items()}, 7)
+    each = {name: f"{seconds / count * 1e6:.1f} µs" for name, seconds in times.items()}
+    for what, peer, at_most in (("bare", "bare", 3), ("`jax.profiler.trace` with export,", "profiler", 1)):
+        detail = f"{each['ours']} against {each[peer]}"
+        yield Row(
+            f"Watched / {what} dispatch of `x + 1`", times["ours"] / times[peer], detail, at_most=at_most
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        with jaxplace.watch(output=folder) as trace:
+            for _ in range(500_000):
+                float(step(state))
+        events, begun = trace.totals.syncs + trace.totals.accelerator_computations, time.perf_counter()
+        report = [sys.executable, "-m", "jaxplace", "report", folder, "--format", "html"]
+        subprocess.run(report, check=True, stdout=subprocess.DEVNULL)
+        yield Row("Seconds for an HTML report", time.perf_counter() - begun, f"{events:,} events", at_most=5)
+
+
+if __name__ == "__main__":
+    show(rows())
