@@ -184,6 +184,14 @@ def test_a_worker_keeps_what_it_was_born_with(accelerator):
             pool.submit(probes.probe).result()
 
 
+def test_a_shared_pool_whose_workers_began_in_a_scope_says_so():
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        with jaxplace.on("cpu"):
+            assert pool.submit(probes.probe).result() == ("host", False)
+        with pytest.warns(RuntimeWarning, match="one pool for each place"):
+            pool.submit(int).result()
+
+
 def test_an_existing_pool_is_placed_task_by_task_and_results_stay_off_the_accelerator():
     with SPAWN.Pool(1) as pool:
         assert side(pool.apply(probes.make_array)) == "accelerator"
@@ -260,6 +268,26 @@ def test_forking_works_before_jax_starts_and_is_refused_after(script):
     assert compiled == new
     assert "forked after JAX had started" in new
     assert "'spawn'" in new
+
+
+def test_a_pool_that_was_forked_before_any_scope(script):
+    program = script("""
+        import multiprocessing, jax, jaxplace
+
+        def work(size):
+            return float((jax.numpy.ones(size) + 1).sum())
+
+        early = multiprocessing.get_context("fork").Pool(1)
+        early.apply(work, (2,)), work(2)
+        for pool in (early, multiprocessing.get_context("fork").Pool(1)):
+            try:
+                print(pool.apply_async(jaxplace.on("cpu")(work), (3,)).get(60))
+            except jaxplace.PlaceError as error:
+                print(error)
+    """)
+    started_its_own, forked_too_late = python(program).stdout.splitlines()
+    assert started_its_own == "6.0"
+    assert "forked after JAX had started" in forked_too_late
 
 
 def test_a_child_sees_no_trace_of_how_it_was_reached(tmp_path):

@@ -52,6 +52,19 @@ def test_processes_that_disagree_get_an_error_and_not_a_hang(script):
                 list(jaxplace.pipeline(source, to=rows))
             except Exception as error:
                 print(error)
+        for to, source, leaver in [
+            (rows.update(spec=jax.P()), [np.full(2, me)], None),
+            (rows, [np.float32(1)], None),
+            (rows, [np.ones(2)] * 9, 0),
+            (rows, [np.ones(2)] * 9, 1),
+        ]:
+            try:
+                for batch in jaxplace.pipeline(source, to=to):
+                    if me == leaver:
+                        print("left")
+                        break
+            except jaxplace.PlaceError as error:
+                print(error)
         try:
             jaxplace.device(jax.devices()[1 - me])
         except jaxplace.PlaceError as error:
@@ -63,7 +76,12 @@ def test_processes_that_disagree_get_an_error_and_not_a_hang(script):
     assert "at batch 2 of this pass: process 0 has the end of its data; process 1 has batch" in first[0]
     assert "process 0 has batch float64[2]; process 1 has batch float64[3]" in first[1]
     assert (first[2], "process 0 has an error" in second[2]) == ("division by zero", True)
-    assert "cpu:0 of process 0 belongs to another process" in second[3]
+    assert ("replicated, with checksum" in first[3], "has fewer axes" in first[4]) == (True, True)
+    assert ("process 0 has left the loop" in second[5], "process 1 has left the loop" in first[6]) == (
+        True,
+        True,
+    )
+    assert "cpu:0 of process 0 belongs to another process" in second[7]
 
 
 def test_a_remote_device_is_blamed_and_the_others_are_ended(script):

@@ -98,6 +98,29 @@ def test_a_scope_held_across_an_await_stays_in_its_task(scope, leaks):
     assert asyncio.run(main()) == ("host" if leaks else "accelerator", "host", "accelerator")
 
 
+def test_settings_stay_with_the_task_or_generator_that_holds_the_scope():
+    async def dtype():
+        await asyncio.sleep(0)
+        return probes.settings()[0]
+
+    async def holder():
+        with jaxplace.on("cpu"), jax.enable_x64(True):
+            child, own = asyncio.create_task(dtype()), await dtype()
+        return own, await child, await dtype()
+
+    async def main():
+        return await asyncio.gather(holder(), dtype())
+
+    @jaxplace.on("cpu")
+    def generate():
+        with jax.enable_x64(True):
+            yield from (probes.settings()[0] for _ in range(2))
+
+    assert asyncio.run(main()) == [("float64", "float64", "float32"), "float32"]
+    assert [(inside, probes.settings()[0]) for inside in generate()] == [("float64", "float32")] * 2
+    assert probes.settings()[0] == "float32"
+
+
 def test_the_very_first_scope_does_not_leak_from_its_task_either():
     program = """
 import asyncio, jax, jaxplace

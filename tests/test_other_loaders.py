@@ -29,6 +29,16 @@ def test_tensors_are_not_copied_on_the_host(torch, accelerator):
     assert (arrays[1].device, arrays[1].dtype, arrays[1].tolist()) == (accelerator, jnp.bfloat16, [1] * 4)
 
 
+def test_a_dataset_may_refill_its_tensor(torch):
+    class Refilling(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            tensor = torch.zeros(64)
+            return (tensor.fill_(value) for value in range(6))
+
+    batches = list(jaxplace.pipeline(torch.utils.data.DataLoader(Refilling(), batch_size=None)))
+    assert [int(batch[0]) for batch in batches] == list(range(6))
+
+
 @forks
 @pytest.mark.parametrize("persistent", [False, True])
 def test_forked_workers_that_use_no_jax_work_as_they_do(torch, persistent):

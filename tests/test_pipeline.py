@@ -183,7 +183,7 @@ def test_leaving_ends_the_thread_and_closes_the_source(how):
                 raise KeyError
             break
 
-    batches = jaxplace.pipeline(source())
+    batches = jaxplace.pipeline(type("Source", (), {"__iter__": lambda _: source()})())
     if how == "exception":
         with pytest.raises(KeyError):
             consume(batches)
@@ -196,6 +196,34 @@ def test_leaving_ends_the_thread_and_closes_the_source(how):
         assert list(held) == []
     assert ended == ["host"]
     assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_source_that_is_an_iterator_loses_nothing_between_loops(prefetch):
+    ended, threads = [], set(threading.enumerate())
+
+    def source():
+        try:
+            yield from np.arange(99)
+        finally:
+            ended.append(True)
+
+    batches = jaxplace.pipeline(source(), prefetch=prefetch)
+    assert next(iter(batches)) == 0
+    assert [values(itertools.islice(batches, 2)) for _ in range(3)] == [[1, 2], [3, 4], [5, 6]]
+    assert (set(threading.enumerate()) <= threads, ended) == (True, [])
+    del batches
+    assert ended == [True]
+    batches = jaxplace.pipeline(iter(np.arange(2)), prefetch=prefetch)
+    assert [values(itertools.islice(batches, 1)) for _ in range(3)] == [[0], [1], []]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_budget_around_the_loop_pays_for_the_batches(prefetch):
+    iterator = iter(jaxplace.pipeline([np.ones(1024, np.uint8)] * 9, prefetch=prefetch))
+    next(iterator)
+    with pytest.raises(jaxplace.BudgetError, match="to_device"), jaxplace.budget(to_device="3KiB"):
+        list(iterator)
 
 
 @pytest.mark.parametrize("workers", [False, True])

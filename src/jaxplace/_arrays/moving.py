@@ -190,7 +190,7 @@ def _require_agreement(leaves: Leaves, steps: list[Step]) -> None:
         return
     from jax.experimental import multihost_utils
 
-    sums = np.array([_checksum(get(leaves.values[index])) for index in spread], np.uint32)
+    sums = np.array([checksum(get(leaves.values[index])) for index in spread], np.uint32)
     with arrays.eagerly():
         everyones = multihost_utils.process_allgather(sums)
     for index, column in zip(spread, everyones.T, strict=True):
@@ -202,6 +202,6 @@ def _require_agreement(leaves: Leaves, steps: list[Step]) -> None:
             )
 
 
-def _checksum(value: Any) -> int:
+def checksum(value: Any) -> int:
     header = zlib.crc32(f"{value.dtype}{value.shape}".encode())
     return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, header)

@@ -1,9 +1,20 @@
 """JAX in a process forked after it had started, where its threads are gone and it would hang."""
 
+import contextlib
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxplace._errors import PlaceError
 from jaxplace._jax import private
+
+
+def threads_are_gone() -> bool:
+    """Whether none of XLA's threads is in this process. False where the system cannot say."""
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            names.append(path.read_bytes())
+    return bool(names) and not any(name.startswith(b"tf_") for name in names)
 
 
 def refuse_work(reason: str) -> None:

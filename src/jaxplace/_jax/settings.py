@@ -26,6 +26,14 @@ _abstract_mesh = private.lookup(_meshes, "abstract_mesh_context_manager")
 _no_mesh = private.lookup("mesh", "empty_concrete_mesh")
 _no_abstract_mesh = private.lookup("mesh", "empty_abstract_mesh")
 
+PLACEMENT = 3
+_saved_states = [
+    device_state,
+    mesh_state,
+    _abstract_mesh,
+    *(_states[n] for n in _RESULT_SETTINGS if n in _states),
+]
+
 Saved = list[tuple[Any, Any]]
 
 
@@ -49,7 +57,8 @@ def enter_mesh(mesh: Any) -> Saved:
 
 
 def save() -> Saved:
-    return [(state, state.get_local()) for state in (device_state, mesh_state, _abstract_mesh)]
+    """This thread's settings. The first `PLACEMENT` say where work runs, and the rest change results."""
+    return [(state, state.get_local()) for state in _saved_states]
 
 
 def restore(saved: Saved) -> None:

@@ -1,7 +1,7 @@
 """`pipeline`: runs a loader in one place and delivers its batches to another."""
 
 import weakref
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, Self, TypeVar
 
 from jaxplace._frames import file_of, user_frame
@@ -16,18 +16,34 @@ T = TypeVar("T")
 
 
 class Pipeline(Generic[T]):
-    """What `pipeline` returns. Each `iter()` is a new pass over the source, with its own state."""
+    """What `pipeline` returns. Each `iter()` is a new pass over the source, with its own state.
+
+    A source that is itself an iterator, such as a generator, has one pass, which each `iter()` continues.
+    """
 
     def __init__(self, source: Iterable[T], on: Place, to: Any, prefetch: int) -> None:
         self._source, self._block, self._prefetch = source, _on(on), prefetch
         self._loader = loaders.adapter_for(source)
         with self._block:  # An absent place is an error now, and not at the first batch.
-            self._delivery = Delivery(to, copy=self._loader.reuses_buffers)
+            self._delivery = Delivery(to, copy=self._loader.reuses_buffers(source))
         frame = user_frame()
         self._line = frame and (file_of(frame), frame.f_lineno, frame.f_code.co_qualname)
         self._iterators: weakref.WeakSet[PipelineIterator[T]] = weakref.WeakSet()
+        self._paused: PipelineIterator[T] | None = None
 
     def __iter__(self) -> PipelineIterator[T]:
+        if not isinstance(self._source, Iterator):
+            return self._new_pass()
+        # An iterator cannot start again, so its one pass goes on, with whatever it has prefetched.
+        iterator = next(iter(self._iterators), None) or self._new_pass()
+        iterator.when_dropped, self._paused = self._keep, None
+        return iterator
+
+    def _keep(self, paused: PipelineIterator[T]) -> None:
+        self._iterators = weakref.WeakSet([paused])
+        self._paused = paused
+
+    def _new_pass(self) -> PipelineIterator[T]:
         with self._block:
             scope = Snapshot.take()
         iterator = PipelineIterator[T].over(
@@ -60,7 +76,7 @@ class Pipeline(Generic[T]):
 
 
 def pipeline(
-    source: Iterable[T], *, on: Place = "cpu", to: Any = "accelerator", prefetch: int = 2
+    source: Iterable[T], on: Place = "cpu", to: Any = "accelerator", prefetch: int = 2
 ) -> Pipeline[T]:
     """Run every stage of `source` on `on`, and deliver its batches to `to`. The loop's body is untouched.
 

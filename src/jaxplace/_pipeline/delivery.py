@@ -8,8 +8,9 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxplace._arrays.leaves import Leaves, is_array, is_key, is_numpy
-from jaxplace._arrays.moving import put_leaves
+from jaxplace._arrays.moving import checksum, get, put_leaves
 from jaxplace._arrays.narrowing import require_fit
+from jaxplace._arrays.shardings import misfit
 from jaxplace._errors import PlaceError
 from jaxplace._place import names, places
 
@@ -33,6 +34,16 @@ class Delivery:
                 _from_torch(torch, v) if isinstance(v, torch.Tensor) else v for v in leaves.values
             ]
         return leaves
+
+    def describe(self, leaves: Leaves) -> str:
+        """What every process's batch must have in common: shapes, and the values of what is replicated."""
+        parts = []
+        for index, (leaf, target) in enumerate(zip(leaves.values, leaves.places(self._to), strict=True)):
+            if is_array(leaf):
+                parts.append(f"{leaves.name(index)} {leaf.dtype}{list(leaf.shape)}")
+                if isinstance(target, Sharding) and target.is_fully_replicated and _is_share(leaf, target):
+                    parts[-1] += f" (replicated, with checksum {checksum(get(leaf)):x})"
+        return ", ".join(parts)
 
     def deliver(self, leaves: Leaves) -> Any:
         if self._to is None:
@@ -65,14 +76,15 @@ class Delivery:
 
     def _split(self, leaf: Any, target: Sharding, name: str) -> Any:
         """Check that `leaf` divides. If it is this process's share of a global array, make that array."""
-        is_share = not target.is_fully_addressable and getattr(leaf, "is_fully_addressable", True)
+        if leaf.ndim < len(getattr(target, "spec", ())):
+            raise PlaceError(f"Cannot place {name}: {misfit(target, leaf.shape)}.")
+        is_share = _is_share(leaf, target)
         if is_share and is_numpy(leaf):
             require_fit(leaf, name)
         try:
             if is_share:
                 return jax.make_array_from_process_local_data(target, self._to_numpy(leaf))
-            if leaf.ndim >= len(getattr(target, "spec", ())):  # Otherwise `put` has the better message.
-                target.shard_shape(leaf.shape)
+            target.shard_shape(leaf.shape)
         except ValueError as error:
             spec = getattr(target, "spec", target)
             raise PlaceError(
@@ -81,6 +93,10 @@ class Delivery:
                 "drop_remainder=True (drop_last=True in PyTorch) or pad it. Otherwise change the batch size."
             ) from error
         return leaf
+
+
+def _is_share(leaf: Any, target: Sharding) -> bool:
+    return not target.is_fully_addressable and getattr(leaf, "is_fully_addressable", True)
 
 
 def _from_torch(torch: Any, tensor: Any) -> Any:

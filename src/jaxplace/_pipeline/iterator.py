@@ -6,7 +6,7 @@ import copy
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from jaxplace._pipeline.delivery import Delivery
@@ -27,6 +27,7 @@ class PipelineIterator(Iterator[T]):
         self._settings = delivery, depth, line
         self._prefetcher: Prefetcher | None = None
         self._closed = False
+        self.when_dropped: Callable[[PipelineIterator[T]], None] | None = None
         self._inner_type: Any = type(loader.iterator)
         self._state = scope.run(state_of, loader)
         _alive.add(self)
@@ -106,8 +107,17 @@ class PipelineIterator(Iterator[T]):
         self.close()
 
     def __del__(self) -> None:
-        if not self._closed and not sys.is_finalizing():
+        if self._closed or sys.is_finalizing():
+            return
+        if self.when_dropped is None or os.getpid() != self._pid:
             self.close()
+            return
+        if self._prefetcher is not None:
+            self._prefetcher.pause()
+        paused = copy.copy(self)  # Python finalises an object only once.
+        paused.when_dropped = None
+        _alive.add(paused)
+        self.when_dropped(paused)
 
 
 class _DatasetIterator(PipelineIterator[T]):

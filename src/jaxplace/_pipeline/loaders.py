@@ -9,12 +9,16 @@ from typing import Any
 class Loader:
     """One pass over any iterable. Every method is called inside the pipeline's scope."""
 
-    reuses_buffers = True  # A generator may refill the array that it has just yielded.
     state_is_grains = False
 
     def __init__(self, source: Any) -> None:
         self.source = source
         self.iterator: Any = None
+
+    @staticmethod
+    def reuses_buffers(source: Any) -> bool:
+        """Whether it may refill an array that it has just yielded, as a generator can."""
+        return True
 
     def open(self) -> None:
         self.iterator = iter(self.source)
@@ -49,7 +53,9 @@ class Loader:
 
 
 class GrainLoader(Loader):
-    reuses_buffers = False
+    @staticmethod
+    def reuses_buffers(source: Any) -> bool:
+        return False
 
     def open(self) -> None:
         super().open()
@@ -63,7 +69,9 @@ class GrainLoader(Loader):
 class StateDictLoader(Loader):
     """Hugging Face's iterable datasets, which keep their position on the dataset."""
 
-    reuses_buffers = False
+    @staticmethod
+    def reuses_buffers(source: Any) -> bool:
+        return False
 
     def has_state(self) -> bool:
         return hasattr(self.source, "state_dict")
@@ -79,6 +87,12 @@ class StateDictLoader(Loader):
 
 class TorchLoader(StateDictLoader):
     """PyTorch's `DataLoader`. Only torchdata's subclass of it has a state."""
+
+    @staticmethod
+    def reuses_buffers(source: Any) -> bool:
+        data = sys.modules["torch.utils.data"]
+        stacked = source.collate_fn is data.default_collate
+        return isinstance(source.dataset, data.IterableDataset) and not source.num_workers and not stacked
 
     def _shut_down(self, iterator: Any) -> None:
         if not self.source.persistent_workers and hasattr(iterator, "_shutdown_workers"):

@@ -1,5 +1,6 @@
 """Fetches and transfers batches ahead of the consumer, in one thread."""
 
+import contextlib
 import queue
 import threading
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxplace._pipeline import agreement
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
-from jaxplace._place.scope import Snapshot
+from jaxplace._place.scope import Snapshot, budgets
 
 _STUCK_AFTER = 5.0  # Seconds. A source that is blocked in next() must not block close() for good.
 
@@ -39,28 +40,47 @@ class Prefetcher:
     """Reads a loader from where it stands until it is stopped. With a depth of 0 it reads on demand."""
 
     def __init__(self, loader: Loader, scope: Snapshot, delivery: Delivery, depth: int, line: Any) -> None:
-        self._loader, self._scope, self._delivery = loader, scope, delivery
+        self._loader, self._scope, self._delivery, self._depth, self._line = (
+            loader,
+            scope,
+            delivery,
+            depth,
+            line,
+        )
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._agreement = delivery.processes and agreement.Agreement(delivery.processes, self._stop)
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._running, self._must_close = depth > 0, False
-        if depth:
-            for _ in range(depth):
+        self._running = self._paused = self._finished = self._must_close = False
+        self._budgets = budgets.get()
+        self._start()
+
+    def _start(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self._paused = False
+        if self._depth and not self._finished:
+            self._room, self._running = queue.SimpleQueue(), True
+            for _ in range(self._depth - self._items.qsize()):
                 self._room.put(None)
             self._thread = threading.Thread(target=self._run, name="jaxplace-pipeline", daemon=True)
-            vars(self._thread)["started_at"] = line  # What a watch charges the transfers to.
+            vars(self._thread)["started_at"] = self._line  # What a watch charges the transfers to.
             self._thread.start()
 
     def take(self) -> Item:
-        if self._thread is None:
-            return self._scope.run(self._produce)  # type: ignore[no-any-return]
+        self._budgets = budgets.get()  # Whoever consumes the batches pays for them.
+        if not self._depth:
+            with self._scope.entered():
+                return self._produce()
+        if self._paused:
+            self._start()
         item = self._items.get()
         self._room.put(None)
         return item
 
     def _produce(self) -> Item:
+        budgets.set(self._budgets)
         try:
             try:
                 leaves = self._delivery.prepare(self._loader.fetch())
@@ -70,32 +90,38 @@ class Prefetcher:
                     self._agreement.require(agreement.ENDED if ended else agreement.FAILED)
                 raise
             if self._agreement:
-                self._agreement.require(agreement.describe(leaves))
+                self._agreement.require(self._delivery.describe(leaves))
             return Item(self._delivery.deliver(leaves), state_of(self._loader))
         except BaseException as error:
+            self._finished = True
             return Item(error=error)
 
     def _run(self) -> None:
         with self._scope.entered():
-            while self._room.get() is None and not self._stop.is_set():
-                item = self._produce()
-                self._items.put(item)
-                if item.error is not None:
-                    break
-                del item  # The consumer alone decides how long a batch lives.
+            while not self._finished and self._room.get() is None and not self._paused:
+                self._items.put(self._produce())
             with self._lock:
                 self._running = False
             if self._must_close:
                 self._loader.close()
 
+    def pause(self, patience: float | None = _STUCK_AFTER) -> None:
+        """End the thread and keep what it has fetched. The next `take` carries on."""
+        self._paused = True
+        self._room.put(None)
+        waits_for_others = self._agreement and not self._stop.is_set()
+        if self._thread and self._thread is not threading.current_thread() and not waits_for_others:
+            self._thread.join(patience)
+
     def stop(self, *, close: bool) -> None:
         self._stop.set()
-        self._room.put(None)
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(_STUCK_AFTER if close else None)
-        while not self._items.empty():
-            self._items.get_nowait()
-        self._items.put(Item(error=StopIteration()))
+        self.pause(_STUCK_AFTER if close else None)
+        if self._agreement:
+            self._agreement.leave()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._items.get_nowait()
+        self._items.put(Item(error=StopIteration()))  # For a consumer that waits in another thread.
         with self._lock:
             self._must_close = close and self._running  # Then the thread does it, once it gets free.
         if close and not self._must_close:

@@ -1,5 +1,6 @@
 """`on`: says where computation runs."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -30,6 +31,8 @@ class _Resolved:
 _cache = _Resolved()
 _resolved = _cache.scopes
 backends.on_clear(_cache)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resolved.clear)
 
 
 @once
@@ -42,6 +45,7 @@ def install() -> None:
 def scope_for(place: Place) -> Scope:
     """Resolves `place` in this process, and installs the patches that carry a scope."""
     install()
+    workers.prepare_for_scope()
     if isinstance(place, Sharding):
         if isinstance(place, NamedSharding) and place.num_devices > 1:
             return Scope(place, places.device(place), place.mesh)

@@ -57,6 +57,10 @@ class Task:
         self.function, self.request = function, requested.get()
         self.scope = importlib.import_module(_WORKERS).describe_scope() if current.get() else None
 
+    @property
+    def forgoes_accelerator(self) -> bool:
+        return bool(self.scope and self.scope["accelerator"] and self.scope["place"].startswith("cpu"))
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         snapshot = Snapshot(request=self.request)
         if self.scope is not None:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,10 @@ from jaxplace._place.scope import Snapshot, anything_to_carry, budgets, current,
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 _NOTHING = Snapshot()
+_RESTRICTED = (
+    'This pool started workers inside jaxplace.on("cpu"), so they have no accelerator, and this task may run '
+    "on the CPU too. Use one pool for each place, or submit this task inside the scope as well."
+)
 
 
 @once
@@ -69,14 +74,22 @@ def _patch_process_executor(module: Any) -> None:
         def init(executor: Any, *args: Any, **kwargs: Any) -> None:
             original(executor, *args, **kwargs)
             if current.get():
-                executor._jaxplace_birth = Snapshot.take()
+                executor._jaxplace_birth = Snapshot.take()._replace(budgets=())
 
         return init
 
     def wrap_submit(original: Callable[..., Any]) -> Callable[..., Any]:
         def submit(executor: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if anything_to_carry():
-                return original(executor, processes.Task(fn), *args, **kwargs)
+            workers = len(executor._processes or ())
+            if current.get():
+                task = processes.Task(fn)
+                future = original(executor, task, *args, **kwargs)
+                if len(executor._processes or ()) > workers and task.forgoes_accelerator:
+                    executor._jaxplace_restricted = not hasattr(executor, "_jaxplace_birth")
+                return future
+            if vars(executor).pop("_jaxplace_restricted", False):
+                warnings.warn(_RESTRICTED, RuntimeWarning, stacklevel=2)
+            fn = processes.Task(fn) if requested.get() else fn
             # Workers start lazily, but belong to the scope in which the pool was made.
             if birth := getattr(executor, "_jaxplace_birth", None):
                 return birth.run(original, executor, fn, *args, **kwargs)

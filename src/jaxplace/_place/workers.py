@@ -18,7 +18,7 @@ _FORKED = (
 )
 
 _born_with: Description | None = None
-_forked_after_start = False
+_forked_after_start: bool | None = None
 
 
 @once
@@ -26,9 +26,24 @@ def install() -> None:
     processes.bequeath(__name__, describe_scope)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
+
+
+def prepare_for_scope() -> None:
+    """In a worker that enters a scope, keep results on the host, and refuse work that would hang."""
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():
+    in_worker = multiprocessing and multiprocessing.parent_process()
+    if in_worker:
         _keep_results_on_host()
+    forked_after_start = _forked_after_start
+    if (
+        forked_after_start is None and multiprocessing and in_worker
+    ):  # The fork may have come before our hook.
+        from jaxplace._jax import backends, forked
+
+        was_forked = multiprocessing.get_start_method(allow_none=True) in ("fork", None)
+        forked_after_start = was_forked and backends.started() and forked.threads_are_gone()
+    if forked_after_start:
+        _refuse_work()
 
 
 def describe_scope() -> Description | None:
@@ -100,9 +115,6 @@ def born_for_accelerator() -> bool:
 def task_scope(description: Description) -> Scope:
     from jaxplace._place.on import scope_for
 
-    if _forked_after_start:
-        _refuse_work()
-    _keep_results_on_host()
     return scope_for(description["place"])
 
 
