@@ -3,11 +3,15 @@
 import gc
 import importlib
 import inspect
+import io
 import multiprocessing
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import equinox
+import flax.serialization
 import grain
 import jax
 import jax.numpy as jnp
@@ -20,7 +24,7 @@ import jaxplace
 from jaxplace._catalogue import RULES
 
 import probes
-from support import blamed_lines, marked_lines, run_and_report
+from support import blamed_lines, marked_lines, run_and_report, this_line
 
 BIG = (1024, 1024)
 step = jax.jit(lambda weights: (weights * 0.5, weights.sum()))
@@ -91,6 +95,43 @@ def reads_rarely_late_or_one_step_behind():
         eager = eager * 0.5
         if index % 10 == 0:
             float(eager.sum())
+
+
+@case
+def reduces_a_few_metrics_now_and_then():
+    weights = jnp.ones(4)
+    for index in range(100):
+        weights, loss = step(weights)
+        if index % 10 == 0:
+            [float(metric.mean()) for metric in (weights, loss, weights, loss)]
+
+
+@case
+def validates_briefly_after_each_epoch():
+    def log(value):
+        return float(value)
+
+    weights = jnp.ones(4)
+    for _ in range(12):
+        for _ in range(10):
+            weights, loss = step(weights)
+        log(loss)
+        log(step(weights)[1])
+
+
+@case
+def reads_in_a_pool():
+    weights, pending = jnp.ones(4), []
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(20):
+            weights, loss = step(weights)
+            pool.submit(float, loss).result()  # finding: sync-in-loop
+        for _ in range(20):
+            weights, loss = step(weights)
+            pending.append(pool.submit(float, loss))
+            pending[-2:][0].result()  # One step behind.
+        for batch in pool.map(lambda _: np.asarray(weights[:2]), range(20)):
+            step(batch)
 
 
 @case
@@ -221,6 +262,23 @@ def makes_round_trips():
 
 
 @case
+def saves_and_loads():
+    def save_weights(weights):
+        return jax.device_get(weights)
+
+    file = io.BytesIO()
+    np.save(file, jnp.ones(BIG))
+    file.seek(0)
+    jnp.asarray(np.load(file))
+    pickle.loads(pickle.dumps(jnp.ones(BIG)))
+    jnp.sin(flax.serialization.from_bytes(None, flax.serialization.to_bytes(jnp.ones(BIG))))
+    kept = save_weights(jnp.ones(BIG))
+    jnp.sin(kept)
+    loaded = np.asarray(jnp.ones(BIG))  # finding: round-trip
+    jnp.sin(loaded)
+
+
+@case
 def uploads_batches_and_reads_predictions():
     for index in range(4):
         np.asarray(step(np.full(BIG, index, np.float32))[0])
@@ -267,20 +325,87 @@ def test_an_assert_is_pointed_to_check_and_findings_are_ranked_by_cost():
     assert sizes[0] > sizes[-1]
 
 
-def test_a_cause_in_a_library_names_both_frames(tmp_path, monkeypatch):
-    packages = tmp_path / "site-packages"
-    packages.mkdir()
-    (packages / "progress.py").write_text("def update(loss):\n    return float(loss)\n")
-    monkeypatch.syspath_prepend(packages)
-    monkeypatch.delitem(sys.modules, "progress", raising=False)
-    progress = importlib.import_module("progress")
+def test_waits_are_counted_once_a_step_with_or_without_jit():
+    def loops():
+        weights = jnp.ones(4)
+        for _ in range(20):
+            weights, loss = step(weights)
+            [float(metric.mean()) for metric in (weights, loss, weights)]
+        for _ in range(30):
+            weights = jnp.sin(weights)
+            np.asarray(weights)
 
+    eager, jitted = (finding.count for finding in found_in(loops))
+    assert (eager, jitted) == (29, 20)  # The eager loop's first wait follows many steps.
+
+
+LIBRARY = """\
+def update(loss):
+    return float(loss)
+
+def fit(step, weights):
+    for _ in range(20):
+        weights, loss = step(weights)
+        update(loss)
+
+def update_later(pool, loss):
+    return pool.submit(update, loss).result()
+
+def update_in_pool(pool, losses):
+    for loss in losses:
+        update_later(pool, loss)
+"""
+
+
+@pytest.fixture
+def progress(script, monkeypatch):
+    """An installed library."""
+    monkeypatch.syspath_prepend(script(LIBRARY, "site-packages/progress.py").parent)
+    monkeypatch.delitem(sys.modules, "progress", raising=False)
+    return importlib.import_module("progress")
+
+
+def test_a_cause_in_a_library_names_both_frames(progress):
     def train():
         for _ in range(20):
             progress.update(optax.l2_loss(step(jnp.ones(4))[1]))
 
     (finding,) = found_in(train)
     assert (finding.file, finding.library) == (__file__, "progress.py:2 in update")
+    assert finding.remedy == RULES["sync-in-loop"].remedy
+
+
+def test_a_librarys_own_loop_gets_a_remedy_that_its_caller_can_follow(progress):
+    (finding,) = found_in(lambda: progress.fit(step, jnp.ones(4)))
+    assert "inside a library" in finding.remedy
+    filtered, weights = equinox.filter_jit(step), jnp.ones(4)
+    (finding,) = found_in(lambda: [filtered(weights) for _ in range(20)])
+    assert "`jax.jit`" in finding.remedy
+    assert "filter_jit" in finding.remedy
+    outermost = jax.jit(filtered)
+    assert not found_in(lambda: [outermost(weights) for _ in range(20)])
+
+
+def test_a_librarys_threads_are_charged_to_the_line_that_set_them_to_work(progress):
+    with jaxplace.watch() as trace, ThreadPoolExecutor(1) as pool:
+        first = this_line() + 1
+        progress.update_later(pool, jnp.ones(()))
+        progress.update_later(pool, jnp.ones(()))
+        thread = threading.Thread(target=progress.update_in_pool, args=(pool, [jnp.ones(())]))
+        thread.start(), thread.join()
+    reads = [tally.site for _, tally in trace._recording.tallies("read")]
+    assert [site.line - first for site in reads] == [0, 1, 3]
+    assert {(site.file, site.library) for site in reads} == {(__file__, "progress.py:2 in update")}
+
+
+def test_a_scope_lost_in_a_librarys_thread_hides_no_other_finding():
+    def train():
+        with jax.default_device("cpu"), ThreadPoolExecutor(1) as pool:
+            pool.submit(jnp.ones, 2).result()
+        for _ in range(20):
+            float(step(jnp.ones(4))[1])
+
+    assert [finding.rule for finding in found_in(train)] == ["scope-lost", "sync-in-loop"]
 
 
 def test_an_import_time_array_comes_with_its_chain(script):

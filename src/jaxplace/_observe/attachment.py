@@ -9,6 +9,7 @@ import jax
 
 from jaxplace._frames import file_of, user_frame
 from jaxplace._jax import backends, hooks, settings
+from jaxplace._observe import origins
 from jaxplace._observe.observer import Observer
 from jaxplace._patching import Undo
 from jaxplace._place import places, threads
@@ -30,6 +31,7 @@ def attach() -> Observer:
                 observer.ledger.adopt(backends.live_arrays())
             threads.install()
             _undos.append(hooks.install(observer))
+            _undos.extend(origins.install(observer))
             _undos.append(settings.follow_default_device(follow_request))
             _observer = observer
         _users += 1

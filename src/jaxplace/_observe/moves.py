@@ -74,7 +74,7 @@ class Moves:
             waits = entry is not None and origin.in_accelerator_memory and not target.location.accelerator
             self.emit((*key, "", UNKNOWN), nbytes, syncs=waits)
             if entry and waits:
-                self.suspects.synced(site, entry.buffers, 0.0)
+                self.suspects.stalls.synced(site, entry.buffers, 0.0)
             if entry and nbytes >= LARGE and not origin.location.accelerator:
                 self.suspects.large_upload(site, entry.buffers[0], there, nbytes)
         if entry and len(needed) < len(memories) and not copies:

@@ -16,7 +16,8 @@ from jaxplace._observe.footprint import Location
 from jaxplace._observe.ledger import Buffer, Entry, Full, Ledger
 from jaxplace._observe.moves import Moves, remote_label, room_needed
 from jaxplace._observe.recorder import Key, Recorder
-from jaxplace._observe.suspects import LARGE, Launch, Suspects
+from jaxplace._observe.stalls import Launch, Waits
+from jaxplace._observe.suspects import LARGE, Suspects
 from jaxplace._place.scope import budgets, requested
 from jaxplace._sizes import format_size
 from jaxplace._trace.model import HOST, Kind, on_accelerator
@@ -112,7 +113,8 @@ class Observer:
         passing = self.moves.bring_inputs(call, location, site) if elsewhere or call.arrivals else 0
         if location.accelerator:
             if function.is_step or launch.is_work:
-                history = self.suspects.thread.steps if function.is_step else self.suspects.thread.operations
+                launched = self.suspects.stalls.thread
+                history = launched.steps if function.is_step else launched.operations
                 history.total += 1
                 history.latest.append(launch)
         elif function.is_step and backends.has_accelerator():
@@ -238,7 +240,7 @@ class Observer:
             (Kind.READ, site, where.location.label, HOST, "", _NOWHERE), where.nbytes, seconds, not was_ready
         )
         if not was_ready:
-            self.suspects.synced(site, entry.buffers, seconds)
+            self.suspects.stalls.synced(site, entry.buffers, seconds)
         if where.nbytes >= LARGE:
             self.suspects.used(entry)
             self.suspects.large_read(site, where.nbytes)
@@ -249,7 +251,13 @@ class Observer:
         if entries:
             site = sites.here()
             self.emit((Kind.WAIT, site, entries[0].footprint.location.label, "", "", _NOWHERE), 0, seconds, 1)
-            self.suspects.synced(site, [buffer for entry in entries for buffer in entry.buffers], seconds)
+            self.suspects.stalls.synced(
+                site, [buffer for entry in entries for buffer in entry.buffers], seconds
+            )
+
+    @_event
+    def joined(self, waits: Waits) -> None:
+        self.suspects.stalls.joined(waits)
 
     @_event
     def started(self, client: Any, platform: str, seconds: float) -> None:

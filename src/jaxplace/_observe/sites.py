@@ -4,7 +4,7 @@ import linecache
 import os
 import sys
 import threading
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -12,6 +12,7 @@ from jaxplace._frames import ANONYMOUS, Owner, file_of, installed_path, owner
 from jaxplace._trace.model import Site
 
 UNKNOWN = 0
+ORIGIN = "_jaxplace_origin"  # An attribute of a thread: the site that set it to work.
 _MOST = 50_000  # Generated code could bring new lines without end.
 _MAINS = ("__main__", "__mp_main__")
 _USER, _LIBRARY = Owner.USER, Owner.LIBRARY
@@ -50,9 +51,21 @@ def here(frame: FrameType | None = None) -> int:
     if started_at := getattr(threading.current_thread(), "started_at", None):
         file, line, function = started_at
         return at(file, line, function, _describe(library))
+    if origin := getattr(threading.current_thread(), ORIGIN, UNKNOWN):
+        return number(table[origin]._replace(library=_describe(library), is_users=False))
     if library is None:
         return UNKNOWN
     return at(file_of(library), library.f_lineno or 0, library.f_code.co_qualname)
+
+
+def callers() -> list[str]:
+    """The names of the functions on this thread's stack, out to the innermost of the user's."""
+    names = []
+    for frame, _ in walk_stack(sys._getframe(1)):
+        names.append(frame.f_code.co_name)
+        if owner(file_of(frame)) is _USER:
+            break
+    return names
 
 
 def in_traceback(traceback: TracebackType) -> int:

@@ -1,4 +1,4 @@
-"""Remarks that need the live program: what ran between two reads, what became of an array, and so on.
+"""Remarks that need the live program: where work was meant to run, what became of an array, and so on.
 
 The analysis decides which of them add up to a finding.
 """
@@ -6,11 +6,10 @@ The analysis decides which of them add up to a finding.
 import collections
 import contextlib
 import inspect
-import statistics
+import re
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any
 
 import jax
@@ -20,8 +19,8 @@ from jaxplace._jax import settings
 from jaxplace._jax.hooks.listener import Call, physical
 from jaxplace._observe import sites
 from jaxplace._observe.footprint import Footprint, Location
-from jaxplace._observe.ledger import Buffer, Entry
-from jaxplace._observe.recorder import Key
+from jaxplace._observe.ledger import Entry
+from jaxplace._observe.stalls import FETCHING, Launch, Stalls
 from jaxplace._place import places
 from jaxplace._place.scope import Request
 from jaxplace._trace.model import Kind
@@ -29,68 +28,23 @@ from jaxplace._trace.model import Kind
 LARGE = 2**20
 _MORE_THAN_A_KEY = 1024  # Bytes. Scalars and PRNG keys land on the accelerator without anyone meaning it.
 _LONGEST_INITIALISER = 16  # Eager operations.
-_FETCHING = {"stage", "dynamic_slice", "slice", "squeeze", "unstack", "_unstack", "gather", "reshape"}
-_FETCHING |= {"broadcast_in_dim", "convert_element_type"}
-_ADJUSTING = _FETCHING | {"multiply", "true_divide", "add", "subtract", "transpose"}
-
-
-class Launch:
-    """One function, called from one line."""
-
-    __slots__ = ("is_work", "key", "name", "pulled_by", "runs")
-
-    def __init__(self, site: int, name: str, location: Location) -> None:
-        self.name, self.runs, self.is_work = name, 0, name not in _FETCHING
-        self.key: Key = (Kind.COMPUTE, site, "", location.label, name, sites.UNKNOWN)
-        self.pulled_by: Key | None = None
-
-
-class History:
-    """A thread's latest launches on the accelerator: those of jitted steps, or those of eager operations."""
-
-    __slots__ = ("latest", "total")
-
-    def __init__(self, length: int) -> None:
-        self.total = 0
-        self.latest: collections.deque[Launch] = collections.deque(maxlen=length)
-
-    def since(self, total: int) -> collections.Counter[Launch]:
-        return collections.Counter(islice(reversed(self.latest), self.total - total))
+_ADJUSTING = FETCHING | {"multiply", "true_divide", "add", "subtract", "transpose"}
+_STORAGE_CALL = re.compile(
+    r"(\b(savez?|dumps?|loads?|restore)(_\w+)?|seriali[sz]e\w*|\b(to|from)_bytes|__reduce__)\("
+)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.steps, self.operations = History(32), History(256)
-        self.last_sync: dict[int, tuple[int, int]] = {}
         self.large_read: tuple[int, int, int] | None = None
 
 
 class Suspects:
     def __init__(self, emit: Callable[..., None]) -> None:
         self._emit = emit
-        self.thread = _Thread()
+        self.thread, self.stalls = _Thread(), Stalls(emit)
         self._uploads: collections.OrderedDict[Any, list[int]] = collections.OrderedDict()
         self._first_large: dict[tuple[Kind, str, int], int] = {}
-
-    def synced(self, site: int, buffers: Sequence[Buffer], seconds: float) -> None:
-        """A stall is a wait with just one step's work dispatched since this line last waited."""
-        if all(buffer.producer and buffer.producer.runs > buffer.run for buffer in buffers):
-            return  # An earlier step's result, read while a later step keeps the accelerator busy.
-        thread = self.thread
-        steps, operations = thread.last_sync.get(site, (0, 0))
-        thread.last_sync[site] = thread.steps.total, thread.operations.total
-        if launches := thread.steps.since(steps):
-            ((busiest, passes),) = launches.most_common(1)
-        elif launches := thread.operations.since(operations):
-            # With no jitted step, most operations run once in a pass. Those that feed the read don't count.
-            others = [(runs, launch) for launch, runs in launches.items() if launch.key[1] != site]
-            counted = others or [(runs, launch) for launch, runs in launches.items()]
-            passes = statistics.median_high(runs for runs, _ in counted)
-            busiest = next(launch for runs, launch in counted if runs == passes)
-        else:
-            return
-        if passes <= 2:
-            self._emit((Kind.STALL, site, "", "", busiest.name, busiest.key[1]), seconds=seconds)
 
     def check_scope(self, request: Request, site: int, location: Location, nbytes: int) -> None:
         """Called for uncommitted work while a `jax.default_device` block is, or should be, in force."""
@@ -109,7 +63,7 @@ class Suspects:
                 return 0
             depth = max(depth, buffer.fresh)
         uploaded = any(isinstance(x, np.ndarray) and x.nbytes >= LARGE for x in call.inputs)
-        if uploaded and name not in _FETCHING:
+        if uploaded and name not in FETCHING:
             return 0
         return _LONGEST_INITIALISER if call.function.is_step else depth + 1
 
@@ -133,15 +87,16 @@ class Suspects:
 
     def large_read(self, site: int, nbytes: int) -> None:
         self._order(Kind.READ, site)
-        self.thread.large_read = site, nbytes, self.thread.steps.total
+        self.thread.large_read = None if _stores(site) else (site, nbytes, self.stalls.thread.steps.total)
 
     def large_upload(self, site: int, source: Any, target: str, nbytes: int) -> None:
-        order, steps = self._order(Kind.UPLOAD, site), self.thread.steps.total
+        order, steps = self._order(Kind.UPLOAD, site), self.stalls.thread.steps.total
         if self.thread.large_read is not None:
             (read_site, read_bytes, steps_then), self.thread.large_read = self.thread.large_read, None
             # In a loop that uploads a batch and reads its predictions, the upload's line came first.
             follows = self._order(Kind.READ, read_site) < order
-            if follows and steps == steps_then and read_bytes / 4 <= nbytes <= read_bytes * 4:
+            alike = read_bytes / 4 <= nbytes <= read_bytes * 4
+            if follows and steps == steps_then and alike and not _stores(site):
                 self._emit((Kind.RETURN, read_site, "", "", "", site), read_bytes + nbytes)
                 return
         if self._seen_lately((site, target), source, steps):
@@ -187,6 +142,11 @@ class Suspects:
             name, origin = _argument_name(call, culprits[0]()), culprits[0].buffers[0].site
             launch.pulled_by = (Kind.PULLED, launch.key[1], name, launch.key[3], launch.name, origin)
         self._emit(launch.pulled_by)
+
+
+def _stores(site: int) -> bool:
+    """Whether this thread is saving or loading, going by names. A checkpoint has to pass through the host."""
+    return bool(_STORAGE_CALL.search("( ".join([*sites.callers(), sites.table[site].source])))
 
 
 def _argument_name(call: Call, array: Any) -> str:

@@ -3,10 +3,11 @@
 import collections
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxplace._catalogue import RULES
+from jaxplace._frames import installed_path
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, suppresses
 from jaxplace._trace.model import Kind, Process, Recording, Site, Tally, on_accelerator
@@ -23,6 +24,21 @@ _FIRST = ("out-of-memory", "remote-device", "worker-opened-accelerator", "step-o
 
 _CHECK_REMEDY = (
     "Use `jaxplace.check(...)` or `jaxplace.asserts`, inside `jaxplace.jit`: they never wait for the device."
+)
+# For a library that both launches the step and waits for it, by the start of the frame that launches it.
+_LIBRARY_REMEDIES = {
+    "equinox/_jit.py": "`equinox.filter_jit`, which Diffrax uses too, waits at every call. Make the "
+    "outermost call a `jax.jit` (with `equinox.partition` for modules), or replace the loop with `vmap`.",
+    "keras/src/backend/jax/trainer.py": "Keras waits at every batch for a callback with batch hooks, and at "
+    "every call of `predict` or `train_on_batch`. Give one call more batches, use epoch hooks, or compile "
+    "with `steps_per_execution`.",
+    "numpyro/util.py": "Pass `progress_bar=False`, and NumPyro runs the whole loop on the device.",
+    "scipy/optimize/": "SciPy's optimisers run on the host. Use one that runs on the device, such as "
+    '`optax.lbfgs`, or solve a small problem inside `jaxplace.on("cpu")`.',
+}
+_ANY_LIBRARY_REMEDY = (
+    "The wait is inside a library. Look for an option that turns off its progress reports or checks, or "
+    "make the call inside `jax.jit`."
 )
 
 
@@ -64,14 +80,13 @@ class _Group:
 
     def finding(self, rule: str, message: str, *related: Related | None, site: Site | None = None) -> Finding:
         site = site or self.first.site
-        asserting = rule == "sync-in-loop" and re.match(r"assert\b", site.source)
         return Finding(
             rule,
             site.file,
             site.line,
             message,
             site.source,
-            _CHECK_REMEDY if asserting else RULES[rule].remedy,
+            RULES[rule].remedy,
             self.count,
             self.nbytes,
             sum(tally.seconds for tally in self.tallies),
@@ -101,7 +116,9 @@ def _users_line(site: Site, fallback: Site | None) -> Site:
     """`site`, or else the user's line that led there, when only libraries were on the stack."""
     if site.is_users or fallback is None or not fallback.file:
         return site
-    return fallback._replace(library=f"{site.file}:{site.line} in {site.function}" if site.file else "")
+    if not installed_path(site.file):  # Unknown, or the line that started the thread.
+        return fallback._replace(library=site.library)
+    return fallback._replace(library=f"{site.file}:{site.line} in {site.function}")
 
 
 def _scope_lost(recording: Recording) -> Iterator[Finding]:
@@ -154,7 +171,16 @@ def _stalls(recording: Recording) -> Iterator[Finding]:
         ((site, group.count),) = by_frame.most_common(1)
         if group.count / len(group.processes) >= _FEWEST_STALLS and group.count >= _SHARE_OF_STEPS * steps:
             message = f"The host waited for the accelerator here at {plural(group.count, 'step')}."
-            yield group.finding("sync-in-loop", message, site=site)
+            finding = group.finding("sync-in-loop", message, site=site)
+            yield replace(finding, remedy=_stall_remedy(site, usual.origin or Site()) or finding.remedy)
+
+
+def _stall_remedy(wait: Site, launch: Site) -> str | None:
+    """Advice that fits better than the catalogue's, which is for a read in the user's own loop."""
+    if wait.library and launch.library and wait[:2] == launch[:2]:
+        known = (remedy for start, remedy in _LIBRARY_REMEDIES.items() if launch.library.startswith(start))
+        return next(known, _ANY_LIBRARY_REMEDY)
+    return _CHECK_REMEDY if re.match(r"assert\b", wait.source) else None
 
 
 def _transfers(recording: Recording) -> Iterator[Finding]:
@@ -223,11 +249,14 @@ def _symptom_of(finding: Finding, causes: Iterable[Finding], lost: set[tuple[str
 
 def _misplaced_lines(recording: Recording) -> set[tuple[str, int]]:
     """The lines whose work should never have reached the accelerator."""
-    functions = {(tally.site.file, tally.site.function) for _, tally in recording.tallies(Kind.LOST)}
+    lost = {tally.site for _, tally in recording.tallies(Kind.LOST)}
+    # Not the function that only started a library's thread: its other lines are no part of that work.
+    functions = {(site.file, site.function) for site in lost if site.is_users}
     return {
         tally.site[:2]
         for process, tally in recording.tallies()
-        if (tally.site.file, tally.site.function) in functions
+        if tally.site in lost
+        or (tally.site.file, tally.site.function) in functions
         or (process.worker and not process.wants_accelerator)
     }
 
