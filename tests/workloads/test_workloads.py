@@ -1,0 +1,44 @@
+"""Programs built on other people's libraries: the same results, and just the marked findings."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import blamed_lines, marked_lines, python, run_and_report
+
+pytestmark = pytest.mark.integration
+
+# Each program, and words that the remedies for its findings must contain.
+WORKLOADS = {
+    "numpyro_inference": "progress_bar=False",
+    "keras_fit": "steps_per_execution",
+    "nnx_orbax": "",
+    "diffrax_solves": "filter_jit",
+    "torch_loader": "jaxplace.pipeline",
+    "linen_grain": "optax.lbfgs",
+}
+
+
+def results(process):
+    return [line for line in process.stdout.splitlines() if line.startswith("result")]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_is_unchanged_and_its_findings_are_the_marked_ones(name, tmp_path):
+    if "torch" in name:
+        pytest.importorskip("torch")
+    program = Path(shutil.copy(Path(__file__).with_name(f"{name}.py"), tmp_path))
+    # NumPyro sums over a set of names, so its last digits follow the hash seed.
+    env = {"PYTHONHASHSEED": "0", "KERAS_HOME": str(tmp_path)}
+    expected = results(python(program, env=env | {"JAX_PLATFORMS": "cpu"}))
+    assert expected
+
+    marked = marked_lines(program)
+    mended = {line for line in marked if line[2] == "scope-lost"}
+    for flags, findings in (([], marked), (["--repair"], marked - mended)):
+        process, report = run_and_report(program, "--simulate", *flags, env=env)
+        assert results(process) == expected
+        assert blamed_lines(report) == findings
+        assert (report["problems"], report["complete"]) == ([], True)
+        assert WORKLOADS[name] in " ".join(finding["remedy"] for finding in report["findings"])
