@@ -22,6 +22,9 @@ svi = SVI(model, AutoNormal(model), numpyro.optim.Adam(0.05), Trace_ELBO())
 fitted = svi.run(jax.random.key(0), 300, x, y)
 print("result", fitted.losses[-1])
 
+for scale in np.linspace(1, 2, 10):
+    prior = dist.Normal(0, fitted.losses[0] ** 2 * scale)  # finding: sync-in-loop
+
 mcmc = MCMC(NUTS(model), num_warmup=50, num_samples=50)
 mcmc.run(jax.random.key(1), x, y)  # finding: sync-in-loop
 mcmc.print_summary()

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.integration
 
 # Each program, and words that the remedies for its findings must contain.
 WORKLOADS = {
-    "numpyro_inference": "progress_bar=False",
+    "numpyro_inference": "progress_bar=False validate",
     "keras_fit": "steps_per_execution",
     "nnx_orbax": "",
     "diffrax_solves": "filter_jit",
@@ -41,4 +41,5 @@ def test_a_workload_is_unchanged_and_its_findings_are_the_marked_ones(name, tmp_
         assert results(process) == expected
         assert blamed_lines(report) == findings
         assert (report["problems"], report["complete"]) == ([], True)
-        assert WORKLOADS[name] in " ".join(finding["remedy"] for finding in report["findings"])
+        remedies = " ".join(finding["remedy"] for finding in report["findings"])
+        assert [word for word in WORKLOADS[name].split() if word not in remedies] == []

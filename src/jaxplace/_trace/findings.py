@@ -25,14 +25,16 @@ _FIRST = ("out-of-memory", "remote-device", "worker-opened-accelerator", "step-o
 _CHECK_REMEDY = (
     "Use `jaxplace.check(...)` or `jaxplace.asserts`, inside `jaxplace.jit`: they never wait for the device."
 )
-# For a library that both launches the step and waits for it, by the start of the frame that launches it.
+# By the library's frame that waits, or by the one that launches the step if the same call does both.
 _LIBRARY_REMEDIES = {
-    "equinox/_jit.py": "`equinox.filter_jit`, which Diffrax uses too, waits at every call. Make the "
+    r"equinox/_jit\.py": "`equinox.filter_jit`, which Diffrax uses too, waits at every call. Make the "
     "outermost call a `jax.jit` (with `equinox.partition` for modules), or replace the loop with `vmap`.",
-    "keras/src/backend/jax/trainer.py": "Keras waits at every batch for a callback with batch hooks, and at "
+    r"keras/.*/trainer\.py": "Keras waits at every batch for a callback with batch hooks, and at "
     "every call of `predict` or `train_on_batch`. Give one call more batches, use epoch hooks, or compile "
     "with `steps_per_execution`.",
-    "numpyro/util.py": "Pass `progress_bar=False`, and NumPyro runs the whole loop on the device.",
+    r"numpyro/.* in (run|fori_collect)$": "Pass `progress_bar=False` to keep the loop on the device.",
+    r"numpyro/distributions/": "Outside `jax.jit`, NumPyro waits to validate each distribution. Compile the "
+    "step, as in `jax.jit(svi.update)`.",
     "scipy/optimize/": "SciPy's optimisers run on the host. Use one that runs on the device, such as "
     '`optax.lbfgs`, or solve a small problem inside `jaxplace.on("cpu")`.',
 }
@@ -177,9 +179,13 @@ def _stalls(recording: Recording) -> Iterator[Finding]:
 
 def _stall_remedy(wait: Site, launch: Site) -> str | None:
     """Advice that fits better than the catalogue's, which is for a read in the user's own loop."""
-    if wait.library and launch.library and wait[:2] == launch[:2]:
-        known = (remedy for start, remedy in _LIBRARY_REMEDIES.items() if launch.library.startswith(start))
-        return next(known, _ANY_LIBRARY_REMEDY)
+    one_call = wait.library and launch.library and wait[:2] == launch[:2]
+    for frame in (wait.library, launch.library if one_call else ""):
+        for pattern, remedy in _LIBRARY_REMEDIES.items():
+            if re.match(pattern, frame.replace("\\", "/")):
+                return remedy
+    if one_call:
+        return _ANY_LIBRARY_REMEDY
     return _CHECK_REMEDY if re.match(r"assert\b", wait.source) else None
 
 

@@ -1,5 +1,6 @@
 """Hooks on the host reading an array or waiting for one."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,7 +50,8 @@ def _wrap_value(original: property) -> property:
 def _wrap_dlpack(original: Wrapped) -> Wrapped:
     def dlpack(self: Any, *args: Any, **kwargs: Any) -> Any:
         capsule = original(self, *args, **kwargs)
-        if backends.simulated():  # The stand-in exports host memory. A card exports its own, with no copy.
+        # The stand-in exports host memory. A card exports its own, and PyTorch takes that where it lies.
+        if backends.simulated() and not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
             report_read(self)
         return capsule
 
