@@ -32,7 +32,7 @@ gpu: $(VENV)/.test
 	$(BIN)/python benchmarks/all.py pipelines scopes arrays checks watching
 
 docs: $(VENV)/.test
-	$(BIN)/python -m jaxplace._report.manual > docs/findings.md
+	$(BIN)/python docs/generate.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,9 +9,7 @@ import sys
 import pytest
 
 import jaxplace
-from jaxplace._report import html, manual, perfetto, text
-
-from support import ROOT
+from jaxplace._report import html, perfetto, text
 
 PROGRAM = """
 import jax, jax.numpy as jnp, numpy as np
@@ -80,10 +78,6 @@ def test_a_notebook_shows_the_report_and_blames_the_cell(tmp_path, monkeypatch):
     assert "Cell In[1]:4  sync-in-loop\n    float(jax.numpy.ones(()) + 1)" in bundle["text/plain"]
     assert bundle["text/html"].startswith("<iframe")
     assert "Cell In[1]:4" in bundle["text/html"]
-
-
-def test_the_findings_page_is_the_catalogues():
-    assert (ROOT / "docs/findings.md").read_text() == manual.page(), "run `make docs`"
 
 
 @pytest.fixture(scope="module")

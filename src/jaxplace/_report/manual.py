@@ -1,17 +1,8 @@
-"""The catalogue as Markdown, for `explain`. `python -m jaxplace._report.manual` prints docs/findings.md."""
+"""A catalogue entry as Markdown, for `explain` and the docs."""
 
 import textwrap
 
-from jaxplace._catalogue import RULES, Rule
-
-_INTRODUCTION = """\
-# Findings
-
-`jaxplace explain NAME` prints the same entries. `# jaxplace: ignore[name]` on the blamed line silences one.
-[Reading a report](reports.md#when-a-line-becomes-a-finding) gives the thresholds.
-
-<!-- Generated from src/jaxplace/_catalogue.py by `make docs`. -->
-"""
+from jaxplace._catalogue import Rule
 
 
 def entry(rule: Rule) -> str:
@@ -25,11 +16,3 @@ def entry(rule: Rule) -> str:
             f"Good:\n\n{textwrap.indent(rule.good, '    ')}\n",
         ]
     )
-
-
-def page() -> str:
-    return "\n".join([_INTRODUCTION, *map(entry, RULES.values())])
-
-
-if __name__ == "__main__":
-    print(page(), end="")
