@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The tests start hundreds of interpreters, each of which would compile jaxplace again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test integration lint bench gpu docs
 
 demo: $(VENV)/.demo

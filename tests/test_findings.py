@@ -65,6 +65,18 @@ def reads_in_an_eager_loop():
 
 
 @case
+def reads_beside_a_jitted_update_for_each_leaf():
+    gradients_of = jax.jit(lambda params: (params[0].sum(), [p * 0.1 for p in params]))
+    params, update, evaluate = [jnp.ones(4)] * 5, jax.jit(lambda p, g: p - g), jax.jit(lambda p: p.mean())
+    for index in range(50):
+        loss, gradients = gradients_of(params)
+        params = jax.tree.map(update, params, gradients)
+        float(loss)  # finding: sync-in-loop
+        if index % 5 == 0:
+            float(evaluate(params[0]))
+
+
+@case
 def reads_in_an_evaluation_loop_inside_a_long_run():
     weights, evaluate = jnp.ones(4), jax.jit(lambda weights: weights.mean())
     for _ in range(2):
@@ -417,6 +429,22 @@ def test_an_import_time_array_comes_with_its_chain(script):
     _, report = run_and_report(script("import images"), "--simulate")
     assert blamed_lines(report) == marked_lines(colours)
     assert "program.py:1 > images.py:2." in report["findings"][0]["message"]
+
+
+def test_a_child_that_is_meant_to_train_gets_findings_of_its_own(script):
+    program = script("""
+        import multiprocessing, jax
+
+        def train():
+            x = jax.numpy.ones(())  # jaxplace: ignore[worker-opened-accelerator]
+            for _ in range(20):
+                x = x + 1
+                float(x)  # finding: sync-in-loop
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=train).start()
+    """)
+    assert blamed_lines(run_and_report(program, "--simulate")[1]) == marked_lines(program)
 
 
 def test_a_transform_that_cloudpickle_took_to_grains_workers(script):

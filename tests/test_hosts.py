@@ -26,6 +26,7 @@ print([jax.device_count(), local, *map(float, jaxplace.get(losses))])
 """
 
 
+@pytest.mark.integration
 def test_two_processes_with_two_devices_each_match_one_process(script):
     program, env = script(TRAIN), {"PYTHONPATH": str(ROOT / "examples")}
     alone, _ = run_and_report(program, "--simulate", env=env)

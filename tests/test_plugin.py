@@ -36,7 +36,7 @@ def outcomes(folder, *flags):
 @pytest.mark.parametrize("flags", [["--jaxplace-devices=2"], ["-n", "1", "-o", "jaxplace_devices=2"]])
 def test_the_marker_the_fixture_and_checks(script, flags):
     script("import jax.numpy as jnp\nTABLE = jnp.ones(2)", "conftest.py")
-    script("[pytest]\njaxplace_simulate = true", "pytest.ini")
+    script("[pytest]\njaxplace_simulate = true\nfilterwarnings = error::pytest.PytestWarning", "pytest.ini")
     seen, result = outcomes(script(SUITE, "test_it.py").parent, *flags)
     assert seen == {
         **dict.fromkeys(["within", "trace", "the_next_one_is_innocent"], "PASSED"),

@@ -41,6 +41,20 @@ print(len(jax.devices()))
     assert python("-c", program.format(asks_for_it)).stdout == "2\n"
 
 
+def test_the_count_follows_the_cpus_and_the_command_line_wins(script):
+    program = script("""
+        import os
+        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=3"
+        import jax, jaxplace
+        jaxplace.simulate()
+        print(jax.device_count(), flush=True)
+        jax.numpy.ones(2**20)
+    """)
+    assert python(program).stdout == "3\n"
+    result, report = run_and_report(program, "--devices", "2", "--memory", "1MiB", check=False)
+    assert (result.stdout, report["findings"][0]["rule"]) == ("2\n", "out-of-memory")
+
+
 def test_too_late_and_bad_arguments(accelerator):
     with pytest.raises(jaxplace.PlaceError, match=r"test_simulate.py:\d+ is too late"):
         jaxplace.simulate(7)

@@ -190,6 +190,26 @@ def test_callbacks():
         assert crossed(lambda: function(x).block_until_ready()) == (1, BYTES, 8, 0)
 
 
+def test_a_function_that_was_warmed_up_before_is_understood():
+    crossed(int)  # On a real accelerator, compilations are noted from the first watch on.
+    x = jnp.ones((512, 512))
+    calls_back = jax.jit(lambda x: jax.pure_callback(lambda x: x[0, 0], x[0, 0], x))
+    sorts = jax.jit(lambda x, unused: jnp.sort(x).sum())
+    for _ in range(2):
+        jax.block_until_ready([calls_back(x), sorts(x, data())])
+    assert crossed(lambda: calls_back(x).block_until_ready()) == (1, MIB, 4, 0)
+    assert crossed(sorts, x, data()) == (0, 0, 0, 0)
+    assert memory(lambda: sorts(x, data()))[0] >= 1
+
+
+def test_a_ref_stays_where_it_is_and_dies_when_it_should():
+    reference = jax.new_ref(jnp.zeros(MIB))
+    bump = jax.jit(lambda reference: jax.ref.set(reference, ..., reference[...] + 1))
+    for _ in ("first", "warm"):
+        assert crossed(bump, reference) == (0, 0, 0, 0)
+    assert memory(lambda: bump(jax.new_ref(jnp.zeros(MIB))))[1] == 0
+
+
 def test_all_threads_and_children_are_watched_and_charged_to_the_users_line():
     with jaxplace.watch() as trace:
         thread = threading.Thread(target=lambda: float(jnp.ones(())))
@@ -309,6 +329,7 @@ def test_every_hook_is_taken_out_afterwards():
     def state():
         return [dict(vars(owner)) for owner in owners]
 
+    crossed(int)  # The notes on compilations stay, and change nothing.
     before = state()
     with jaxplace.watch() as trace:
         assert state() != before
@@ -319,10 +340,10 @@ def test_every_hook_is_taken_out_afterwards():
 
 def test_a_hook_that_jax_has_moved_is_an_error(monkeypatch):
     monkeypatch.delattr(private.lookup("interpreters.pxla"), "shard_args")
-    original = private.lookup("pjit", "_run_python_pjit")
+    original = private.lookup("xla_bridge", "_init_backend")
     with pytest.raises(jaxplace.UnsupportedJaxError, match="shard_args"), jaxplace.watch():
         pass
-    assert private.lookup("pjit", "_run_python_pjit") is original
+    assert private.lookup("xla_bridge", "_init_backend") is original
 
 
 def test_a_failure_to_record_is_reported_and_breaks_nothing(monkeypatch):

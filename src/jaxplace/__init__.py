@@ -1,4 +1,7 @@
-"""JAX arrays go where you say, stay there, and you can prove it, with or without an accelerator."""
+"""JAX arrays go where you say, stay there, and you can prove it, with or without an accelerator.
+
+PYTEST_DONT_REWRITE: a child process imports this before pytest starts, which pytest would warn about.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -64,7 +64,11 @@ def user_frame() -> FrameType | None:
     return library
 
 
-def user_line() -> str:
-    """`file:line` of the user's code that led here."""
+def user_site() -> tuple[str, int, str]:
+    """The file, line and function of the user's code that led here."""
     frame = user_frame()
-    return "an unknown line" if frame is None else f"{file_of(frame)}:{frame.f_lineno}"
+    return (file_of(frame), frame.f_lineno, frame.f_code.co_qualname) if frame else ("<unknown>", 0, "")
+
+
+def user_line() -> str:
+    return "{}:{}".format(*user_site())

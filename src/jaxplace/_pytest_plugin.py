@@ -54,12 +54,11 @@ def _simulate_if_asked(config: pytest.Config, options: Any) -> None:
     from jaxplace._observe import simulator
 
     try:
-        count = int(devices or 1) if str(devices or 1).isdecimal() else devices
-        if "jax" in sys.modules:
+        count = int(devices) if devices.isdecimal() else devices or None
+        if "jax" in sys.modules:  # Otherwise leave a conftest.py free to set JAX's environment variables.
             simulator.simulate(count, memory or None)
-        else:  # Leave a conftest.py free to set JAX's environment variables.
-            simulator.forget_platforms(os.environ)
-            simulator.inherit(simulator.describe(count, memory or None, "gpu"))
+        simulator.forget_platforms(os.environ)
+        simulator.inherit(simulator.describe(count, memory or None, "gpu"))
     except ValueError as error:
         raise pytest.UsageError(f"--jaxplace-simulate: {error}") from None
 

@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 from jaxplace._arrays import shardings, tables
 from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy, size_of
 from jaxplace._errors import PlaceError
-from jaxplace._jax import arrays, backends
+from jaxplace._jax import backends
 from jaxplace._place import names
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
@@ -124,7 +124,7 @@ def steps(leaves: Leaves, to: Any, *, shape_will_do: bool, skip_placed: bool) ->
     """A step for each array that has a place. Raises for whatever is wrong with a leaf or its place."""
     last_place = target = None
     for index, (leaf, place) in enumerate(zip(leaves.values, leaves.places(to), strict=True)):
-        concrete = type(leaf) is arrays.ConcreteArray and not leaf.is_deleted()
+        concrete = type(leaf) is backends.ArrayImpl and not leaf.is_deleted()
         if place is None or not (concrete or is_array(leaf)):
             continue
         if not concrete:

@@ -21,7 +21,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
-    parser = argparse.ArgumentParser(prog="jaxplace", description=jaxplace.__doc__)
+    parser = argparse.ArgumentParser(prog="jaxplace", description=(jaxplace.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"jaxplace {jaxplace.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():

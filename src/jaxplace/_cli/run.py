@@ -90,7 +90,7 @@ def _environment(
     base, inheritance = dict(os.environ), processes.Inheritance()
     if args.simulate or args.devices or args.memory is not None:
         simulator.forget_platforms(base)
-        inheritance[simulator.__name__] = simulator.describe(args.devices or 1, args.memory, "gpu")
+        inheritance[simulator.__name__] = simulator.describe(args.devices, args.memory, "gpu")
     recording: dict[str, Any] = {"folder": str(output), "run": run}
     if membership:
         inheritance[job.__name__], recording["rank"] = membership, membership["index"]

@@ -8,8 +8,7 @@ import jax
 from jax.sharding import Sharding
 
 from jaxplace._jax import private
-
-ConcreteArray = private.lookup("array", "ArrayImpl")
+from jaxplace._jax.backends import ArrayImpl
 
 _update_aval_with_sharding = private.lookup("core", "update_aval_with_sharding")
 _under_jit = private.lookup("core", "unsafe_am_i_under_a_jit")
@@ -30,7 +29,7 @@ def assemble(
 ) -> jax.Array:
     """`jax.make_array_from_single_device_arrays`, which cannot make a weak or an uncommitted array."""
     aval = jax.core.ShapedArray(shape, shards[0].dtype, weak_type=weak_type)
-    array: jax.Array = ConcreteArray(
+    array: jax.Array = ArrayImpl(
         _update_aval_with_sharding(aval, sharding), sharding, list(shards), committed=committed
     )
     return array

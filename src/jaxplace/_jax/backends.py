@@ -25,7 +25,7 @@ class _Choice:
 
     cpu_only: bool = False
     stand_in: str | None = None
-    devices: int = 1
+    devices: int | None = None
     preparations: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -86,7 +86,7 @@ def restrict_to_cpu() -> None:
     _intercept_start()
 
 
-def add_stand_in(platform: str, devices: int) -> None:
+def add_stand_in(platform: str, devices: int | None) -> None:
     _choice.stand_in, _choice.devices = platform, devices
     _intercept_start()
 
@@ -98,7 +98,8 @@ def before_start(prepare: Callable[[], None]) -> None:
 
 def _make_stand_in() -> Any:
     make_client = private.lookup("lib", "xla_client.make_cpu_client")
-    return make_client(num_devices=_choice.devices, **distributed.stand_in_arguments())
+    devices = _choice.devices or private.lookup("xla_bridge", "num_cpu_devices").value
+    return make_client(num_devices=devices if devices > 0 else None, **distributed.stand_in_arguments())
 
 
 def _impose_choice() -> None:

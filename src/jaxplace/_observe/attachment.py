@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxplace._frames import file_of, user_frame
+from jaxplace._frames import user_site
 from jaxplace._jax import backends, hooks, settings
 from jaxplace._observe import origins
 from jaxplace._observe.observer import Observer
@@ -50,13 +50,13 @@ def detach() -> None:
 
 def follow_request(device: Any) -> Undo:
     """Remember what a `jax.default_device` block asks for, so that threads and children can be held to it."""
-    request, frame = None, user_frame()
+    request = None
     if isinstance(device, jax.Device):
         if _observer is not None and not places.is_local(device):
             _observer.chose_remote(device)
         device = places.label(device)
     if isinstance(device, str):
-        request = Request(device, file_of(frame), frame.f_lineno) if frame else Request(device, "", 0)
+        request = Request(device, *user_site()[:2])
     token = requested.set(request)
 
     def undo() -> None:

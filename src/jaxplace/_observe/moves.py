@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplace._jax.hooks.listener import ArrayImpl, Call
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.hooks.listener import Call
 from jaxplace._observe import footprint
 from jaxplace._observe.footprint import Footprint, Location
 from jaxplace._observe.ledger import Buffer, Ledger

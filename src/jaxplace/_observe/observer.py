@@ -10,7 +10,8 @@ import jax
 
 from jaxplace._errors import BudgetError
 from jaxplace._jax import backends
-from jaxplace._jax.hooks.listener import ArrayImpl, Arrival, Call, physical, thread
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.hooks.listener import Arrival, Call, physical, thread
 from jaxplace._observe import footprint, sites
 from jaxplace._observe.footprint import Location
 from jaxplace._observe.ledger import Buffer, Entry, Full, Ledger
@@ -70,8 +71,6 @@ class Observer:
         self._launches: dict[tuple[int, str, Location], Launch] = {}
         self._last_failure = 0
 
-    site = staticmethod(sites.here)
-
     def emit(self, key: Key, nbytes: int = 0, seconds: float = 0.0, syncs: int = 0, count: int = 1) -> None:
         for recorder in self.recorders:
             recorder.add(key, self.now, nbytes, seconds, syncs, count)
@@ -103,13 +102,16 @@ class Observer:
         launch = self._launches.get((site, function.name, location)) or self._new_launch(site, call, location)
         launch.runs += 1
 
-        known, elsewhere, large = ledger.entries, False, []
+        known, elsewhere, large, is_step = ledger.entries, False, [], function.is_step
         for value in call.inputs:
             entry = known.get(id(value))
             if entry is None or entry.footprint.location is not location:
                 elsewhere = True
-            elif entry.footprint.nbytes >= LARGE:
+                continue
+            if entry.footprint.nbytes >= LARGE:
                 large.append(entry)
+            if is_step and entry.buffers and (producer := entry.buffers[0].producer):
+                producer.feeds_a_step = True
         passing = self.moves.bring_inputs(call, location, site) if elsewhere or call.arrivals else 0
         if location.accelerator:
             if function.is_step or launch.is_work:
@@ -221,9 +223,9 @@ class Observer:
         if (location := footprint.locate((device,), False)).accelerator:
             self.emit((Kind.UPLOAD, sites.here(), HOST, location.label, "constants", _NOWHERE), nbytes)
 
-    def called_back(self, site: int, sent: int, returned: int) -> None:
+    def called_back(self, line: tuple[str, int, str], sent: int, returned: int) -> None:
         with self.lock:  # On a thread of the runtime's, where a budget must not raise.
-            self.now = time.time()
+            self.now, site = time.time(), sites.at(*line)
             self.emit((Kind.CALLBACK, site, "accelerator", HOST, "", _NOWHERE), sent)
             if returned:
                 self.emit((Kind.CALLBACK, site, HOST, "accelerator", "", _NOWHERE), returned)

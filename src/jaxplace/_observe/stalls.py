@@ -23,11 +23,12 @@ Waits = dict[int, tuple[Sequence[Buffer], float]]  # Each site's latest wait: wh
 class Launch:
     """One function, called from one line."""
 
-    __slots__ = ("is_work", "key", "name", "pulled_by", "runs")
+    __slots__ = ("feeds_a_step", "is_work", "key", "name", "pulled_by", "runs")
 
     def __init__(self, site: int, name: str, location: Location) -> None:
         self.name, self.runs, self.is_work = name, 0, name not in FETCHING
         self.key: Key = (Kind.COMPUTE, site, "", location.label, name, sites.UNKNOWN)
+        self.feeds_a_step = False
         self.pulled_by: Key | None = None
 
 
@@ -68,7 +69,10 @@ class Stalls:
         thread.last_sync[site] = thread.steps.total, thread.operations.total
         if launches := thread.steps.since(steps):
             thread.operations.streaks.pop(site, None)
-            self._count(thread.steps, site, *launches.most_common(1)[0], seconds)
+            # A step may be followed by a jitted call for each leaf. An evaluation's result feeds no step.
+            made_by = [b.producer for b in buffers if b.producer in launches and b.producer.feeds_a_step]
+            step, passes = (made_by[0], launches[made_by[0]]) if made_by else launches.most_common(1)[0]
+            self._count(thread.steps, site, step, passes, seconds)
         elif launches := thread.operations.since(operations):
             # With no jitted step, most operations run once in a pass. Those that feed the read don't count.
             others = [(runs, launch) for launch, runs in launches.items() if launch.key[1] != site]

@@ -95,7 +95,8 @@ class Suspects:
             (read_site, read_bytes, steps_then), self.thread.large_read = self.thread.large_read, None
             # In a loop that uploads a batch and reads its predictions, the upload's line came first.
             follows = self._order(Kind.READ, read_site) < order
-            alike = read_bytes / 4 <= nbytes <= read_bytes * 4
+            slack = 4 if sites.table[read_site][:2] == sites.table[site][:2] else 1
+            alike = read_bytes / slack <= nbytes <= read_bytes * slack
             if follows and steps == steps_then and alike and not _stores(site):
                 self._emit((Kind.RETURN, read_site, "", "", "", site), read_bytes + nbytes)
                 return
@@ -115,7 +116,7 @@ class Suspects:
         )
         last_step, checksum, matches = self._uploads.pop(key, None) or (-(2**62), -1, -1)
         repeated = abs(steps - last_step) <= 4
-        if repeated and mutable and matches < 4:  # A sample can miss a change, so compare in full at first.
+        if repeated and mutable and (matches < 4 or matches % 8 == 0):  # A sample can miss a change.
             previous, checksum = checksum, zlib.crc32(np.ascontiguousarray(source).view(np.uint8))
             repeated = checksum == previous
         self._uploads[key] = [steps, checksum, matches + 1 if repeated else 0]

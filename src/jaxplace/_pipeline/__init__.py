@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, Self, TypeVar
 
-from jaxplace._frames import file_of, user_frame
+from jaxplace._frames import user_site
 from jaxplace._pipeline import loaders
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.iterator import PipelineIterator
@@ -26,8 +26,7 @@ class Pipeline(Generic[T]):
         self._loader = loaders.adapter_for(source)
         with self._block:  # An absent place is an error now, and not at the first batch.
             self._delivery = Delivery(to, copy=self._loader.reuses_buffers(source))
-        frame = user_frame()
-        self._line = frame and (file_of(frame), frame.f_lineno, frame.f_code.co_qualname)
+        self._line = user_site()
         self._iterators: weakref.WeakSet[PipelineIterator[T]] = weakref.WeakSet()
         self._paused: PipelineIterator[T] | None = None
 

@@ -253,7 +253,7 @@ def _symptom_of(finding: Finding, causes: Iterable[Finding], lost: set[tuple[str
     return (finding.file, finding.line) in lost or any(other.rule in explains for other in same_line)
 
 
-def _misplaced_lines(recording: Recording) -> set[tuple[str, int]]:
+def _misplaced_lines(recording: Recording, workers_are_blamed: bool) -> set[tuple[str, int]]:
     """The lines whose work should never have reached the accelerator."""
     lost = {tally.site for _, tally in recording.tallies(Kind.LOST)}
     # Not the function that only started a library's thread: its other lines are no part of that work.
@@ -263,7 +263,7 @@ def _misplaced_lines(recording: Recording) -> set[tuple[str, int]]:
         for process, tally in recording.tallies()
         if tally.site in lost
         or (tally.site.file, tally.site.function) in functions
-        or (process.worker and not process.wants_accelerator)
+        or (workers_are_blamed and process.worker and not process.wants_accelerator)
     }
 
 
@@ -277,6 +277,7 @@ def find(recording: Recording) -> list[Finding]:
     """The findings, worst first, without those that a comment silences or another finding explains."""
     finders = (_out_of_memory, _wrong_devices, _backend_starts, _scope_lost, _transfers, _stalls)
     found = [finding for finder in finders for finding in finder(recording)]
-    lost = _misplaced_lines(recording)
-    kept = [f for f in found if not _symptom_of(f, found, lost) and not suppresses(f.source, f.rule)]
+    found = [finding for finding in found if not suppresses(finding.source, finding.rule)]
+    lost = _misplaced_lines(recording, any(f.rule == "worker-opened-accelerator" for f in found))
+    kept = [finding for finding in found if not _symptom_of(finding, found, lost)]
     return sorted(kept, key=lambda finding: (*_rank(finding), finding.file, finding.line))

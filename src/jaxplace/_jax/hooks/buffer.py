@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxplace._jax import backends, private
-from jaxplace._jax.hooks.listener import ArrayImpl, listening, thread
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.hooks.listener import listening, thread
 from jaxplace._jax.hooks.reads import report_read
 from jaxplace._patching import Undo
 

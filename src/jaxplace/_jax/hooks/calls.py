@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from jaxplace._frames import user_site
 from jaxplace._jax import backends, private
 from jaxplace._jax.hooks.listener import Call, Function, Program, link, listening, physical, thread
-from jaxplace._patching import Undo
+from jaxplace._patching import Undo, once
 
 _flatten = private.lookup("tree_util", "dispatch_registry").flatten
 _not_tracing = private.lookup("core", "trace_state_clean")
@@ -23,12 +24,19 @@ _program_of: "weakref.WeakKeyDictionary[Any, Program]" = weakref.WeakKeyDictiona
 _loaded: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
+@once
+def remember_compilations() -> None:
+    """Note each program's sizes and callbacks for good, so that a later watch understands its warm calls."""
+    private.lookup("callback", "emit_python_callback")
+    private.patch("pjit", "_run_python_pjit", _wrap_entry)
+    private.patch("callback", "emit_python_callback", _wrap_callback)
+
+
 def install() -> list[Undo]:
+    remember_compilations()
     use_slot = private.lookup("lib", "jax_jit.set_post_hook_state")
     undos = [
-        private.patch("pjit", "_run_python_pjit", _wrap_entry),
         private.patch("interpreters.pxla", "ExecuteReplicated.__call__", _wrap_execute),
-        private.patch("callback", "emit_python_callback", _wrap_callback),
         private.patch("xla_bridge", "_init_backend", _wrap_start),
     ]
     _our_hook.set_global(_after_warm_call)
@@ -132,7 +140,7 @@ def _program(execute: Any, constants: int = 0) -> Program:
 def _wrap_entry(original: Callable[..., Any]) -> Callable[..., Any]:
     def run_python_pjit(params: Any, flat: Any, fun: Any, args: Any, kwargs: Any) -> Any:
         listener = listening()
-        if listener is None or not _not_tracing():
+        if not _not_tracing():
             return original(params, flat, fun, args, kwargs)
         try:
             function = _describe(fun)
@@ -149,12 +157,14 @@ def _wrap_entry(original: Callable[..., Any]) -> Callable[..., Any]:
                 return result
             execute = executable.unsafe_call
             function.programs[_signature(inputs, outputs)] = _program(execute, len(hoisted))
-            embedded = [] if hoisted or execute in _loaded else list(_constants(jaxpr))
+            embedded = [] if hoisted or not listener or execute in _loaded else list(_constants(jaxpr))
             _loaded.add(execute)
         except Exception as error:
-            listener.broke(error)
-        else:
-            for device in execute._local_devices if embedded else ():
+            if listener:
+                listener.broke(error)
+            return result
+        if listener and embedded:
+            for device in execute._local_devices:
                 listener.embedded(embedded, device)
         return result
 
@@ -198,16 +208,16 @@ def _wrap_execute(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _wrap_callback(original: Callable[..., Any]) -> Callable[..., Any]:
     def emit_python_callback(context: Any, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        listener, backend = listening(), context.module_context.get_backend(optional=True)
-        if listener is None or backend is None or backend is backends.clients().get("cpu"):
+        backend = context.module_context.get_backend(optional=True)
+        if backend is None or backend is backends.clients().get("cpu"):
             return original(context, callback, *args, **kwargs)
-        site = listener.site()
+        line = user_site()
 
         def counted(*operands: Any) -> Any:
             results = callback(*operands)
             if link.listener is not None:
                 sent, returned = (sum(getattr(x, "nbytes", 0) for x in side) for side in (operands, results))
-                link.listener.called_back(site, sent, returned)
+                link.listener.called_back(line, sent, returned)
             return results
 
         return original(context, counted, *args, **kwargs)

@@ -1,16 +1,17 @@
 """What the hooks report, and the state that they share."""
 
+import importlib.util
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import jax
-
 from jaxplace._jax import private
 
-ArrayImpl = private.lookup("array", "ArrayImpl")
-_KeyArray = jax.random.key.__globals__["prng"].PRNGKeyArray
+_KeyArray = private.lookup(
+    "random.prng" if importlib.util.find_spec("jax._src.prng") is None else "prng", "PRNGKeyArray"
+)
+_WRAPPERS = (_KeyArray, private.lookup("core", "Ref"))
 
 Arrival = tuple[Any, Any]  # What was passed in, and the array that it became.
 
@@ -55,7 +56,7 @@ class Listener(Protocol):
     def expect_moves(self, sources: Sequence[Any], targets: Sequence[Any], /) -> None: ...
     def called(self, call: Call, /) -> None: ...
     def embedded(self, constants: Sequence[Any], device: Any, /) -> None: ...
-    def called_back(self, site: int, sent: int, returned: int, /) -> None: ...
+    def called_back(self, line: tuple[str, int, str], sent: int, returned: int, /) -> None: ...
     def moved(self, arrivals: Sequence[Arrival], copies: bool, /) -> None: ...
     def assembled(self, shards: Sequence[Any], devices: Sequence[Any], result: Any, /) -> None: ...
     def aliased(self, sources: Sequence[Any], views: Sequence[Any], /) -> None: ...
@@ -65,7 +66,6 @@ class Listener(Protocol):
     def waited(self, arrays: Sequence[Any], seconds: float, /) -> None: ...
     def started(self, client: Any, platform: str, seconds: float, /) -> None: ...
     def failed(self, error: BaseException, /) -> None: ...
-    def site(self) -> int: ...
     def broke(self, error: Exception, /) -> None: ...
 
 
@@ -105,8 +105,10 @@ def quietly(listener: Listener, function: Callable[..., Any], /, *args: Any, **k
 
 
 def physical(value: Any) -> Any:
-    """The array behind a PRNG key, or any other value as it is."""
-    return value._base_array if isinstance(value, _KeyArray) else value
+    """The array behind a PRNG key or a `jax.Ref`, or any other value as it is."""
+    if type(value) not in _WRAPPERS:
+        return value
+    return value._base_array if type(value) is _KeyArray else physical(getattr(value._refs, "_buf", None))
 
 
 def layout_key(array: Any) -> tuple[Any, Any]:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxplace._jax import backends, private
-from jaxplace._jax.hooks.listener import ArrayImpl, listening, quietly, thread
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.hooks.listener import listening, quietly, thread
 from jaxplace._jax.ready import polling
 from jaxplace._patching import Undo
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxplace._jax import private
-from jaxplace._jax.hooks.listener import ArrayImpl, Arrival, listening, physical, quietly, thread
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.hooks.listener import Arrival, listening, physical, quietly, thread
 from jaxplace._patching import Undo
 
 Wrapped = Callable[..., Any]
