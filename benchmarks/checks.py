@@ -99,7 +99,7 @@ def seconds_per_step(batch, width, depth, steps):
         jnp.asarray(generator.normal(size=(width, width)) * 2 / width**0.5, jnp.float32) for _ in range(depth)
     ]
     loops = {name: functools.partial(loop, step, x, weights, steps) for name, step in contenders().items()}
-    times = interleaved(loops, rounds=21)
+    times = interleaved(loops, rounds=61)
     return {name: seconds / steps for name, seconds in times.items()}
 
 

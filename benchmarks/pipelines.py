@@ -24,27 +24,29 @@ def dataset(workers):
     return batches.to_iter_dataset(threads).mp_prefetch(grain.MultiprocessingOptions(workers))
 
 
-def throughput(workers, count=150):
+def throughput(workers, count=100):
     bare, ours = iter(dataset(workers)), iter(jaxplace.pipeline(dataset(workers)))
 
     def take(fetch):
         return lambda: [jax.block_until_ready(fetch()) and None for _ in range(count)]
 
-    times = interleaved({"bare": take(lambda: jax.device_put(next(bare))), "ours": take(ours.__next__)}, 15)
+    times = interleaved({"bare": take(lambda: jax.device_put(next(bare))), "ours": take(ours.__next__)}, 41)
     bare.close(), ours.close()
     detail = f"{count / times['ours']:.0f} against {count / times['bare']:.0f} batches of 1.2 MB a second"
     what = f"`pipeline` throughput / bare Grain and `device_put`, {workers or 'no'} workers"
     return Row(what, times["bare"] / times["ours"], detail, at_least=0.95)
 
 
-def share_waiting(batches, steps=100):
+def share_waiting(batches, steps=300):
     """The step is a 20 ms sleep: a host waiting for an accelerator leaves its cores to the loader."""
     next(batches)
     waited, begun = 0.0, time.perf_counter()
     for _ in range(steps):
         time.sleep(0.02)
         start = time.perf_counter()
-        jax.block_until_ready(next(batches))
+        batch = next(batches)
+        if not all(leaf.is_ready() for leaf in batch.values()):
+            jax.block_until_ready(batch)
         waited += time.perf_counter() - start
     return 100 * waited / (time.perf_counter() - begun)
 

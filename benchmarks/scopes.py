@@ -38,7 +38,7 @@ def starting(start):
 
 def submitting(submit, pool):
     def run():
-        for future in [submit(pool, int) for _ in range(1000)]:
+        for future in [submit(pool, abs, -1) for _ in range(1000)]:
             future.result()
 
     return run

@@ -46,7 +46,7 @@ def looping(context, step, state, count):
 def five_ms_step():
     for batch_size in (2**power * eighths // 8 for power in range(5, 20) for eighths in (8, 10, 12, 14)):
         step, state = flax_step(batch_size)
-        if interleaved({0: looping(contextlib.nullcontext, step, state, 10)}, 3)[0] >= 10 * 0.0046:
+        if interleaved({0: looping(contextlib.nullcontext, step, state, 10)}, 7)[0] >= 10 * 0.005:
             break
     return step, state
 
@@ -65,7 +65,7 @@ def rows():
     use_accelerator()
     step, state = five_ms_step()
     contexts = {"bare": contextlib.nullcontext, "ours": watched}
-    times = interleaved({name: looping(context, step, state, 100) for name, context in contexts.items()}, 21)
+    times = interleaved({name: looping(context, step, state, 100) for name, context in contexts.items()}, 41)
     detail = f"{times['ours'] * 10:.2f} ms against {times['bare'] * 10:.2f} ms, 25 arrays in and out"
     yield Row("Watched / bare Flax step", times["ours"] / times["bare"], detail, at_most=1.05)
 

@@ -347,7 +347,7 @@ def test_a_hook_that_jax_has_moved_is_an_error(monkeypatch):
 
 
 def test_a_failure_to_record_is_reported_and_breaks_nothing(monkeypatch):
-    monkeypatch.setattr(ledger.Ledger, "allocate", lambda *_: 1 / 0)
+    monkeypatch.setattr(ledger.Ledger, "grow", lambda *_: 1 / 0)
     with jaxplace.watch() as trace:
         assert float(jnp.ones(()) + 1) == 2
     assert "could not be recorded: ZeroDivisionError" in str(trace)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Location:
     accelerator: bool
     memories: tuple[str, ...]  # One for each device.
     memory_label: str
+    device_memories: tuple[str, ...]  # Where work is done, even if its results are pinned on the host.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,6 +64,17 @@ def of_array(array: Any) -> Footprint:
     return known[0]
 
 
+def of_arrays(values: Iterable[Any]) -> list[tuple[Any, Footprint]]:
+    """Each array among `values`, with its footprint. A step's every output comes this way."""
+    found = []
+    for value in values:
+        if type(value) is backends.ArrayImpl:
+            aval, sharding = layout_key(value)
+            known = _of_arrays.get((id(aval), id(sharding)))
+            found.append((value, known[0] if known else of_array(value)))
+    return found
+
+
 def of_value(value: Any, target: Any) -> Footprint:
     """What `value`, which may be a NumPy array or a Python number, would take up on `target`."""
     dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
@@ -85,5 +98,5 @@ def locate(devices: tuple[Any, ...], pinned: bool) -> Location:
     label = ",".join([*labels[:1], *(other.partition(":")[2] for other in labels[1:])])
     accelerator = any(map(backends.is_accelerator, devices))
     if pinned and accelerator:
-        return Location(devices, label, accelerator, (_PINNED,) * len(devices), _PINNED)
-    return locate(devices, False) if pinned else Location(devices, label, accelerator, labels, label)
+        return Location(devices, label, accelerator, (_PINNED,) * len(devices), _PINNED, labels)
+    return locate(devices, False) if pinned else Location(devices, label, accelerator, labels, label, labels)

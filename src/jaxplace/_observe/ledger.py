@@ -21,14 +21,15 @@ class Full(Exception):
 class Buffer:
     """`nbytes` in each of `memories`, shared by `owners` arrays. The rest is for `suspects` to note."""
 
-    producer: Any = None
-    run = 0
     fresh = 0
     staged: Any = None
     imported = False
 
-    def __init__(self, memories: Sequence[str], nbytes: int, site: int) -> None:
+    def __init__(
+        self, memories: Sequence[str], nbytes: int, site: int, producer: Any = None, run: int = 0
+    ) -> None:
         self.memories, self.nbytes, self.site, self.owners = memories, nbytes, site, 1
+        self.producer, self.run = producer, run
 
 
 class Entry(weakref.ref[Any]):
@@ -51,17 +52,29 @@ class Ledger:
         self._on_death = self.dead.append
 
     def sweep(self) -> None:
-        while self.dead:
-            entry = self.dead.pop()
-            if (known := self.entries.get(entry.key)) is not None and known is entry:
-                self.release(known)
+        dead, known, entries = self.dead, self.entries, []
+        while dead:
+            entry = dead.pop()
+            if (tracked := known.get(entry.key)) is not None and tracked is entry:
+                entries.append(tracked)
+        self.release(*entries)
 
-    def release(self, entry: Entry) -> None:
-        del self.entries[entry.key]
-        for buffer in entry.buffers:
-            buffer.owners -= 1
-            if not buffer.owners:
-                self.shrink(buffer.memories, buffer.nbytes, buffer.site)
+    def release(self, *entries: Entry) -> None:
+        memories: Sequence[str] = ()
+        site = freed = 0  # A step's outputs die together, so their bytes are given back together.
+        for entry in entries:
+            del self.entries[entry.key]
+            for buffer in entry.buffers:
+                buffer.owners -= 1
+                if buffer.owners:
+                    continue
+                if buffer.site != site or buffer.memories is not memories:
+                    if freed:
+                        self.shrink(memories, freed, site)
+                    memories, site, freed = buffer.memories, buffer.site, 0
+                freed += buffer.nbytes
+        if freed:
+            self.shrink(memories, freed, site)
 
     def free(self, entry: Entry) -> None:
         """Deleting or donating an array also takes the buffer from the views that JAX caches on it."""
@@ -99,6 +112,28 @@ class Ledger:
     def allocate(self, memories: Sequence[str], nbytes: int, site: int) -> Buffer:
         self.grow(memories, nbytes, site)
         return Buffer(memories, nbytes, site)
+
+    def add_results(
+        self, results: Sequence[tuple[Any, Footprint]], site: int, producer: Any, large: int
+    ) -> list[Buffer]:
+        """`allocate` and `track` for all of a call's outputs at once. Returns the `large` buffers."""
+        known, on_death, run = self.entries, self._on_death, producer.runs
+        needed: dict[Any, int] = {}
+        entries, large_buffers = {}, []
+        for array, where in results:
+            if (key := id(array)) not in known and key not in entries:
+                location, nbytes = where.location, where.shard_bytes
+                buffer, entry = Buffer(location.memories, nbytes, site, producer, run), Entry(array, on_death)
+                entry.key, entry.footprint, entry.buffers, entry.fetched = key, where, (buffer,), False
+                entries[key], needed[location] = entry, needed.get(location, 0) + nbytes
+                if where.nbytes >= large:
+                    large_buffers.append(buffer)
+        for location, nbytes in needed.items() if self.capacity is not None else ():
+            self.require_room(location.memories, nbytes)
+        for location, nbytes in needed.items():
+            self.grow(location.memories, nbytes, site)
+        known.update(entries)
+        return large_buffers
 
     def track(self, array: Any, where: Footprint, buffers: tuple[Buffer, ...]) -> Entry:
         """Note that `array` is one of the `owners` of each of `buffers`."""

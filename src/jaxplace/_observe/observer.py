@@ -1,6 +1,7 @@
 """Makes events of what the hooks report, and hands them to every watch and budget that is open."""
 
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -93,8 +94,8 @@ class Observer:
     @_event
     def called(self, call: Call) -> None:
         ledger, function = self.ledger, call.function
-        site = sites.here()
-        results = [(array, footprint.of_array(array)) for array in call.outputs if type(array) is ArrayImpl]
+        site = sites.here(sys._getframe(2).f_back)  # Past this method, its guard and the hook.
+        results = footprint.of_arrays(call.outputs)
         if results:
             location = results[0][1].location
         elif not (location := self._guess_location(call)):  # type: ignore[assignment]
@@ -127,24 +128,20 @@ class Observer:
                 if (entry := known.get(id(value))) is not None and value.is_deleted():
                     self.ledger.free(entry)
 
-        fresh, produced = -1, 0
-        for array, where in results:
-            if id(array) not in known:
-                buffer = ledger.allocate(where.location.memories, where.shard_bytes, site)
-                buffer.producer, buffer.run = launch, launch.runs
-                ledger.track(array, where, (buffer,))
-                produced += where.nbytes
-                if where.nbytes >= LARGE and location.accelerator:
-                    fresh = buffer.fresh = self.suspects.freshness(call, large, site) if fresh < 0 else fresh
+        large_results = ledger.add_results(results, site, launch, LARGE)
+        if large_results and location.accelerator:
+            fresh = self.suspects.freshness(call, large, site)
+            for buffer in large_results:
+                buffer.fresh = fresh
         for entry in large:
             self.suspects.used(entry)
         self.emit(launch.key)
         if (request := requested.get()) and results and not results[0][0].committed:
-            self.suspects.check_scope(request, site, location, produced)
+            self.suspects.check_scope(request, site, location, sum(where.nbytes for _, where in results))
 
         if call.program is not None:
             passing += call.program.temporaries
-        memories = footprint.locate(location.devices, False).memories if passing else location.memories
+        memories = location.device_memories if passing else location.memories
         if passing:
             ledger.grow(memories, passing, ~site)
         self.measure(memories)

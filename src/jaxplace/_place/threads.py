@@ -58,11 +58,17 @@ def _wrap_done(original: Callable[..., None]) -> Callable[..., None]:
 
 def _patch_thread_executor(module: Any) -> None:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        scope, request, budget = current.get, requested.get, budgets.get  # Every task comes this way.
+
         def submit(executor: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if current.get() or requested.get() or budgets.get():  # Inlined: this is a hot path.
+            if scope() or request() or budget():
                 # The pool's own threads, which start here, must capture nothing.
                 return _NOTHING.run(original, executor, _carrying(fn), *args, **kwargs)
-            return original(executor, fn, *args, **kwargs)
+            if kwargs or len(args) > 1:
+                return original(executor, fn, *args, **kwargs)
+            return (
+                original(executor, fn, args[0]) if args else original(executor, fn)
+            )  # Python inlines these.
 
         return submit
 

@@ -1,6 +1,7 @@
 """What the hooks report, and the state that they share."""
 
 import importlib.util
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -111,9 +112,8 @@ def physical(value: Any) -> Any:
     return value._base_array if type(value) is _KeyArray else physical(getattr(value._refs, "_buf", None))
 
 
-def layout_key(array: Any) -> tuple[Any, Any]:
-    """Two objects whose identities settle an array's shape, dtype and sharding, fetched cheaply."""
-    return array.aval, array._sharding
+# Two objects whose identities settle an array's shape, dtype and sharding, fetched cheaply.
+layout_key = operator.attrgetter("aval", "_sharding")
 
 
 def shard_pointers(array: Any) -> list[int]:
