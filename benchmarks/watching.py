@@ -65,8 +65,8 @@ def rows():
     use_accelerator()
     step, state = five_ms_step()
     contexts = {"bare": contextlib.nullcontext, "ours": watched}
-    times = interleaved({name: looping(context, step, state, 100) for name, context in contexts.items()}, 41)
-    detail = f"{times['ours'] * 10:.2f} ms against {times['bare'] * 10:.2f} ms, 25 arrays in and out"
+    times = interleaved({name: looping(context, step, state, 400) for name, context in contexts.items()}, 15)
+    detail = f"{times['ours'] / 0.4:.2f} ms against {times['bare'] / 0.4:.2f} ms, 25 arrays in and out"
     yield Row("Watched / bare Flax step", times["ours"] / times["bare"], detail, at_most=1.05)
 
     step, state, count = jax.jit(lambda x: x + 1), jnp.zeros(()), 20_000
