@@ -38,6 +38,9 @@ def loader(examples, augment):
     dataset = grain.MapDataset.source(examples).seed(0).shuffle().repeat(EPOCHS)
     dataset = dataset.batch(BATCH, drop_remainder=True).random_map(augment)
     dataset = dataset.to_iter_dataset(grain.ReadOptions(num_threads=2, prefetch_buffer_size=4))
+    # Batches this small gain nothing from shared memory, which Grain leaves for Python to warn about.
+    options = grain.experimental.DatasetOptions(min_shm_size=2**20)
+    dataset = grain.experimental.WithOptionsIterDataset(dataset, options)
     return dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers=2))
 
 
