@@ -25,7 +25,9 @@ def results(process):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_a_workload_is_unchanged_and_its_findings_are_the_marked_ones(name, tmp_path):
+def test_a_workload_is_unchanged_and_its_findings_are_the_marked_ones(name, tmp_path, monkeypatch):
+    for variable in ("CI", "PYTEST_XDIST_WORKER"):  # NumPyro turns its progress bar off if it sees one.
+        monkeypatch.delenv(variable, raising=False)
     if "torch" in name:
         pytest.importorskip("torch")
     program = Path(shutil.copy(Path(__file__).with_name(f"{name}.py"), tmp_path))
