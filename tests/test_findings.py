@@ -465,6 +465,7 @@ def test_a_transform_that_cloudpickle_took_to_grains_workers(script):
     assert blamed_lines(run_and_report(program, "--simulate")[1]) == marked_lines(program)
     result, report = run_and_report(program, "--simulate", "--repair")
     assert (result.stdout, report["findings"]) == ("40\n", [])
+    assert "no findings: the program never opened the simulated accelerator" in result.stderr
     assert [process["accelerators"] for process in report["processes"] if process["worker"]] == [[]]
 
 

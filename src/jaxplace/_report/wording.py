@@ -43,7 +43,7 @@ def notices(recording: Recording) -> list[str]:
     """What a reader must know before trusting the report."""
     found = []
     if not recording.saw_accelerator and any(process.simulated for process in recording.processes):
-        found.append("There was nothing to see: the program never opened the simulated accelerator.")
+        found.append("There are no findings: the program never opened the simulated accelerator.")
     elif not recording.saw_accelerator:
         found.append(
             "There was nothing to see: no accelerator was opened. Use `jaxplace run --simulate`, or "
