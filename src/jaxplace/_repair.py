@@ -1,13 +1,12 @@
 """`repair`: makes JAX's own spellings behave like jaxplace's, for code that cannot be edited."""
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any, Self
 
 from jaxplace._patching import Undo, patch, when_imported
 from jaxplace._place import processes
-from jaxplace._place.scope import Scope, current
+from jaxplace._place.scope import Scope, current, set_until_undone
 
 _lock = threading.Lock()
 _active: list["Repair"] = []
@@ -65,13 +64,8 @@ def inherit(_: object) -> None:
 
 def _carry_block(device: Any) -> Undo:
     # Carrying enable_x64 and its kin, as `on` does, would change the values that threads compute.
-    token = current.set(None if device is None else Scope(device, device, carries_settings=False))
-
-    def undo() -> None:
-        with contextlib.suppress(ValueError):  # The block ended in another thread or task.
-            current.reset(token)
-
-    return undo
+    scope = None if device is None else Scope(device, device, carries_settings=False)
+    return set_until_undone(current, scope)
 
 
 def _astype_method(array: Any, dtype: Any, copy: bool | None = None, device: Any = None) -> Any:

@@ -1,6 +1,5 @@
 """Keeps the hooks installed for as long as any watch, budget or memory limit needs them."""
 
-import contextlib
 import os
 import threading
 from typing import Any
@@ -13,7 +12,7 @@ from jaxplace._observe import origins
 from jaxplace._observe.observer import Observer
 from jaxplace._patching import Undo
 from jaxplace._place import places, threads
-from jaxplace._place.scope import Request, requested
+from jaxplace._place.scope import Request, requested, set_until_undone
 
 _lock = threading.RLock()
 _observer: Observer | None = None
@@ -57,13 +56,7 @@ def follow_request(device: Any) -> Undo:
         device = places.label(device)
     if isinstance(device, str):
         request = Request(device, *user_site()[:2])
-    token = requested.set(request)
-
-    def undo() -> None:
-        with contextlib.suppress(ValueError):  # The block ended in another thread or task.
-            requested.reset(token)
-
-    return undo
+    return set_until_undone(requested, request)
 
 
 def renew_locks() -> None:

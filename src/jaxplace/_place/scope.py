@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Scope(NamedTuple):
@@ -29,6 +31,16 @@ budgets: ContextVar[tuple[Any, ...]] = ContextVar("jaxplace_budgets", default=()
 
 def anything_to_carry() -> bool:
     return bool(current.get() or requested.get() or budgets.get())
+
+
+def set_until_undone(variable: ContextVar[T], value: T) -> Callable[[], None]:
+    token = variable.set(value)
+
+    def undo() -> None:
+        with contextlib.suppress(ValueError):  # The block ended in another thread or task.
+            variable.reset(token)
+
+    return undo
 
 
 class Snapshot(NamedTuple):
