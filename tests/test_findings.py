@@ -410,6 +410,14 @@ def test_a_librarys_threads_are_charged_to_the_line_that_set_them_to_work(progre
     assert {(site.file, site.library) for site in reads} == {(__file__, "progress.py:2 in update")}
 
 
+def test_a_threads_own_attributes_are_not_taken_for_ours(progress):
+    with jaxplace.watch() as trace:
+        thread = threading.Thread(target=progress.update, args=(jnp.ones(()),))
+        thread.started_at = thread.origin = 1.5
+        thread.start(), thread.join()
+    assert [tally.site.line for _, tally in trace._recording.tallies("read")] == [this_line() - 1]
+
+
 def test_a_scope_lost_in_a_librarys_thread_hides_no_other_finding():
     def train():
         with jax.default_device("cpu"), ThreadPoolExecutor(1) as pool:

@@ -15,6 +15,7 @@ class Owner(enum.Enum):
 
 
 ANONYMOUS = "<dynamic-code>"
+WORKS_FOR = "_jaxplace_works_for"  # An attribute of our own threads: the `user_site` that a watch charges.
 _PLUMBING_PACKAGES = {"jax", "jaxlib", "jax_plugins", "numpy", "ml_dtypes"}
 _PLUMBING_FOLDERS = tuple(
     folder + os.sep for folder in (os.path.dirname(__file__), os.path.dirname(os.__file__))

@@ -8,7 +8,7 @@ from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from jaxplace._frames import ANONYMOUS, Owner, file_of, installed_path, owner
+from jaxplace._frames import ANONYMOUS, WORKS_FOR, Owner, file_of, installed_path, owner
 from jaxplace._trace.model import Site
 
 UNKNOWN = 0
@@ -48,8 +48,8 @@ def here(frame: FrameType | None = None) -> int:
         if whose is _LIBRARY and library is None:
             library = frame
         frame = frame.f_back
-    if started_at := getattr(threading.current_thread(), "started_at", None):
-        file, line, function = started_at
+    if works_for := getattr(threading.current_thread(), WORKS_FOR, None):
+        file, line, function = works_for
         return at(file, line, function, _describe(library))
     if origin := getattr(threading.current_thread(), ORIGIN, UNKNOWN):
         return number(table[origin]._replace(library=_describe(library), is_users=False))

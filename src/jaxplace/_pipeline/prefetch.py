@@ -5,6 +5,7 @@ import queue
 import threading
 from typing import Any, NamedTuple
 
+from jaxplace._frames import WORKS_FOR
 from jaxplace._pipeline import agreement
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
@@ -40,13 +41,8 @@ class Prefetcher:
     """Reads a loader from where it stands until it is stopped. With a depth of 0 it reads on demand."""
 
     def __init__(self, loader: Loader, scope: Snapshot, delivery: Delivery, depth: int, line: Any) -> None:
-        self._loader, self._scope, self._delivery, self._depth, self._line = (
-            loader,
-            scope,
-            delivery,
-            depth,
-            line,
-        )
+        self._loader, self._scope, self._delivery = loader, scope, delivery
+        self._depth, self._line = depth, line
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._agreement = delivery.processes and agreement.Agreement(delivery.processes, self._stop)
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
@@ -65,7 +61,7 @@ class Prefetcher:
             for _ in range(self._depth - self._items.qsize()):
                 self._room.put(None)
             self._thread = threading.Thread(target=self._run, name="jaxplace-pipeline", daemon=True)
-            vars(self._thread)["started_at"] = self._line  # What a watch charges the transfers to.
+            vars(self._thread)[WORKS_FOR] = self._line
             self._thread.start()
 
     def take(self) -> Item:
