@@ -103,14 +103,9 @@ def _environment(
 def _verdict(recording: Recording) -> int:
     if find(recording):
         return 1
-    if recording.saw_accelerator and recording.complete and not recording.problems:
+    had_accelerator = recording.saw_accelerator or any(process.simulated for process in recording.processes)
+    if had_accelerator and recording.complete and not recording.problems:
         return 0
-    if (
-        any(process.simulated for process in recording.processes)
-        and recording.complete
-        and not recording.problems
-    ):
-        return 0  # The program had a stand-in, and kept off it.
     print("jaxplace: --strict cannot vouch for this run; see above.", file=sys.stderr)
     return 2
 

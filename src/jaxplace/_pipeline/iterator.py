@@ -76,9 +76,8 @@ class PipelineIterator(Iterator[T]):
         try:
             self._scope.run(self._loader.set_state, copy.deepcopy(state))
         except Exception:
-            with contextlib.suppress(
-                Exception
-            ):  # The loader had run ahead, and those batches must not be lost.
+            # The loader had run ahead, and those batches must not be lost.
+            with contextlib.suppress(Exception):
                 self._scope.run(self._loader.set_state, before)
             raise
         self._state, self._closed = copy.deepcopy(state), False

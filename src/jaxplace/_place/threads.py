@@ -66,9 +66,8 @@ def _patch_thread_executor(module: Any) -> None:
                 return _NOTHING.run(original, executor, _carrying(fn), *args, **kwargs)
             if kwargs or len(args) > 1:
                 return original(executor, fn, *args, **kwargs)
-            return (
-                original(executor, fn, args[0]) if args else original(executor, fn)
-            )  # Python inlines these.
+            # A call without stars is cheaper, and every task of the program pays for this one.
+            return original(executor, fn, args[0]) if args else original(executor, fn)
 
         return submit
 

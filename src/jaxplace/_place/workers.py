@@ -35,9 +35,8 @@ def prepare_for_scope() -> None:
     if in_worker:
         _keep_results_on_host()
     forked_after_start = _forked_after_start
-    if (
-        forked_after_start is None and multiprocessing and in_worker
-    ):  # The fork may have come before our hook.
+    # The fork may have come before our hook.
+    if forked_after_start is None and multiprocessing and in_worker:
         from jaxplace._jax import backends, forked
 
         was_forked = multiprocessing.get_start_method(allow_none=True) in ("fork", None)
