@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import sys
 
 import numpy as np
 import pytest
@@ -104,7 +105,17 @@ def test_a_remote_device_is_blamed_and_the_others_are_ended(script):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status", "says"), [("sys.exit(5)", 5, "exited with status 5"), ("os.abort()", 134, "SIGABRT")]
+    ("ending", "status", "says"),
+    [
+        ("sys.exit(5)", 5, "exited with status 5"),
+        ("os.abort()", 134, "SIGABRT"),
+        pytest.param(
+            "os.kill(os.getpid(), 40)",
+            168,
+            "killed by signal 40",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals"),
+        ),
+    ],
 )
 def test_a_process_that_dies_ends_one_that_waits_in_a_collective(script, ending, status, says):
     program = script(f"""

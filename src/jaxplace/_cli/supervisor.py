@@ -56,13 +56,18 @@ def run_job(command: list[str], envs: Sequence[dict[str, str]]) -> int:
     if failed is None and (failed := _first_failure(processes, output)) is None:
         return 0
     status = processes[failed].returncode
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    how = f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
     others = (
         f", so {'process' if len(ended) == 1 else 'processes'} {', '.join(map(str, ended))} had to be ended"
     )
     cause = f". Its last words: {output.last_words(failed)}" if output.last_words(failed) else "."
     print(f"jaxplace: process {failed} {how}{others if ended else ''}{cause}", file=sys.stderr)
     return status
+
+
+def _signal_name(number: int) -> str:
+    """Real-time signals have no names."""
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def _first_failure(processes: Sequence[Process], output: "_Output") -> int | None:

@@ -68,9 +68,8 @@ class Module(Tree):
     def __init__(self, path: Path, source: Source, root: ast.Module) -> None:
         super().__init__(root)
         self.path, self.source = path, source
-        self.names = Names(
-            weakref.proxy(self)
-        )  # A cycle would leave the whole tree to the garbage collector.
+        # A cycle would leave the whole tree to the garbage collector.
+        self.names = Names(weakref.proxy(self))
         self.answers: dict[Any, dict[Any, Any]] = defaultdict(dict)
         self.steps = 0
         # Resolving every call would double the time, so most are filed under the name as it is written.
