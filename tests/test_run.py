@@ -84,6 +84,15 @@ def start_waiting(script, tmp_path, ending="time.sleep(200)"):
     return process, int(process.stdout.readline())
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, which our programs would inherit."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["Ctrl-C", "to the command alone"])
 def test_an_interrupt_arrives_once_and_the_report_follows(script, tmp_path, send):
     ending = "try: time.sleep(200)\nfinally: time.sleep(0.5); print('cleaned up')"
