@@ -64,7 +64,9 @@ class Task:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         snapshot = Snapshot(request=self.request)
         if self.scope is not None:
-            scope = importlib.import_module(_WORKERS).task_scope(self.scope)
+            from jaxplace._place.on import scope_for
+
+            scope = scope_for(self.scope["place"])
             snapshot = snapshot._replace(scope=scope, settings=self.scope["settings"])
         return snapshot.run(self.function, *args, **kwargs)
 

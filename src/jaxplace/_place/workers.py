@@ -30,18 +30,18 @@ def install() -> None:
 
 def prepare_for_scope() -> None:
     """In a worker that enters a scope, keep results on the host, and refuse work that would hang."""
+    global _forked_after_start
     multiprocessing = sys.modules.get("multiprocessing")
     in_worker = multiprocessing and multiprocessing.parent_process()
     if in_worker:
         _keep_results_on_host()
-    forked_after_start = _forked_after_start
     # The fork may have come before our hook.
-    if forked_after_start is None and multiprocessing and in_worker:
+    if _forked_after_start is None and multiprocessing and in_worker:
         from jaxplace._jax import backends, forked
 
         was_forked = multiprocessing.get_start_method(allow_none=True) in ("fork", None)
-        forked_after_start = was_forked and backends.started() and forked.threads_are_gone()
-    if forked_after_start:
+        _forked_after_start = was_forked and backends.started() and forked.threads_are_gone()
+    if _forked_after_start:
         _refuse_work()
 
 
@@ -109,12 +109,6 @@ def inherit(description: Description) -> None:
 
 def born_for_accelerator() -> bool:
     return _born_with is not None and not _born_with["place"].startswith("cpu")
-
-
-def task_scope(description: Description) -> Scope:
-    from jaxplace._place.on import scope_for
-
-    return scope_for(description["place"])
 
 
 def _after_fork() -> None:
