@@ -92,7 +92,7 @@ def test_workers_give_the_bare_stream_resume_and_end_on_break():
             break
     iterator.set_state(state)
     assert next(iterator).tolist() == expected[3]
-    assert set(multiprocessing.active_children()) - others
+    assert len(set(multiprocessing.active_children()) - others) in (1, 2)  # One may have finished its share.
     del iterator
     assert set(multiprocessing.active_children()) <= others
 
