@@ -69,11 +69,34 @@ def rows():
     detail = f"{times['ours'] / 0.4:.2f} ms against {times['bare'] / 0.4:.2f} ms, 25 arrays in and out"
     yield Row("Watched / bare Flax step", times["ours"] / times["bare"], detail, at_most=1.05)
 
+    times = interleaved({name: looping(context, step, state, 10) for name, context in contexts.items()}, 101)
+    detail = f"{times['ours'] * 1000:.1f} ms against {times['bare'] * 1000:.1f} ms"
+    yield Row("The same, for a watch of ten steps", times["ours"] / times["bare"], detail, at_most=1.05)
+
+    def donating(context):
+        def run():
+            nonlocal leaves
+            with context():
+                for _ in range(500):
+                    leaves = add_one(leaves)
+                jax.block_until_ready(leaves)
+
+        return run
+
+    add_one = jax.jit(lambda leaves: [leaf + 1 for leaf in leaves], donate_argnums=0)
+    leaves = [jnp.full(4, float(i)) for i in range(1000)]
+    times = interleaved({name: donating(context) for name, context in contexts.items()}, 7)
+    detail = f"{times['ours'] * 2:.2f} ms against {times['bare'] * 2:.2f} ms"
+    yield Row(
+        "Watched / bare step that donates 1,000 leaves", times["ours"] / times["bare"], detail, at_most=1.5
+    )
+    leaves = None
+
     step, state, count = jax.jit(lambda x: x + 1), jnp.zeros(()), 20_000
     contexts["profiler"] = lambda: in_a_folder(jax.profiler.trace)
     times = interleaved({name: looping(context, step, state, count) for name, context in contexts.items()}, 7)
     each = {name: f"{seconds / count * 1e6:.1f} µs" for name, seconds in times.items()}
-    for what, peer, at_most in (("bare", "bare", 3), ("`jax.profiler.trace` with export,", "profiler", 1)):
+    for what, peer, at_most in (("bare", "bare", 2.5), ("`jax.profiler.trace` with export,", "profiler", 1)):
         detail = f"{each['ours']} against {each[peer]}"
         yield Row(
             f"Watched / {what} dispatch of `x + 1`", times["ours"] / times[peer], detail, at_most=at_most

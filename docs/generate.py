@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import jaxplace
-from jaxplace._catalogue import RULES
+from jaxplace._findings import RULES
 from jaxplace._report.manual import entry
 
 GROUPS = {

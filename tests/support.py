@@ -87,3 +87,14 @@ def blamed_lines(report):
 
 def this_line():
     return inspect.currentframe().f_back.f_lineno
+
+
+def behind_a_decorator(function):
+    return lambda: function()
+
+
+def as_an_object(function):
+    return type("Callable", (), {"__call__": staticmethod(function)})()
+
+
+DISGUISES = [behind_a_decorator, as_an_object, functools.partial]

@@ -12,7 +12,7 @@ import pytest
 import jaxplace
 from jaxplace import BudgetError, budget
 
-from support import this_line
+from support import DISGUISES, this_line
 
 
 @pytest.mark.parametrize("read", [float, np.asarray, lambda x: x.item(), jax.block_until_ready])
@@ -93,3 +93,51 @@ def test_each_call_of_a_decorated_function_gets_the_whole_budget():
 def test_bad_limits(limits, says):
     with pytest.raises(ValueError, match=says):
         budget(**limits)
+
+
+def test_overlapping_tasks_can_share_one_budget():
+    shared = budget(syncs=1)
+
+    async def read(times, pause):
+        with shared:
+            await asyncio.sleep(pause)
+            return [float(jnp.ones(())) for _ in range(times)]
+
+    async def main():
+        return await asyncio.gather(read(1, 0), read(2, 0.01), read(1, 0.02), return_exceptions=True)
+
+    assert [type(result) for result in asyncio.run(main())] == [list, BudgetError, list]
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_a_decorator_goes_by_what_the_call_returns(disguise):
+    def generate():
+        for _ in range(2):
+            yield float(jnp.ones(()))
+
+    async def wait():
+        await asyncio.sleep(0)
+        return float(jnp.ones(()))
+
+    generator = budget(syncs=1)(disguise(generate))()
+    assert (next(generator), float(jnp.ones(()))) == (1, 1), "the consumer is not covered"
+    with pytest.raises(BudgetError):
+        next(generator)
+    with pytest.raises(BudgetError):
+        asyncio.run(budget(syncs=0)(disguise(wait))())
+
+
+def test_closing_a_generator_ends_its_own_budget_and_no_other():
+    def holder():
+        with budget(syncs=5):
+            yield
+
+    generator = holder()
+    next(generator)
+
+    def close_and_read():
+        generator.close()
+        float(jnp.ones(()))
+
+    with pytest.raises(BudgetError):
+        budget(syncs=0)(close_and_read)()

@@ -21,7 +21,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxplace
-from jaxplace._catalogue import RULES
+from jaxplace._findings import RULES
+from jaxplace._model.events import Read
 
 import probes
 from support import blamed_lines, marked_lines, run_and_report, this_line
@@ -265,6 +266,47 @@ def uploads_fresh_data():
 
 
 @case
+def uploads_different_arrays_of_zeros():
+    moments = [np.zeros(BIG, np.float32) for _ in range(12)]
+    for moment in moments:
+        jnp.sum(moment)
+    [jax.device_put(np.zeros(BIG, np.float32)) for _ in range(12)]
+
+
+@case
+def uploads_a_table_that_jax_converts_first():
+    table = np.random.default_rng(0).random(BIG)
+    for _ in range(5):
+        jnp.asarray(table)  # finding: repeated-upload
+
+
+@case
+def uploads_something_else_of_a_downloads_size():
+    other = np.ones(BIG, np.float32)
+    result = np.asarray(jnp.ones(BIG))
+    jnp.sin(other)
+    result = np.asarray(jnp.ones(BIG))
+    jnp.sin(np.zeros(result.shape, result.dtype))
+    result = np.asarray(jnp.ones(BIG))
+    result = other * 2
+    jnp.sin(result)
+
+
+@case
+def makes_round_trips_in_several_statements():
+    def fetch(array):
+        return np.asarray(array)  # finding: round-trip
+
+    parts = []
+    parts.append(fetch(jnp.ones(BIG)))
+    if parts:
+        scaled = parts[0] * 2
+    jnp.sin(
+        scaled,
+    )
+
+
+@case
 def makes_round_trips():
     jnp.tanh(np.maximum(jnp.ones(BIG), 0))  # finding: round-trip
     hidden = jnp.ones(BIG)
@@ -405,9 +447,9 @@ def test_a_librarys_threads_are_charged_to_the_line_that_set_them_to_work(progre
         progress.update_later(pool, jnp.ones(()))
         thread = threading.Thread(target=progress.update_in_pool, args=(pool, [jnp.ones(())]))
         thread.start(), thread.join()
-    reads = [tally.site for _, tally in trace._recording.tallies("read")]
+    reads = [tally.site for _, tally in trace._recording.tallies(Read)]
     assert [site.line - first for site in reads] == [0, 1, 3]
-    assert {(site.file, site.library) for site in reads} == {(__file__, "progress.py:2 in update")}
+    assert {(site.file, str(site.library)) for site in reads} == {(__file__, "progress.py:2 in update")}
 
 
 def test_a_threads_own_attributes_are_not_taken_for_ours(progress):
@@ -415,7 +457,7 @@ def test_a_threads_own_attributes_are_not_taken_for_ours(progress):
         thread = threading.Thread(target=progress.update, args=(jnp.ones(()),))
         thread.started_at = thread.origin = 1.5
         thread.start(), thread.join()
-    assert [tally.site.line for _, tally in trace._recording.tallies("read")] == [this_line() - 1]
+    assert [tally.site.line for _, tally in trace._recording.tallies(Read)] == [this_line() - 1]
 
 
 def test_a_scope_lost_in_a_librarys_thread_hides_no_other_finding():

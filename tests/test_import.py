@@ -2,7 +2,7 @@ import pytest
 
 import jaxplace
 
-from support import python
+from support import python, run_and_report
 
 CHANGES = """
 import asyncio, concurrent.futures, multiprocessing.spawn, os, subprocess, sys, threading
@@ -25,6 +25,14 @@ print("jax" in sys.modules, state() != before)
 )
 def test_importing_loads_no_jax_and_patches_nothing(code, expected):
     assert python("-c", CHANGES.format(code)).stdout.strip() == expected
+
+
+@pytest.mark.parametrize("first", ["_place.on", "_arrays.put_get", "_watch.budget", "_pipeline", "asserts"])
+def test_any_module_can_be_what_first_imports_jax(first, script):
+    """As when a worker unpickles something of ours, with everything waiting for JAX to be imported."""
+    program = script(f"import jaxplace.{first}, jax; print(jax.numpy.ones(1, device='cpu'))")
+    result, report = run_and_report(program, "--memory", "1MiB", "--repair")
+    assert (result.stdout, report["problems"]) == ("[1.]\n", [])
 
 
 def test_every_export_exists_and_has_a_docstring():

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxplace
 
 import probes
-from support import python, side
+from support import DISGUISES, python, side
 
 
 def here():
@@ -234,3 +234,48 @@ def test_bad_places_fail_where_they_are_written():
     with pytest.raises(TypeError, match="Use a `with` block"):
         jaxplace.on("cpu")(dict)
     assert here() == "accelerator"
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_a_decorator_goes_by_what_the_call_returns(disguise):
+    def generate():
+        yield here()
+
+    async def wait():
+        await asyncio.sleep(0)
+        return here()
+
+    async def stream():
+        yield here()
+
+    async def consume(items):
+        return [(item, here()) async for item in items]
+
+    generate, wait, stream = (jaxplace.on("cpu")(disguise(function)) for function in (generate, wait, stream))
+    assert (
+        [(item, here()) for item in generate()] == asyncio.run(consume(stream())) == [("host", "accelerator")]
+    )
+    assert asyncio.run(wait()) == "host"
+
+
+@pytest.mark.parametrize("end", [lambda generator: generator.close(), list])
+@pytest.mark.parametrize("theirs", [jaxplace.on, jax.default_device])
+def test_ending_a_suspended_generator_leaves_the_scope_around_it_alone(end, theirs, host):
+    def holder():
+        with theirs(host):
+            yield
+
+    def run():
+        generator = holder()
+        next(generator)
+        with jaxplace.on("cpu:1"), jaxplace.on("cpu:2"):
+            end(generator)
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(jnp.ones, 1).result().device == jaxplace.device("cpu:2")
+            if theirs is jaxplace.on:  # JAX's own block resets its thread, whatever else is open.
+                assert jnp.ones(1).device == jaxplace.device("cpu:2")
+        return here()
+
+    with jaxplace.repair(), ThreadPoolExecutor(1) as fresh:
+        afterwards = fresh.submit(run).result()
+    assert afterwards == "accelerator" or theirs is not jaxplace.on

@@ -49,7 +49,7 @@ def test_the_marker_the_fixture_and_checks(script, flags):
 def test_it_is_inert_unless_asked_and_a_budget_then_fails(script):
     suite = """
         import sys, pytest
-        def test_inert(): assert "jax" not in sys.modules and "jaxplace._patching" not in sys.modules
+        def test_inert(): assert "jax" not in sys.modules and "jaxplace._runtime" not in sys.modules
         @pytest.mark.jaxplace_budget(syncs=0)
         def test_budget(): pass
     """

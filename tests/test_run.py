@@ -76,6 +76,23 @@ def test_with_no_accelerator_it_names_the_flag_and_strict_does_not_pass(script):
     assert result.returncode == 2
 
 
+@pytest.mark.parametrize(
+    ("start", "says", "status"),
+    [
+        ("jax.numpy.ones(1); {}[1]", "The program raised KeyError at program.py:2", 1),
+        ("jax.numpy.ones(1); raise SystemExit(3)", "The program exited with status 3", 3),
+        ("jax.config.update('jax_platform_name', 'cpu')", "Nothing was checked", 2),
+        ("jax.config.update('jax_platforms', 'cpu')", "Nothing was checked", 2),
+        ("x = jax.device_put(jax.numpy.ones(()), jax.devices(jax.default_backend())[0])", "Little was", 2),
+    ],
+)
+def test_a_run_that_was_not_checked_leads_with_that_and_is_not_strictly_clean(script, start, says, status):
+    program = script(f"import jax; x = 0.0\n{start}\nstep = jax.jit(lambda x: x + 1)\nstep(step(x))")
+    result, report = run_and_report(program, "--simulate", "--strict", check=False)
+    assert re.search("^jaxplace: .*", result.stderr, re.MULTILINE)[0].startswith(f"jaxplace: {says}")
+    assert (result.returncode, report["findings"], len(report["doubts"])) == (status, [], 1)
+
+
 def start_waiting(script, tmp_path, ending="time.sleep(200)"):
     program = script(f"{STALLS}import os, signal, time\nprint(os.getpid(), flush=True)\n{ending}")
     process = start_python(
@@ -105,6 +122,26 @@ def test_an_interrupt_arrives_once_and_the_report_follows(script, tmp_path, send
     assert "incomplete" not in stderr
 
 
+@pytest.mark.usefixtures("interruptible")
+def test_on_a_terminal_the_program_reads_it_and_ctrl_c_arrives_once(script, tmp_path):
+    program = script("""
+        import time
+        try: print(input().upper(), flush=True); time.sleep(200)
+        finally: time.sleep(0.5); print("cleaned up")
+    """)
+    ours, theirs = os.openpty()
+    on_terminal = "import os, sys; os.login_tty(int(sys.argv[1])); os.execv(sys.executable, sys.argv[2:])"
+    arguments = [theirs, sys.executable, "-m", "jaxplace", "run", program]
+    with start_python("-c", on_terminal, *arguments, pass_fds=[theirs], cwd=tmp_path) as process:
+        shown = b""
+        for typed, awaited in [(b"hello\n", b"HELLO"), (b"\x03", b"jaxplace: ")]:
+            os.write(ours, typed)
+            while awaited not in shown:
+                shown += os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    assert (process.returncode, b"cleaned up" in shown) == (-signal.SIGINT, True)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends the program with the command")
 @pytest.mark.parametrize("victim", ["program", "command"])
 def test_after_sigkill_the_trace_opens_and_is_marked_incomplete(script, tmp_path, victim):
@@ -123,6 +160,7 @@ def test_a_full_disk_does_not_break_the_program(script):
     result, report = run_and_report(script(f"{limit}{STALLS}print(x)"), "--simulate")
     assert (result.stdout, report["complete"]) == ("20.0\n", False)
     assert "Traceback" not in result.stderr
+    assert result.stderr.startswith("\njaxplace: The trace is incomplete")
 
 
 def test_a_forked_worker_has_its_own_record(script):
@@ -169,7 +207,9 @@ from jaxplace._jax.hooks import calls
 calls._our_hook = type("Ignored", (type(calls._our_hook),), {"set_global": lambda *_: None})("ignored", None)
 from jaxplace._cli import trials
 trials._in_process = lambda: ["cpu"]
-raise SystemExit(trials.main("stand-in"))
+lines, passed = trials.run(simulated=True)
+print(*lines, sep="\\n")
+raise SystemExit(not passed)
 """
     result = python("-c", program, check=False)
     assert result.returncode == 1

@@ -1,6 +1,7 @@
 """The stored format: what must keep opening, damage, and bounds."""
 
 import json
+import re
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -11,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplace
-from jaxplace._observe import sites
-from jaxplace._observe.recorder import Recorder
+from jaxplace._model.events import Event, Read
+from jaxplace._model.recording import Process, Recording
+from jaxplace._model.sites import Site
 from jaxplace._report import data, html, perfetto, text
 from jaxplace._trace import folder, records
-from jaxplace._trace.model import Kind, Process, Recording
 from jaxplace._trace.totals import totals
+from jaxplace._watch.recorder import Recorder
 
 SAMPLE = Path(__file__).parent / "traces/version-1"
 MAIN = max(SAMPLE.glob("*.jsonl"), key=lambda path: path.stat().st_size, default=None)
@@ -33,7 +35,61 @@ def test_the_sample_of_version_1_opens_whole():
     assert [[f["rule"], f["file"], f["line"], f["count"]] for f in report["findings"]] == expected["findings"]
     assert expected["totals"].items() <= report["totals"].items()
     assert report["complete"]
-    assert {tally.kind for _, tally in folder.load(SAMPLE).tallies()} == set(expected["kinds"])
+    assert {tally.event.kind for _, tally in folder.load(SAMPLE).tallies(Event)} | {"held"} == set(
+        expected["kinds"]
+    )
+
+
+@pytest.mark.parametrize("format", ["txt", "json"])
+def test_version_1_gives_the_report_that_its_own_release_gave(format):
+    released = (SAMPLE.parent / f"version-1-report.{format}").read_text()
+    if format == "txt":
+        assert text.render(folder.load(SAMPLE)) == released
+    else:
+        assert within(json.loads(released), json.loads(data.render(folder.load(SAMPLE))))
+
+
+def within(old, new):
+    """Whether `new` is `old` with only keys added."""
+    if isinstance(old, dict):
+        return all(within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return new == (pytest.approx(old) if isinstance(old, float) else old)
+
+
+def test_the_sample_of_version_2_opens_whole():
+    """Never change the sample or its report."""
+    recording = folder.load(SAMPLE.parent / "version-2")
+    assert within(
+        json.loads((SAMPLE.parent / "version-2-report.json").read_text()), json.loads(data.render(recording))
+    )
+    process = recording.processes[0]
+    assert [argument.path for argument in next(iter(process.programs.values())).arguments]
+    assert process.steps
+
+
+def test_a_zero_filled_file_blocks_neither_a_report_nor_a_run(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    lost = tmp_path / MAIN.name
+    lost.write_bytes(bytes(lost.stat().st_size))
+    report = text.render(folder.load(tmp_path))
+    assert report.startswith("jaxplace: The trace is incomplete")
+    assert "sync-in-loop" in report
+    with jaxplace.watch(output=tmp_path):
+        jnp.ones(1)
+    assert folder.load(tmp_path).complete
+
+
+def test_unrelated_runs_that_overlap_in_a_folder_are_not_one_run(tmp_path):
+    with jaxplace.watch(output=tmp_path):
+        float(jnp.ones(()))
+        with jaxplace.watch(output=tmp_path):
+            float(jnp.ones(()))
+    recording = folder.load(tmp_path)
+    assert (len(recording.processes), totals(recording).syncs) == (1, 1)
+    (earlier,) = re.findall(r"unrelated run.*`jaxplace report (.*)`", text.render(recording))
+    assert totals(folder.load(earlier)).syncs == 2
 
 
 def test_a_file_that_is_cut_anywhere_opens_as_incomplete(tmp_path):
@@ -51,20 +107,24 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(st.data())
 def test_a_damaged_record_never_crashes_a_report(draw):
-    lines = [json.loads(line) for line in MAIN.read_bytes().splitlines()[1:]]
+    version = draw.draw(st.sampled_from([1, 2]))
+    main = max((SAMPLE.parent / f"version-{version}").iterdir(), key=lambda path: path.stat().st_size)
+    lines = [json.loads(line) for line in main.read_bytes().splitlines()[1:]]
     record = lines[draw.draw(st.integers(0, len(lines) - 1))]
+    if "event" in record and draw.draw(st.booleans()):
+        record = record["event"]
     record[draw.draw(st.sampled_from(sorted(record)))] = draw.draw(JSON)
-    recording = Recording([records.decode(records.encode(lines).splitlines(), "file")])
+    recording = Recording([records.decode(records.encode(lines).splitlines(), "file", version)])
     assert all(render_all(recording))
 
 
 @pytest.mark.parametrize(
     ("content", "says"),
     [
-        (b'{"format":"jaxplace-trace","version":2}\n', "version 2.*Upgrade jaxplace"),
+        (b'{"format":"jaxplace-trace","version":3}\n', "version 3.*Upgrade jaxplace"),
         (b'{"traceEvents": []}', "not a jaxplace trace"),
         (b"\x80\x04cos\nsystem\n", "not a jaxplace trace"),
     ],
@@ -103,11 +163,11 @@ def test_ranks_of_one_job_add_up_and_a_rerun_replaces_its_own(tmp_path, monkeypa
 def test_ten_times_the_events_take_no_more_room_and_counts_stay_exact(events, tmp_path):
     def record(count):
         (output := tmp_path / str(count)).mkdir()
-        keys = [(Kind.READ, sites.at("a.py", line), "gpu:0", "host", "", 0) for line in range(10)]
+        keys = [Read(Site("a.py", line), "gpu:0", "host") for line in range(10)]
         tracemalloc.start()
         recorder = Recorder(Process(), output)
         for index in range(count):
-            recorder.add(keys[index % 10], 1e9 + index, 4, 1e-6, 1, 1)
+            recorder.add(keys[index % 10], 1e9 + index, 1, 4, 1e-6, 1)
             if index % (events // 20) == 0:
                 recorder.write()
         recorder.write()

@@ -1,11 +1,13 @@
 """Every way in which data crosses, with its exact size."""
 
 import copy
+import cProfile
 import gc
 import multiprocessing
 import operator
 import pickle
 import re
+import sys
 import threading
 import weakref
 
@@ -16,8 +18,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxplace
-from jaxplace._jax import private
-from jaxplace._observe import ledger
+from jaxplace._jax import backends, private
+from jaxplace._ledger import ledger
+from jaxplace._model.events import Read, Upload
 
 import probes
 from support import python, real_accelerator, this_line
@@ -98,7 +101,7 @@ def test_uploads_first_and_warm_agree_with_the_transfer_guard(name, uploads, cap
             action(x)
         witnessed.append(re.findall(r"host-to-device transfer: (.*)", capfd.readouterr().err))
         assert (trace.totals.to_device_bytes, trace.totals.syncs) == (nbytes, 0)
-        assert sum(tally.count for _, tally in trace._recording.tallies("upload")) == len(witnessed[-1])
+        assert sum(tally.count for _, tally in trace._recording.tallies(Upload)) == len(witnessed[-1])
     shapes = [re.search(r"\[(\d*)\]", line) for line in witnessed[0]]
     if all(shapes):  # The guard gives no shape for a warm call, and another test may have warmed this one.
         assert sum(4 * int(shape[1] or 1) for shape in shapes) == nbytes
@@ -218,7 +221,7 @@ def test_all_threads_and_children_are_watched_and_charged_to_the_users_line():
         assert trace.totals["syncs"] == 1
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             pool.apply(probes.jitter, (1.0, np.random.default_rng(0)))
-    reads = {(t.site.file, t.site.function): t for _, t in trace._recording.tallies("read")}
+    reads = {(t.site.file, t.site.function): t for _, t in trace._recording.tallies(Read)}
     assert reads.keys() == {(__file__, thread_function()), (probes.__file__, "jitter")}
     assert reads[__file__, thread_function()].site.line == line
     assert [finding.rule for finding in trace.findings] == ["worker-opened-accelerator"]
@@ -232,7 +235,7 @@ def memory(action):
     """How far the first accelerator's peak and final level rose."""
     gc.collect()
     with jaxplace.watch() as trace:
-        label = jaxplace._place.places.label(jax.local_devices()[0])
+        label = backends.label(jax.local_devices()[0])
         anchor = jax.device_put(np.zeros(0))
         before = trace._recording.processes[0].memory[label].live
         kept = action()
@@ -276,6 +279,85 @@ def test_temporaries_are_what_the_compiled_program_reports():
     assert reported >= MIB
     for _ in ("first", "warm"):
         assert memory(lambda: function(x)) == (round(reported / MIB, 1), 0)
+
+
+def test_each_warm_call_has_the_temporaries_of_its_own_compilation():
+    def total(x, copies=1):
+        return jnp.sort(jnp.tile(x, copies)).sum()
+
+    function, small, large = jax.jit(total, static_argnames="copies"), jnp.ones(8), jnp.ones(MIB)
+    with jaxplace.watch():
+        function(small), function(large), function(small, copies=MIB // 8)
+    assert memory(lambda: function(small)) == (0, 0)
+    assert memory(lambda: function(large))[0] >= 4
+    assert memory(lambda: function(small, copies=MIB // 8))[0] >= 4
+    assert memory(lambda: jax.vmap(function)(small[None])) == (0, 0)
+
+
+@simulated_only
+def test_a_replica_that_is_kept_frees_the_others(four_devices):
+    def keep_one():
+        x = jax.device_put(np.zeros(MIB, np.uint8), NamedSharding(Mesh(four_devices, "x"), PartitionSpec()))
+        x = jaxplace.put(x, "gpu:1")
+        gc.collect()
+        return x
+
+    assert memory(keep_one) == (1, 0)
+
+
+def test_deleting_arrays_whose_shards_were_seen_takes_linear_work():
+    def calls_to_delete(count):
+        with jaxplace.watch():
+            arrays = jax.device_put([np.zeros(1)] * count)
+            shards = [array.addressable_shards for array in arrays]
+            profile = cProfile.Profile()
+            profile.runcall(lambda: [array.delete() for array in arrays])
+        assert len(shards) == count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_to_delete(400) < 4.5 * calls_to_delete(100)
+
+
+def test_programs_and_steps_are_in_the_trace():
+    step = jax.jit(lambda state, x: {"w": state["w"] + x}, donate_argnums=0)
+    state = {"w": jnp.ones(N)}
+    with jaxplace.watch() as trace:
+        for _ in range(5):
+            state, line = step(state, data()), this_line()
+    (process,) = trace._recording.processes
+    (program,) = process.programs.values()
+    assert (program.site.line, program.aliased_bytes, program.argument_bytes) == (line, BYTES, 2 * BYTES)
+    assert [(a.path, a.shape, a.donated) for a in program.arguments] == [
+        ("state['w']", (N,), True),
+        ("x", (N,), False),
+    ]
+    assert [step.number for step in process.steps] == [1, 2, 3, 4, 5]
+    assert (trace.totals.steps, trace.totals.compiles) == (5, 1)
+
+
+@pytest.mark.parametrize("steps", [pytest.param(1_000_000, marks=pytest.mark.integration)])
+def test_the_watchs_memory_and_its_trace_are_bounded(steps, tmp_path):
+    step, x = jax.jit(lambda x: x + 1), jnp.zeros(())
+    blocks = []
+    with jaxplace.watch(output=tmp_path) as trace:
+        for index in range(steps):
+            x = step(x)
+            if index % 10 == 0:
+                float(x)
+            if index % (steps // 4) == steps // 4 - 1:
+                blocks.append(sys.getallocatedblocks())
+    assert trace.totals.steps == steps
+    assert max(blocks) - min(blocks) < 50_000
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2 * MIB
+
+
+def test_a_function_that_lacks_what_jax_had_on_it_is_reported():
+    step = jax.jit(lambda x: x + 1)
+    x = step(step(jnp.ones(())))
+    del step._jit_info
+    with jaxplace.watch() as trace:
+        step(x)
+    assert re.match(r"jaxplace: An event could not be recorded.*has no .*_jit_info", str(trace))
 
 
 def test_the_peak_names_its_holders():
@@ -341,9 +423,26 @@ def test_every_hook_is_taken_out_afterwards():
 def test_a_hook_that_jax_has_moved_is_an_error(monkeypatch):
     monkeypatch.delattr(private.lookup("interpreters.pxla"), "shard_args")
     original = private.lookup("xla_bridge", "_init_backend")
+    before = (
+        dict(vars(private.lookup("dispatch"))),
+        dict(vars(private.lookup("interpreters.pxla", "InputsHandler"))),
+    )
     with pytest.raises(jaxplace.UnsupportedJaxError, match="shard_args"), jaxplace.watch():
         pass
     assert private.lookup("xla_bridge", "_init_backend") is original
+    assert (
+        vars(private.lookup("dispatch")),
+        vars(private.lookup("interpreters.pxla", "InputsHandler")),
+    ) == before
+
+
+def test_undoing_repair_inside_a_watch_leaves_nothing_behind():
+    manager = private.lookup("config", "StateContextManager")
+    before = dict(vars(manager)), jnp.zeros
+    repair = jaxplace.repair()
+    with jaxplace.watch():
+        repair.undo()
+    assert (vars(manager), jnp.zeros) == before
 
 
 def test_a_failure_to_record_is_reported_and_breaks_nothing(monkeypatch):

@@ -35,10 +35,10 @@ _EXPORTS = {
     "enable_checks": "_checks",
     "flush": "_checks",
     "jit": "_checks",
-    "simulate": "_observe.simulator",
-    "Trace": "_watch",
-    "watch": "_watch",
-    "budget": "_observe.budget",
+    "simulate": "_simulate.simulator",
+    "Trace": "_watch.watching",
+    "watch": "_watch.watching",
+    "budget": "_watch.budget",
     "asserts": "asserts",
     "numpy": "numpy",
 }
@@ -64,8 +64,6 @@ if TYPE_CHECKING:
     from jaxplace._errors import PlaceError as PlaceError
     from jaxplace._errors import TraceError as TraceError
     from jaxplace._errors import UnsupportedJaxError as UnsupportedJaxError
-    from jaxplace._observe.budget import budget as budget
-    from jaxplace._observe.simulator import simulate as simulate
     from jaxplace._pipeline import Pipeline as Pipeline
     from jaxplace._pipeline import pipeline as pipeline
     from jaxplace._place.on import on as on
@@ -73,8 +71,10 @@ if TYPE_CHECKING:
     from jaxplace._place.places import device as device
     from jaxplace._place.places import devices as devices
     from jaxplace._repair import repair as repair
-    from jaxplace._watch import Trace as Trace
-    from jaxplace._watch import watch as watch
+    from jaxplace._simulate.simulator import simulate as simulate
+    from jaxplace._watch.budget import budget as budget
+    from jaxplace._watch.watching import Trace as Trace
+    from jaxplace._watch.watching import watch as watch
 else:
     __all__ = sorted(_EXPORTS)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from jaxplace._catalogue import RULES
 from jaxplace._errors import JaxplaceError
+from jaxplace._findings import RULES
 
 LINT_RULES = frozenset(name for name, rule in RULES.items() if rule.lint)
 
@@ -64,11 +64,11 @@ def load(folder: Path) -> Config | None:
     path = folder / "pyproject.toml"
     if not path.is_file():
         return None
-    raw = path.read_bytes()
-    if b"jaxplace" not in raw.replace(b"\0", b""):  # Other tools' mistakes are not ours to report.
-        return None
     try:
-        tools = tomllib.loads(raw.decode("utf-8-sig")).get("tool")
+        text = path.read_text("utf-8-sig")
+        tools = (
+            tomllib.loads(text).get("tool") if "jaxplace" in text else None
+        )  # Others' mistakes are theirs.
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not TOML in UTF-8: {error}.") from None
     if not isinstance(tools, dict) or "jaxplace" not in tools:

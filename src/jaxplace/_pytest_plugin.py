@@ -1,10 +1,11 @@
 """The pytest plugin. It imports no JAX and changes nothing unless a run or a test asks for it."""
 
+import argparse
 import contextlib
 import os
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -45,20 +46,21 @@ def pytest_configure(config: pytest.Config) -> None:
         _simulate_if_asked(config, config.option)
 
 
-def _simulate_if_asked(config: pytest.Config, options: Any) -> None:
+def _simulate_if_asked(config: pytest.Config, options: argparse.Namespace) -> None:
     devices, memory = (getattr(options, f"jaxplace_{n}") or config.getini(f"jaxplace_{n}") for n in _VALUES)
     asked = bool(options.jaxplace_simulate or config.getini("jaxplace_simulate") or devices or memory)
     config.stash[_SIMULATED] = asked
     if not asked:
         return
-    from jaxplace._observe import simulator
+    from jaxplace._simulate import simulator
 
     try:
         count = int(devices) if devices.isdecimal() else devices or None
         if "jax" in sys.modules:  # Otherwise leave a conftest.py free to set JAX's environment variables.
             simulator.simulate(count, memory or None)
         simulator.forget_platforms(os.environ)
-        simulator.inherit(simulator.describe(count, memory or None, "gpu"))
+        settings = simulator.describe(count, memory or None, "gpu")
+        simulator.inherit((settings, settings))
     except ValueError as error:
         raise pytest.UsageError(f"--jaxplace-simulate: {error}") from None
 

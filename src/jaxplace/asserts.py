@@ -4,9 +4,11 @@ Each is a `jaxplace.check` of every leaf, and so neither waits nor raises at onc
 the first bad index, the values there, and how many of the leaf's elements failed.
 
 Operands have the same structure, except that a scalar stands for a whole subtree. Leaves broadcast as in
-NumPy. A NaN fails every comparison but `not_equal`.
+NumPy. Numbers of any two types compare by value, except that a Python float or a NumPy float64 stands for the
+nearest number that a float array beside it can hold. A NaN fails every comparison but `not_equal`.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplace._checks import check, switch
+from jaxplace._checks.comparison import compare
 from jaxplace._jax.checks.dispatch import beside
+from jaxplace._jax.types import Leaf, PyTree
 
 __all__ = [
     "close",
@@ -30,44 +34,43 @@ __all__ = [
 ]
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex)
-_NARROW_INTEGERS = (np.int8, np.uint8, np.int16, np.uint16)
 _structure: Callable[[Any], Any] = jax.tree.structure
 
 
-def equal(x: Any, y: Any) -> None:
+def equal(x: PyTree, y: PyTree) -> None:
     """Check that `x == y` everywhere."""
-    _check_leaves(lambda xp, x, y: x == y, "expected {x} == {y}", x=x, y=y)
+    _check_leaves(lambda xp, x, y: compare(operator.eq, x, y), "expected {x} == {y}", x=x, y=y)
 
 
-def not_equal(x: Any, y: Any) -> None:
+def not_equal(x: PyTree, y: PyTree) -> None:
     """Check that `x != y` everywhere: no element may be equal."""
-    _check_leaves(lambda xp, x, y: x != y, "expected {x} != {y}", x=x, y=y)
+    _check_leaves(lambda xp, x, y: compare(operator.ne, x, y), "expected {x} != {y}", x=x, y=y)
 
 
-def less(x: Any, y: Any) -> None:
+def less(x: PyTree, y: PyTree) -> None:
     """Check that `x < y` everywhere."""
-    _check_leaves(lambda xp, x, y: x < y, "expected {x} < {y}", x=x, y=y)
+    _check_leaves(lambda xp, x, y: compare(operator.lt, x, y), "expected {x} < {y}", x=x, y=y)
 
 
-def less_equal(x: Any, y: Any) -> None:
+def less_equal(x: PyTree, y: PyTree) -> None:
     """Check that `x <= y` everywhere."""
-    _check_leaves(lambda xp, x, y: x <= y, "expected {x} <= {y}", x=x, y=y)
+    _check_leaves(lambda xp, x, y: compare(operator.le, x, y), "expected {x} <= {y}", x=x, y=y)
 
 
-def greater(x: Any, y: Any) -> None:
+def greater(x: PyTree, y: PyTree) -> None:
     """Check that `x > y` everywhere."""
-    _check_leaves(lambda xp, x, y: x > y, "expected {x} > {y}", x=x, y=y)
+    _check_leaves(lambda xp, x, y: compare(operator.gt, x, y), "expected {x} > {y}", x=x, y=y)
 
 
-def greater_equal(x: Any, y: Any) -> None:
+def greater_equal(x: PyTree, y: PyTree) -> None:
     """Check that `x >= y` everywhere."""
-    _check_leaves(lambda xp, x, y: x >= y, "expected {x} >= {y}", x=x, y=y)
+    _check_leaves(lambda xp, x, y: compare(operator.ge, x, y), "expected {x} >= {y}", x=x, y=y)
 
 
-def close(x: Any, y: Any, *, rtol: float = 1e-5, atol: float = 1e-8) -> None:
+def close(x: PyTree, y: PyTree, *, rtol: float = 1e-5, atol: float = 1e-8) -> None:
     """Check that `abs(x - y) <= atol + rtol * abs(y)` everywhere, as `numpy.isclose` does."""
     _check_leaves(
-        lambda xp, x, y, rtol, atol: xp.isclose(x, y, rtol, atol),
+        lambda xp, x, y, rtol, atol: xp.isclose(_inexact(x), _inexact(y), rtol, atol),
         "expected {x} to be close to {y} (rtol={rtol}, atol={atol})",
         x=x,
         y=y,
@@ -76,10 +79,10 @@ def close(x: Any, y: Any, *, rtol: float = 1e-5, atol: float = 1e-8) -> None:
     )
 
 
-def in_range(x: Any, low: Any, high: Any) -> None:
+def in_range(x: PyTree, low: PyTree, high: PyTree) -> None:
     """Check that `low <= x <= high` everywhere. Both ends are included, so an index takes `n - 1`."""
     _check_leaves(
-        lambda xp, x, low, high: (low <= x) & (x <= high),
+        lambda xp, x, low, high: compare(operator.ge, x, low) & compare(operator.le, x, high),
         "expected {low} <= {x} <= {high}",
         x=x,
         low=low,
@@ -87,32 +90,32 @@ def in_range(x: Any, low: Any, high: Any) -> None:
     )
 
 
-def finite(x: Any) -> None:
+def finite(x: PyTree) -> None:
     """Check that `x` holds no NaN and no infinity. Leaves that are not numbers, such as keys, are skipped."""
     if switch.on:
         numbers = jax.tree.map(lambda leaf: leaf if _is_number(leaf) else None, x)
         _check_leaves(lambda xp, x: xp.isfinite(x), "expected a finite value, got {x}", x=numbers)
 
 
-def _is_number(leaf: Any) -> bool:
+def _is_number(leaf: Leaf) -> bool:
     dtype = getattr(leaf, "dtype", np.dtype(float))
     return isinstance(leaf, _NUMBERS) and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
 
 
-def _check_leaves(holds: Callable[..., Any], message: str, **trees: Any) -> None:
+def _check_leaves(holds: Callable[..., PyTree], message: str, **trees: PyTree) -> None:
     if not switch.on:
         return
     for path, leaves in _aligned(trees):
         arrays = [leaf for leaf in leaves.values() if isinstance(leaf, jax.Array)]
         xp = jnp if arrays else np
         with beside(arrays):
-            ok = holds(xp, *(_comparable(leaf, arrays) for leaf in leaves.values()))
+            ok = holds(xp, *leaves.values())
             shown = {name: _broadcast(leaf, np.shape(ok)) for name, leaf in leaves.items()}
         leaf = f"leaf {path}: ".replace("{", "{{").replace("}", "}}") if path else ""
         check(ok, leaf + message, **shown)
 
 
-def _broadcast(leaf: Any, shape: tuple[int, ...]) -> Any:
+def _broadcast(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
     """`leaf` in the predicate's shape, so that it is shown at the bad index. NumPy's stay on the host."""
     if np.shape(leaf) in ((), shape):
         return leaf
@@ -121,11 +124,11 @@ def _broadcast(leaf: Any, shape: tuple[int, ...]) -> Any:
     )
 
 
-def _comparable(leaf: Any, arrays: list[jax.Array]) -> Any:
-    """JAX would wrap a Python integer around to fit a narrow array: 256 beside a uint8 is 0."""
-    narrow = [np.iinfo(x.dtype) for x in arrays if x.dtype in _NARROW_INTEGERS]
-    wraps = type(leaf) is int and any(not limits.min <= leaf <= limits.max for limits in narrow)
-    return np.int32(leaf) if wraps else leaf
+def _inexact(leaf: Leaf) -> Leaf:
+    """JAX would wrap integers around to give them one type, before it made floats of them."""
+    if isinstance(leaf, int):
+        return float(leaf)
+    return leaf.astype(float) if jnp.issubdtype(getattr(leaf, "dtype", float), jnp.integer) else leaf
 
 
 def _aligned(trees: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -133,7 +136,7 @@ def _aligned(trees: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     fullest = max(trees, key=lambda name: _structure(trees[name]).num_nodes)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(trees[fullest])]
 
-    def spread(name: str, leaf: Any, subtree: Any) -> list[Any]:
+    def spread(name: str, leaf: Leaf, subtree: PyTree) -> list[Leaf]:
         structure = _structure(subtree)
         if not isinstance(leaf, _NUMBERS):
             raise TypeError(f"asserts compare arrays and numbers, but {name} holds a {type(leaf).__name__}.")

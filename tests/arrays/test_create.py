@@ -57,7 +57,7 @@ def test_models(make, split, everywhere):
 
 def test_an_optimisers_state_is_made_without_moving_the_parameters(either_split, monkeypatch):
     params = {"w": jax.device_put(np.ones(8, "f"), either_split)}
-    monkeypatch.setattr("jaxplace._arrays.transfer.move", None)
+    monkeypatch.setattr("jaxplace._arrays.routes.move", None)
     state = jaxplace.create(optax.adam(0.1).init, params, to="cpu")
     assert [(support.side(x), x.shape) for x in arrays(state)] == [
         ("host", ()),

@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxplace
-from jaxplace._arrays import transfer
+from jaxplace._arrays import routes
 from jaxplace._arrays.narrowing import require_fit
 
 import support
@@ -87,10 +87,8 @@ def test_a_transfer_guard_takes_put_and_get_as_explicit(split):
 @pytest.fixture
 def before_each_move(monkeypatch):
     def install(action):
-        move = transfer.move
-        monkeypatch.setattr(
-            transfer, "move", lambda x, *args, **kwargs: action(x) or move(x, *args, **kwargs)
-        )
+        move = routes.move
+        monkeypatch.setattr(routes, "move", lambda x, *args, **kwargs: action(x) or move(x, *args, **kwargs))
 
     return install
 

@@ -1,3 +1,6 @@
+import math
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +8,7 @@ import pytest
 
 import jaxplace
 from jaxplace import asserts
+from jaxplace._checks.comparison import compare
 
 X = np.array([1.0, 2.0, 3.0, np.nan], np.float32)
 CASES = {
@@ -77,3 +81,62 @@ def test_finite_takes_a_whole_training_state(failure):
 def test_bad_input(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+INTEGERS = [
+    -(2**40),
+    -(2**31),
+    -129,
+    -1,
+    0,
+    1,
+    255,
+    256,
+    2**24 + 1,
+    2**31 - 1,
+    2**31,
+    2**32 - 1,
+    2**63,
+    10**30,
+]
+FLOATS = [-math.inf, -1.5, 0.5, 255.5, 2.0**24, 2.0**31, 2.0**32, 2.0**200, math.inf, math.nan]
+DTYPES = ["bool", "int8", "uint8", "int32", "uint32", "float16", "float32"]
+
+
+def held_by(dtype):
+    """The values that `dtype` holds exactly."""
+    with np.errstate(all="ignore"):
+        cast = {
+            v: np.array(v, float if abs(v) >= 2**64 else None).astype(dtype).item() for v in INTEGERS + FLOATS
+        }
+    return np.array([held for v, held in cast.items() if held == v or held != held], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_mix_of_types_compares_as_python_compares_the_values(dtype):
+    values = held_by(dtype)[:, None]
+    scalars = INTEGERS + FLOATS
+    arrays = [held_by(other) for other in [*DTYPES, "int64", "uint64", *["float64"] * ("float" not in dtype)]]
+    operators = [operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt]
+
+    def everything(x, on_device):
+        others = [*scalars, *arrays, *on_device]
+        return [(compare(op, x, y), compare(op, y, x)) for y in others for op in operators]
+
+    exact = [np.array(y, object) for y in [*scalars, *arrays, *arrays[: len(DTYPES)]]]
+    with np.errstate(invalid="ignore"):
+        expected = [
+            (op(values.astype(object), y), op(y, values.astype(object))) for y in exact for op in operators
+        ]
+    for run in (everything, jax.jit(everything)):
+        np.testing.assert_equal(jax.device_get(run(values, arrays[: len(DTYPES)])), expected)
+
+
+def test_asserts_compare_by_value_and_a_decimal_means_what_it_does_in_an_array(failure):
+    unsigned = jnp.ones(2, jnp.uint32)
+    assert "expected 1 < -1" in failure(jaxplace.asserts.less, unsigned, -1)
+    assert failure(jaxplace.asserts.close, unsigned - 2, -1)
+    assert failure(jaxplace.asserts.in_range, unsigned, -1, 2**40) is None
+    assert failure(jaxplace.asserts.equal, jnp.float32(0.1), 0.1) is None
+    assert failure(jaxplace.asserts.equal, jnp.float32(0.1), np.float64(0.1)) is None
+    assert failure(jaxplace.asserts.greater, jnp.float16(0), -1e-30) is None

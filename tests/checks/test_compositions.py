@@ -127,6 +127,8 @@ KNOWN_TRAPS = [
     "grad vmap cond custom_vjp",
     "jvp vmap while_body custom_jvp",
     "grad remat vmap switch jax.jit",
+    "grad remat scan",
+    "vmap cond grad remat scan",
 ]
 
 

@@ -11,7 +11,8 @@ import pytest
 
 import jaxplace
 from jaxplace import CheckError, check
-from jaxplace._checks import delivery, flush_all_threads
+from jaxplace._checks import flush_all_threads
+from jaxplace._checks import inbox as delivery
 from jaxplace._jax.checks.record import Record
 
 from support import python

@@ -7,7 +7,8 @@ import pytest
 
 import jaxplace
 from jaxplace._lint import rules
-from jaxplace._lint.findings import Edit, Fix, Match
+from jaxplace._lint.outcomes import Match
+from jaxplace._model.findings import Edit, Fix
 
 import support
 

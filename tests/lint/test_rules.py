@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxplace._catalogue import RULES
+from jaxplace._findings import RULES
 from jaxplace._lint.rules import CHECKS
 
 USUAL_IMPORTS = """\

@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Sharding
 
-from jaxplace._arrays import planning, shardings, transfer
+from jaxplace._arrays import planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy
-from jaxplace._arrays.moving import put
 from jaxplace._arrays.narrowing import require_fit
-from jaxplace._jax import array_programs, arrays
+from jaxplace._arrays.put_get import put
+from jaxplace._jax import array_programs, internals
+from jaxplace._jax.types import Device, DType, Leaf, PyTree
 
 Result = TypeVar("Result")
 
 
-def create(fn: Callable[..., Result], *args: Any, to: Any) -> Result:
+def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
     """Return `fn(*args)` with each array built at its place, and committed there.
 
     `fn` is compiled with the places as its output shardings, so nothing is built on the default device
@@ -64,12 +65,12 @@ def create(fn: Callable[..., Result], *args: Any, to: Any) -> Result:
         place = shardings.default_device() if places[index] is None else places[index]
         target = planning.target_for(result, index, place)
         planning.require_divisible(result, index, target)
-        groups.setdefault(arrays.device_order(target), {})[number] = target
+        groups.setdefault(internals.device_order(target), {})[number] = target
 
     made: dict[int, jax.Array] = {}
     for devices, targets in groups.items():  # One computation cannot span two sets of devices.
         for number, array in zip(targets, maker.build(inputs, devices, targets), strict=True):
-            made[number] = transfer.mended(array, targets[number])
+            made[number] = routes.with_true_sharding(array, targets[number])
     built: Result = _Partition([made[number] for number in range(len(made))], outputs.rest).combine()
     return built
 
@@ -77,7 +78,7 @@ def create(fn: Callable[..., Result], *args: Any, to: Any) -> Result:
 class _Static:
     """A pytree with None in the stead of its arrays, as a key for JAX's caches."""
 
-    def __init__(self, structure: Any, leaves: Sequence[Any]) -> None:
+    def __init__(self, structure: Any, leaves: Sequence[Leaf]) -> None:
         self.structure, self.leaves = structure, tuple(leaves)
         self._key: Any = (structure, self.leaves, tuple(map(type, leaves)))  # The types keep 1 from 1.0.
         try:
@@ -97,11 +98,11 @@ class _Unread:
     """An argument of which only the type is used, and which therefore stays where it is."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DType
     weak_type: bool
 
     def imitate(self) -> jax.Array:
-        return arrays.zeros(self.shape, self.dtype, self.weak_type)
+        return internals.zeros(self.shape, self.dtype, self.weak_type)
 
 
 jax.tree_util.register_static(_Unread)
@@ -112,11 +113,11 @@ jax.tree_util.register_static(_Unread)
 class _Partition:
     """Any pytree, in a form that can go into and come out of `jit`."""
 
-    arrays: list[Any]
+    arrays: list[Leaf]
     rest: _Static
 
     @classmethod
-    def of(cls, tree: Any) -> "_Partition":
+    def of(cls, tree: PyTree) -> "_Partition":
         leaves, structure = jax.tree.flatten(tree)
         rest = _Static(structure, [None if is_array(leaf) else leaf for leaf in leaves])
         return cls([leaf for leaf in leaves if is_array(leaf)], rest)
@@ -138,11 +139,11 @@ class _Maker:
         self._parts: dict[tuple[tuple[int, Sharding], ...], Any] = {}
 
     def build(
-        self, inputs: _Partition, devices: tuple[Any, ...], targets: dict[int, Sharding]
+        self, inputs: _Partition, devices: tuple[Device, ...], targets: dict[int, Sharding]
     ) -> list[jax.Array]:
         part = self._part(targets)
         # A mesh over the same devices stays set, since the function may name its axes.
-        with arrays.without_mesh(unless=arrays.mesh_over(devices)), arrays.with_jit():
+        with internals.without_mesh(unless=internals.mesh_over(devices)), internals.with_jit():
             return list(part(_brought(inputs, part, devices, targets)))
 
     def _part(self, targets: dict[int, Sharding]) -> Any:
@@ -161,7 +162,7 @@ class _Maker:
 _makers: weakref.WeakKeyDictionary[Any, _Maker] = weakref.WeakKeyDictionary()
 
 
-def _maker(fn: Callable[..., Any]) -> _Maker:
+def _maker(fn: Callable[..., PyTree]) -> _Maker:
     try:
         if fn not in _makers:
             _makers[fn] = _Maker(weakref.ref(fn))
@@ -171,7 +172,7 @@ def _maker(fn: Callable[..., Any]) -> _Maker:
 
 
 def _brought(
-    inputs: _Partition, part: Any, devices: tuple[Any, ...], targets: dict[int, Sharding]
+    inputs: _Partition, part: Any, devices: tuple[Device, ...], targets: dict[int, Sharding]
 ) -> _Partition:
     """`inputs` with nothing that would tie the computation to other devices."""
     values = list(inputs.arrays)
@@ -191,7 +192,7 @@ def _brought(
     return _Partition(values, inputs.rest)
 
 
-def _is_foreign(value: Any, devices: tuple[Any, ...]) -> bool:
+def _is_foreign(value: Leaf, devices: tuple[Device, ...]) -> bool:
     if is_numpy(value) or isinstance(value, jax.core.Tracer) or not value.committed:
         return False
-    return arrays.device_order(value.sharding) != devices or shardings.is_offloaded(value.sharding)
+    return internals.device_order(value.sharding) != devices or shardings.is_offloaded(value.sharding)

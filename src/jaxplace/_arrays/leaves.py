@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,14 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxplace._errors import PlaceError
+from jaxplace._jax.types import DType, Leaf, PyTree
 from jaxplace._text import printable
-
-HostArray: TypeAlias = np.ndarray[Any, Any]
 
 
 class Leaves:
     """A flattened pytree. Paths are worked out only when asked for, as they cost more than the rest."""
 
-    def __init__(self, tree: Any, root: str = "tree") -> None:
+    def __init__(self, tree: PyTree, root: str = "tree") -> None:
         self._tree, self._root = tree, root
         self.structure: Any
         self.values, self.structure = jax.tree.flatten(tree)
@@ -34,10 +33,10 @@ class Leaves:
         """The leaf as an error calls it, such as `tree['w']`."""
         return self._root + printable(self.path(index))
 
-    def rebuild(self, values: list[Any]) -> Any:
+    def rebuild(self, values: list[Leaf]) -> Any:
         return jax.tree.unflatten(self.structure, values)
 
-    def places(self, to: Any) -> list[Any]:
+    def places(self, to: PyTree) -> list[Leaf]:
         """One entry of `to` for each leaf. `to` is a place, a prefix of the tree, or a function."""
         prefix: Any
         places, prefix = jax.tree.flatten(to, is_leaf=_is_none)
@@ -57,7 +56,7 @@ class Leaves:
             ) from error
         return [place for place, part in zip(places, subtrees, strict=True) for _ in jax.tree.leaves(part)]
 
-    def _mismatch(self, to: Any) -> str:
+    def _mismatch(self, to: PyTree) -> str:
         given = [path for path, _ in jax.tree.leaves_with_path(to, is_leaf=_is_none)]
         covered = set(given)
         for index, path in enumerate(self._key_paths):
@@ -96,29 +95,29 @@ class Leaves:
             )
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: Leaf) -> bool:
     """True for JAX's arrays and shapes, and for NumPy's of a dtype that JAX has (so not strings)."""
     if is_numpy(leaf):
         return _jax_has(leaf.dtype)
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def is_numpy(leaf: Any) -> bool:
+def is_numpy(leaf: Leaf) -> bool:
     return isinstance(leaf, np.ndarray | np.generic)
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: Leaf) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def device_dtype(leaf: Any) -> Any:
+def device_dtype(leaf: Leaf) -> Leaf:
     """The dtype that `leaf` has as a JAX array."""
     if isinstance(leaf, jax.Array) or is_key(leaf):
         return leaf.dtype
     return jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))
 
 
-def size_of(shape: tuple[int, ...], dtype: Any) -> int:
+def size_of(shape: tuple[int, ...], dtype: DType) -> int:
     return math.prod(shape) * int(dtype.itemsize)
 
 
@@ -127,7 +126,7 @@ def _is_none(node: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _jax_has(dtype: np.dtype[Any]) -> bool:
+def _jax_has(dtype: DType) -> bool:
     if dtype.kind in "mMOSTU":
         return False
     try:

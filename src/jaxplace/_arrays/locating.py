@@ -1,7 +1,6 @@
 """`where` and `assert_on`."""
 
 import collections
-from typing import Any
 
 import jax
 from jax.sharding import Sharding
@@ -9,13 +8,14 @@ from jax.sharding import Sharding
 from jaxplace._arrays import planning, shardings, tables
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy, size_of
 from jaxplace._errors import CheckError, PlaceError
-from jaxplace._jax import backends
-from jaxplace._place import names, places
+from jaxplace._jax import backends, shards
+from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._place import places, spelling
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
 
 
-def where(tree: Any) -> None:
+def where(tree: PyTree) -> None:
     """Print where each array in `tree` is, and how much of it each of this process's devices holds.
 
     Each row gives the path, dtype and shape, bytes, devices, commitment and kind of memory. An uncommitted
@@ -45,7 +45,7 @@ def where(tree: Any) -> None:
     Console().print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def assert_on(tree: Any, place: Any) -> None:
+def assert_on(tree: PyTree, place: PyTree) -> None:
     """Raise unless every array in `tree` is at `place`. Reads no data and waits for nothing.
 
     Args:
@@ -84,15 +84,15 @@ def assert_on(tree: Any, place: Any) -> None:
         )
 
 
-def _location(leaf: Any, deleted: bool) -> tuple[str, str, str]:
+def _location(leaf: Leaf, deleted: bool) -> tuple[str, str, str]:
     sharding = None if deleted else shardings.sharding_of(leaf)
     if sharding is None:
         return "deleted" if deleted else planning.whereabouts(leaf), "-", "-"
     committed = ("yes" if leaf.committed else "no") if isinstance(leaf, jax.Array) else "-"
-    return shardings.describe_devices(sharding), committed, sharding.memory_kind or "device"
+    return shards.describe_devices(sharding), committed, sharding.memory_kind or "device"
 
 
-def _totals(present: list[Any]) -> str:
+def _totals(present: list[Leaf]) -> str:
     totals: collections.Counter[tuple[str, int, str]] = collections.Counter()
     for leaf in present:
         sharding = shardings.sharding_of(leaf)
@@ -103,19 +103,19 @@ def _totals(present: list[Any]) -> str:
             continue
         nbytes = size_of(sharding.shard_shape(leaf.shape), leaf.dtype)
         for device in places.devices(sharding):
-            name = shardings.describe(shardings.single(device, sharding.memory_kind))
+            name = shards.describe(shards.single(device, sharding.memory_kind))
             totals[backends.platform_of(device), device.id, name] += nbytes
     return tables.render(
         ("total on", "bytes"), [(key[2], format_size(totals[key])) for key in sorted(totals)]
     )
 
 
-def _is_at(leaf: Any, place: Any) -> bool:
+def _is_at(leaf: Leaf, place: PyTree) -> bool:
     sharding = shardings.sharding_of(leaf)
-    if kind := names.memory_kind(place):
+    if kind := spelling.memory_kind(place):
         return sharding is not None and sharding.memory_kind == kind
     target = shardings.sharding_at(place)
-    if isinstance(place, str) and names.parse(place).number is None:
+    if isinstance(place, str) and spelling.parse(place).number is None:
         backend = shardings.first_device(target)
         if sharding is None:
             return is_numpy(leaf) and not backends.is_accelerator(backend)
@@ -124,12 +124,10 @@ def _is_at(leaf: Any, place: Any) -> bool:
         )
     if sharding is None or sharding.memory_kind != target.memory_kind or shardings.misfit(target, leaf.shape):
         return False
-    return sharding == target or shardings.regions(sharding, leaf.shape) == shardings.regions(
-        target, leaf.shape
-    )
+    return sharding == target or shards.regions(sharding, leaf.shape) == shards.regions(target, leaf.shape)
 
 
-def _name(place: Any) -> str:
+def _name(place: PyTree) -> str:
     if isinstance(place, str):
         return place.strip().lower()
-    return shardings.describe(place) if isinstance(place, Sharding) else places.label(place)
+    return shards.describe(place) if isinstance(place, Sharding) else backends.label(place)

@@ -1,12 +1,12 @@
 """Keeps 64-bit integers from wrapping round when JAX narrows them to 32 bits."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
+from jaxplace._jax.types import HostArray
 
-def require_fit(array: np.ndarray[Any, Any] | np.generic, leaf_name: str) -> None:
+
+def require_fit(array: HostArray | np.generic, leaf_name: str) -> None:
     """Raise `ValueError` if JAX would change an integer in `array` by narrowing it."""
     if array.dtype.kind not in "iu" or array.dtype.itemsize < 8 or not array.size:
         return

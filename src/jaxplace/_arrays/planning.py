@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +11,9 @@ from jax.sharding import Sharding
 from jaxplace._arrays import shardings, tables
 from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy, size_of
 from jaxplace._errors import PlaceError
-from jaxplace._jax import backends
-from jaxplace._place import names
+from jaxplace._jax import backends, shards
+from jaxplace._jax.types import Leaf, PyTree, Shape
+from jaxplace._place import spelling
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
 
@@ -83,7 +84,7 @@ class Step(NamedTuple):
     reason: str
 
 
-def plan(tree: Any, to: Any) -> Plan:
+def plan(tree: PyTree, to: PyTree) -> Plan:
     """Say what `put(tree, to)` would copy, without reading, moving or waiting for any data.
 
     No copy is needed when each device of the target already holds its shard, in the right kind of memory.
@@ -111,16 +112,16 @@ def plan(tree: Any, to: Any) -> Plan:
 
 def describe(leaves: Leaves, step: Step) -> Move:
     source = whereabouts(leaves.values[step.leaf])
-    return Move(leaves.path(step.leaf), source, shardings.describe(step.target), step.nbytes, step.reason)
+    return Move(leaves.path(step.leaf), source, shards.describe(step.target), step.nbytes, step.reason)
 
 
-def whereabouts(leaf: Any) -> str:
+def whereabouts(leaf: Leaf) -> str:
     if (sharding := shardings.sharding_of(leaf)) is not None:
-        return shardings.describe(sharding)
+        return shards.describe(sharding)
     return "NumPy" if is_numpy(leaf) else "no device"
 
 
-def steps(leaves: Leaves, to: Any, *, shape_will_do: bool, skip_placed: bool) -> Iterator[Step]:
+def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool) -> Iterator[Step]:
     """A step for each array that has a place. Raises for whatever is wrong with a leaf or its place."""
     last_place = target = None
     for index, (leaf, place) in enumerate(zip(leaves.values, leaves.places(to), strict=True)):
@@ -131,14 +132,14 @@ def steps(leaves: Leaves, to: Any, *, shape_will_do: bool, skip_placed: bool) ->
             leaves.require_data(index, "move", shape_will_do=shape_will_do)
         if target is None or place is not last_place:
             target = target_for(leaves, index, place)
-            last_place = None if names.memory_kind(place) else place
+            last_place = None if spelling.memory_kind(place) else place
         if concrete and skip_placed and leaf.committed and leaf.sharding == target:
             continue
         require_divisible(leaves, index, target)
         yield Step(index, target, *_judge(leaves, index, target))
 
 
-def target_for(leaves: Leaves, index: int, place: Any) -> Sharding:
+def target_for(leaves: Leaves, index: int, place: PyTree) -> Sharding:
     try:
         return shardings.sharding_at(place, shardings.sharding_of(leaves.values[index]))
     except ValueError as error:
@@ -177,14 +178,14 @@ def _judge(leaves: Leaves, index: int, target: Sharding) -> tuple[int, str]:
         return everything, "not on a device yet"
     if source.is_fully_addressable and not target.is_fully_addressable:
         return everything, "from one process to several"
-    common = shardings.overlap(source, target, leaf.shape)
+    common = shards.overlap(source, target, leaf.shape)
     if not common.missing:
         return 0, "each device already holds its shard"
     return shard_bytes * common.missing, _difference(source, target, leaf.shape)
 
 
-def _difference(source: Sharding, target: Sharding, shape: shardings.Shape) -> str:
-    have, want = shardings.regions(source, shape), shardings.regions(target, shape)
+def _difference(source: Sharding, target: Sharding, shape: Shape) -> str:
+    have, want = shards.regions(source, shape), shards.regions(target, shape)
     if shardings.first_device(source).client is not shardings.first_device(target).client:
         return "the host and the accelerator have separate memory"
     if source.memory_kind != target.memory_kind:
@@ -196,7 +197,7 @@ def _difference(source: Sharding, target: Sharding, shape: shardings.Shape) -> s
     return "the shards are on the devices in another order"
 
 
-def _obstacle_to_sharing(leaf: Any, target: Sharding) -> str | None:
+def _obstacle_to_sharing(leaf: Leaf, target: Sharding) -> str | None:
     if backends.is_accelerator(shardings.first_device(target)):
         return "NumPy's memory is not the accelerator's"
     if not target.is_fully_addressable:
@@ -207,7 +208,7 @@ def _obstacle_to_sharing(leaf: Any, target: Sharding) -> str | None:
         return "a NumPy scalar has no memory to share"
     if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
         return f"JAX packs {leaf.dtype} and NumPy does not"
-    for region in shardings.regions(target, leaf.shape).values():
+    for region in shards.regions(target, leaf.shape).values():
         shard = shardings.cut(np.asarray(leaf), region)
         if not shard.flags.c_contiguous:
             return "its shards are not contiguous in NumPy's memory"

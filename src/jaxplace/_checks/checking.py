@@ -1,23 +1,23 @@
 """The `check` statement."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxplace._checks import delivery, switch
+from jaxplace._checks import switch
+from jaxplace._checks.inbox import inbox
 from jaxplace._checks.message import Site, describe
 from jaxplace._jax.checks import dispatch
 from jaxplace._jax.checks.primitive import at_top_level, check_p
 from jaxplace._jax.checks.record import Failure
-from jaxplace._patching import once
+from jaxplace._jax.types import Leaf
+from jaxplace._runtime.patches import once
 
-_install = once(lambda: dispatch.install(delivery.inbox))
+_install = once(lambda: dispatch.install(inbox))
 
 
-def check(predicate: ArrayLike, message: str, **values: Any) -> None:
+def check(predicate: ArrayLike, message: str, **values: Leaf) -> None:
     """Assert that every element of `predicate` is true, without waiting for the device.
 
     It works eagerly and under JAX's transforms. A failure does not stop the computation: it is raised in
@@ -39,7 +39,7 @@ def check(predicate: ArrayLike, message: str, **values: Any) -> None:
         return
     if not isinstance(message, str):
         raise TypeError(f"check takes a message after the predicate, not {type(message).__name__}.")
-    ok: Any = np.asarray(predicate) if isinstance(predicate, bool | np.generic) else predicate
+    ok: Leaf = np.asarray(predicate) if isinstance(predicate, bool | np.generic) else predicate
     if not isinstance(ok, jax.Array | np.ndarray) or ok.dtype != np.bool_:
         found = f"an array of {ok.dtype}" if hasattr(ok, "dtype") else type(ok).__name__
         raise TypeError(
@@ -51,11 +51,11 @@ def check(predicate: ArrayLike, message: str, **values: Any) -> None:
     on_host, eager = isinstance(ok, np.ndarray), at_top_level()
     if on_host and ok.all():
         if eager:
-            delivery.inbox().before_call(())
+            inbox().before_call(())
     elif on_host and eager and not site.arrays:
         bad = np.argwhere(~ok)
-        delivery.inbox().before_call(())
-        delivery.inbox().receive_failure(
+        inbox().before_call(())
+        inbox().receive_failure(
             describe(Failure(site, index=tuple(bad[0].tolist()), failed=len(bad), size=ok.size))
         )
     else:
@@ -65,6 +65,6 @@ def check(predicate: ArrayLike, message: str, **values: Any) -> None:
         )
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: Leaf) -> Leaf:
     is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     return jax.random.key_data(value) if is_key else value

@@ -8,15 +8,16 @@ from typing import Any, overload
 
 import jax
 
-from jaxplace._checks.delivery import inbox
+from jaxplace._checks.inbox import inbox
 from jaxplace._jax.checks import dispatch
 from jaxplace._jax.checks.primitive import at_top_level
+from jaxplace._jax.types import Option, PyTree
 
 
 class Jitted:
     """A function from `jaxplace.jit`. It has the methods of one from `jax.jit`."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., PyTree], options: dict[str, Any]) -> None:
         self._plain: Any = jax.jit(function, **options)
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
@@ -28,7 +29,7 @@ class Jitted:
         with_record.__name__ = self._name
         self._carrying: Any = jax.jit(with_record, **options)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if not at_top_level():  # The checks stay as they are until the last transform is done.
             return self._plain(*args, **kwargs)
         receiver = inbox()
@@ -48,17 +49,17 @@ class Jitted:
     def __repr__(self) -> str:
         return f"<jaxplace.jit of {self._function!r}>"
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+    def lower(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Lower the function for these arguments. Once compiled, it reports its checks as ever."""
         traced = self.trace(*args, **kwargs)
         if dispatch.has_high_types(traced):
             return traced.lower()
         return dispatch.without_record(self._carrying.lower(*args, **kwargs), self._name, inbox)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+    def trace(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._plain.trace(*args, **kwargs)
 
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._plain.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
@@ -67,10 +68,10 @@ class Jitted:
 
 
 @overload
-def jit(fun: Callable[..., Any], /, **options: Any) -> Jitted: ...
+def jit(fun: Callable[..., PyTree], /, **options: Option) -> Jitted: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def jit(**options: Option) -> Callable[[Callable[..., PyTree]], Jitted]: ...
+def jit(fun: Callable[..., PyTree] | None = None, /, **options: Option) -> Any:
     """Compile `fun` as `jax.jit` does, and carry its checks out at the least cost.
 
     The checks become one small hidden output, so a call needs no callback and no wait, and keeps JAX's

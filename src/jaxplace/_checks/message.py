@@ -3,16 +3,15 @@
 import dataclasses
 import re
 import string
-import sys
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxplace import _frames
 from jaxplace._jax.checks.record import Failure
+from jaxplace._jax.types import HostArray
+from jaxplace._runtime import stack
 
 _LARGEST_WHOLE_VALUE = 64
 _formatter = string.Formatter()
@@ -47,7 +46,7 @@ class Site:
     def __init__(self, message: str, values: dict[str, Any], shape: tuple[int, ...]) -> None:
         self.line = _calling_line()
         self.arrays: tuple[str, ...] = ()  # The values that the device must report.
-        self._elementwise: dict[str, np.ndarray[Any, Any]] = {}
+        self._elementwise: dict[str, HostArray] = {}
         self._parts: list[str | _Field] = []
         shown, too_large = dict(values), {}
         for name, value in values.items():
@@ -130,7 +129,5 @@ def describe(failure: Failure, function: str | None = None, call: int = 0) -> st
 
 def _calling_line() -> str:
     """The line that called `check`, whether it is the user's or a library's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _frames.owner(frame.f_code.co_filename) is _frames.Owner.PLUMBING:
-        frame = frame.f_back
+    frame = next(stack.frames(stack.Owner.USER, stack.Owner.LIBRARY), None)
     return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -2,12 +2,12 @@
 
 import argparse
 import importlib.metadata
+import multiprocessing
 import os
 import platform
 import re
-import subprocess
-import sys
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 
 from jaxplace._text import printable
 
@@ -27,23 +27,26 @@ def execute(args: argparse.Namespace) -> int:
     _section("Versions", [f"Python {platform.python_version()}", *versions])
     settings = [f"{name}={os.environ[name]}" for name in sorted(os.environ) if re.fullmatch(_VARIABLES, name)]
     _section("Settings that affect placement", settings or ["none set"])
-    # Each trial has a process to itself, so that a crash in JAX is a result and not the end.
-    results = [
-        _trial(title, mode) for title, mode in (("Devices", "real"), ("Hooks, on the stand-in", "stand-in"))
-    ]
-    return 0 if all(results) else 1
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    passed = [_trial("Devices", simulated=False), _trial("Hooks, on the stand-in", simulated=True)]
+    return 0 if all(passed) else 1
 
 
-def _trial(title: str, mode: str) -> bool:
-    command = [sys.executable, "-P", "-m", "jaxplace._cli.trials", mode]
-    env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", check=False)
-    lines = result.stdout.splitlines()
-    if result.returncode and not any(line.startswith("FAILED") for line in lines):
-        causes = [line for line in result.stderr.splitlines() if "Error" in line] or ["no message"]
-        lines.append(f"FAILED  exit status {result.returncode}: {causes[-1]}")
+def _trial(title: str, simulated: bool) -> bool:
+    # It has a process to itself, so that a crash in JAX is a result and not the end.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            lines, passed = pool.submit(_run_trials, simulated).result()
+        except Exception as error:
+            lines, passed = [f"FAILED  {type(error).__name__}: {error}"], False
     _section(title, lines)
-    return result.returncode == 0
+    return passed
+
+
+def _run_trials(simulated: bool) -> tuple[list[str], bool]:
+    from jaxplace._cli import trials
+
+    return trials.run(simulated)
 
 
 def _section(title: str, lines: Iterable[str]) -> None:

@@ -3,8 +3,8 @@
 import argparse
 import difflib
 
-from jaxplace._catalogue import RULES
 from jaxplace._errors import JaxplaceError
+from jaxplace._findings import RULES
 from jaxplace._report import manual
 
 

@@ -10,8 +10,8 @@ from jaxplace._config import ConfigError, rule_names
 from jaxplace._lint.batch import check_all
 from jaxplace._lint.check import Job
 from jaxplace._lint.files import Finder
-from jaxplace._lint.findings import Outcome
 from jaxplace._lint.formats import FORMATS
+from jaxplace._lint.outcomes import Outcome
 from jaxplace._text import plural, printable
 
 

@@ -5,16 +5,17 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 from jaxplace._cli import supervisor
 from jaxplace._errors import JaxplaceError
-from jaxplace._observe import job, session, simulator
-from jaxplace._place import processes
+from jaxplace._findings import find
+from jaxplace._model.recording import Recording
+from jaxplace._runtime import children
+from jaxplace._simulate import job, simulator
 from jaxplace._sizes import parse_size
 from jaxplace._trace import folder
-from jaxplace._trace.findings import find
-from jaxplace._trace.model import Recording
+from jaxplace._trace.doubts import doubts
+from jaxplace._watch import session
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,19 +46,26 @@ def _size(text: str) -> int:
 
 
 def execute(args: argparse.Namespace) -> int:
-    command, output, run = _command(args), Path(args.output).absolute(), session.new_run()
+    command, output, run = _command(args), Path(args.output).absolute(), folder.new_run()
     folder.prepare(output)
     if not os.access(output, os.W_OK):
         raise JaxplaceError(f"{output} is not writable. Choose another folder with --output.")
     if args.processes is None:
-        status = supervisor.run_one(command, _environment(args, output, run))
+        status, pid = supervisor.run_one(command, _environment(args, session.Order(str(output), run)))
     else:
         from jaxplace._jax import distributed
 
         services = [distributed.serve(args.processes) for _ in ("the host", "the stand-in")]
-        membership = {"processes": args.processes, "coordinators": [address for address, _ in services]}
-        members = [membership | {"index": index} for index in range(args.processes)]
-        status = supervisor.run_job(command, [_environment(args, output, run, member) for member in members])
+        addresses = [address for address, _ in services]
+        environments = [
+            _environment(
+                args, session.Order(str(output), run, index), job.part(index, args.processes, addresses)
+            )
+            for index in range(args.processes)
+        ]
+        status, pid = supervisor.run_job(command, environments)
+    if status:
+        folder.note_exit(output, run, pid, status)
 
     from jaxplace._report import text
 
@@ -85,26 +93,20 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _environment(
-    args: argparse.Namespace, output: Path, run: str, membership: dict[str, Any] | None = None
+    args: argparse.Namespace, order: session.Order, member: children.Part | None = None
 ) -> dict[str, str]:
-    base, inheritance = dict(os.environ), processes.Inheritance()
+    base, parts = dict(os.environ), [member, session.part(order), children.REPAIR if args.repair else None]
     if args.simulate or args.devices or args.memory is not None:
         simulator.forget_platforms(base)
-        inheritance[simulator.__name__] = simulator.describe(args.devices, args.memory, "gpu")
-    recording: dict[str, Any] = {"folder": str(output), "run": run}
-    if membership:
-        inheritance[job.__name__], recording["rank"] = membership, membership["index"]
-    inheritance[session.__name__] = [recording]
-    if args.repair:
-        inheritance["jaxplace._repair"] = True
-    return processes.environment(base, inheritance)
+        settings = simulator.describe(args.devices, args.memory, "gpu")
+        parts.insert(0, simulator.part(settings, settings))
+    return children.environment(base, list(filter(None, parts)))
 
 
 def _verdict(recording: Recording) -> int:
     if find(recording):
         return 1
-    had_accelerator = recording.saw_accelerator or any(process.simulated for process in recording.processes)
-    if had_accelerator and recording.complete and not recording.problems:
+    if recording.processes and not doubts(recording):
         return 0
     print("jaxplace: --strict cannot vouch for this run; see above.", file=sys.stderr)
     return 2

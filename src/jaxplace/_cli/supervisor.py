@@ -4,36 +4,41 @@ import contextlib
 import ctypes
 import os
 import selectors
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from jaxplace._text import printable
+from jaxplace._trace.doubts import signal_name
 
 _PASSED_ON = [
     getattr(signal, name)
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 ]
+_FROM_A_TERMINAL = [number for number in _PASSED_ON if number.name in ("SIGINT", "SIGHUP")]
 _GRACE = 3.0  # Seconds that the others get to end by themselves after one has failed.
 _PR_SET_PDEATHSIG = 1
 
 Process = subprocess.Popen[bytes]
 
 
-def run_one(command: list[str], env: dict[str, str]) -> int:
-    """The exit status, or minus the signal that ended the process."""
+class Ending(NamedTuple):
+    status: int  # Or minus the signal that ended the process.
+    pid: int
+
+
+def run_one(command: list[str], env: dict[str, str]) -> Ending:
     process = _start(command, env, close_fds=False)
     with _passing_signals([process]):
-        return process.wait()
+        return Ending(process.wait(), process.pid)
 
 
-def run_job(command: list[str], envs: Sequence[dict[str, str]]) -> int:
-    """The status of the first process to fail, or 0. Only the first process gets standard input."""
+def run_job(command: list[str], envs: Sequence[dict[str, str]]) -> Ending:
+    """The ending of the first process to fail. Only the first process gets standard input."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     processes = [
         _start(command, {"PYTHONUNBUFFERED": "1"} | env, stdin=subprocess.DEVNULL if index else None, **pipes)
@@ -54,20 +59,15 @@ def run_job(command: list[str], envs: Sequence[dict[str, str]]) -> int:
             process.wait()
         output.drain()
     if failed is None and (failed := _first_failure(processes, output)) is None:
-        return 0
+        return Ending(0, processes[0].pid)
     status = processes[failed].returncode
-    how = f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
+    how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
     others = (
         f", so {'process' if len(ended) == 1 else 'processes'} {', '.join(map(str, ended))} had to be ended"
     )
     cause = f". Its last words: {output.last_words(failed)}" if output.last_words(failed) else "."
     print(f"jaxplace: process {failed} {how}{others if ended else ''}{cause}", file=sys.stderr)
-    return status
-
-
-def _signal_name(number: int) -> str:
-    """Real-time signals have no names."""
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    return Ending(status, processes[failed].pid)
 
 
 def _first_failure(processes: Sequence[Process], output: "_Output") -> int | None:
@@ -80,6 +80,8 @@ def _start(command: list[str], env: dict[str, str], **options: Any) -> Process:
     if sys.platform == "linux":  # If we are killed outright, the program should not run on unseen.
         prctl = ctypes.CDLL(None).prctl
         options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.name == "posix" and not _has_terminal():
+        options["process_group"] = 0
     return subprocess.Popen(command, env=env, **options)
 
 
@@ -128,34 +130,33 @@ class _Output:
         return printable(self._last_error[index].decode(errors="replace").strip()[:300])
 
 
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def _passing_signals(processes: Sequence[Process]) -> Iterator[None]:
-    """Pass on a signal that was sent to us alone. One sent to our group, as Ctrl-C is, has reached them.
+    """Have each signal reach the program once.
 
-    An idle process in the group tells the two apart, by dying.
+    With no terminal the program has a process group of its own, and hears only from us. On a terminal it
+    must stay in ours, to read from it, so Ctrl-C and a hang-up have reached it already.
     """
-    cat = shutil.which("cat")
-
-    def new_canary() -> Process | None:
-        return subprocess.Popen([cat], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) if cat else None
-
-    canary = new_canary()
+    shares_group = os.name != "posix" or _has_terminal()
 
     def handle(number: int, _: object) -> None:
-        nonlocal canary
-        time.sleep(0.05)
-        if canary is not None and canary.poll() is not None:
-            canary.communicate()
-            canary = new_canary()
-        elif canary is not None or number != signal.SIGINT:
-            for process in processes:
+        for process in processes:
+            if not shares_group:
+                with contextlib.suppress(ProcessLookupError):
+                    (os.killpg if number in _FROM_A_TERMINAL else os.kill)(process.pid, number)
+            elif number not in _FROM_A_TERMINAL:
                 process.send_signal(number)
 
-    before = {n: signal.signal(n, handle) for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN}
-    try:
+    with contextlib.ExitStack() as stack:
+        for number in _PASSED_ON:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, handle))
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        if canary is not None:
-            canary.communicate()

@@ -1,10 +1,8 @@
 """What `jaxplace doctor` runs in a process of its own: each hook, against a result known in advance."""
 
 import multiprocessing
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +10,8 @@ import numpy as np
 
 import jaxplace
 from jaxplace._jax import backends
-from jaxplace._place import places
 
-Trial = tuple[str, Callable[[], Any], Any]
+Trial = tuple[str, Callable[[], object], object]
 
 _SIZE = 4096  # Bytes in each array.
 
@@ -79,32 +76,24 @@ def _call_back(array: jax.Array) -> None:
     jax.effects_barrier()
 
 
-def _describe_devices() -> None:
-    jax.local_devices()
-    for client in backends.clients().values():
-        for device in client.local_devices():
-            print(f"{places.label(device)}  {device.device_kind}")
-    if not backends.has_accelerator():
-        print("No accelerator. `jaxplace run --simulate` gives a program a stand-in.")
-
-
-def main(mode: str) -> int:
-    if mode == "real":
-        _describe_devices()
-        if not backends.has_accelerator():
-            return 0
-    else:
+def run(simulated: bool) -> tuple[list[str], bool]:
+    """What to print, and whether all is well."""
+    lines, passed = list[str](), True
+    if simulated:
         jaxplace.simulate()
-    failures = 0
+    else:
+        jax.local_devices()
+        devices = (device for client in backends.clients().values() for device in client.local_devices())
+        lines += [f"{backends.label(device)}  {device.device_kind}" for device in devices]
+        if not backends.has_accelerator():
+            return [*lines, "No accelerator. `jaxplace run --simulate` gives a program a stand-in."], True
     for name, attempt, expected in _trials():
         try:
             seen = attempt()
         except Exception as error:
             seen = error
-        failures += seen != expected
-        print(f"ok      {name}" if seen == expected else f"FAILED  {name}: expected {expected}, got {seen!r}")
-    return 1 if failures else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+        passed &= seen == expected
+        lines.append(
+            f"ok      {name}" if seen == expected else f"FAILED  {name}: expected {expected}, got {seen!r}"
+        )
+    return lines, passed

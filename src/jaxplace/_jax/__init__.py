@@ -1,1 +1,3 @@
-"""The only user of JAX's private names. Every difference between JAX releases lives here."""
+"""The only package that uses JAX's private names."""
+
+import jax  # noqa: F401  First, for `when_imported`.

@@ -1,15 +1,18 @@
 """Which backends this process opens, and which of them is the host."""
 
+import collections
+import functools
+import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
 from jaxplace._jax import distributed, private
-from jaxplace._patching import once
+from jaxplace._jax.types import Device, Internal
+from jaxplace._runtime.patches import apply, once
 
 _bridge = private.lookup("xla_bridge")
 ArrayImpl = private.lookup("array", "ArrayImpl")
@@ -24,29 +27,31 @@ class _Choice:
     """What jaxplace imposes at the moment when the backends start."""
 
     cpu_only: bool = False
+    denied_because: str | None = None  # Makes asking for the accelerator an error, and not the CPU.
     stand_in: str | None = None
     devices: int | None = None
+    capacity: int | None = None  # The memory of each, in bytes.
     preparations: list[Callable[[], None]] = field(default_factory=list)
 
 
-_choice = _Choice()
+choice = _Choice()
 
 
 def started() -> bool:
     return bool(_bridge._backends)
 
 
-def clients() -> dict[str, Any]:
+def clients() -> dict[str, Internal]:
     """The open backends by name. Starts none."""
     return dict(_bridge._backends)
 
 
 def simulated() -> bool:
     """Whether the accelerator, if this process opens one, is the stand-in."""
-    return _choice.stand_in is not None
+    return choice.stand_in is not None
 
 
-def is_accelerator(device: Any) -> bool:
+def is_accelerator(device: Device) -> bool:
     """False for the host's devices. The stand-in's say `platform == "cpu"` too, so ask the client."""
     return device.client is not _bridge._backends.get("cpu")
 
@@ -56,11 +61,38 @@ def has_accelerator() -> bool:
     return any(name != "cpu" for name in _bridge._backends)
 
 
-def platform_of(device: Any) -> str:
+def open_accelerators() -> list[Device]:
+    return [
+        device for name, client in clients().items() if name != "cpu" for device in client.local_devices()
+    ]
+
+
+def could_have_accelerator() -> bool:
+    return has_accelerator() or simulated()
+
+
+def is_local(device: Device) -> bool:
+    return bool(device.process_index == device.client.process_index())
+
+
+def label(device: Device) -> str:
+    """The string that names `device` in its own process, such as `gpu:1`. Tells the stand-in from the CPU."""
+    name = f"{platform_of(device)}:{_numbers(device.client)[device]}"
+    return name if is_local(device) else f"{name} of process {device.process_index}"
+
+
+@functools.lru_cache(maxsize=8)
+def _numbers(client: Internal) -> dict[Device, int]:
+    """Each device's place among those of its own process."""
+    counters: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+    return {device: next(counters[device.process_index]) for device in client.devices()}
+
+
+def platform_of(device: Device) -> str:
     """`"cpu"`, `"gpu"` or `"tpu"`, also for the stand-in."""
     if not is_accelerator(device):
         return "cpu"
-    return _choice.stand_in or public_name(device.platform)
+    return choice.stand_in or public_name(device.platform)
 
 
 def public_name(backend: str) -> str:
@@ -80,36 +112,39 @@ def cpu_devices_of_a_child() -> int:
     return max(1, int(os.environ.get("JAX_NUM_CPU_DEVICES") or (flag[-1] if flag else 1)))
 
 
-def restrict_to_cpu() -> None:
-    _choice.cpu_only = True
+def restrict_to_cpu(denied_because: str | None = None) -> None:
+    choice.cpu_only = True
+    choice.denied_because = denied_because or choice.denied_because
     jax.config.update("jax_platforms", "cpu")
     _intercept_start()
 
 
-def add_stand_in(platform: str, devices: int | None) -> None:
-    _choice.stand_in, _choice.devices = platform, devices
+def add_stand_in(platform: str, devices: int | None, capacity: int | None) -> None:
+    choice.stand_in = platform
+    choice.devices = devices
+    choice.capacity = capacity
     _intercept_start()
 
 
 def before_start(prepare: Callable[[], None]) -> None:
-    _choice.preparations.append(prepare)
+    choice.preparations.append(prepare)
     _intercept_start()
 
 
-def _make_stand_in() -> Any:
+def _make_stand_in() -> Internal:
     make_client = private.lookup("lib", "xla_client.make_cpu_client")
-    devices = _choice.devices or private.lookup("xla_bridge", "num_cpu_devices").value
+    devices = choice.devices or private.lookup("xla_bridge", "num_cpu_devices").value
     return make_client(num_devices=devices if devices > 0 else None, **distributed.stand_in_arguments())
 
 
 def _impose_choice() -> None:
     """Override the program's platforms and the plugins' factories, just before JAX reads them."""
-    for prepare in _choice.preparations:
+    for prepare in choice.preparations:
         prepare()
-    if _choice.cpu_only:
+    if choice.cpu_only:
         jax.config.update("jax_platforms", "cpu")
-    elif _choice.stand_in is not None:
-        name = _STAND_IN_NAMES[_choice.stand_in]
+    elif choice.stand_in is not None:
+        name = _STAND_IN_NAMES[choice.stand_in]
         _bridge.register_backend_factory(name, _make_stand_in, priority=500, fail_quietly=False)
         # Naming the platforms keeps real cards closed. A program that asks for the CPU alone gets it.
         wanted = [p if p == "cpu" else name for p in chosen_platforms()] or [name, "cpu"]
@@ -126,13 +161,13 @@ def _intercept_start() -> None:
 
         return discover_then_choose
 
-    private.patch("xla_bridge", "_discover_and_register_pjrt_plugins", wrap)
+    apply([private.patch("xla_bridge", "_discover_and_register_pjrt_plugins", wrap)])
 
 
-def on_clear(cached: Any) -> None:
+def on_clear(cached: object) -> None:
     """Have `jax.clear_backends()` call `cached.cache_clear()`, as the devices in it are then stale."""
     private.lookup("util", "register_cache")(cached, "jaxplace")
 
 
-def live_arrays() -> list[Any]:
+def live_arrays() -> list[jax.Array]:
     return [array for client in clients().values() for array in client.live_arrays()]

@@ -5,11 +5,12 @@ import contextlib
 import socket
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from jaxplace._jax import private
+from jaxplace._jax.types import Internal
+from jaxplace._runtime import patches
 
 _LOOPBACK = "127.0.0.1"
 _NEVER = 10**6  # Seconds. `jaxplace run` watches the processes itself, so heartbeats need not.
@@ -18,7 +19,7 @@ _EXIT_GRACE_MS = 1000
 _state = private.lookup("distributed", "global_state")
 _runtime = private.lookup("lib", "_jax")
 _wait_for_all = private.lookup("lib", "xla_client.batched_block_until_ready")
-_stand_in_coordinator: str | None = None
+_local_coordinators: list[str] = []  # The host's and the stand-in's, under `jaxplace run --processes`.
 
 
 def process_index() -> int | None:
@@ -26,7 +27,12 @@ def process_index() -> int | None:
     return None if _state.client is None else int(_state.process_id)
 
 
-def serve(processes: int, host: str = _LOOPBACK) -> tuple[str, Any]:
+def coordinator() -> str:
+    """What all the processes of this job know it by."""
+    return str(_state.coordinator_address or "")
+
+
+def serve(processes: int, host: str = _LOOPBACK) -> tuple[str, Internal]:
     """Start a coordination service on a free port. It runs for as long as the second result is kept."""
     with socket.socket() as probe:
         probe.bind((host, 0))
@@ -34,7 +40,7 @@ def serve(processes: int, host: str = _LOOPBACK) -> tuple[str, Any]:
     return address, _runtime.get_distributed_runtime_service(address, processes, heartbeat_timeout=_NEVER)
 
 
-def _connect(address: str, index: int) -> Any:
+def _connect(address: str, index: int) -> Internal:
     client = _runtime.get_distributed_runtime_client(
         address, index, init_timeout=300, heartbeat_timeout=_NEVER, shutdown_on_destruction=False
     )
@@ -42,18 +48,17 @@ def _connect(address: str, index: int) -> Any:
     return client
 
 
-def _collectives(client: Any) -> Any:
+def _collectives(client: Internal) -> Internal:
     local = _state.coordinator_address.startswith((_LOOPBACK, "localhost"))
     return _runtime.make_gloo_tcp_collectives(client, hostname=_LOOPBACK if local else None)
 
 
 def prepare_local_job(index: int, processes: int, coordinators: list[str]) -> Callable[[], None]:
     """Point `jax.distributed.initialize`, whatever it is given, at our job. Returns what joins it."""
-    global _stand_in_coordinator
-    _stand_in_coordinator = coordinators[1]
+    _local_coordinators[:] = coordinators
     bridge = private.lookup("xla_bridge")
 
-    def join(*args: Any, **kwargs: Any) -> None:
+    def join(*args: object, **kwargs: object) -> None:
         if _state.client is not None:
             return
         _state.coordinator_address, _state.process_id, _state.num_processes = (
@@ -65,11 +70,11 @@ def prepare_local_job(index: int, processes: int, coordinators: list[str]) -> Ca
         _state.initialize_preemption_sync_manager()
         jax.config.update("jax_cuda_visible_devices", str(index))  # One card each, as under Slurm.
 
-    def make_cpu_client() -> Any:
+    def make_cpu_client() -> Internal:
         return bridge.make_cpu_client(_collectives(_state.client))
 
-    private.patch("distributed", "State.initialize", lambda _: join)
-    private.patch("distributed", "State.shutdown", lambda _: _leave)
+    replacements = {"State.initialize": lambda _: join, "State.shutdown": lambda _: _leave}
+    patches.apply(private.patch("distributed", name, wrap) for name, wrap in replacements.items())
     bridge.register_backend_factory("cpu", make_cpu_client, priority=0, fail_quietly=False)
     atexit.register(_finish)
     return join
@@ -84,26 +89,26 @@ def _finish() -> None:
             _state.client.wait_at_barrier("jaxplace/exit", _EXIT_GRACE_MS)
 
 
-def _leave(state: Any) -> None:
+def _leave(state: Internal) -> None:
     if state.preemption_sync_manager is not None:
         state.preemption_sync_manager.shutdown()
         state.preemption_sync_manager = None
 
 
-def store() -> Any:
+def store() -> Internal:
     """The job's key-value store."""
     return _state.client
 
 
-def stand_in_arguments() -> dict[str, Any]:
+def stand_in_arguments() -> dict[str, Internal]:
     """What makes the stand-in span the job. Two CPU clients collide on one coordinator, so it has its own."""
     if _state.client is None:
         return {}
-    if _stand_in_coordinator is None:
+    if not _local_coordinators:
         client = _connect(_start_second_coordinator(), _state.process_id)
         atexit.register(client.shutdown)
     else:
-        client = _connect(_stand_in_coordinator, _state.process_id)
+        client = _connect(_local_coordinators[1], _state.process_id)
     return {
         "distributed_client": client,
         "node_id": _state.process_id,

@@ -2,10 +2,11 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxplace._errors import PlaceError
 from jaxplace._jax import private
+from jaxplace._runtime import patches
 
 
 def threads_are_gone() -> bool:
@@ -20,15 +21,15 @@ def threads_are_gone() -> bool:
 def refuse_work(reason: str) -> None:
     """Make every later computation and transfer raise `PlaceError(reason)`."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise PlaceError(reason)
 
-    for module, path in [
+    entrances = [
         ("compiler", "compile_or_get_cached"),
         ("dispatch", "_batched_device_put_impl"),
         ("interpreters.pxla", "batched_device_put"),
         ("interpreters.pxla", "ExecuteReplicated.__call__"),
-    ]:
-        private.patch(module, path, lambda _: refuse)
+    ]
+    patches.apply(private.patch(module, path, lambda _: refuse) for module, path in entrances)
     # A new entry in every call's cache key sends warm calls back through Python, and frees nothing.
     private.lookup("config", "config_ext.Config")("jaxplace_forked", True, include_in_jit_key=True)

@@ -1,12 +1,15 @@
 """JAX's thread-local settings: the default device, the mesh, and those that change results."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import ExitStack
 
 import jax
+from jax.sharding import Mesh
 
 from jaxplace._jax import private
-from jaxplace._patching import Undo
+from jaxplace._jax.private import Wrapped
+from jaxplace._jax.types import Device, Internal
+from jaxplace._runtime import patches
 
 _RESULT_SETTINGS = (
     "jax_enable_x64",
@@ -34,10 +37,10 @@ _saved_states = [
     *(_states[n] for n in _RESULT_SETTINGS if n in _states),
 ]
 
-Saved = list[tuple[Any, Any]]
+Saved = list[tuple[Internal, object]]
 
 
-def enter(device: Any, mesh: Any = None, settings: Mapping[str, Any] | None = None) -> Saved:
+def enter(device: Device, mesh: Mesh | None = None, settings: Mapping[str, object] | None = None) -> Saved:
     """Make this thread compute on `device`, or on `mesh`. Returns what `restore` needs."""
     saved = [(device_state, device_state.swap_local(device)), *enter_mesh(mesh)]
     if settings:
@@ -45,7 +48,7 @@ def enter(device: Any, mesh: Any = None, settings: Mapping[str, Any] | None = No
     return saved
 
 
-def enter_mesh(mesh: Any) -> Saved:
+def enter_mesh(mesh: Mesh | None) -> Saved:
     """A mesh from `jax.set_mesh` overrides the default device, so a scope has to replace it, even by None."""
     if mesh is None and mesh_state.value in (None, _no_mesh):
         return []
@@ -66,60 +69,62 @@ def restore(saved: Saved) -> None:
         state.set_local(value)
 
 
-def result_settings() -> dict[str, Any]:
+def result_settings() -> dict[str, object]:
     """The settings that change results and that this thread has overridden."""
     local = {name: _states[name].get_local() for name in _RESULT_SETTINGS if name in _states}
     return {name: value for name, value in local.items() if value is not _unset}
 
 
-def set_for_process(device: Any, settings: Mapping[str, Any]) -> None:
+def set_for_process(device: Device, settings: Mapping[str, object]) -> None:
     for name, value in {**settings, "jax_default_device": device}.items():
         jax.config.update(name, value)
 
 
-def default_device() -> Any:
+def default_device() -> Device:
     """The device or platform name that this thread, or else the process, was told to use."""
     return device_state.value
 
 
-def thread_default_device() -> Any:
+def thread_default_device() -> Device:
     local = device_state.get_local()
     return None if local is _unset else local
 
 
-def follow_default_device(on_enter: Callable[[Any], Undo]) -> Undo:
+def follow_default_device(on_enter: Callable[[Device], Callable[[], object]]) -> ExitStack:
     """Call `on_enter(value)` when a `jax.default_device` block begins, and its result when that ends."""
-    open_blocks: dict[int, list[Undo]] = {}
+    open_blocks: dict[int, list[Callable[[], object]]] = {}
     following = True
 
-    def wrap_enter(original: Callable[[Any], None]) -> Callable[[Any], None]:
-        def enter_block(manager: Any) -> None:
+    def wrap_enter(original: Wrapped) -> Wrapped:
+        def enter_block(manager: Internal) -> None:
             if following and manager.state is device_state:
                 open_blocks.setdefault(id(manager), []).append(on_enter(manager.new_val))
             original(manager)
 
         return enter_block
 
-    def wrap_exit(original: Callable[..., None]) -> Callable[..., None]:
-        def exit_block(manager: Any, *error: object) -> None:
+    def wrap_exit(original: Wrapped) -> Wrapped:
+        def exit_block(manager: Internal, *error: object) -> None:
             original(manager, *error)
             if open_blocks and (entries := open_blocks.get(id(manager))):
                 entries.pop()()
                 if not entries:
                     del open_blocks[id(manager)]
                 if not following and not open_blocks:
-                    undo_exit()
+                    installed.close()
 
         return exit_block
 
-    undo_enter = private.patch("config", "StateContextManager.__enter__", wrap_enter)
-    undo_exit = private.patch("config", "StateContextManager.__exit__", wrap_exit)
-
-    def undo() -> None:
+    def stop() -> None:
         nonlocal following
         following = False
-        undo_enter()
         if not open_blocks:  # Otherwise the last open block does it.
-            undo_exit()
+            installed.close()
 
-    return undo
+    wraps = {"__enter__": wrap_enter, "__exit__": wrap_exit}
+    installed = patches.apply(
+        private.patch("config", f"StateContextManager.{n}", w) for n, w in wraps.items()
+    )
+    stopper = ExitStack()
+    stopper.callback(stop)
+    return stopper

@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 from jaxplace._lint.check import Job, check
-from jaxplace._lint.findings import Outcome
+from jaxplace._lint.outcomes import Outcome
 
 _FILES_PER_WORKER = 48  # Fewer do not pay for starting it.
 

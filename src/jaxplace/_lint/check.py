@@ -10,14 +10,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxplace._config import unknown
+from jaxplace._findings import RULES
 from jaxplace._lint.api import JAX_PACKAGES
-from jaxplace._lint.findings import Edit, Finding, Fix, Match, Outcome, SourceError
 from jaxplace._lint.module import Module
 from jaxplace._lint.notebook import MAX_NOTEBOOK_BYTES, Notebook
+from jaxplace._lint.outcomes import Match, Outcome, SourceError
 from jaxplace._lint.rules import CHECKS
 from jaxplace._lint.source import MAX_CODE_BYTES, PythonFile, Source
-from jaxplace._lint.suppressions import Suppressions
 from jaxplace._lint.tree import end, start
+from jaxplace._model.findings import Edit, Extent, Finding, Fix
+from jaxplace._model.suppressions import EVERYTHING, Suppressions, silences
 
 _MAX_ROUNDS = 10  # Fixes that overlap take a round each.
 
@@ -67,7 +70,7 @@ def _analyse(job: Job, raw: bytes) -> tuple[Source, list[Finding], list[str]]:
     root = source.parse()
     if not any(package in source.code for package in JAX_PACKAGES):
         return source, [], []
-    module, suppressions = Module(job.path, source, root), Suppressions(source)
+    module, suppressions = Module(job.path, source, root), Suppressions(source.code)
     matches = sorted(
         ((rule, match) for rule in sorted(job.rules) for match in CHECKS[rule](module)),
         key=lambda pair: start(pair[1].node),
@@ -75,9 +78,15 @@ def _analyse(job: Job, raw: bytes) -> tuple[Source, list[Finding], list[str]]:
     findings = [
         _finding(job, source, rule, match)
         for rule, match in matches
-        if not suppressions.cover(rule, start(match.node)[0], end(match.node)[0])
+        if not silences(suppressions.at(start(match.node)[0], end(match.node)[0]), rule)
     ]
-    return source, findings, list(suppressions.mistakes())
+    mistakes = [
+        f"{source.describe(line)}: {unknown('rule', name, RULES)}"
+        for line, names in suppressions.by_line.items()
+        for name in names
+        if name not in RULES and name != EVERYTHING
+    ]
+    return source, findings, mistakes
 
 
 def _finding(job: Job, source: Source, rule: str, match: Match) -> Finding:
@@ -86,13 +95,11 @@ def _finding(job: Job, source: Source, rule: str, match: Match) -> Finding:
     return Finding(
         rule=rule,
         file=job.shown,
-        cell=cell,
         line=line,
-        column=source.column(first) + 1,
-        end_line=source.locate(last[0])[1],
-        end_column=source.column(last) + 1,
         message=match.message,
-        source_line=source.lines[first[0] - 1],
+        source=source.lines[first[0] - 1],
+        remedy=RULES[rule].remedy,
+        extent=Extent(cell, source.column(first) + 1, source.locate(last[0])[1], source.column(last) + 1),
         fix=match.fix if match.fix and all(map(source.is_editable, match.fix.edits)) else None,
     )
 

@@ -2,9 +2,9 @@
 
 import ast
 
-from jaxplace._lint.findings import Edit, Fix
 from jaxplace._lint.module import Module, once, remembered
 from jaxplace._lint.tree import end, start
+from jaxplace._model.findings import Edit, Fix
 
 
 def insert(before: ast.AST, text: str) -> Edit:

@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.text import Text
 
 import jaxplace
-from jaxplace._catalogue import RULES
-from jaxplace._lint.findings import Finding, Outcome
+from jaxplace._findings import RULES
+from jaxplace._lint.outcomes import Outcome
+from jaxplace._model.findings import Finding
 from jaxplace._text import plural, printable
 
 _CONTEXT = 80  # Characters of a very long line to show before a finding. Twice as many follow.
@@ -31,9 +32,9 @@ def show_text(outcomes: list[Outcome]) -> None:
 
 
 def _text(finding: Finding) -> Iterator[tuple[str, str]]:
-    cell = "" if finding.cell is None else f"cell {finding.cell}:"
-    line, first = finding.source_line, finding.column - 1
-    last = finding.end_column - 1 if finding.end_line == finding.line else len(line)
+    cell = "" if finding.extent.cell is None else f"cell {finding.extent.cell}:"
+    line, first = finding.source, finding.extent.column - 1
+    last = finding.extent.end_column - 1 if finding.extent.end_line == finding.line else len(line)
     before, after = (
         line[max(first - _CONTEXT, 0) : first].lstrip(),
         line[first : first + 2 * _CONTEXT].rstrip(),
@@ -42,14 +43,14 @@ def _text(finding: Finding) -> Iterator[tuple[str, str]]:
     width = cell_len(printable(after[: last - first]))
     after = printable(f"{after}..." if len(after) == 2 * _CONTEXT else after)
     gutter = " " * len(str(finding.line))
-    yield f"{printable(finding.file)}:{cell}{finding.line}:{finding.column}: ", "bold"
+    yield f"{printable(finding.file)}:{cell}{finding.line}:{finding.extent.column}: ", "bold"
     yield finding.rule, "bold red"
     yield f" {finding.message}\n", ""
     yield f"  {finding.line} | ", "blue"
     yield f"{before}{after}\n", ""
     yield f"  {gutter} | ", "blue"
     yield f"{' ' * cell_len(before)}{'^' * max(width, 1)}\n", "bold red"
-    yield f"  {gutter} = {RULES[finding.rule].remedy}\n", ""
+    yield f"  {gutter} = {finding.remedy}\n", ""
     if finding.fix:
         yield f"  {gutter} = {'Fix' if finding.fix.safe else 'Unsafe fix'}: {finding.fix.title}.\n", "green"
 
@@ -73,12 +74,12 @@ def _summary(outcomes: list[Outcome]) -> str:
 def show_json(outcomes: list[Outcome]) -> None:
     findings = [
         {
-            **{
-                key: getattr(f, key)
-                for key in ("rule", "file", "cell", "line", "column", "end_line", "end_column")
-            },
+            "rule": f.rule,
+            "file": f.file,
+            "line": f.line,
+            **f.extent._asdict(),
             "message": f.message,
-            "remedy": RULES[f.rule].remedy,
+            "remedy": f.remedy,
             "fix": f.fix and {"title": f.fix.title, "safe": f.fix.safe},
         }
         for f in _findings(outcomes)
@@ -90,10 +91,12 @@ def show_json(outcomes: list[Outcome]) -> None:
 
 def show_github(outcomes: list[Outcome]) -> None:
     for f in _findings(outcomes):
-        place: dict[str, object] = {"line": f.line, "endLine": f.end_line}
-        if f.line == f.end_line:  # GitHub rejects columns on an annotation of several lines.
-            place |= {"col": f.column, "endColumn": f.end_column}
-        _annotate(_message(f), title=f"jaxplace ({f.rule})", file=f.file, **(place if f.cell is None else {}))
+        place: dict[str, object] = {"line": f.line, "endLine": f.extent.end_line}
+        if f.line == f.extent.end_line:  # GitHub rejects columns on an annotation of several lines.
+            place |= {"col": f.extent.column, "endColumn": f.extent.end_column}
+        _annotate(
+            _message(f), title=f"jaxplace ({f.rule})", file=f.file, **(place if f.extent.cell is None else {})
+        )
     for outcome in outcomes:
         if outcome.error:
             _annotate(outcome.error, title="jaxplace", file=outcome.file)
@@ -145,12 +148,12 @@ def show_sarif(outcomes: list[Outcome]) -> None:
 def _locations(file: str, finding: Finding | None = None) -> list[dict[str, Any]]:
     uri = Path(file).as_uri() if os.path.isabs(file) else quote(os.fsencode(file))
     location: dict[str, Any] = {"artifactLocation": {"uri": uri}}
-    if finding and finding.cell is None:
+    if finding and finding.extent.cell is None:
         location["region"] = {
             "startLine": finding.line,
-            "startColumn": finding.column,
-            "endLine": finding.end_line,
-            "endColumn": finding.end_column,
+            "startColumn": finding.extent.column,
+            "endLine": finding.extent.end_line,
+            "endColumn": finding.extent.end_column,
         }
     elif finding:  # Code scanning needs a line, and a cell's lines are not the file's.
         location["region"] = {"startLine": 1}
@@ -158,8 +161,8 @@ def _locations(file: str, finding: Finding | None = None) -> list[dict[str, Any]
 
 
 def _message(finding: Finding) -> str:
-    cell = "" if finding.cell is None else f"Cell {finding.cell}, line {finding.line}: "
-    return f"{cell}{finding.message} {RULES[finding.rule].remedy}"
+    cell = "" if finding.extent.cell is None else f"Cell {finding.extent.cell}, line {finding.line}: "
+    return f"{cell}{finding.message} {finding.remedy}"
 
 
 def _findings(outcomes: list[Outcome]) -> list[Finding]:

@@ -1,7 +1,6 @@
 """A file's bytes as lines of code, and back again with edits."""
 
 import ast
-import codecs
 import functools
 import io
 import re
@@ -11,7 +10,8 @@ import warnings
 from collections.abc import Iterable
 from itertools import accumulate
 
-from jaxplace._lint.findings import Edit, Position, SourceError
+from jaxplace._lint.outcomes import SourceError
+from jaxplace._model.findings import Edit, Position
 from jaxplace._sizes import format_size
 
 MAX_CODE_BYTES = 2 * 2**20
@@ -95,18 +95,16 @@ class Source:
 class PythonFile(Source):
     def __init__(self, raw: bytes) -> None:
         check_size(len(raw), MAX_CODE_BYTES)
-        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise SourceError("it is UTF-16, which Python cannot run. Save it as UTF-8.")
         try:
-            # The coding line is ASCII, but other text on the first two lines need not be.
-            head = io.BytesIO(re.sub(rb"[\x80-\xff]", b"?", raw.removeprefix(codecs.BOM_UTF8)[:4096]))
-            declared, _ = tokenize.detect_encoding(head.readline)
-            self._encoding = "utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else declared
+            self._encoding, _ = tokenize.detect_encoding(
+                io.BytesIO(raw[:4096].decode(errors="replace").encode()).readline
+            )
             self.code = raw.decode(self._encoding)
         except UnicodeDecodeError as error:
             line = raw.count(b"\n", 0, error.start) + 1
             raise SourceError(
-                f"line {line} is not valid {error.encoding}. Save it as UTF-8, or add a coding line."
+                f"line {line} is not valid {error.encoding}. Save it as UTF-8 (not UTF-16), "
+                "or add a coding line."
             ) from None
         except (SyntaxError, LookupError, UnicodeError) as error:
             raise SourceError(f"its coding line cannot be used: {error}.") from None

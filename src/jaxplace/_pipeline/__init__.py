@@ -2,15 +2,15 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
-from jaxplace._frames import user_site
+from jaxplace._jax.types import PyTree
 from jaxplace._pipeline import loaders
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.iterator import PipelineIterator
 from jaxplace._place.on import on as _on
 from jaxplace._place.places import Place
-from jaxplace._place.scope import Snapshot
+from jaxplace._runtime import context, stack
 
 T = TypeVar("T")
 
@@ -21,12 +21,12 @@ class Pipeline(Generic[T]):
     A source that is itself an iterator, such as a generator, has one pass, which each `iter()` continues.
     """
 
-    def __init__(self, source: Iterable[T], on: Place, to: Any, prefetch: int) -> None:
+    def __init__(self, source: Iterable[T], on: Place, to: PyTree, prefetch: int) -> None:
         self._source, self._block, self._prefetch = source, _on(on), prefetch
         self._loader = loaders.adapter_for(source)
         with self._block:  # An absent place is an error now, and not at the first batch.
             self._delivery = Delivery(to, copy=self._loader.reuses_buffers(source))
-        self._line = user_site()
+        self._site = stack.here()
         self._iterators: weakref.WeakSet[PipelineIterator[T]] = weakref.WeakSet()
         self._paused: PipelineIterator[T] | None = None
 
@@ -44,10 +44,8 @@ class Pipeline(Generic[T]):
 
     def _new_pass(self) -> PipelineIterator[T]:
         with self._block:
-            scope = Snapshot.take()
-        iterator = PipelineIterator[T].over(
-            self._loader(self._source), scope, self._delivery, self._prefetch, self._line
-        )
+            scope = context.capture()._replace(assignment=context.Assignment(self._site))
+        iterator = PipelineIterator[T].over(self._loader(self._source), scope, self._delivery, self._prefetch)
         self._iterators.add(iterator)
         return iterator
 
@@ -75,7 +73,7 @@ class Pipeline(Generic[T]):
 
 
 def pipeline(
-    source: Iterable[T], on: Place = "cpu", to: Any = "accelerator", prefetch: int = 2
+    source: Iterable[T], on: Place = "cpu", to: PyTree = "accelerator", prefetch: int = 2
 ) -> Pipeline[T]:
     """Run every stage of `source` on `on`, and deliver its batches to `to`. The loop's body is untouched.
 

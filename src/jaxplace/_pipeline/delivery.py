@@ -8,25 +8,26 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxplace._arrays.leaves import Leaves, is_array, is_key, is_numpy
-from jaxplace._arrays.moving import checksum, get, put_leaves
 from jaxplace._arrays.narrowing import require_fit
+from jaxplace._arrays.put_get import checksum, get, put_leaves
 from jaxplace._arrays.shardings import misfit
 from jaxplace._errors import PlaceError
-from jaxplace._place import names, places
+from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._place import places, spelling
 
 
 class Delivery:
-    def __init__(self, to: Any, *, copy: bool) -> None:
+    def __init__(self, to: PyTree, *, copy: bool) -> None:
         self._to, self._copy = to, copy
         targets = [] if callable(to) else jax.tree.leaves(to)
-        resolved = [places.resolve(target) for target in targets if not names.memory_kind(target)]
-        spanning: list[Any] = [t for t in targets if isinstance(t, Sharding) and not t.is_fully_addressable]
+        resolved = [places.resolve(target) for target in targets if not spelling.memory_kind(target)]
+        spanning: list[Leaf] = [t for t in targets if isinstance(t, Sharding) and not t.is_fully_addressable]
         self.processes = sorted({device.process_index for target in spanning for device in target.device_set})
         simple = resolved and targets[0] is to and not copy and not spanning
         self._only_target = resolved[0] if simple else None
         self._splits = callable(to) or any(isinstance(target, Sharding) for target in targets)
 
-    def prepare(self, batch: Any) -> Leaves:
+    def prepare(self, batch: PyTree) -> Leaves:
         """The batch's leaves, with PyTorch's tensors as arrays that share their memory."""
         leaves = Leaves(batch, "batch")
         if torch := sys.modules.get("torch"):
@@ -69,12 +70,12 @@ class Delivery:
             return put_leaves(leaves, self._to, copy=None)
         return leaves.rebuild([uploaded.get(index, leaf) for index, leaf in enumerate(leaves.values)])
 
-    def _to_numpy(self, leaf: Any) -> Any:
+    def _to_numpy(self, leaf: Leaf) -> Leaf:
         if isinstance(leaf, jax.Array) and not is_key(leaf):
             return np.asarray(leaf)
         return leaf.copy() if self._copy and isinstance(leaf, np.ndarray) else leaf
 
-    def _split(self, leaf: Any, target: Sharding, name: str) -> Any:
+    def _split(self, leaf: Leaf, target: Sharding, name: str) -> Leaf:
         """Check that `leaf` divides. If it is this process's share of a global array, make that array."""
         if leaf.ndim < len(getattr(target, "spec", ())):
             raise PlaceError(f"Cannot place {name}: {misfit(target, leaf.shape)}.")
@@ -95,7 +96,7 @@ class Delivery:
         return leaf
 
 
-def _is_share(leaf: Any, target: Sharding) -> bool:
+def _is_share(leaf: Leaf, target: Sharding) -> bool:
     return not target.is_fully_addressable and getattr(leaf, "is_fully_addressable", True)
 
 

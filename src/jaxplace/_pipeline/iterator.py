@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
 from jaxplace._pipeline.prefetch import NoState, Prefetcher, state_of
-from jaxplace._place.scope import Snapshot
+from jaxplace._runtime.context import Context
 
 T = TypeVar("T")
 
@@ -22,9 +22,9 @@ _alive: "weakref.WeakSet[PipelineIterator[Any]]" = weakref.WeakSet()
 class PipelineIterator(Iterator[T]):
     """The prefetching thread holds no reference to this, so dropping it, as `break` does, closes it."""
 
-    def __init__(self, loader: Loader, scope: Snapshot, delivery: Delivery, depth: int, line: Any) -> None:
+    def __init__(self, loader: Loader, scope: Context, delivery: Delivery, depth: int) -> None:
         self._loader, self._scope, self._pid = loader, scope, os.getpid()
-        self._settings = delivery, depth, line
+        self._settings = delivery, depth
         self._prefetcher: Prefetcher | None = None
         self._closed = False
         self.when_dropped: Callable[[PipelineIterator[T]], None] | None = None
@@ -33,13 +33,13 @@ class PipelineIterator(Iterator[T]):
         _alive.add(self)
 
     @classmethod
-    def over(cls, loader: Loader, scope: Snapshot, *rest: Any) -> "PipelineIterator[T]":
+    def over(cls, loader: Loader, scope: Context, delivery: Delivery, depth: int) -> "PipelineIterator[T]":
         scope.run(loader.open)
         if not loader.state_is_grains:
-            return PipelineIterator(loader, scope, *rest)
+            return PipelineIterator(loader, scope, delivery, depth)
         # Grain's checkpoint handler takes the state of its own iterators for a dict, and any other for bytes.
         sys.modules["grain"].DatasetIterator.register(_DatasetIterator)
-        return _DatasetIterator(loader, scope, *rest)
+        return _DatasetIterator(loader, scope, delivery, depth)
 
     def __next__(self) -> T:
         self.start_prefetch()
@@ -67,7 +67,7 @@ class PipelineIterator(Iterator[T]):
             raise self._state.error
         return copy.deepcopy(self._state)
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: object) -> None:
         """Go back, or forward, to `state`. It may come from the bare source."""
         before = self.get_state()
         if self._prefetcher is not None:
@@ -82,11 +82,11 @@ class PipelineIterator(Iterator[T]):
             raise
         self._state, self._closed = copy.deepcopy(state), False
 
-    async def save(self, directory: Any) -> Any:
+    async def save(self, directory: object) -> object:
         """For Orbax, which saves whatever has `save` and `load`. Grain's use only our own state methods."""
         return await self._inner_type.save(self, directory)
 
-    async def load(self, directory: Any) -> Any:
+    async def load(self, directory: object) -> object:
         return await self._inner_type.load(self, directory)
 
     def close(self) -> None:

@@ -16,23 +16,23 @@ class Loader:
         self.iterator: Any = None
 
     @staticmethod
-    def reuses_buffers(source: Any) -> bool:
+    def reuses_buffers(source: object) -> bool:
         """Whether it may refill an array that it has just yielded, as a generator can."""
         return True
 
     def open(self) -> None:
         self.iterator = iter(self.source)
 
-    def fetch(self) -> Any:
+    def fetch(self) -> object:
         return next(self.iterator)
 
     def has_state(self) -> bool:
         return hasattr(self.iterator, "get_state") and hasattr(self.iterator, "set_state")
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         return copy.deepcopy(self.iterator.get_state())
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: object) -> None:
         if self.iterator is None:
             if isinstance(self.source, Iterator):
                 raise ValueError("The source is an iterator, and has been closed. Pass the dataset itself.")
@@ -48,13 +48,13 @@ class Loader:
             iterator.close()
 
     @staticmethod
-    def release(source: Any) -> None:
+    def release(source: object) -> None:
         """End whatever the source keeps running between passes."""
 
 
 class GrainLoader(Loader):
     @staticmethod
-    def reuses_buffers(source: Any) -> bool:
+    def reuses_buffers(source: object) -> bool:
         return False
 
     def open(self) -> None:
@@ -70,16 +70,16 @@ class StateDictLoader(Loader):
     """Hugging Face's iterable datasets, which keep their position on the dataset."""
 
     @staticmethod
-    def reuses_buffers(source: Any) -> bool:
+    def reuses_buffers(source: object) -> bool:
         return False
 
     def has_state(self) -> bool:
         return hasattr(self.source, "state_dict")
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         return self.source.state_dict()
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: object) -> None:
         self.close()
         self.source.load_state_dict(state)
         self.open()

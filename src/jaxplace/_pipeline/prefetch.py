@@ -5,18 +5,17 @@ import queue
 import threading
 from typing import Any, NamedTuple
 
-from jaxplace._frames import WORKS_FOR
 from jaxplace._pipeline import agreement
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
-from jaxplace._place.scope import Snapshot, budgets
+from jaxplace._runtime.context import Context, current
 
 _STUCK_AFTER = 5.0  # Seconds. A source that is blocked in next() must not block close() for good.
 
 
 class Item(NamedTuple):
     batch: Any = None
-    state: Any = None  # Just after this batch.
+    state: object = None  # Just after this batch.
     error: BaseException | None = None
 
 
@@ -24,7 +23,7 @@ class NoState(NamedTuple):
     error: Exception
 
 
-def state_of(loader: Loader) -> Any:
+def state_of(loader: Loader) -> object:
     """The loader's state, or else the error to raise if the user asks for it."""
     if not loader.has_state():
         kind = type(loader.source).__name__
@@ -40,16 +39,16 @@ def state_of(loader: Loader) -> Any:
 class Prefetcher:
     """Reads a loader from where it stands until it is stopped. With a depth of 0 it reads on demand."""
 
-    def __init__(self, loader: Loader, scope: Snapshot, delivery: Delivery, depth: int, line: Any) -> None:
+    def __init__(self, loader: Loader, scope: Context, delivery: Delivery, depth: int) -> None:
         self._loader, self._scope, self._delivery = loader, scope, delivery
-        self._depth, self._line = depth, line
+        self._depth = depth
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._agreement = delivery.processes and agreement.Agreement(delivery.processes, self._stop)
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._running = self._paused = self._finished = self._must_close = False
-        self._budgets = budgets.get()
+        self._budgets = current.get().budgets
         self._start()
 
     def _start(self) -> None:
@@ -61,11 +60,10 @@ class Prefetcher:
             for _ in range(self._depth - self._items.qsize()):
                 self._room.put(None)
             self._thread = threading.Thread(target=self._run, name="jaxplace-pipeline", daemon=True)
-            vars(self._thread)[WORKS_FOR] = self._line
             self._thread.start()
 
     def take(self) -> Item:
-        self._budgets = budgets.get()  # Whoever consumes the batches pays for them.
+        self._budgets = current.get().budgets  # Whoever consumes the batches pays for them.
         if not self._depth:
             with self._scope.entered():
                 return self._produce()
@@ -76,7 +74,7 @@ class Prefetcher:
         return item
 
     def _produce(self) -> Item:
-        budgets.set(self._budgets)
+        current.set(current.get()._replace(budgets=self._budgets))
         try:
             try:
                 leaves = self._delivery.prepare(self._loader.fetch())

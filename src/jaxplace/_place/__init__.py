@@ -1,1 +1,3 @@
-"""Places, scopes, and how they reach threads and processes."""
+"""Says where computation runs."""
+
+import jax  # noqa: F401  First, for `when_imported`.

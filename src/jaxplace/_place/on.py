@@ -1,63 +1,25 @@
 """`on`: says where computation runs."""
 
-import os
+import inspect
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
 
-from jaxplace._errors import PlaceError
-from jaxplace._jax import backends, settings
-from jaxplace._patching import once
-from jaxplace._place import decorate, names, places, tasks, threads, workers
+from jaxplace._jax import settings
+from jaxplace._place import decorator, places, spelling
 from jaxplace._place.places import Place
-from jaxplace._place.scope import Scope, current
+from jaxplace._place.scope import Scope, leave, resolved, scope_for
+from jaxplace._runtime.context import Context, current
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 # Bound once: a block may be entered for each example, and should cost little more than JAX's own.
-_new_scope: Callable[..., Scope] = tuple.__new__
-_get_scope, _set_scope = current.get, current.set
-_swap_device, _set_device = settings.device_state.swap_local, settings.device_state.set_local
+_new = tuple.__new__
+_get_context, _set_context = current.get, current.set
+_swap_device = settings.device_state.swap_local
 _mesh, _NO_MESH = settings.mesh_state, settings.mesh_state.get_global()
-
-
-class _Resolved:
-    def __init__(self) -> None:
-        self.scopes: dict[Any, Scope] = {}
-        self.cache_clear = self.scopes.clear
-
-
-_cache = _Resolved()
-_resolved = _cache.scopes
-backends.on_clear(_cache)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resolved.clear)
-
-
-@once
-def install() -> None:
-    threads.install()
-    workers.install()
-    tasks.install()
-
-
-def scope_for(place: Place) -> Scope:
-    """Resolves `place` in this process, and installs the patches that carry a scope."""
-    install()
-    workers.prepare_for_scope()
-    if isinstance(place, Sharding):
-        if isinstance(place, NamedSharding) and place.num_devices > 1:
-            return Scope(place, places.device(place), place.mesh)
-        if place.num_devices > 1:
-            raise PlaceError(f"on() cannot compute on {place}. Use a NamedSharding or a single device.")
-        return Scope(place, places.device(place))
-    if not backends.started() and isinstance(place, str) and names.parse(place) == ("cpu", None):
-        chosen = backends.chosen_platforms()
-        if not chosen or "cpu" in chosen:
-            return Scope(place, "cpu")  # Resolving it would open every backend.
-    scope = _resolved[place] = Scope(place, places.device(place))
-    return scope
 
 
 class on:
@@ -71,41 +33,45 @@ class on:
     decorator for a generator: a `with` block around a `yield` would also cover the caller.
     """
 
-    # What a block must undo is kept in its scope, since threads and tasks may share this object.
     __slots__ = ("place",)
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        if type(place) is str and place in _resolved:
+        if type(place) is str and place in resolved:
             return
         if isinstance(place, str):
-            names.parse(place)
+            spelling.parse(place)
         elif not isinstance(place, Sharding):
             places.device(place)
 
     def __enter__(self) -> None:
-        place, device, mesh, _, _ = _resolved.get(self.place) or scope_for(self.place)
+        place, device, mesh, _, _, overrides = resolved.get(self.place) or scope_for(self.place)
         meshes = None if mesh is None and _mesh.value is _NO_MESH else settings.enter_mesh(mesh)
-        undo = (self, _get_scope(), _swap_device(device), meshes)
-        _set_scope(_new_scope(Scope, (place, device, mesh, True, undo)))
+        outer = _get_context()
+        scope = _new(
+            Scope, (place, device, mesh, True, (self, outer, _swap_device(device), meshes), overrides)
+        )
+        _set_context(_new(Context, (scope, outer[1], outer[2], outer[3])))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        scope = _get_scope()
-        # Only a generator that was suspended inside a block makes this go round, or find nothing.
-        while scope is not None and scope[4] is not None:
-            block, scope, device, meshes = scope[4]
-            if block is self:
-                _set_scope(scope)
-                _set_device(device)
-                if meshes:
-                    settings.restore(meshes)
-                return
+        scope: Scope
+        scope, requests, budgets, _ = _get_context()  # type: ignore[assignment]
+        entry = scope and scope[4]
+        if entry and entry[0] is self and entry[1][1] is requests and entry[1][2] is budgets:
+            _set_context(entry[1])
+        elif not (entry := leave(self)):
+            return
+        found = _swap_device(entry[2])
+        if found is not scope[1] and sys._getframe(1).f_code.co_flags & inspect.CO_GENERATOR:
+            _swap_device(found)  # Whoever resumed this generator has a `jax.default_device` block open.
+        if entry[3]:
+            settings.restore(entry[3])
 
     def __call__(self, function: F) -> F:
-        return cast(F, decorate.placed(function, self))
+        return cast(F, decorator.placed(function, self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return on, (self.place if isinstance(self.place, str) else workers.name_for_child(self.place),)
+    def __reduce__(self) -> tuple[object, ...]:
+        return on, (self.place if isinstance(self.place, str) else places.name_for_child(self.place),)
 
     def __repr__(self) -> str:
         return f"jaxplace.on({self.place!r})"

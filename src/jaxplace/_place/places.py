@@ -1,25 +1,24 @@
 """Turns places into this process's devices."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 from jax.sharding import Sharding
 
 from jaxplace._errors import PlaceError
-from jaxplace._frames import user_line
 from jaxplace._jax import backends
-from jaxplace._place import names
+from jaxplace._jax.backends import is_local, label
+from jaxplace._jax.types import Device
+from jaxplace._place import spelling
+from jaxplace._runtime.stack import user_line
 
-Device: TypeAlias = Any  # jax.Device is a C++ class that type checkers cannot use as a type.
 Place: TypeAlias = str | Device | Sharding
-
-_denied_because: str | None = None
 
 
 def devices(place: Place = "accelerator") -> list[Device]:
     """This process's devices at `place`. Unlike `jax.devices`, never another host's."""
     if isinstance(place, str):
-        return _named_devices(names.parse(place))
+        return _named_devices(spelling.parse(place))
     if isinstance(place, Sharding):
         return sorted(place.addressable_devices, key=lambda device: device.id)
     if not isinstance(place, jax.Device):
@@ -56,31 +55,30 @@ def cpu_only() -> None:
     backends.restrict_to_cpu()
 
 
-def deny_accelerator(reason: str) -> None:
-    """Make asking for the accelerator an error that gives `reason`, where it would fall back to the CPU."""
-    global _denied_because
-    _denied_because = reason
-
-
 def resolve(place: Place) -> Device | Sharding:
     """A sharding as it is, and any other place as one local device."""
     return place if isinstance(place, Sharding) else device(place)
 
 
-def is_local(device: Device) -> bool:
-    return bool(device.process_index == device.client.process_index())
+def name_for_child(place: Place) -> str:
+    """`place` as a string that means the same in a child process."""
+    if isinstance(place, Sharding):
+        raise PlaceError(
+            "A sharding cannot be sent to a child process, which has devices of its own. "
+            'Start the process inside on("cpu"), or another place that is a string.'
+        )
+    name = spelling.parse(place if isinstance(place, str) else label(device(place)))
+    if name.platform == "cpu" and (name.number or 0) >= backends.cpu_devices_of_a_child():
+        raise PlaceError(
+            f'A child process will not have {name}. Start it inside on("cpu"), '
+            "or set JAX_NUM_CPU_DEVICES in the environment so that children have as many CPU devices."
+        )
+    return str(name)
 
 
-def label(device: Device) -> str:
-    """The string that names `device` in its own process, such as `gpu:1`. Tells the stand-in from the CPU."""
-    siblings = [other for other in device.client.devices() if other.process_index == device.process_index]
-    name = f"{backends.platform_of(device)}:{siblings.index(device)}"
-    return name if is_local(device) else f"{name} of process {device.process_index}"
-
-
-def _named_devices(name: names.Name) -> list[Device]:
-    if _denied_because and name.platform != "cpu":
-        raise PlaceError(f"There is no {name.platform} in this process: {_denied_because}")
+def _named_devices(name: spelling.Name) -> list[Device]:
+    if name.platform != "cpu" and (reason := backends.choice.denied_because):
+        raise PlaceError(f"There is no {name.platform} in this process: {reason}")
     if name.platform == "accelerator":
         found = jax.local_devices()
     else:

@@ -1,58 +1,69 @@
 """Keeps a scope that is held across an `await` inside its own asyncio task."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from jaxplace._jax import settings
-from jaxplace._patching import once, patch, when_imported
-from jaxplace._place.scope import Scope, current
+from jaxplace._runtime.context import EMPTY, Context, current
+from jaxplace._runtime.patches import Patch, apply_when_imported, once
 
-# JAX's settings as a task left them, inside this scope.
-_suspended: ContextVar[tuple[Scope, settings.Saved]] = ContextVar("jaxplace_suspended")
+if TYPE_CHECKING:
+    from asyncio import Handle
+
+    from jaxplace._place.scope import Scope
+
+# JAX's settings as a task left them, inside this scope. Tasks copy it, but threads and children must not.
+_suspended: ContextVar[tuple[object, settings.Saved]] = ContextVar("jaxplace_suspended")
 
 
 @once
 def install() -> None:
-    when_imported("asyncio", _patch_handles)
+    apply_when_imported("asyncio", _patches)
 
 
-def _patch_handles(asyncio: Any) -> None:
+def _scope_of(context: Context) -> "Scope | None":
+    return cast("Scope | None", context.scope)
+
+
+def _patches(asyncio: ModuleType) -> Iterator[Patch]:
     # The first scope may be entered by a step that began before this patch, and that nothing cleans up after.
     unfinished = {threading.get_ident(): settings.save()} if asyncio._get_running_loop() else {}
 
-    def wrap_run(original: Callable[[Any], None]) -> Callable[[Any], None]:
-        def run_step(handle: Any) -> None:
+    def wrap_run(original: Callable[["Handle"], None]) -> Callable[["Handle"], None]:
+        def run_step(handle: "Handle") -> None:
             if unfinished:
                 settings.restore(unfinished.pop(threading.get_ident(), [])[: settings.PLACEMENT])
-            context, outer = handle._context, current.get()
-            scope, before = context.get(current), settings.save()
+            variables = handle._context  # type: ignore[attr-defined]
+            outer, scope = current.get().scope, _scope_of(variables.get(current, EMPTY))
+            before = settings.save()
             if scope is not outer:
-                left_in, left_with = context.get(_suspended, (None, []))
+                left_in, left_with = variables.get(_suspended, (None, []))
                 if scope is not None and left_in is scope:
                     settings.restore(left_with)
                 else:
-                    settings.enter(scope and scope.device, scope and scope.mesh)
+                    settings.enter(scope and scope.device, scope.mesh if scope else None)
             try:
                 original(handle)
             finally:
-                still_in = context.get(current)
+                still_in = _scope_of(variables.get(current, EMPTY))
                 if still_in is not outer and still_in is not None and still_in.carries_settings:
-                    context.run(_suspended.set, (still_in, settings.save()))
+                    variables.run(_suspended.set, (still_in, settings.save()))
                     settings.restore(before)
                 elif scope is not outer or still_in is not outer:
                     settings.restore(before[: settings.PLACEMENT])
 
         return run_step
 
-    def wrap_create(original: Callable[..., Any]) -> Callable[..., Any]:
-        def create_task(*args: Any, **kwargs: Any) -> Any:
-            if (scope := current.get()) is not None and scope.carries_settings:
+    def wrap_create(original: Callable[..., object]) -> Callable[..., object]:
+        def create_task(*args: object, **kwargs: object) -> object:
+            if (scope := _scope_of(current.get())) is not None and scope.carries_settings:
                 _suspended.set((scope, settings.save()))  # The task copies this context.
             return original(*args, **kwargs)
 
         return create_task
 
-    patch(asyncio.Handle, "_run", wrap_run)
-    patch(asyncio.BaseEventLoop, "create_task", wrap_create)
+    yield Patch(asyncio.Handle, "_run", wrap_run)
+    yield Patch(asyncio.BaseEventLoop, "create_task", wrap_create)

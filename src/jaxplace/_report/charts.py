@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from jaxplace._model.events import Traffic
+from jaxplace._model.labels import direction, on_accelerator
+from jaxplace._model.memory import Memory
+from jaxplace._model.recording import Process, Recording, Span
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
-from jaxplace._trace.model import TRAFFIC, Kind, Memory, Process, Recording, Span, direction, on_accelerator
 
 _MOST_LANES = 40
 _COLUMNS = 400  # Events of one line that start within one column are drawn once.
@@ -41,9 +44,7 @@ class Charts:
         self._length = max(max(times, default=0.0) - self._start, 1e-6)
         self.ticks = [wording.duration(self._length * quarter / 4) for quarter in range(5)]
         self.sampled = any(
-            len(p.spans)
-            < sum(t.count for t in p.tallies.values() if t.kind in TRAFFIC and (t.nbytes or t.syncs))
-            for p in self._processes
+            len(p.spans) < sum(t.count for t in p.of(Traffic) if t.nbytes or t.syncs) for p in self._processes
         )
 
     def _left(self, time: float) -> float:
@@ -65,9 +66,10 @@ class Charts:
 
     def _mark(self, process: Process, span: Span) -> Mark:
         tally = process.tallies[span.tally]
-        style = "backend" if tally.kind == Kind.BACKEND else direction(tally.source, tally.target) or "wait"
+        ends = wording.ends(tally.event)
+        style = direction(*ends) or "wait" if isinstance(tally.event, Traffic) else "backend"
         facts = [
-            f"{tally.kind} {' to '.join(filter(None, [tally.source, tally.target]))}",
+            f"{tally.event.kind} {' to '.join(filter(None, ends))}",
             format_size(span.nbytes) if span.nbytes else "",
             wording.duration(span.seconds) if span.seconds else "",
             wording.location(tally.site.file, tally.site.line),

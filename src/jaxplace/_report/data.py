@@ -1,24 +1,30 @@
 """The report as JSON."""
 
-import dataclasses
 import json
 
-from jaxplace._trace.findings import find
-from jaxplace._trace.model import Recording
+from jaxplace._findings import find
+from jaxplace._model.findings import Finding
+from jaxplace._model.recording import Recording
+from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import by_line, totals
+
+_KEYS = ("rule", "file", "line", "message", "source", "remedy", "count", "nbytes", "seconds", "library")
+
+
+def describe(finding: Finding) -> dict[str, object]:
+    related = [other._asdict() for other in finding.related]
+    return {**{key: getattr(finding, key) for key in _KEYS}, "related": related}
 
 
 def render(recording: Recording) -> str:
     report = {
         "version": 1,
-        "findings": [
-            dataclasses.asdict(finding) | {"related": [other._asdict() for other in finding.related]}
-            for finding in find(recording)
-        ],
+        "findings": [describe(finding) for finding in find(recording)],
         "totals": dict(totals(recording)),
         "complete": recording.complete,
         "simulated": recording.simulated,
         "problems": recording.problems,
+        "doubts": doubts(recording),
         "lines": [{"file": site.file, "line": site.line, **sums} for site, sums in by_line(recording)],
         "processes": [
             {

@@ -5,13 +5,13 @@ import functools
 import jinja2
 from markupsafe import Markup, escape
 
-from jaxplace._catalogue import RULES
+from jaxplace._findings import RULES, find
+from jaxplace._model.recording import Recording
 from jaxplace._report import wording
 from jaxplace._report.charts import Charts
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
-from jaxplace._trace.findings import find
-from jaxplace._trace.model import Recording
+from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import by_line, totals
 
 _MOST_LINES = 500
@@ -22,6 +22,7 @@ def render(recording: Recording) -> str:
     return _template().render(
         recording=recording,
         findings=find(recording),
+        doubts=doubts(recording),
         totals=totals(recording),
         lines=lines[:_MOST_LINES],
         lines_left_out=max(0, len(lines) - _MOST_LINES),

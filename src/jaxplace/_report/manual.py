@@ -2,7 +2,7 @@
 
 import textwrap
 
-from jaxplace._catalogue import Rule
+from jaxplace._findings.rule import Rule
 
 
 def entry(rule: Rule) -> str:

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
+from jaxplace._model.recording import Process, Recording
 from jaxplace._report import wording
-from jaxplace._trace.model import Process, Recording
 
 
 def render(recording: Recording) -> str:
@@ -18,7 +17,7 @@ def render(recording: Recording) -> str:
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}) + "\n"
 
 
-def _events(process: Process, pid: int, start: float) -> Iterator[dict[str, Any]]:
+def _events(process: Process, pid: int, start: float) -> Iterator[dict[str, object]]:
     def microseconds(time: float) -> float:
         return round(max(0.0, time - start) * 1e6, 1)
 
@@ -31,15 +30,15 @@ def _events(process: Process, pid: int, start: float) -> Iterator[dict[str, Any]
         tally = process.tallies[span.tally]
         yield {
             "ph": "X",
-            "name": f"{tally.kind} {wording.location(tally.site.file, tally.site.line)}",
-            "cat": tally.kind,
+            "name": f"{tally.event.kind} {wording.location(tally.site.file, tally.site.line)}",
+            "cat": tally.event.kind,
             "pid": pid,
             "tid": threads[span.thread],
             "ts": microseconds(span.time - span.seconds),
             "dur": round(span.seconds * 1e6, 1),
             "args": {
-                "from": tally.source,
-                "to": tally.target,
+                "from": wording.ends(tally.event)[0],
+                "to": wording.ends(tally.event)[1],
                 "bytes": span.nbytes,
                 "code": tally.site.source,
             },

@@ -8,11 +8,13 @@ from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from jaxplace._findings import RULES, find
+from jaxplace._model.findings import Finding
+from jaxplace._model.recording import Recording
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
-from jaxplace._trace.findings import Finding, find
-from jaxplace._trace.model import Recording
+from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import totals
 
 _SHOWN_IN_FULL = 5
@@ -46,13 +48,16 @@ def _paragraph(*parts: str | tuple[str, str], indent: int = 2) -> Padding:
 
 def _blocks(recording: Recording, folder: str | None) -> Iterator[RenderableType]:
     findings = find(recording)
-    if recording.saw_accelerator or findings:
+    reasons = doubts(recording)
+    for reason in reasons:
+        yield _text(("jaxplace: ", "bold"), (reason, "yellow"))
+    if findings or not reasons:
         verdict = (
             (plural(len(findings), "finding"), "bold red") if findings else ("no findings", "bold green")
         )
         yield _text(("jaxplace: ", "bold"), verdict, f" on {wording.hardware(recording)}")
-    for notice in wording.notices(recording):
-        yield _text(("jaxplace: ", "bold"), (notice, "yellow"))
+    for note in recording.notes:
+        yield _text(("jaxplace: ", "bold"), note)
     in_full = _SHOWN_IN_FULL if folder else len(findings)
     for finding in findings[:in_full]:
         yield ""
@@ -79,7 +84,7 @@ def _finding(finding: Finding, simulated: bool) -> Iterator[RenderableType]:
     if finding.source:
         yield _text("    ", (_clipped(finding.source), "cyan"))
     waited = ""
-    if finding.rule == "sync-in-loop":
+    if RULES[finding.rule].is_timed:
         waited = f" That took {wording.duration(finding.seconds)}{' on the stand-in' if simulated else ''}."
     yield _paragraph(finding.message, waited)
     if finding.library:
@@ -105,6 +110,10 @@ def _totals(recording: Recording) -> Iterator[RenderableType]:
         "computations": f"{sums.accelerator_computations:,} on the accelerator, "
         f"{sums.host_computations:,} on the CPU",
     }
+    if sums.compiles:
+        rows["compiles"] = f"{sums.compiles:,}, taking {wording.duration(sums.compile_seconds)}"
+    if sums.steps:
+        rows["steps"] = f"{sums.steps:,}"
     fullest = wording.fullest(recording)
     if fullest:
         rows["peak memory"] = (

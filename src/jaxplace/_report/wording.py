@@ -2,10 +2,14 @@
 
 import os
 
-from jaxplace._frames import installed_path
+from jaxplace._model.events import BackendStart, Event, Traffic
+from jaxplace._model.labels import on_accelerator
+from jaxplace._model.memory import Memory
+from jaxplace._model.recording import Recording
+from jaxplace._model.sites import installed_path
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
-from jaxplace._trace.model import Memory, Recording, on_accelerator
+from jaxplace._trace.doubts import doubts
 
 
 def location(file: str, line: int) -> str:
@@ -40,21 +44,14 @@ def hardware(recording: Recording) -> str:
 
 
 def notices(recording: Recording) -> list[str]:
-    """What a reader must know before trusting the report."""
-    found = []
-    if not recording.saw_accelerator and any(process.simulated for process in recording.processes):
-        found.append("There are no findings: the program never opened the simulated accelerator.")
-    elif not recording.saw_accelerator:
-        found.append(
-            "There was nothing to see: no accelerator was opened. Use `jaxplace run --simulate`, or "
-            "`jaxplace.simulate()`, for a stand-in."
-        )
-    if not recording.complete:
-        cut = ", ".join(process.label for process in recording.processes if not process.complete)
-        found.append(
-            f"The trace is incomplete ({cut}): the run was killed, is still going, or could not write."
-        )
-    return found + [f"{problem[0].upper()}{problem[1:]}" for problem in recording.problems if problem]
+    return doubts(recording) + recording.notes
+
+
+def ends(event: Event) -> tuple[str, str]:
+    """Where an event on the timeline came from, and where it went."""
+    if isinstance(event, Traffic):
+        return event.source, event.target
+    return "", event.platform if isinstance(event, BackendStart) else ""
 
 
 def fullest(recording: Recording) -> tuple[str, Memory] | None:

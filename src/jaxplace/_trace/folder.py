@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from jaxplace._errors import TraceError
+from jaxplace._model.recording import Process, Recording
 from jaxplace._trace import records
-from jaxplace._trace.model import Process, Recording
 
 SUFFIX = ".jaxplace.jsonl"
 _REWRITING = ".new"
@@ -21,6 +21,10 @@ _LAUNCHERS = (
 )
 
 
+def new_run() -> str:
+    return os.urandom(6).hex()
+
+
 def launcher() -> tuple[str, int | None]:
     """The job and rank that a launcher has put in the environment."""
     for rank, names in _LAUNCHERS:
@@ -30,26 +34,58 @@ def launcher() -> tuple[str, int | None]:
 
 
 def load(folder: str | os.PathLike[str], run: str | None = None) -> Recording:
-    """Every process in `folder`, or those of one `run`. Opening a trace runs no code."""
+    """The latest job in `folder`, or the processes of one `run`. Opening a trace runs no code."""
     folder = Path(folder)
     if not folder.exists():
         raise TraceError(f"{folder} does not exist. Record a trace with `jaxplace run --output DIR ...`.")
-    files = [folder] if folder.is_file() else sorted(folder.glob(f"{run or ''}*{SUFFIX}"))
-    if not files and run is None:
+    paths = [folder] if folder.is_file() else sorted(folder.glob(f"{run or ''}*{SUFFIX}"))
+    if not paths and run is None:
         raise TraceError(f"{folder} is not a jaxplace trace: it has no *{SUFFIX} file.")
-    processes = [_load_file(file) for file in files]
-    known = [process.started for process in processes if process.started]
+    files = {path: _load_file(path) for path in paths}
+    chosen = _latest_job(list(files.values()))
+    processes = [process for process in files.values() if process.run in chosen]
+    started = min((process.started for process in processes if process.started), default=0.0)
     for process in processes:  # One that was cut off before its first record.
-        process.started = process.started or min(known, default=0.0)
-    return Recording(sorted(processes, key=lambda p: (p.worker, p.rank or 0, p.started)))
+        process.started = process.started or started
+    others = [path for path, process in files.items() if process.run not in chosen and not process.worker]
+    notes = [
+        f"An earlier, unrelated run in this folder is left out. See it with `jaxplace report {path}`."
+        for path in others[:3]
+    ]
+    return Recording(sorted(processes, key=lambda p: (p.worker, p.rank or 0, p.started)), notes)
+
+
+def _latest_job(processes: list[Process]) -> set[str]:
+    """The runs that belong together. Under a launcher, each process of a job is a run of its own."""
+    latest = max(processes, key=lambda process: (not process.worker, process.started), default=Process())
+    peers = (p for p in processes if latest.rank is not None and p.rank is not None and p.job == latest.job)
+    return {latest.run, *(peer.run for peer in peers if not peer.worker)}
+
+
+def workers_of(folder: Path, parent: Process) -> list[Process]:
+    paths = (
+        path for path in folder.glob(f"{parent.run}*{SUFFIX}") if not path.name.startswith(_prefix(parent))
+    )
+    return sorted(map(_load_file, paths), key=lambda process: process.started)
+
+
+def note_exit(folder: Path, run: str, pid: int, status: int) -> None:
+    """Only its parent knows how a process ended. If the disk is full, the trace says so already."""
+    for path in folder.glob(f"{_prefix(Process(run, pid=pid))}*{SUFFIX}"):
+        with contextlib.suppress(OSError), path.open("ab") as file:
+            file.write(b"\n" + records.encode([{"record": "exit", "status": status}]))
+
+
+def _prefix(process: Process) -> str:
+    return f"{process.run}-{process.pid}-"
 
 
 def _load_file(path: Path) -> Process:
-    with path.open("rb") as file:
-        header = file.readline(4096).removeprefix(b"\xef\xbb\xbf")
-        if not records.encode([records.HEADER]).startswith(header):  # Cut off within the header is ours too.
-            records.check_header(header, str(path))
-        return records.decode((line for line in file if line.strip()), path.name)
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        version = records.version_of(file.readline(4096), str(path))
+        process = records.decode((line for line in file if line.strip()), path.name, version)
+    process.run = process.run or path.name.partition("-")[0]  # Its first record may be lost.
+    return process
 
 
 def prepare(folder: Path) -> None:
@@ -69,7 +105,7 @@ def prepare(folder: Path) -> None:
             found[path] = _load_file(path)
     current = {process.run for process in found.values() if not process.worker and _is_peer(process)}
     for path, process in found.items():
-        if process.run not in current and (process.run or time.time() - _modified(path) > _SILENT_FOR):
+        if process.run not in current and (process.started or time.time() - _modified(path) > _SILENT_FOR):
             path.unlink(missing_ok=True)
 
 
@@ -96,7 +132,7 @@ class Journal:
     """One process's file. Changes are appended, and the file is rewritten once it is mostly outdated."""
 
     def __init__(self, folder: Path, process: Process) -> None:
-        self._path = folder / f"{process.run}-{process.pid}-{os.urandom(2).hex()}{SUFFIX}"
+        self._path = folder / f"{_prefix(process)}{os.urandom(2).hex()}{SUFFIX}"
         self._size = self._limit = 0
 
     @property

@@ -1,67 +1,83 @@
 """A process's part of a trace as lines of JSON. A later record replaces an earlier one with its key."""
 
-import dataclasses
 import json
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxplace._errors import TraceError
-from jaxplace._trace.model import Holder, Memory, Process, Site, Span, Tally
+from jaxplace._model.events import Call, Event
+from jaxplace._model.memory import Memory
+from jaxplace._model.programs import Program, Step
+from jaxplace._model.recording import Process, Span, Tally
+from jaxplace._trace import version_1
+from jaxplace._trace.schema import DAMAGE, plain, typed
 
 FORMAT = "jaxplace-trace"
-VERSION = 1
-HEADER = {"format": FORMAT, "version": VERSION}
+VERSION = 2
 
 Record = dict[str, Any]
 
-_SEPARATE = ("tallies", "spans", "memory")
-_PROCESS_FIELDS = [field.name for field in dataclasses.fields(Process) if field.name not in _SEPARATE]
-_TALLY_FIELDS = [field.name for field in dataclasses.fields(Tally)]
+HEADER: Record = {"format": FORMAT, "version": VERSION}
+_CONTENTS = ("tallies", "programs", "steps", "spans", "memory")
+_encode = json.JSONEncoder(separators=(",", ":"), default=plain, check_circular=False).encode
 
 
 def encode(records: Iterable[Record]) -> bytes:
-    return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
+    return "".join(_encode(record) + "\n" for record in records).encode()
 
 
-def process_record(process: Process) -> Record:
-    return {"record": "process", **{name: getattr(process, name) for name in _PROCESS_FIELDS}}
+def state(process: Process) -> Record:
+    return {
+        "record": "process",
+        **{name: value for name, value in vars(process).items() if name not in _CONTENTS},
+    }
 
 
-def tally_record(number: int, tally: Tally) -> Record:
-    return {"record": "tally", "id": number, **{name: getattr(tally, name) for name in _TALLY_FIELDS}}
+def contents(process: Process) -> Iterator[Record]:
+    for number, program in process.programs.items():
+        yield {"record": "program", "id": number, **vars(program)}
+    for number, tally in process.tallies.items():
+        sums = {name: getattr(tally, name) for name in ("count", "nbytes", "syncs", "seconds", "first")}
+        yield {"record": "tally", "id": number, "event": tally.event, **sums}
+    if process.spans:
+        yield {"record": "spans", "spans": process.spans}
+    if process.steps:
+        yield {"record": "steps", "steps": process.steps}
+    for device, memory in process.memory.items():
+        yield {"record": "memory", "device": device, **vars(memory)}
 
 
-def spans_record(spans: list[Span]) -> Record:
-    return {"record": "spans", "spans": spans}
-
-
-def memory_record(device: str, memory: Memory) -> Record:
-    return {"record": "memory", "device": device, **vars(memory)}
-
-
-def check_header(line: bytes, name: str) -> None:
+def version_of(line: str, name: str) -> int:
+    # A full disk cuts a file short, and a power cut fills it with zeros. Either may reach the header.
+    if encode([HEADER]).decode()[: -len("2}\n")].startswith(line.rstrip("\0")[:-2]) and "}" not in line:
+        return VERSION
     try:
         header = json.loads(line)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise TraceError(f"{name} is not a jaxplace trace. Give the folder that `jaxplace run` wrote.")
-    if header.get("version") != VERSION:
+    if header.get("version") not in range(1, VERSION + 1):
         raise TraceError(
             f"{name} is in trace format version {header.get('version')}, and this jaxplace reads up to "
             f"version {VERSION}. Upgrade jaxplace to open it."
         )
+    return int(header["version"])
 
 
-def decode(lines: Iterable[bytes], name: str) -> Process:
+def decode(lines: Iterable[str | bytes], name: str, version: int = VERSION) -> Process:
     """The process that the lines after the header describe. Damage leaves it marked incomplete."""
     process, damaged = Process(), 0
     for line in lines:
         try:
-            _apply(process, json.loads(line))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+            record = json.loads(line)
+            _apply(process, version_1.upgrade_record(record) if version == 1 else record)
+        except DAMAGE:
             damaged += 1
+    if version == 1:
+        version_1.upgrade_process(process)
+    calls = {number for number, tally in process.tallies.items() if isinstance(tally.event, Call)}
+    process.steps = [step for step in process.steps if step.tally in calls]
     process.spans = [span for span in process.spans if span.tally in process.tallies]
     if damaged:
         process.complete = False
@@ -72,50 +88,20 @@ def decode(lines: Iterable[bytes], name: str) -> Process:
 def _apply(process: Process, record: Record) -> None:
     match record["record"]:
         case "process":
-            fields = {name: record[name] for name in _PROCESS_FIELDS}
-            fields["started_at"] = fields["started_at"] and _site(fields["started_at"])
-            for name in ("rank", "capacity"):
-                fields[name] = None if fields[name] is None else int(fields[name])
-            for name in ("accelerators", "problems"):
-                fields[name] = list(map(str, fields[name]))
-            vars(process).update(_typed(fields, Process()))
+            fields = vars(typed(Process, record))
+            vars(process).update({name: fields[name] for name in fields if name not in _CONTENTS})
+        case "exit":
+            process.status = typed(int, record["status"])
+        case "program":
+            process.programs[typed(int, record["id"])] = typed(Program, record)
         case "tally":
-            fields = {name: record[name] for name in _TALLY_FIELDS}
-            fields["site"], fields["origin"] = (
-                _site(fields["site"]),
-                fields["origin"] and _site(fields["origin"]),
-            )
-            process.tallies[int(record["id"])] = Tally(**_typed(fields, Tally("", Site())))
+            count, nbytes, syncs = (typed(int, record[name]) for name in ("count", "nbytes", "syncs"))
+            seconds, first = (typed(float, record[name]) for name in ("seconds", "first"))
+            tally = Tally(typed(Event, record["event"]), count, nbytes, syncs, seconds, first)
+            process.tallies[typed(int, record["id"])] = tally
         case "spans":
-            process.spans += [
-                Span(_finite(time), _finite(seconds), int(tally), str(thread), int(nbytes))
-                for time, seconds, tally, thread, nbytes in record["spans"]
-            ]
+            process.spans += typed(list[Span], record["spans"])
+        case "steps":
+            process.steps += typed(list[Step], record["steps"])
         case "memory":
-            process.memory[str(record["device"])] = Memory(
-                int(record["live"]),
-                int(record["peak"]),
-                _finite(record["peak_time"]),
-                [Holder(_site(site), int(nbytes), bool(temp)) for site, nbytes, temp in record["holders"]],
-                [(_finite(time), int(nbytes)) for time, nbytes in record["series"]],
-                {str(name): int(value) for name, value in record["reported"].items()},
-            )
-
-
-def _typed(fields: Record, defaults: object) -> Record:
-    """`fields`, with each plain value converted to the type of its default."""
-    casts: dict[type, Any] = {str: str, int: int, bool: bool, float: _finite}
-    return {
-        name: casts.get(type(getattr(defaults, name)), lambda same: same)(value)
-        for name, value in fields.items()
-    }
-
-
-def _finite(value: Any) -> float:
-    if not math.isfinite(value):
-        raise ValueError(value)
-    return float(value)
-
-
-def _site(values: list[Any]) -> Site:
-    return Site(**_typed(dict(zip(Site._fields, values, strict=True)), Site()))
+            process.memory[typed(str, record["device"])] = typed(Memory, record)

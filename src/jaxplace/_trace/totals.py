@@ -1,10 +1,15 @@
 """Sums over a recording: for the whole run, and for each line."""
 
+import collections
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from jaxplace._trace.model import TRAFFIC, Kind, Recording, Site, Tally, direction, on_accelerator
+from jaxplace._model.events import Call, Compile, Event, Traffic
+from jaxplace._model.labels import direction, on_accelerator
+from jaxplace._model.recording import Recording, Tally
+from jaxplace._model.sites import Line, Site
+from jaxplace._model.steps import count_steps
 
 
 @dataclass(eq=False)
@@ -19,6 +24,9 @@ class Totals(Mapping[str, Any]):
     peak_accelerator_bytes: int = 0
     accelerator_computations: int = 0
     host_computations: int = 0
+    steps: int = 0
+    compiles: int = 0
+    compile_seconds: float = 0.0
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -29,20 +37,25 @@ class Totals(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(fields(self))
 
-    def _add(self, tally: Tally) -> None:
-        if tally.kind == Kind.COMPUTE:
-            side = "accelerator" if on_accelerator(tally.target) else "host"
-            vars(self)[f"{side}_computations"] += tally.count
-            return
-        self.syncs += tally.syncs
-        self.sync_seconds += tally.seconds if tally.syncs else 0.0
-        if way := direction(tally.source, tally.target):
-            vars(self)[f"{way}_bytes"] += tally.nbytes
+    def _add(self, tally: Tally[Event]) -> None:
+        match tally.event:
+            case Call(devices=devices) if on_accelerator(devices):
+                self.accelerator_computations += tally.count
+            case Call():
+                self.host_computations += tally.count
+            case Compile():
+                self.compiles += tally.count
+                self.compile_seconds += tally.seconds
+            case Traffic(source=source, target=target):
+                self.syncs += tally.syncs
+                self.sync_seconds += tally.seconds if tally.syncs else 0.0
+                if way := direction(source, target):
+                    vars(self)[f"{way}_bytes"] += tally.nbytes
 
 
 def totals(recording: Recording) -> Totals:
-    result = Totals()
-    for _, tally in recording.tallies(Kind.COMPUTE, *TRAFFIC):
+    result = Totals(steps=count_steps(recording))
+    for _, tally in recording.tallies(Event):
         result._add(tally)
     for process in recording.processes:
         for device, memory in process.memory.items():
@@ -53,16 +66,21 @@ def totals(recording: Recording) -> Totals:
 
 def by_line(recording: Recording) -> list[tuple[Site, Totals]]:
     """Each line's totals, busiest first. Its peak is what it held when an accelerator was at its fullest."""
-    lines: dict[tuple[str, int], tuple[Site, Totals]] = {}
-    for _, tally in recording.tallies(Kind.COMPUTE, *TRAFFIC):
-        lines.setdefault(tally.site[:2], (tally.site, Totals()))[1]._add(tally)
+    lines: dict[Line, tuple[Site, Totals]] = {}
+
+    def of(site: Site) -> Totals:
+        return lines.setdefault(site.location, (site, Totals()))[1]
+
+    for _, tally in recording.tallies(Event):
+        if isinstance(tally.event, Call | Compile | Traffic):
+            of(tally.site)._add(tally)
     for process in recording.processes:
         for device, memory in process.memory.items():
-            held: dict[tuple[str, int], int] = {}
-            for site, nbytes, _ in memory.holders if on_accelerator(device) else ():
-                held[site[:2]] = held.get(site[:2], 0) + nbytes
-                line = lines.setdefault(site[:2], (site, Totals()))[1]
-                line.peak_accelerator_bytes = max(line.peak_accelerator_bytes, held[site[:2]])
+            held = collections.Counter[Line]()
+            for holder in memory.holders if on_accelerator(device) else ():
+                held[holder.site.location] += holder.nbytes
+                line = of(holder.site)
+                line.peak_accelerator_bytes = max(line.peak_accelerator_bytes, held[holder.site.location])
 
     def business(line: tuple[Site, Totals]) -> tuple[int, int, int]:
         return line[1].syncs, line[1].to_host_bytes + line[1].to_device_bytes, line[1].peak_accelerator_bytes

@@ -7,6 +7,8 @@ Every function that takes `device=` accepts any place (a string such as `"cpu"`,
 # ruff: noqa: F403, I001
 from typing import TYPE_CHECKING
 
+import jax.numpy as _jnp  # First, for `when_imported`.
+
 from jaxplace.numpy import fft as fft, linalg as linalg
 from jaxplace.numpy._conversion import *
 from jaxplace.numpy._filled import *
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
     from jaxplace.numpy._filled import *
     from jaxplace.numpy._ranges import *
 else:
-    import jax.numpy as _jnp
-
     from jaxplace.numpy._overrides import inherit as _inherit
 
     del TYPE_CHECKING

@@ -8,13 +8,14 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxplace._arrays import planning, shardings, transfer
-from jaxplace._arrays.leaves import HostArray, Leaves, device_dtype, is_array, is_numpy
-from jaxplace._arrays.moving import checked_copy, put_leaves
+from jaxplace._arrays import planning, routes, shardings
+from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy
 from jaxplace._arrays.narrowing import require_fit
+from jaxplace._arrays.put_get import checked_copy, put_leaves
 from jaxplace._errors import CopyRequiredError, PlaceError
-from jaxplace._jax import arrays, backends
-from jaxplace._place import names, places
+from jaxplace._jax import backends, internals, shards
+from jaxplace._jax.types import DType, HostArray, Leaf, OutSharding
+from jaxplace._place import places, spelling
 from jaxplace._place.places import Place
 from jaxplace.numpy._building import build, left_to_jax
 from jaxplace.numpy._overrides import original
@@ -26,13 +27,13 @@ _DLPACK_CPU = 1
 
 
 def asarray(
-    a: Any,
+    a: Leaf,
     dtype: DTypeLike | None = None,
     order: str | None = None,
     *,
     copy: bool | None = None,
     device: Place | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.asarray`: `a` as a JAX array of `dtype`, committed to the place `device`.
 
@@ -47,14 +48,14 @@ def asarray(
 
 
 def array(
-    object: Any,
+    object: Leaf,
     dtype: DTypeLike | None = None,
     *,
     copy: bool | None = True,
     order: str | None = "K",
     ndmin: int = 0,
     device: Place | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.array`: as `asarray`, but it copies by default, and pads the shape to `ndmin` axes.
 
@@ -64,7 +65,7 @@ def array(
     source = object.__jax_array__() if getattr(object, "__jax_array__", None) else object
     options = {"order": order, "ndmin": ndmin}
     if order not in (None, "K") or _jax_will_do(source, copy, device, out_sharding):
-        if copy and isinstance(source, np.ndarray) and not arrays.staging():
+        if copy and isinstance(source, np.ndarray) and not internals.staging():
             source = source.copy()  # JAX may adopt NumPy's memory, or read it after returning.
         abstract = device if shardings.is_abstract(device) else None
         return original["array"](
@@ -85,7 +86,7 @@ def array(
         result = _from_numpy(host.reshape((1,) * (ndmin - host.ndim) + host.shape), dtype, target, copy)
     else:
         result = _from_jax(
-            source, source.dtype if dtype is None else arrays.requested_dtype(dtype), ndmin, target, copy
+            source, source.dtype if dtype is None else internals.requested_dtype(dtype), ndmin, target, copy
         )
     return _finished(result, source, device, weak_type)
 
@@ -100,11 +101,15 @@ def astype(
     `copy=False` shares them all or raises `CopyRequiredError`.
     """
     copy = checked_copy(copy)
-    source: Any = x.__jax_array__() if getattr(x, "__jax_array__", None) else x  # type: ignore[union-attr]
-    if isinstance(source, int | float | complex | np.generic) and device is not None and not arrays.staging():
+    source: Leaf = x.__jax_array__() if getattr(x, "__jax_array__", None) else x  # type: ignore[union-attr]
+    if (
+        isinstance(source, int | float | complex | np.generic)
+        and device is not None
+        and not internals.staging()
+    ):
         source = np.asarray(source)
     if not is_array(source) or _jax_will_do(source, copy, device, None):
-        if copy and isinstance(source, np.ndarray) and not arrays.staging():
+        if copy and isinstance(source, np.ndarray) and not internals.staging():
             source = source.copy()
         abstract = device if shardings.is_abstract(device) else None
         result = original["astype"](source, dtype, copy=bool(copy), device=abstract)
@@ -112,7 +117,7 @@ def astype(
     if _is_traced(source):
         return _traced(original["astype"](source, dtype, copy=bool(copy)), device)
 
-    target, wanted = _target(source, device), arrays.requested_dtype(float if dtype is None else dtype)
+    target, wanted = _target(source, device), internals.requested_dtype(float if dtype is None else dtype)
     if wanted != device_dtype(source):
         copy = None
     moved = source
@@ -126,7 +131,7 @@ def astype(
     return _finished(_from_jax(moved, wanted, 0, target, copy), source, device, weak_type=False)
 
 
-def from_dlpack(x: Any, /, *, device: Place | None = None, copy: bool | None = None) -> jax.Array:
+def from_dlpack(x: Leaf, /, *, device: Place | None = None, copy: bool | None = None) -> jax.Array:
     """`jax.numpy.from_dlpack`: another library's array, committed to the place `device` or to its own device.
 
     `copy` is as for `asarray`. Narrowing a 64-bit dtype is a copy. Do not write to `x` while it is shared.
@@ -134,7 +139,7 @@ def from_dlpack(x: Any, /, *, device: Place | None = None, copy: bool | None = N
     copy = checked_copy(copy)
     if hasattr(device, "layout") or not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
         return original["from_dlpack"](x, device=device, copy=copy)  # A Format, or JAX's own error.
-    source: Any = x if isinstance(x, jax.Array | np.ndarray) else _imported(x, copy)
+    source: Leaf = x if isinstance(x, jax.Array | np.ndarray) else _imported(x, copy)
     if isinstance(source, jax.core.Tracer):
         Leaves(source, _NAME).require_data(0, "import")
     if device is None:
@@ -143,14 +148,14 @@ def from_dlpack(x: Any, /, *, device: Place | None = None, copy: bool | None = N
     return asarray(source, narrow, copy=copy, device=device)
 
 
-def _imported(x: Any, copy: bool | None) -> Any:
+def _imported(x: Leaf, copy: bool | None) -> Leaf:
     if x.__dlpack_device__()[0] == _DLPACK_CPU:
         try:
             return np.from_dlpack(x)
         except (BufferError, RuntimeError):
             pass  # NumPy has no bfloat16.
     try:
-        with arrays.eagerly(), jax.enable_x64(True):  # Or JAX narrows it, which copies without saying so.
+        with internals.eagerly(), jax.enable_x64(True):  # Or JAX narrows it, which copies without saying so.
             return original["from_dlpack"](x, copy=False if copy is False else None)
     except ValueError as error:
         if copy is False:
@@ -158,7 +163,7 @@ def _imported(x: Any, copy: bool | None) -> Any:
         raise
 
 
-def _jax_will_do(source: Any, copy: bool | None, device: Place | None, out_sharding: Any) -> bool:
+def _jax_will_do(source: Leaf, copy: bool | None, device: Place | None, out_sharding: OutSharding) -> bool:
     """Whether there is no place to honour, and nothing in `copy` or a kind of memory that JAX would miss."""
     if not left_to_jax(device, out_sharding):
         return False
@@ -169,17 +174,17 @@ def _jax_will_do(source: Any, copy: bool | None, device: Place | None, out_shard
     return copy is not False
 
 
-def _is_traced(source: Any) -> bool:
+def _is_traced(source: Leaf) -> bool:
     if isinstance(source, list | tuple) and any(
         isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(source)
     ):
         return True
-    return isinstance(source, jax.core.Tracer) or arrays.staging()
+    return isinstance(source, jax.core.Tracer) or internals.staging()
 
 
 def _traced(value: jax.Array, device: Place) -> jax.Array:
     """Under a transformation there are no buffers yet, so only the place applies."""
-    if kind := names.memory_kind(device):
+    if kind := spelling.memory_kind(device):
         space = jax.memory.Space.Host if kind == "pinned_host" else jax.memory.Space.Device
         return jax.device_put(value, space)  # type: ignore[no-any-return]
     return build("asarray", _unchanged, shardings.sharding_at(device), (), (value,))
@@ -189,7 +194,7 @@ def _unchanged(value: jax.Array) -> jax.Array:
     return value
 
 
-def _unpacked(source: Any, dtype: Any, copy: bool | None) -> Any:
+def _unpacked(source: Leaf, dtype: DType, copy: bool | None) -> Leaf:
     """A JAX or NumPy array for an object that is neither. A list that holds JAX arrays stays as it is."""
     if hasattr(source, "__cuda_array_interface__"):
         return original["asarray"](source)
@@ -209,17 +214,17 @@ def _unpacked(source: Any, dtype: Any, copy: bool | None) -> Any:
         for leaf in filter(is_numpy, leaves):
             require_fit(leaf, _NAME)
         dtype = jax.eval_shape(lambda: original["array"](source)).dtype
-    return np.asarray(source, arrays.requested_dtype(dtype))
+    return np.asarray(source, internals.requested_dtype(dtype))
 
 
-def _stacked(structure: Any, dtype: Any, ndmin: int, *parts: Any) -> Any:
+def _stacked(structure: Any, dtype: DType, ndmin: int, *parts: Leaf) -> Leaf:
     return original["array"](jax.tree.unflatten(structure, parts), dtype, ndmin=ndmin)
 
 
-def _from_numpy(value: HostArray, dtype: Any, target: Sharding, copy: bool | None) -> jax.Array:
+def _from_numpy(value: HostArray, dtype: DType, target: Sharding, copy: bool | None) -> jax.Array:
     if dtype is None and not is_array(value):
         raise TypeError(f"JAX has no arrays of {value.dtype}. Convert the data to numbers first.")
-    wanted = device_dtype(value) if dtype is None else arrays.requested_dtype(dtype)
+    wanted = device_dtype(value) if dtype is None else internals.requested_dtype(dtype)
     if dtype is None or wanted == value.dtype:
         return _put(value, target, copy)
     if copy is False:
@@ -230,10 +235,10 @@ def _from_numpy(value: HostArray, dtype: Any, target: Sharding, copy: bool | Non
     widens = is_array(value) and device_dtype(value) == value.dtype and wanted.itemsize > value.itemsize
     if widens and np.can_cast(value.dtype, wanted) and shardings.on_accelerator(target):
         return _cast(_put(value, target, copy), wanted, 0)
-    return _put(value if np.ma.isMaskedArray(value) else transfer.snapshot(value, wanted), target, None)
+    return _put(value if np.ma.isMaskedArray(value) else routes.snapshot(value, wanted), target, None)
 
 
-def _from_jax(value: jax.Array, dtype: Any, ndmin: int, target: Sharding, copy: bool | None) -> jax.Array:
+def _from_jax(value: jax.Array, dtype: DType, ndmin: int, target: Sharding, copy: bool | None) -> jax.Array:
     if dtype == value.dtype and ndmin <= value.ndim:
         return _put(value, target, copy)
     if copy is False:
@@ -246,7 +251,7 @@ def _from_jax(value: jax.Array, dtype: Any, ndmin: int, target: Sharding, copy: 
     return _put(_cast(_put(value, workshop, None), dtype, ndmin), target, None)
 
 
-def _workshop(value: jax.Array, dtype: Any, target: Sharding) -> Sharding:
+def _workshop(value: jax.Array, dtype: DType, target: Sharding) -> Sharding:
     """Where to cast: on the side that sends fewer bytes, but never on an accelerator for the host's sake."""
     source = value.sharding
     narrows = dtype.itemsize < value.dtype.itemsize
@@ -267,31 +272,31 @@ def _near(target: Sharding) -> Sharding:
 
 def _cpu() -> Sharding | None:
     try:
-        return shardings.single(places.device("cpu"))
+        return shards.single(places.device("cpu"))
     except PlaceError:  # As under JAX_PLATFORMS=cuda.
         return None
 
 
-def _cast(value: jax.Array, dtype: Any, ndmin: int) -> jax.Array:
-    with arrays.eagerly():
+def _cast(value: jax.Array, dtype: DType, ndmin: int) -> jax.Array:
+    with internals.eagerly():
         result: jax.Array = _cast_program(value, dtype, ndmin)
     return result
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _cast_program(value: jax.Array, dtype: Any, ndmin: int) -> Any:
+def _cast_program(value: jax.Array, dtype: DType, ndmin: int) -> Any:
     cast = value if value.dtype == dtype else original["astype"](value, dtype)
     return jax.lax.expand_dims(cast, range(ndmin - value.ndim))
 
 
-def _target(source: Any, device: Place | None) -> Sharding:
+def _target(source: Leaf, device: Place | None) -> Sharding:
     current = shardings.sharding_of(source)
     if device is None:
-        return current or shardings.single(shardings.default_device())
+        return current or shards.single(shardings.default_device())
     return shardings.sharding_at(device, current)
 
 
-def _finished(result: jax.Array, source: Any, device: Place | None, weak_type: bool) -> jax.Array:
+def _finished(result: jax.Array, source: Leaf, device: Place | None, weak_type: bool) -> jax.Array:
     """`result` with the weak type that JAX gives it, and committed only if it was asked to be, or was."""
     committed = device is not None or getattr(source, "committed", False)
     if (
@@ -303,19 +308,19 @@ def _finished(result: jax.Array, source: Any, device: Place | None, weak_type: b
         return source
     if committed and _is_weak(result) == weak_type:
         return result
-    return transfer.relabel(result, weak_type=weak_type, committed=committed)
+    return routes.relabel(result, weak_type=weak_type, committed=committed)
 
 
-def _put(value: Any, target: Sharding, copy: bool | None) -> jax.Array:
+def _put(value: Leaf, target: Sharding, copy: bool | None) -> jax.Array:
     result: jax.Array = put_leaves(Leaves(value, _NAME), target, copy=copy)
     return result
 
 
-def _require_divisible(value: Any, target: Sharding) -> None:
+def _require_divisible(value: Leaf, target: Sharding) -> None:
     planning.require_divisible(Leaves(value, _NAME), 0, target)
 
 
-def _is_weak(value: Any) -> bool:
+def _is_weak(value: Leaf) -> bool:
     return bool(getattr(value, "weak_type", False))
 
 

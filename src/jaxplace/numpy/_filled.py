@@ -8,9 +8,10 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxplace._arrays import shardings, transfer
-from jaxplace._jax import arrays
-from jaxplace._place import names, places
+from jaxplace._arrays import routes, shardings
+from jaxplace._jax import internals
+from jaxplace._jax.types import DType, Leaf, OutSharding, ShapeLike
+from jaxplace._place import places, spelling
 from jaxplace._place.places import Place
 from jaxplace.numpy._building import build, left_to_jax, target_of
 from jaxplace.numpy._overrides import original
@@ -19,33 +20,45 @@ __all__ = ["empty", "empty_like", "full", "full_like", "ones", "ones_like", "zer
 
 
 def zeros(
-    shape: Any, dtype: DTypeLike | None = None, *, device: Place | None = None, out_sharding: Any = None
+    shape: ShapeLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Place | None = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.zeros`: an array of zeros, built on and committed to the place `device`."""
     return _constant("zeros", shape, dtype, device, out_sharding)
 
 
 def ones(
-    shape: Any, dtype: DTypeLike | None = None, *, device: Place | None = None, out_sharding: Any = None
+    shape: ShapeLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Place | None = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.ones`: an array of ones, built on and committed to the place `device`."""
     return _constant("ones", shape, dtype, device, out_sharding)
 
 
 def empty(
-    shape: Any, dtype: DTypeLike | None = None, *, device: Place | None = None, out_sharding: Any = None
+    shape: ShapeLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Place | None = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.empty`: an array of unspecified values, built on and committed to the place `device`."""
     return _constant("empty", shape, dtype, device, out_sharding)
 
 
 def full(
-    shape: Any,
+    shape: ShapeLike,
     fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
     *,
     device: Place | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.full`: an array of `fill_value`, built on and committed to the place `device`.
 
@@ -59,12 +72,12 @@ def full(
 
 
 def zeros_like(
-    a: Any,
+    a: Leaf,
     dtype: DTypeLike | None = None,
-    shape: Any = None,
+    shape: ShapeLike = None,
     *,
     device: Place | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.zeros_like`: zeros like `a`, built at the place `device`, or else where `a` is.
 
@@ -74,12 +87,12 @@ def zeros_like(
 
 
 def ones_like(
-    a: Any,
+    a: Leaf,
     dtype: DTypeLike | None = None,
-    shape: Any = None,
+    shape: ShapeLike = None,
     *,
     device: Place | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.ones_like`: ones like `a`, built at the place `device`, or else where `a` is.
 
@@ -89,7 +102,7 @@ def ones_like(
 
 
 def empty_like(
-    prototype: Any, dtype: DTypeLike | None = None, shape: Any = None, *, device: Place | None = None
+    prototype: Leaf, dtype: DTypeLike | None = None, shape: ShapeLike = None, *, device: Place | None = None
 ) -> jax.Array:
     """`jax.numpy.empty_like`: unspecified values, built at the place `device`, or else where `prototype` is.
 
@@ -99,13 +112,13 @@ def empty_like(
 
 
 def full_like(
-    a: Any,
+    a: Leaf,
     fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
-    shape: Any = None,
+    shape: ShapeLike = None,
     *,
     device: Place | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.full_like`: an array of `fill_value`, built at the place `device`, or else where `a` is.
 
@@ -116,30 +129,38 @@ def full_like(
     return _like("full_like", a, (fill_value,), dtype, shape, device, out_sharding)
 
 
-def _constant(name: str, shape: Any, dtype: Any, device: Place | None, out_sharding: Any) -> jax.Array:
+def _constant(
+    name: str, shape: ShapeLike, dtype: DType, device: Place | None, out_sharding: OutSharding
+) -> jax.Array:
     function = original[name]
     if left_to_jax(device, out_sharding):
         return function(shape, dtype, device=device, out_sharding=out_sharding)
     return build(name, function, target_of(device), (shape, dtype))
 
 
-def _full(shape: Any, dtype: Any, fill_value: Any) -> Any:
+def _full(shape: ShapeLike, dtype: DType, fill_value: Leaf) -> Leaf:
     return original["full"](shape, fill_value, dtype)
 
 
 def _like(
-    name: str, a: Any, fill: tuple[Any, ...], dtype: Any, shape: Any, device: Place | None, out_sharding: Any
+    name: str,
+    a: Leaf,
+    fill: tuple[Any, ...],
+    dtype: DType,
+    shape: ShapeLike,
+    device: Place | None,
+    out_sharding: OutSharding,
 ) -> jax.Array:
     function = original[name]
     if not hasattr(a, "shape") and hasattr(a, "__jax_array__"):
         a = a.__jax_array__()
     home = None if isinstance(a, jax.core.Tracer) else shardings.sharding_of(a)
-    stays = device is None and out_sharding is None and home is not None and not arrays.staging()
+    stays = device is None and out_sharding is None and home is not None and not internals.staging()
     if (left_to_jax(device, out_sharding) and not stays) or not (hasattr(a, "shape") or np.isscalar(a)):
         return function(a, *fill, dtype, shape, device=device, **_given(out_sharding))
 
     shape = np.shape(a) if shape is None else shape
-    if home is not None and (device is None or names.memory_kind(device)):
+    if home is not None and (device is None or spelling.memory_kind(device)):
         target = _fitted(home, shape)
         target = target if device is None else shardings.sharding_at(device, target)
     else:
@@ -150,23 +171,23 @@ def _like(
     fill = tuple(_converted(value, own_dtype if dtype is None else dtype, target) for value in fill)
     result = build(name, _from_prototype, target, (function, shape, dtype, own_dtype, weak_type), fill)
     if stays and not getattr(a, "committed", True) and not isinstance(result, jax.core.Tracer):
-        return transfer.relabel(result, weak_type=jax.typeof(result).weak_type, committed=False)
+        return routes.relabel(result, weak_type=jax.typeof(result).weak_type, committed=False)
     return result
 
 
 def _from_prototype(
-    function: Any, shape: Any, dtype: Any, own_dtype: Any, weak_type: bool, *fill: Any
-) -> Any:
-    return function(arrays.zeros((), own_dtype, weak_type), *fill, dtype, shape)
+    function: Any, shape: ShapeLike, dtype: DType, own_dtype: DType, weak_type: bool, *fill: Leaf
+) -> Leaf:
+    return function(internals.zeros((), own_dtype, weak_type), *fill, dtype, shape)
 
 
-def _fitted(home: Sharding, shape: Any) -> Sharding:
+def _fitted(home: Sharding, shape: ShapeLike) -> Sharding:
     if shardings.misfit(home, tuple(np.atleast_1d(shape).tolist())):
         return home.update(spec=jax.sharding.PartitionSpec())  # type: ignore[attr-defined, no-any-return]
     return home
 
 
-def _converted(fill_value: Any, dtype: Any, target: Sharding) -> Any:
+def _converted(fill_value: Leaf, dtype: DType, target: Sharding) -> Leaf:
     """A host value in its final dtype. As an argument of `jit` it would be narrowed to 32 bits first."""
     if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
         return fill_value
@@ -174,9 +195,9 @@ def _converted(fill_value: Any, dtype: Any, target: Sharding) -> Any:
         return fill_value.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
     if not isinstance(fill_value, int | float | complex | np.generic | np.ndarray):
         return fill_value
-    with arrays.without_mesh(), jax.default_device(places.device(target)):
+    with internals.without_mesh(), jax.default_device(places.device(target)):
         return original["full"]((), fill_value, dtype)
 
 
-def _given(out_sharding: Any) -> dict[str, Any]:
+def _given(out_sharding: OutSharding) -> dict[str, Any]:
     return {} if out_sharding is None else {"out_sharding": out_sharding}

@@ -7,6 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxplace._jax import array_programs
+from jaxplace._jax.types import DType, Leaf, OutSharding, PyTree, ShapeLike
 from jaxplace._place.places import Place
 from jaxplace.numpy._building import build, left_to_jax, target_of
 from jaxplace.numpy._overrides import original
@@ -47,7 +48,7 @@ def arange(
     dtype: DTypeLike | None = None,
     *,
     device: Place | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.numpy.arange`: values a `step` apart, built on and committed to the place `device`."""
     if left_to_jax(device, out_sharding):
@@ -155,22 +156,24 @@ def rfftfreq(
     return _frequencies("rfftfreq", n, d, dtype, device)
 
 
-def _with_diagonal(name: str, rows: Any, columns: Any, k: Any, dtype: Any, device: Place | None) -> jax.Array:
+def _with_diagonal(
+    name: str, rows: Any, columns: Any, k: ShapeLike, dtype: DType, device: Place | None
+) -> jax.Array:
     function = original[name]
     if left_to_jax(device):
         return cast(jax.Array, _on_abstract_mesh(function(rows, columns, k, dtype), device))
     return build(name, _diagonal, target_of(device), *_last_traced(function, rows, columns, dtype, k))
 
 
-def _diagonal(function: Any, rows: Any, columns: Any, dtype: Any, k: Any) -> Any:
+def _diagonal(function: Any, rows: Any, columns: Any, dtype: DType, k: ShapeLike) -> Any:
     return function(rows, columns, k, dtype)
 
 
-def _arange(start: Any, stop: Any, step: Any, dtype: Any, zero: jax.Array) -> Any:
+def _arange(start: Leaf, stop: Leaf, step: Leaf, dtype: DType, zero: jax.Array) -> Leaf:
     return array_programs.rounding_each_step(lambda: original["arange"](start, stop, step, dtype), zero)
 
 
-def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Place | None) -> jax.Array:
+def _frequencies(name: str, n: ShapeLike, d: Any, dtype: DType, device: Place | None) -> jax.Array:
     function = original[name]
     if left_to_jax(device) or isinstance(n, list | tuple) or isinstance(d, list | tuple):
         return function(n, d, dtype=dtype, device=device)
@@ -178,11 +181,11 @@ def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Place | None) ->
     return build(name, _frequency, target_of(device), static, (*traced, _ZERO))
 
 
-def _frequency(function: Any, n: Any, dtype: Any, d: Any, zero: jax.Array) -> Any:
+def _frequency(function: Any, n: ShapeLike, dtype: DType, d: Any, zero: jax.Array) -> Any:
     return array_programs.rounding_each_step(lambda: function(n, d, dtype=dtype), zero)
 
 
-def _last_traced(*args: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def _last_traced(*args: PyTree) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Splits off the last argument if it is an array. A Python number is static, so keeps its precision."""
     return (args[:-1], args[-1:]) if isinstance(args[-1], jax.Array) else (args, ())
 
@@ -196,19 +199,21 @@ def _spaced(recipe: Any, static: tuple[Any, ...], traced: tuple[Any, ...], devic
     return build(name, _in_parts, target, (recipe, *static), traced)
 
 
-def _in_parts(recipe: Any, *args: Any) -> Any:
+def _in_parts(recipe: Any, *args: PyTree) -> PyTree:
     return array_programs.without_concatenation(lambda: recipe(*args))
 
 
-def _linspace(num: int, endpoint: bool, retstep: bool, dtype: Any, axis: int, start: Any, stop: Any) -> Any:
+def _linspace(
+    num: int, endpoint: bool, retstep: bool, dtype: DType, axis: int, start: Leaf, stop: Leaf
+) -> Leaf:
     return original["linspace"](start, stop, num, endpoint, retstep, dtype, axis)
 
 
-def _logspace(num: int, endpoint: bool, dtype: Any, axis: int, start: Any, stop: Any, base: Any) -> Any:
+def _logspace(num: int, endpoint: bool, dtype: DType, axis: int, start: Leaf, stop: Leaf, base: Leaf) -> Leaf:
     return original["logspace"](start, stop, num, endpoint, base, dtype, axis)
 
 
-def _geomspace(num: int, endpoint: bool, dtype: Any, axis: int, start: Any, stop: Any) -> Any:
+def _geomspace(num: int, endpoint: bool, dtype: DType, axis: int, start: Leaf, stop: Leaf) -> Leaf:
     return original["geomspace"](start, stop, num, endpoint, dtype, axis)
 
 

@@ -21,6 +21,9 @@ from jaxplace._jax import private
 from jaxplace._jax.checks import lanes, primitive, record, rewrite
 from jaxplace._jax.checks.primitive import at_top_level, check_p, has_checks
 from jaxplace._jax.checks.record import Layout, Record
+from jaxplace._jax.private import Wrapped
+from jaxplace._jax.types import Internal, Leaf, Option, PyTree
+from jaxplace._runtime import patches
 
 # JAX runs eager control flow as a jit that is named after it. Its calls are no user's calls.
 _EAGER_NAMES = {"scan", "while", "cond", "<unnamed function>"}
@@ -53,23 +56,23 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def _low(jaxpr: Any) -> Any:
+def _low(jaxpr: Internal) -> Internal:
     """`jaxpr` with JAX's high-level primitives spelled out, as they are before compiling."""
     return (
         private.lookup("interpreters.partial_eval", "lower_jaxpr2")(jaxpr) if jaxpr.jaxpr.is_high else jaxpr
     )
 
 
-def has_high_types(traced: Any) -> bool:
+def has_high_types(traced: Internal) -> bool:
     """Whether an argument or result is of a hijax type, which only JAX's Python path can pass."""
     return any(aval.is_high for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals))
 
 
-def carrying(function: Callable[..., Any], jitted: Any) -> Callable[..., Carried]:
+def carrying(function: Wrapped, jitted: Internal) -> Callable[..., Carried]:
     """`function`, returning its record too. It shares the traces of `jitted`, its plain `jax.jit`."""
 
     @functools.wraps(function, updated=())
-    def with_record(*args: Any, **kwargs: Any) -> Carried:
+    def with_record(*args: PyTree, **kwargs: PyTree) -> Carried:
         if at_top_level():  # Under jax.disable_jit, or when jax_debug_nans repeats a call.
             return Carried((function(*args, **kwargs), None))
         traced = jitted.trace(*args, **kwargs)
@@ -89,7 +92,7 @@ def carrying(function: Callable[..., Any], jitted: Any) -> Callable[..., Carried
 
 @dataclasses.dataclass
 class _Program:
-    jaxpr: Any
+    jaxpr: Internal
     layouts: tuple[Layout, ...]
     calls: Iterator[int] = dataclasses.field(default_factory=lambda: itertools.count(1))
 
@@ -97,7 +100,7 @@ class _Program:
 _programs: weakref.WeakKeyDictionary[Any, _Program] = weakref.WeakKeyDictionary()
 
 
-def _program(jaxpr: Any) -> _Program:
+def _program(jaxpr: Internal) -> _Program:
     if jaxpr not in _programs:
         walk = rewrite.Carry.of(jaxpr)
         _programs[jaxpr] = _Program(_low(walk.staged(jaxpr)), tuple(walk.layouts))
@@ -107,14 +110,14 @@ def _program(jaxpr: Any) -> _Program:
 class _Stage:
     """A `jax.stages` object whose program returns a record, with the record hidden from its user."""
 
-    def __init__(self, stage: Any, name: str, receiver: Callable[[], Receiver]) -> None:
+    def __init__(self, stage: Internal, name: str, receiver: Callable[[], Receiver]) -> None:
         self._stage, self._name, self._receiver = stage, name, receiver
 
     @property  # type: ignore[misc]
-    def __class__(self) -> Any:  # For isinstance.
+    def __class__(self) -> Internal:  # For isinstance.
         return type(self._stage)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Internal:
         if name.startswith("_"):
             raise AttributeError(
                 f"A program with checks in it has no {name}, so that nothing runs or saves it without them. "
@@ -129,7 +132,7 @@ class _Stage:
 class _Compiled(_Stage):
     _calls = 0
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         receiver = self._receiver()
         receiver.before_call((args, kwargs))
         outputs, found = self._stage(*args, **kwargs)
@@ -139,11 +142,11 @@ class _Compiled(_Stage):
 
 
 class _Lowered(_Stage):
-    def compile(self, *args: Any, **kwargs: Any) -> _Compiled:
+    def compile(self, *args: PyTree, **kwargs: PyTree) -> _Compiled:
         return _Compiled(self._stage.compile(*args, **kwargs), self._name, self._receiver)
 
 
-def without_record(lowered: Any, name: str, receiver: Callable[[], Receiver]) -> Any:
+def without_record(lowered: Internal, name: str, receiver: Callable[[], Receiver]) -> Internal:
     """What the user is given for a lowered function that returns `Carried`."""
     outputs, found = lowered.out_tree.children()
     if found.num_leaves:
@@ -152,7 +155,7 @@ def without_record(lowered: Any, name: str, receiver: Callable[[], Receiver]) ->
     return lowered
 
 
-def beside(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+def beside(arrays: Sequence[Leaf]) -> contextlib.AbstractContextManager[object]:
     """Eager work in this context stays on the device of the first JAX array, even an uncommitted one."""
     for array in arrays:
         if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and not array.committed:
@@ -160,7 +163,7 @@ def beside(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _together(operands: Sequence[Any]) -> Sequence[Any]:
+def _together(operands: Sequence[Leaf]) -> Sequence[Leaf]:
     """The operands, with any value that is committed to other devices than the predicate brought over."""
     first = next((x for x in operands if isinstance(x, jax.Array)), None)
     if first is None:
@@ -179,7 +182,7 @@ def _together(operands: Sequence[Any]) -> Sequence[Any]:
 def install(receiver: Callable[[], Receiver]) -> None:
     """Make JAX carry checks. None of this changes a program that holds none."""
 
-    def check_eagerly(*operands: Any, site: object, lanes: int) -> list[Any]:
+    def check_eagerly(*operands: Leaf, site: object, lanes: int) -> list[Leaf]:
         receiver().before_call(operands)
         if operands[0].size:
             layout = Layout.of(operands, site, lanes)
@@ -188,8 +191,8 @@ def install(receiver: Callable[[], Receiver]) -> None:
             receiver().receive(Record(words, (layout,)))
         return []
 
-    def wrap_call(call: Any) -> Any:
-        def call_with_record(*args: Any, **params: Any) -> Any:
+    def wrap_call(call: Internal) -> Internal:
+        def call_with_record(*args: PyTree, **params: Internal) -> PyTree:
             if not has_checks(params["jaxpr"]):
                 return call(*args, **params)
             receiver().before_call(args)
@@ -201,8 +204,8 @@ def install(receiver: Callable[[], Receiver]) -> None:
 
         return call_with_record
 
-    def wrap_lower(lower: Any) -> Any:
-        def lower_with_record(traced: Any, **options: Any) -> Any:
+    def wrap_lower(lower: Internal) -> Internal:
+        def lower_with_record(traced: Internal, **options: Option) -> Internal:
             if not has_checks(traced.jaxpr):
                 return lower(traced, **options)
             site = rewrite.first_site(traced.jaxpr.eqns)
@@ -218,8 +221,12 @@ def install(receiver: Callable[[], Receiver]) -> None:
 
         return lower_with_record
 
+    patches.apply(
+        [
+            private.patch("pjit", "_pjit_call_impl_python", wrap_call),
+            private.patch("stages", "Traced.lower", wrap_lower),
+            *primitive.keep_through_partial_evaluation(),
+            *lanes.mask_idle_lanes(),
+        ]
+    )
     check_p.def_impl(check_eagerly)
-    private.patch("pjit", "_pjit_call_impl_python", wrap_call)
-    private.patch("stages", "Traced.lower", wrap_lower)
-    primitive.keep_through_partial_evaluation()
-    lanes.mask_idle_lanes()

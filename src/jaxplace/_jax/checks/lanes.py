@@ -7,14 +7,17 @@ ended. Just before it does, the checks inside are given the condition under whic
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxplace._jax import private
 from jaxplace._jax.checks.primitive import check_p, core, has_checks, refuse
-from jaxplace._jax.checks.rewrite import Result, Values, Walk, bind, first_site, stage
+from jaxplace._jax.checks.rewrite import Result, Walk, first_site, stage
+from jaxplace._jax.jaxprs import Equation, Values, bind
+from jaxplace._jax.private import Wrapped
+from jaxplace._jax.types import Internal, Leaf, PyTree
+from jaxplace._runtime.patches import Patch
 
 _rules = private.lookup("interpreters.batching", "fancy_primitive_batchers")
 
@@ -27,30 +30,30 @@ class Mask(Walk):
         check_p.bind(jnp.logical_or(operands[0], ~self.inputs[0]), *operands[1:], site=site, lanes=lanes)
         return []
 
-    def other(self, equation: Any, args: Values) -> Result:
+    def other(self, equation: Equation, args: Values) -> Result:
         match equation.primitive.name:
             case "custom_jvp_call":
                 return _masked_custom_jvp(equation)(self.inputs[0], *args), []
             case "custom_vjp_call":
                 return _masked_custom_vjp(equation)(self.inputs[0], *args), []
-            case "closed_call" | "eval_jaxpr":
+            case "call" | "closed_call" | "eval_jaxpr":
                 return self.run(equation.params["call_jaxpr"], args)
             case name:
                 refuse(first_site([equation]), f"{name} in a cond or while_loop under vmap")
 
 
-def _masked(live: jax.Array, function: Callable[..., Any], *args: Any) -> Any:
+def _masked(live: jax.Array, function: Wrapped, *args: PyTree) -> PyTree:
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     outputs, _ = Mask([live]).run(jaxpr, jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _masked_call(equation: Any) -> Callable[..., Values]:
+def _masked_call(equation: Equation) -> Callable[..., Values]:
     return lambda live, *args: Mask([live]).run(equation.params["call_jaxpr"], args)[0]
 
 
-def _masked_custom_jvp(equation: Any) -> Callable[..., Values]:
-    def differentiate(primals: Values, tangents: Values) -> Any:
+def _masked_custom_jvp(equation: Equation) -> Callable[..., Values]:
+    def differentiate(primals: Values, tangents: Values) -> Internal:
         return jax.jvp(functools.partial(bind, equation), (primals,), (tangents,))
 
     function = jax.custom_jvp(_masked_call(equation))
@@ -58,14 +61,14 @@ def _masked_custom_jvp(equation: Any) -> Callable[..., Values]:
     return function
 
 
-def _masked_custom_vjp(equation: Any) -> Callable[..., Values]:
-    def forward(live: jax.Array, *args: Any) -> Any:
+def _masked_custom_vjp(equation: Equation) -> Callable[..., Values]:
+    def forward(live: jax.Array, *args: PyTree) -> PyTree:
         outputs, pull_back = _masked(
             live, functools.partial(jax.vjp, functools.partial(bind, equation)), args
         )
         return outputs, (live, pull_back)
 
-    def backward(residuals: Any, cotangents: Values) -> Any:
+    def backward(residuals: PyTree, cotangents: Values) -> PyTree:
         live, pull_back = residuals
         return None, *_masked(
             live, lambda pull_back, cotangents: pull_back(cotangents)[0], pull_back, cotangents
@@ -76,12 +79,14 @@ def _masked_custom_vjp(equation: Any) -> Callable[..., Values]:
     return function
 
 
-def _batch_cond(batch: Any, axis: Any, args: Values, dims: Values, *, branches: Values, **params: Any) -> Any:
+def _batch_cond(
+    batch: PyTree, axis: Internal, args: Values, dims: Values, *, branches: Values, **params: Internal
+) -> PyTree:
     if dims[0] is None or "branches_platforms" in params or not any(map(has_checks, branches)):
         return batch(axis, args, dims, branches=branches, **params)
 
-    def masked(number: int, branch: Any) -> Any:
-        def run(index: jax.Array, *operands: Any) -> Values:
+    def masked(number: int, branch: Internal) -> Internal:
+        def run(index: jax.Array, *operands: Leaf) -> Values:
             return Mask([index == number]).run(branch, operands)[0]
 
         return stage(
@@ -92,7 +97,7 @@ def _batch_cond(batch: Any, axis: Any, args: Values, dims: Values, *, branches: 
     return batch(axis, [args[0], *args], [dims[0], *dims], branches=branches, **params)
 
 
-def _batch_while(batch: Any, axis: Any, args: Values, dims: Values, **params: Any) -> Any:
+def _batch_while(batch: PyTree, axis: Internal, args: Values, dims: Values, **params: Internal) -> PyTree:
     # The condition's own checks need no mask: a lane that has ended repeats its last, rightful, test.
     cond, body, shared = params["cond_jaxpr"], params["body_jaxpr"], params["cond_nconsts"]
     masked_already = cond.out_avals[0].shape != ()
@@ -100,7 +105,7 @@ def _batch_while(batch: Any, axis: Any, args: Values, dims: Values, **params: An
         return batch(axis, args, dims, **params)
     consts = shared + params["body_nconsts"]
 
-    def run(*operands: Any) -> Values:
+    def run(*operands: Leaf) -> Values:
         (going,) = core.jaxpr_as_fun(cond)(*operands[:shared], *operands[consts:])
         return Mask([jnp.asarray(going)]).run(body, operands[shared:])[0]
 
@@ -111,6 +116,8 @@ def _batch_while(batch: Any, axis: Any, args: Values, dims: Values, **params: An
     return batch(axis, [*args[:shared], *args], [*dims[:shared], *dims], **params)
 
 
-def mask_idle_lanes() -> None:
-    for primitive, rule in (jax.lax.cond_p, _batch_cond), (jax.lax.while_p, _batch_while):
-        _rules[primitive] = functools.partial(rule, _rules[primitive])
+def mask_idle_lanes() -> list[Patch]:
+    return [
+        Patch(_rules, jax.lax.cond_p, lambda batch: functools.partial(_batch_cond, batch)),
+        Patch(_rules, jax.lax.while_p, lambda batch: functools.partial(_batch_while, batch)),
+    ]

@@ -10,6 +10,10 @@ from typing import Any, NoReturn
 from jax import lax
 
 from jaxplace._jax import private
+from jaxplace._jax.jaxprs import Values
+from jaxplace._jax.private import Wrapped
+from jaxplace._jax.types import Internal, Leaf, PyTree
+from jaxplace._runtime.patches import Patch
 
 core = private.lookup("core")
 _effects = private.lookup("effects")
@@ -33,7 +37,7 @@ check_p.multiple_results = True
 check_p.def_effectful_abstract_eval(lambda *operands, **params: ([], {EFFECT}))
 
 
-def has_checks(jaxpr_or_equation: Any) -> bool:
+def has_checks(jaxpr_or_equation: Internal) -> bool:
     return EFFECT in jaxpr_or_equation.effects
 
 
@@ -42,8 +46,8 @@ def refuse(site: object, transform: str, remedy: str = "Move the check outside i
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, site: object, lanes: int
-) -> tuple[list[Any], list[Any]]:
+    axis: Internal, operands: Sequence[Leaf], dims: Sequence[int | None], *, site: object, lanes: int
+) -> tuple[list[Leaf], list[Leaf]]:
     if any(dim is not None for dim in dims):
         lanes += 1
         operands = [
@@ -67,15 +71,15 @@ _ad.primitive_transposes[check_p] = _transpose
 private.lookup("interpreters.mlir", "register_lowering")(check_p, _lower)
 
 
-def keep_through_partial_evaluation() -> None:
+def keep_through_partial_evaluation() -> list[Patch]:
     """Stop `grad(scan)` from dropping an equation that has a check in it and no output in use.
 
     JAX has a list for such effects, but its rules for `cond`, `remat` and `shard_map` do not consult it.
     """
     handle = private.lookup("interpreters.partial_eval", "EffectHandle")
 
-    def wrap(new_recipe: Any) -> Any:
-        def new_kept_recipe(trace: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrap(new_recipe: Internal) -> Internal:
+        def new_kept_recipe(trace: Internal, *args: PyTree, **kwargs: PyTree) -> PyTree:
             recipe = new_recipe(trace, *args, **kwargs)
             if has_checks(recipe):
                 trace.effect_handles.append(handle(list(recipe.in_tracers), recipe))
@@ -83,13 +87,17 @@ def keep_through_partial_evaluation() -> None:
 
         return new_kept_recipe
 
-    def transpose_while(cotangents: Sequence[Any], *args: Any, **params: Any) -> Any:
-        # A loop that is only here for its checks has run them in the forward pass. JAX would refuse it.
-        kept = has_checks(params["cond_jaxpr"]) or has_checks(params["body_jaxpr"])
-        if kept and all(type(cotangent) is _ad.Zero for cotangent in cotangents):
-            return [None] * len(args)
-        return refuse_while(cotangents, *args, **params)
+    def wrap_transpose(refuse_while: Wrapped) -> Wrapped:
+        def transpose_while(cotangents: Values, *args: object, **params: object) -> object:
+            # A loop that is only here for its checks has run them in the forward pass. JAX would refuse it.
+            kept = has_checks(params["cond_jaxpr"]) or has_checks(params["body_jaxpr"])
+            if kept and all(type(cotangent) is _ad.Zero for cotangent in cotangents):
+                return [None] * len(args)
+            return refuse_while(cotangents, *args, **params)
 
-    private.patch("interpreters.partial_eval", "new_eqn_recipe", wrap)
-    refuse_while = _ad.primitive_transposes[lax.while_p]
-    _ad.primitive_transposes[lax.while_p] = transpose_while
+        return transpose_while
+
+    return [
+        private.patch("interpreters.partial_eval", "new_eqn_recipe", wrap),
+        Patch(_ad.primitive_transposes, lax.while_p, wrap_transpose),
+    ]

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxplace._jax.types import DType, HostArray, Leaf
+
 WORD = np.uint32
 _SMALL_PREDICATE = 256  # Up to this size, searching a predicate costs less than a branch around the search.
 
@@ -29,7 +31,7 @@ class Failure:
     index: tuple[int, ...] = ()
     failed: int = 1
     size: int = 1
-    values: tuple[np.ndarray[Any, Any], ...] = ()
+    values: tuple[HostArray, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +42,11 @@ class Layout:
     enclosing: tuple[str, ...]
     lanes: int
     shape: tuple[int, ...]
-    values: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+    values: tuple[tuple[tuple[int, ...], DType], ...]
 
     @classmethod
     def of(
-        cls, operands: Sequence[Any], site: object, lanes: int, enclosing: tuple[str, ...] = ()
+        cls, operands: Sequence[Leaf], site: object, lanes: int, enclosing: tuple[str, ...] = ()
     ) -> "Layout":
         ok, *values = operands
         reported = tuple((() if x.shape == ok.shape else x.shape[lanes:], x.dtype) for x in values)
@@ -55,7 +57,7 @@ class Layout:
         values = sum(_word_count(*value) for value in self.values)
         return 2 + len(self.enclosing) + len(self.shape) + values
 
-    def read(self, words: np.ndarray[Any, Any]) -> Failure:
+    def read(self, words: HostArray) -> Failure:
         sizes = [1, len(self.enclosing), 1, self.lanes, len(self.shape) - self.lanes]
         sizes += [_word_count(*value) for value in self.values]
         _, positions, failed, lane, index, *values, _ = np.split(words, np.cumsum(sizes))
@@ -86,7 +88,7 @@ class Record:
         return (self.words,), self.layouts
 
     @classmethod
-    def tree_unflatten(cls, layouts: tuple[Layout, ...], children: Sequence[Any]) -> "Record":
+    def tree_unflatten(cls, layouts: tuple[Layout, ...], children: Sequence[Leaf]) -> "Record":
         return cls(children[0], layouts)
 
 
@@ -149,7 +151,7 @@ def varying(x: jax.Array, axes: tuple[Any, ...]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _first_failure(ok: jax.Array, values: Sequence[jax.Array], lanes: int) -> tuple[jax.Array, list[Any]]:
+def _first_failure(ok: jax.Array, values: Sequence[jax.Array], lanes: int) -> tuple[jax.Array, list[Leaf]]:
     """Whether `ok` fails, and the words that say where. Reductions only, as an index would gather shards."""
     elementwise = [x for x in values if x.shape == ok.shape]
     index = [lax.broadcasted_iota(WORD, ok.shape, axis) for axis in range(ok.ndim)]
@@ -193,15 +195,15 @@ def _whole(x: jax.Array, lane: Sequence[jax.Array]) -> jax.Array:
     return jnp.where(places, words[..., None], WORD(0)).max(axis=tuple(range(words.ndim)))
 
 
-def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _widened(dtype: DType) -> DType:
     """The narrowest type of whole words that holds every value of `dtype`."""
     if dtype.itemsize >= 4:
         return dtype
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
 
 
-def _word_count(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return math.prod(shape) * _widened(dtype).itemsize // 4
+def _word_count(shape: tuple[int, ...], dtype: DType) -> int:
+    return math.prod(shape) * int(_widened(dtype).itemsize) // 4
 
 
 def _words(x: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ a record; `Mask`, in `lanes`, makes them conditional.
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -15,24 +15,25 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxplace._jax import private
+from jaxplace._jax import jaxprs, private
 from jaxplace._jax.checks import record
 from jaxplace._jax.checks.primitive import check_p, core, has_checks, refuse
+from jaxplace._jax.jaxprs import Equation, Values
+from jaxplace._jax.types import Internal, Leaf, PyTree
 
-_source_info = private.lookup("source_info_util")
 _partial_eval = private.lookup("interpreters.partial_eval")
 _wrap_init = private.lookup("linear_util", "wrap_init")
 _close = getattr(core, "ClosedJaxpr", core.Jaxpr)  # Newer releases have one class for both.
 _UNSPECIFIED = private.lookup("sharding_impls", "UNSPECIFIED")
 
-Values = Sequence[Any]
 Result = tuple[Values, Values]  # An equation's own outputs, then the walk's: one record, or nothing.
 
 # What each primitive that encloses many runs of a check calls one run.
 _POSITIONS = {"scan": "scan iteration", "while": "while_loop iteration", "shard_map": "shard"}
+# Primitives that just call their `call_jaxpr`. Differentiation is over, so custom rules are too.
+_CALLS = {"call", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 # Primitives whose own evaluation rule just calls their jaxprs, and so can be traced.
 _SELF_EVALUATING = {
-    "closed_call",
     "custom_linear_solve",
     "custom_vmap_call",
     "eval_jaxpr",
@@ -41,10 +42,10 @@ _SELF_EVALUATING = {
 }
 
 
-def stage(function: Callable[..., Values], avals: Values, like: Any) -> Any:
+def stage(function: Callable[..., Values], avals: Values, like: Internal) -> Internal:
     """The closed jaxpr of `function`, under the name of the jaxpr that it replaces."""
-    info = _open(like).debug_info._replace(result_paths=None)
-    if len(avals) != len(_open(like).invars):
+    info = jaxprs.opened(like).debug_info._replace(result_paths=None)
+    if len(avals) != len(jaxprs.opened(like).invars):
         info = info.with_unknown_names()
     jaxpr, _, consts = _partial_eval.trace_to_jaxpr_dynamic(
         _wrap_init(function, debug_info=info), list(avals)
@@ -52,12 +53,7 @@ def stage(function: Callable[..., Values], avals: Values, like: Any) -> Any:
     return _close(jaxpr, consts)
 
 
-def bind(equation: Any, args: Values) -> Values:
-    outputs = equation.primitive.bind(*args, **equation.primitive.get_bind_params(equation.params))
-    return list(outputs) if equation.primitive.multiple_results else [outputs]
-
-
-def jit_params(params: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
+def jit_params(params: dict[str, Any], jaxpr: Internal) -> dict[str, Any]:
     """The parameters of a `jit` whose new `jaxpr` has more inputs in front, or more outputs behind."""
     more_in = len(jaxpr.in_avals) - len(params["in_shardings"])
     more_out = len(jaxpr.out_avals) - len(params["out_shardings"])
@@ -94,7 +90,7 @@ class Walk(abc.ABC):
     def check(self, operands: Values, site: object, lanes: int) -> Values: ...
 
     @abc.abstractmethod
-    def other(self, equation: Any, args: Values) -> Result:
+    def other(self, equation: Equation, args: Values) -> Result:
         """An equation that holds a check, and is none of those that this class handles."""
 
     def blank(self) -> Values:
@@ -104,39 +100,31 @@ class Walk(abc.ABC):
         """One result from those of a jaxpr's equations."""
         return []
 
-    def run(self, jaxpr: Any, args: Values) -> Result:
-        consts, jaxpr = getattr(jaxpr, "consts", ()), _open(jaxpr)
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    def run(self, jaxpr: Internal, args: Values) -> Result:
+        found: list[Leaf] = []
 
-        def read(atoms: Values) -> Values:
-            return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
+        def rule(equation: Equation, inputs: Values) -> Values:
+            if not has_checks(equation):
+                return jaxprs.bind(equation, inputs)
+            outputs, new = self._enter(equation, inputs)
+            found.extend(new)
+            return outputs
 
-        found: list[Any] = []
-        for equation in jaxpr.eqns:
-            names = _source_info.current_name_stack() + equation.source_info.name_stack
-            with (
-                _source_info.user_context(equation.source_info.traceback, name_stack=names),
-                equation.ctx.manager,
-            ):
-                if has_checks(equation):
-                    outputs, new = self._enter(equation, read(equation.invars))
-                    found += new
-                else:
-                    outputs = bind(equation, read(equation.invars))
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return read(jaxpr.outvars), self.merge(found)
+        return jaxprs.evaluate(jaxpr, args, rule), self.merge(found)
 
-    def staged(self, jaxpr: Any) -> Any:
+    def staged(self, jaxpr: Internal) -> Internal:
         """`jaxpr` as this walk runs it: `inputs` come before its own, and the record after its outputs."""
 
-        def run(*args: Any) -> Values:
+        def run(*args: PyTree) -> Values:
             inputs, args = args[: len(self.inputs)], args[len(self.inputs) :]
             outputs, found = dataclasses.replace(self, inputs=inputs).run(jaxpr, args)
             return [*outputs, *found]
 
-        return stage(run, [*map(jax.typeof, self.inputs), *(v.aval for v in _open(jaxpr).invars)], jaxpr)
+        return stage(
+            run, [*map(jax.typeof, self.inputs), *(v.aval for v in jaxprs.opened(jaxpr).invars)], jaxpr
+        )
 
-    def _enter(self, equation: Any, args: Values) -> Result:
+    def _enter(self, equation: Equation, args: Values) -> Result:
         name, params = equation.primitive.name, equation.params
         match name:
             case check_p.name:
@@ -175,7 +163,7 @@ class Walk(abc.ABC):
         ]
 
     def _scan(
-        self, args: Values, *, jaxpr: Any, length: int, reverse: bool, unroll: int, **split: Any
+        self, args: Values, *, jaxpr: Internal, length: int, reverse: bool, unroll: int, **split: Internal
     ) -> Result:
         if "ft_in" in split:
             num_consts, num_carry, _ = map(len, split["ft_in"].unpack())
@@ -183,7 +171,7 @@ class Walk(abc.ABC):
             num_consts, num_carry = split["num_consts"], split["num_carry"]
         consts, rest = args[:num_consts], list(args[num_consts:])
 
-        def step(state: Any, xs: Values) -> tuple[Any, Values]:
+        def step(state: PyTree, xs: Values) -> tuple[Any, Values]:
             carry, found, position = state
             outputs, new = self.run(jaxpr, [*consts, *carry, *xs])
             following = [i - 1 if reverse else i + 1 for i in position]
@@ -195,17 +183,23 @@ class Walk(abc.ABC):
         return [*carry, *ys], found
 
     def _while(
-        self, args: Values, *, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+        self,
+        args: Values,
+        *,
+        cond_jaxpr: Internal,
+        body_jaxpr: Internal,
+        cond_nconsts: int,
+        body_nconsts: int,
     ) -> Result:
         cond_consts, rest = args[:cond_nconsts], args[cond_nconsts:]
         body_consts, carry = rest[:body_nconsts], list(rest[body_nconsts:])
 
         # A condition has no way to return a record, so it is evaluated at the end of the body.
-        def test(carry: Values, found: Values, position: Values) -> Any:
+        def test(carry: Values, found: Values, position: Values) -> Internal:
             (going,), new = self.run(cond_jaxpr, [*cond_consts, *carry])
             return jnp.asarray(going), carry, self._after(found, new, position), position
 
-        def step(state: Any) -> Any:
+        def step(state: PyTree) -> PyTree:
             going, carry, found, position = state
             outputs, new = self.run(body_jaxpr, [*body_consts, *carry])
             if going.ndim:  # Under vmap, a lane that has ended keeps its values.
@@ -221,12 +215,19 @@ class Walk(abc.ABC):
         return carry, found
 
     def _shard_map(
-        self, args: Values, *, jaxpr: Any, mesh: Any, in_specs: Values, out_specs: Values, **params: Any
+        self,
+        args: Values,
+        *,
+        jaxpr: Internal,
+        mesh: Internal,
+        in_specs: Values,
+        out_specs: Values,
+        **params: Internal,
     ) -> Result:
         axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
         manual_axes = (*self.manual_axes, *axes) if params["check_vma"] else ()
 
-        def per_shard(inputs: Values, *args: Any) -> Result:
+        def per_shard(inputs: Values, *args: PyTree) -> Result:
             outputs, found = dataclasses.replace(self, inputs=inputs, manual_axes=manual_axes).run(
                 jaxpr, args
             )
@@ -253,7 +254,7 @@ class Carry(Walk):
     layouts: list[record.Layout] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "Carry":
+    def of(cls, jaxpr: Internal) -> "Carry":
         widths = (
             depth + record.Layout.of([v.aval for v in check.invars], **check.params).width
             for check, depth in checks_in(jaxpr.eqns)
@@ -280,15 +281,11 @@ class Carry(Walk):
         )
         return [record.varying(record.earliest_of(records, factors), self.manual_axes)]
 
-    def other(self, equation: Any, args: Values) -> Result:
+    def other(self, equation: Equation, args: Values) -> Result:
         name = equation.primitive.name
-        if name in ("custom_jvp_call", "custom_vjp_call"):  # Differentiation is over, so the rules are too.
+        if name in _CALLS:
             return self.run(equation.params["call_jaxpr"], args)
         if name not in _SELF_EVALUATING:
             refuse(first_site([equation]), name)
         evaluate = functools.partial(equation.primitive.impl, **equation.params)
         return self.run(jax.make_jaxpr(evaluate)(*args), args)
-
-
-def _open(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)

@@ -1,39 +1,40 @@
-"""Turns what JAX does, in Python and in C++, into calls on a `Listener`."""
+"""Turns what JAX does, in Python and in C++, into calls on a listener.
 
-from collections.abc import Callable
+Each `install_*` puts in all its hooks or none, and raises `UnsupportedJaxError` if JAX has moved one.
+Closing the result takes them out.
+"""
 
-from jaxplace._jax import private
-from jaxplace._jax.hooks import buffer, calls, listener, reads, transfers
-from jaxplace._jax.hooks.listener import Listener, link
-from jaxplace._patching import Undo
+from contextlib import ExitStack
 
-_INSTALLERS: tuple[Callable[[], list[Undo]], ...] = (
-    calls.install,
-    transfers.install,
-    reads.install,
-    buffer.install,
-)
+from jaxplace._jax import executables, private
+from jaxplace._jax.hooks import buffer, calls, reads, runtime, transfers
+from jaxplace._jax.hooks.listener import ArrayListener, HostListener, link
+from jaxplace._runtime import patches
 
-# Keeps our frames out of users' tracebacks, and out of the source lines that JAX stores in programs.
-for _module in (buffer, calls, listener, reads, transfers):
-    private.lookup("traceback_util", "register_exclusion")(_module.__file__)
-    private.lookup("source_info_util", "register_exclusion")(_module.__file__)
+hide_frames = private.hide_frames  # For a listener that raises.
 
 
-def install(new_listener: Listener) -> Undo:
-    """Install every hook or none. Raises `UnsupportedJaxError` if JAX has moved one."""
-    undos: list[Undo] = []
+def take_notes() -> None:
+    """Have compilations noted for good, so that a later watch understands their warm calls."""
+    executables.remember()
+    runtime.count_callbacks()
 
-    def undo() -> None:
-        link.listener = None
-        while undos:
-            undos.pop()()
 
-    try:
-        for installer in _INSTALLERS:
-            undos += installer()
-    except BaseException:
-        undo()
-        raise
-    link.listener = new_listener
-    return undo
+def install_for_arrays(listener: ArrayListener) -> ExitStack:
+    take_notes()
+    with ExitStack() as stack:
+        stack.enter_context(patches.apply([*calls.patches(), *transfers.patches()]))
+        stack.enter_context(calls.warm_calls_reported())
+        link.arrays = listener
+        stack.callback(setattr, link, "arrays", None)
+        return stack.pop_all()
+
+
+def install_for_host(listener: HostListener) -> ExitStack:
+    with ExitStack() as stack:
+        stack.enter_context(patches.apply([*reads.patches(), *runtime.patches(), *buffer.patches()]))
+        executables.compile_listeners.append(listener.compiled)
+        stack.callback(executables.compile_listeners.remove, listener.compiled)
+        link.host = listener
+        stack.callback(setattr, link, "host", None)
+        return stack.pop_all()

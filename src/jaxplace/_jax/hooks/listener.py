@@ -3,83 +3,84 @@
 import importlib.util
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
+from typing import NamedTuple, ParamSpec, Protocol, TypeVar
+
+import jax
+from jax.sharding import Sharding
 
 from jaxplace._jax import private
+from jaxplace._jax.executables import Executable, Function
+from jaxplace._jax.types import Device, Internal, Leaf, PyTree
+from jaxplace._model.sites import Site
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _KeyArray = private.lookup(
     "random.prng" if importlib.util.find_spec("jax._src.prng") is None else "prng", "PRNGKeyArray"
 )
 _WRAPPERS = (_KeyArray, private.lookup("core", "Ref"))
+private.hide_frames(__file__)
 
-Arrival = tuple[Any, Any]  # What was passed in, and the array that it became.
-
-
-@dataclass(slots=True)
-class Function:
-    """Something compiled that can be called."""
-
-    name: str
-    is_step: bool = False  # Jitted by the program or a library, as opposed to an eager operation.
-    may_donate: bool = True
-    original: Any = None  # A weak reference to the Python function.
-    static_positions: tuple[int, ...] = ()
-    static_names: tuple[str, ...] = ()
-    programs: dict[Any, "Program"] = field(default_factory=dict)
+Arrival = tuple[Leaf, jax.Array]  # What was passed in, and the array that it became.
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
-    """One compilation of a function. Sizes are bytes on each device."""
+class Dispatch(NamedTuple):
+    """One call of a compiled program, just after it was dispatched."""
 
-    used_inputs: frozenset[int]
-    temporaries: int
-    new_outputs: int
-
-
-@dataclass(slots=True)
-class Call:
     function: Function
-    program: Program | None
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
+    executable: Executable | None  # Of a warm call, `function` has to be asked, with `rest`.
+    inputs: Sequence[Leaf]
+    rest: Hashable
+    outputs: Sequence[Leaf]
     arrivals: Sequence[Arrival]  # The inputs that Python moved. C++ moves others without a word.
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[PyTree, ...]
+    kwargs: dict[str, PyTree]
 
 
-class Listener(Protocol):
-    limited: bool  # Whether `expect_*` are worth calling.
+class ArrayListener(Protocol):
+    """Hears of all that makes, shares or frees a buffer."""
 
-    def expect_call(self, devices: Sequence[Any], nbytes: int, /) -> None: ...
-    def expect_moves(self, sources: Sequence[Any], targets: Sequence[Any], /) -> None: ...
-    def called(self, call: Call, /) -> None: ...
-    def embedded(self, constants: Sequence[Any], device: Any, /) -> None: ...
-    def called_back(self, line: tuple[str, int, str], sent: int, returned: int, /) -> None: ...
+    @property
+    def limited(self) -> bool:
+        """Whether `expect_*` are worth calling."""
+
+    def expect_call(self, devices: Sequence[Device], executable: Executable, /) -> None: ...
+    def expect_moves(self, sources: Sequence[Leaf], targets: Sequence[Sharding | Device], /) -> None: ...
+    def called(self, dispatch: Dispatch, caller: FrameType, /) -> None: ...
     def moved(self, arrivals: Sequence[Arrival], copies: bool, /) -> None: ...
-    def assembled(self, shards: Sequence[Any], devices: Sequence[Any], result: Any, /) -> None: ...
-    def aliased(self, sources: Sequence[Any], views: Sequence[Any], /) -> None: ...
-    def imported(self, array: Any, /) -> None: ...
-    def deleted(self, array: Any, /) -> None: ...
-    def read(self, array: Any, seconds: float, was_cached: bool, was_ready: bool, /) -> None: ...
-    def waited(self, arrays: Sequence[Any], seconds: float, /) -> None: ...
-    def started(self, client: Any, platform: str, seconds: float, /) -> None: ...
+    def assembled(self, shards: Sequence[Leaf], devices: Sequence[Device], result: jax.Array, /) -> None: ...
+    def aliased(self, sources: Sequence[jax.Array], views: Sequence[jax.Array], /) -> None: ...
+    def imported(self, array: jax.Array, /) -> None: ...
+    def deleted(self, array: jax.Array, /) -> None: ...
     def failed(self, error: BaseException, /) -> None: ...
     def broke(self, error: Exception, /) -> None: ...
 
 
+class HostListener(Protocol):
+    """Hears of the rest of what the host asks of an accelerator."""
+
+    def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool, /) -> None: ...
+    def waited(self, arrays: Sequence[jax.Array], seconds: float, /) -> None: ...
+    def called_back(self, site: Site, sent: int, returned: int, /) -> None: ...
+    def embedded(self, constants: Sequence[Leaf], devices: Sequence[Device], /) -> None: ...
+    def compiled(self, function: str, jitted: bool, seconds: float, /) -> None: ...
+    def started(self, devices: int, platform: str, seconds: float, /) -> None: ...
+
+
 class _Link:
-    __slots__ = ("listener",)
+    __slots__ = ("arrays", "host")
 
     def __init__(self) -> None:
-        self.listener: Listener | None = None
+        self.arrays: ArrayListener | None = None
+        self.host: HostListener | None = None
 
 
 class _Thread(threading.local):
-    quiet = False  # Inside something that is reported as a whole, or inside the listener.
-    entry: tuple[Function, tuple[Any, ...], dict[str, Any]] | None = None
+    quiet = False  # Inside something that is reported as a whole, or inside a listener.
+    polling = False  # Reading a result that is thought to have arrived.
     swallowed: tuple[int, BaseException] | None = None
 
     def __init__(self) -> None:
@@ -89,23 +90,28 @@ class _Thread(threading.local):
 link, thread = _Link(), _Thread()
 
 
-def listening() -> Listener | None:
-    return None if thread.quiet else link.listener
+def array_listener() -> ArrayListener | None:
+    return None if thread.quiet else link.arrays
 
 
-def quietly(listener: Listener, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def host_listener() -> HostListener | None:
+    return None if thread.quiet else link.host
+
+
+def quietly(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `function` without reporting its parts."""
     thread.quiet = True
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        listener.failed(error)
+        if link.arrays is not None:
+            link.arrays.failed(error)
         raise
     finally:
         thread.quiet = False
 
 
-def physical(value: Any) -> Any:
+def physical(value: Leaf) -> Leaf:
     """The array behind a PRNG key or a `jax.Ref`, or any other value as it is."""
     if type(value) not in _WRAPPERS:
         return value
@@ -116,5 +122,5 @@ def physical(value: Any) -> Any:
 layout_key = operator.attrgetter("aval", "_sharding")
 
 
-def shard_pointers(array: Any) -> list[int]:
+def shard_pointers(array: Internal) -> list[int]:
     return [shard.unsafe_buffer_pointer() for shard in array._arrays]

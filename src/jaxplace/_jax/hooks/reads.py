@@ -2,21 +2,23 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+
+import jax
+import numpy as np
 
 from jaxplace._jax import backends, private
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.hooks.listener import listening, quietly, thread
-from jaxplace._jax.ready import polling
-from jaxplace._patching import Undo
-
-Wrapped = Callable[..., Any]
+from jaxplace._jax.hooks.listener import host_listener, quietly, thread
+from jaxplace._jax.private import Wrapped
+from jaxplace._jax.types import HostArray, Internal
+from jaxplace._runtime.patches import Patch
 
 _wait = ArrayImpl.block_until_ready
+private.hide_frames(__file__)
 
 
-def install() -> list[Undo]:
+def patches() -> list[Patch]:
     return [
         private.patch("array", "ArrayImpl._value", _wrap_value),
         private.patch("array", "ArrayImpl.__dlpack__", _wrap_dlpack),
@@ -25,20 +27,29 @@ def install() -> list[Undo]:
     ]
 
 
-def report_read(array: Any, fetch: Wrapped = _wait) -> Any:
+def read_ready(array: jax.Array) -> HostArray:
+    """The value of an array whose `is_ready()` was true. A watch counts a wait if it was not."""
+    thread.polling = True
+    try:
+        return np.asarray(array)
+    finally:
+        thread.polling = False
+
+
+def report_read(array: Internal, fetch: Wrapped = _wait) -> object:
     """Call `fetch(array)`, and report it as a read of `array`."""
-    listener = listening()
+    listener = host_listener()
     if listener is None:
         return fetch(array)
-    was_cached, was_ready = array._npy_value is not None, polling.now and array.is_ready()
+    was_cached, was_ready = array._npy_value is not None, thread.polling and array.is_ready()
     begun = time.perf_counter()
-    value = quietly(listener, fetch, array)
+    value = quietly(fetch, array)
     listener.read(array, time.perf_counter() - begun, was_cached, was_ready)
     return value
 
 
 def _wrap_value(original: property) -> property:
-    def value(self: Any) -> Any:
+    def value(self: jax.Array) -> object:
         if thread.swallowed is not None:
             (array_id, error), thread.swallowed = thread.swallowed, None
             if array_id == id(self):
@@ -49,7 +60,7 @@ def _wrap_value(original: property) -> property:
 
 
 def _wrap_dlpack(original: Wrapped) -> Wrapped:
-    def dlpack(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def dlpack(self: jax.Array, *args: object, **kwargs: object) -> object:
         capsule = original(self, *args, **kwargs)
         # The stand-in exports host memory. A card exports its own, and PyTorch takes that where it lies.
         if backends.simulated() and not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
@@ -67,11 +78,11 @@ def _wrap_wait_for_all(original: Wrapped) -> Wrapped:
     return lambda arrays: _report_wait(arrays, original, arrays)
 
 
-def _report_wait(arrays: Sequence[Any], wait: Wrapped, argument: Any) -> Any:
-    listener = listening()
+def _report_wait(arrays: Sequence[jax.Array], wait: Wrapped, argument: object) -> object:
+    listener = host_listener()
     if listener is None:
         return wait(argument)
     begun = time.perf_counter()
-    result = quietly(listener, wait, argument)
+    result = quietly(wait, argument)
     listener.waited(arrays, time.perf_counter() - begun)
     return result

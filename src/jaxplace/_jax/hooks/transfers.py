@@ -1,21 +1,21 @@
 """Hooks on data going to a device, and on arrays that share a buffer or give it up."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jaxplace._jax import private
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.hooks.listener import Arrival, listening, physical, quietly, thread
-from jaxplace._patching import Undo
-
-Wrapped = Callable[..., Any]
+from jaxplace._jax.hooks.listener import Arrival, array_listener, physical, quietly, thread
+from jaxplace._jax.private import Wrapped
+from jaxplace._jax.types import Device, Internal, Leaf
+from jaxplace._runtime.patches import Patch
 
 _ALWAYS_COPY = private.lookup("dispatch", "ArrayCopySemantics.ALWAYS_COPY")
 _default_device = private.lookup("interpreters.pxla", "get_default_device")
+private.hide_frames(__file__)
 
 
-def install() -> list[Undo]:
+def patches() -> list[Patch]:
     return [
         private.patch("dispatch", "_batched_device_put_impl", _wrap_device_put),
         private.patch("interpreters.pxla", "InputsHandler.__call__", _wrap_inputs),
@@ -29,7 +29,7 @@ def install() -> list[Undo]:
     ]
 
 
-def _changed(sources: Sequence[Any], results: Sequence[Any]) -> list[Arrival]:
+def _changed(sources: Sequence[Leaf], results: Sequence[Leaf]) -> list[Arrival]:
     pairs = zip(map(physical, sources), map(physical, results), strict=True)
     return [
         (source, result)
@@ -40,8 +40,8 @@ def _changed(sources: Sequence[Any], results: Sequence[Any]) -> list[Arrival]:
 
 
 def _wrap_device_put(original: Wrapped) -> Wrapped:
-    def device_put(*sources: Any, devices: Sequence[Any], **kwargs: Any) -> Any:
-        listener = listening()
+    def device_put(*sources: Leaf, devices: Sequence[Device], **kwargs: Internal) -> Internal:
+        listener = array_listener()
         if listener is None:
             return original(*sources, devices=devices, **kwargs)
         if listener.limited:
@@ -50,7 +50,7 @@ def _wrap_device_put(original: Wrapped) -> Wrapped:
                 for source, target in zip(sources, devices, strict=True)
             ]
             listener.expect_moves(sources, targets)
-        results = quietly(listener, original, *sources, devices=devices, **kwargs)
+        results = quietly(original, *sources, devices=devices, **kwargs)
         pairs = zip(map(physical, sources), map(physical, results), strict=True)
         arrivals = [(old, new) for old, new in pairs if new is not old and type(new) is ArrayImpl]
         if arrivals:
@@ -61,13 +61,13 @@ def _wrap_device_put(original: Wrapped) -> Wrapped:
 
 
 def _wrap_inputs(original: Wrapped) -> Wrapped:
-    def handle_inputs(self: Any, inputs: Sequence[Any]) -> Any:
-        listener = listening()
+    def handle_inputs(self: Internal, inputs: Sequence[Leaf]) -> Internal:
+        listener = array_listener()
         if listener is None:
             return original(self, inputs)
         if listener.limited:
             listener.expect_moves(inputs, self.in_shardings)
-        results = quietly(listener, original, self, inputs)
+        results = quietly(original, self, inputs)
         thread.arrivals += _changed(inputs, results)
         return results
 
@@ -75,13 +75,20 @@ def _wrap_inputs(original: Wrapped) -> Wrapped:
 
 
 def _wrap_shard_args(original: Wrapped) -> Wrapped:
-    def shard_args(shardings: Any, layouts: Any, copies: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        listener = listening()
+    def shard_args(
+        shardings: Internal,
+        layouts: Internal,
+        copies: Internal,
+        args: Internal,
+        *rest: object,
+        **kwargs: object,
+    ) -> Internal:
+        listener = array_listener()
         if listener is None:
             return original(shardings, layouts, copies, args, *rest, **kwargs)
         if listener.limited:
             listener.expect_moves(args, shardings)
-        results = quietly(listener, original, shardings, layouts, copies, args, *rest, **kwargs)
+        results = quietly(original, shardings, layouts, copies, args, *rest, **kwargs)
         arrivals = _changed(args, results)
         if sys._getframe(1).f_code.co_name == "cc_shard_arg":  # A warm call asking Python for help.
             thread.arrivals += arrivals
@@ -93,13 +100,15 @@ def _wrap_shard_args(original: Wrapped) -> Wrapped:
 
 
 def _wrap_shards_put(original: Wrapped) -> Wrapped:
-    def batched_device_put(aval: Any, sharding: Any, xs: Any, devices: Any, *rest: Any, **kwargs: Any) -> Any:
-        listener = listening()
+    def batched_device_put(
+        aval: Internal, sharding: Internal, xs: Internal, devices: Internal, *rest: object, **kwargs: object
+    ) -> Internal:
+        listener = array_listener()
         if listener is None:
             return original(aval, sharding, xs, devices, *rest, **kwargs)
         if listener.limited:
             listener.expect_moves(xs, devices)
-        result = quietly(listener, original, aval, sharding, xs, devices, *rest, **kwargs)
+        result = quietly(original, aval, sharding, xs, devices, *rest, **kwargs)
         listener.assembled(xs, devices, result)
         return result
 
@@ -107,28 +116,30 @@ def _wrap_shards_put(original: Wrapped) -> Wrapped:
 
 
 def _wrap_constructor(original: Wrapped) -> Wrapped:
-    def init(self: Any, aval: Any, sharding: Any, arrays: Any, *rest: Any, **kwargs: Any) -> None:
+    def init(
+        self: Internal, aval: Internal, sharding: Internal, arrays: Internal, *rest: object, **kwargs: object
+    ) -> None:
         original(self, aval, sharding, arrays, *rest, **kwargs)
-        if listener := listening():
+        if listener := array_listener():
             listener.aliased(arrays, [self])
 
     return init
 
 
 def _wrap_data(original: Wrapped) -> Wrapped:
-    def addressable_data(self: Any, index: int) -> Any:
+    def addressable_data(self: Internal, index: int) -> Internal:
         shard = original(self, index)
-        if listener := listening():
+        if listener := array_listener():
             listener.aliased([self], [shard])
         return shard
 
     return addressable_data
 
 
-def _wrap_shards(original: Any) -> property:
-    def addressable_shards(self: Any) -> Any:
+def _wrap_shards(original: Internal) -> property:
+    def addressable_shards(self: Internal) -> Internal:
         shards = original.__get__(self)
-        if listener := listening():
+        if listener := array_listener():
             listener.aliased([self], [shard.data for shard in shards])
         return shards
 
@@ -136,18 +147,18 @@ def _wrap_shards(original: Any) -> property:
 
 
 def _wrap_delete(original: Wrapped) -> Wrapped:
-    def delete(self: Any) -> None:
+    def delete(self: Internal) -> None:
         original(self)
-        if listener := listening():
+        if listener := array_listener():
             listener.deleted(self)
 
     return delete
 
 
 def _wrap_dlpack(original: Wrapped) -> Wrapped:
-    def from_dlpack(*args: Any, **kwargs: Any) -> Any:
+    def from_dlpack(*args: object, **kwargs: object) -> Internal:
         array = original(*args, **kwargs)
-        if listener := listening():
+        if listener := array_listener():
             listener.imported(array)
         return array
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from jaxplace._lint.findings import Match
 from jaxplace._lint.module import Module
+from jaxplace._lint.outcomes import Match
 from jaxplace._lint.rules import (
     import_time_array,
     late_platform_setting,

@@ -2,10 +2,10 @@ import ast
 from collections.abc import Iterator
 
 from jaxplace._lint import api
-from jaxplace._lint.arrays import calls_in, chooses_cpu, is_test_file, platform_choices, starts_backend
-from jaxplace._lint.findings import Match
 from jaxplace._lint.module import Module
+from jaxplace._lint.outcomes import Match
 from jaxplace._lint.tree import LOOPS, last_name
+from jaxplace._lint.values import calls_in, chooses_cpu, is_test_file, platform_choices, starts_backend
 
 _INDEXERS = {"c_", "mgrid", "ogrid", "r_"}
 # Calls that a library, too, makes at its top level.

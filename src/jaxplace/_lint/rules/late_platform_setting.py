@@ -2,11 +2,12 @@ import ast
 from collections.abc import Iterator
 
 from jaxplace._lint import api
-from jaxplace._lint.arrays import calls_in, platform_choices, platform_variables, starts_backend
 from jaxplace._lint.edits import spell, statement_after
-from jaxplace._lint.findings import Fix, Match
 from jaxplace._lint.module import Module
+from jaxplace._lint.outcomes import Match
 from jaxplace._lint.tree import end, last_name, start
+from jaxplace._lint.values import calls_in, platform_choices, platform_variables, starts_backend
+from jaxplace._model.findings import Fix
 
 _CHILD_STARTERS = (
     *("subprocess.", "multiprocessing.", "torch.multiprocessing.", "concurrent.futures.ProcessPool"),

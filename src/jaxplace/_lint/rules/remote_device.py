@@ -2,11 +2,12 @@ import ast
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from jaxplace._lint.arrays import is_test_file, names_cpu
 from jaxplace._lint.edits import rename
-from jaxplace._lint.findings import Edit, Fix, Match
 from jaxplace._lint.module import Module, remembered
+from jaxplace._lint.outcomes import Match
 from jaxplace._lint.tree import FUNCTIONS, argument, end, last_name, run_by, start
+from jaxplace._lint.values import is_test_file, names_cpu
+from jaxplace._model.findings import Edit, Fix
 
 _LOCAL_METHODS = {"live_buffers", "memory_stats", "transfer_from_outfeed", "transfer_to_infeed"}
 _DESCRIBERS = {"getattr", "hasattr", "isinstance", "print", "repr", "str", "type"}

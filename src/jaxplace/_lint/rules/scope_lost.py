@@ -2,11 +2,11 @@ import ast
 import sys
 from collections.abc import Iterator
 
-from jaxplace._lint.arrays import calls_in, is_repaired, wrapper
 from jaxplace._lint.edits import rename
-from jaxplace._lint.findings import Match
 from jaxplace._lint.module import Module, remembered
+from jaxplace._lint.outcomes import Match
 from jaxplace._lint.tree import CALLABLES, FUNCTIONS, argument, last_name, start
+from jaxplace._lint.values import calls_in, is_repaired, wrapper
 
 _SCOPES = ("jax.default_device", "jaxplace.on")
 _POOLS = {"Pool", "ProcessPoolExecutor", "ThreadPool", "ThreadPoolExecutor"}

@@ -3,7 +3,11 @@ import re
 from collections.abc import Iterator
 
 from jaxplace._lint import api
-from jaxplace._lint.arrays import (
+from jaxplace._lint.edits import spell
+from jaxplace._lint.module import Module, once, remembered
+from jaxplace._lint.outcomes import Match
+from jaxplace._lint.tree import COMPREHENSIONS, LOOPS, end, last_name, run_by, start
+from jaxplace._lint.values import (
     chooses_cpu,
     is_jitted,
     is_test_file,
@@ -13,10 +17,7 @@ from jaxplace._lint.arrays import (
     platform_variables,
     scopes_around,
 )
-from jaxplace._lint.edits import spell
-from jaxplace._lint.findings import Edit, Fix, Match
-from jaxplace._lint.module import Module, once, remembered
-from jaxplace._lint.tree import COMPREHENSIONS, LOOPS, end, last_name, run_by, start
+from jaxplace._model.findings import Edit, Fix
 
 FEW = 8  # A loop of fewer passes than this is not worth a change.
 

@@ -1,0 +1,181 @@
+"""Moves one array.
+
+`jax.device_put` decides for itself which buffers to share, and lets the stand-in share the host's. So each
+route here is one on which the sharing is known.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, Sharding
+
+from jaxplace._arrays import shardings
+from jaxplace._arrays.leaves import device_dtype, is_key
+from jaxplace._arrays.planning import ALIGNMENT
+from jaxplace._jax import backends, internals, shards
+from jaxplace._jax.types import Device, DType, HostArray
+
+
+def move(array: jax.Array, target: Sharding, *, share: bool = True) -> jax.Array:
+    """`array` at `target`. With `share`, it keeps each buffer that is in place; without, none."""
+    with internals.eagerly(), _keeping_64_bits(array):
+        if is_key(array):
+            data = move(jax.random.key_data(array), target, share=share)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        moved = _move(array, target, share)
+        if moved.weak_type == array.weak_type and moved.sharding == target:
+            return moved
+        return _assemble(array, target, buffers_of(moved))
+
+
+def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
+    """A NumPy array at `target`. With `detach`, JAX never sees `value`'s memory, so later writes are safe."""
+    dtype = device_dtype(value)
+
+    @functools.cache
+    def part(region: shards.Region) -> HostArray:
+        view = shardings.cut(value, region)
+        return snapshot(view, dtype) if detach or view.dtype != dtype else view
+
+    with internals.eagerly():
+        if target.is_fully_addressable:
+            whole: jax.Array = jax.device_put(part(tuple((0, size) for size in value.shape)), target)
+            return whole
+        # Across hosts, device_put would gather the whole value on the accelerator to compare it.
+        return jax.make_array_from_callback(
+            value.shape, target, lambda index: part(shards.region_of(index or (), value.shape))
+        )
+
+
+def download(array: jax.Array) -> HostArray:
+    """The whole value. If other processes hold part of it, they must all ask at the same point."""
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        array = move(array, shardings.replicated(array.sharding))
+    return np.asarray(jax.device_get(array))  # An explicit transfer, which jax.transfer_guard allows.
+
+
+def snapshot(value: HostArray, dtype: DType) -> HostArray:
+    """A copy that XLA's CPU client adopts, so that it is the only copy made."""
+    nbytes = value.size * dtype.itemsize
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    copy: HostArray = block[start : start + nbytes].view(dtype).reshape(value.shape)
+    np.copyto(copy, value, casting="unsafe")
+    return copy
+
+
+def buffers_of(array: jax.Array) -> dict[Device, jax.Array]:
+    """This process's buffers of `array`, each as an array."""
+    if array.sharding.num_devices == 1:  # Its addressable_shards would tie it into a reference cycle.
+        return {shardings.first_device(array.sharding): array}
+    return {shard.device: shard.data for shard in array.addressable_shards}
+
+
+def adopts_numpy(sharding: Sharding) -> bool:
+    """Whether these devices' memory is really the host's, as the stand-in's is."""
+    return bool(shardings.first_device(sharding).platform == "cpu")
+
+
+def relabel(array: jax.Array, *, weak_type: bool, committed: bool = True) -> jax.Array:
+    """The same buffers as another array."""
+    if is_key(array):
+        data = relabel(jax.random.key_data(array), weak_type=False, committed=committed)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    buffers = list(buffers_of(array).values())
+    return internals.assemble(array.shape, array.sharding, buffers, weak_type=weak_type, committed=committed)
+
+
+def with_true_sharding(output: jax.Array, target: Sharding) -> jax.Array:
+    """An output of `jit`. XLA replicates an empty one, whatever sharding it is said to have."""
+    if output.size or isinstance(output, jax.core.Tracer):
+        return output
+    return move(output, target)
+
+
+def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
+    source = array.sharding
+    if not array.size:
+        return upload(np.empty(array.shape, array.dtype), target, detach=False)
+    same_backend = shardings.first_device(source).client is shardings.first_device(target).client
+    if same_backend and (target.is_fully_addressable or not source.is_fully_addressable):
+        common = shards.overlap(source, target, array.shape)
+        kept = {d: shard for d, shard in buffers_of(array).items() if share and d in common.held}
+        if common.shards_at_hand:
+            return _assemble(array, target, _send_shards(array, target, kept))
+        offloaded = shardings.is_offloaded(source) or shardings.is_offloaded(target)
+        if _can_exchange(source, target) and not (offloaded and source.is_fully_addressable):
+            return _assemble(array, target, buffers_of(_exchange(array, target)) | kept)
+        if source.is_fully_replicated and target.is_fully_addressable and not offloaded:
+            device, whole = next(iter(buffers_of(array).items()))
+            split: jax.Array = jax.device_put(
+                _assemble(array, shards.single(device), {device: whole}), target
+            )
+            return split
+    if source.num_devices == target.num_devices == 1 and _comes_home(source, target):
+        arrived: jax.Array = jax.device_put(array, target)
+        return _move(arrived, target, share=not adopts_numpy(source))
+    views_source = adopts_numpy(source) and source.is_fully_replicated
+    return upload(download(array), target, detach=views_source and adopts_numpy(target))
+
+
+def _send_shards(
+    array: jax.Array, target: Sharding, kept: dict[Device, jax.Array]
+) -> dict[Device, jax.Array]:
+    """Copy whole shards from device to device, or within a device where it has the shard."""
+    have, want = shards.regions(array.sharding, array.shape), shards.regions(target, array.shape)
+    local = buffers_of(array)
+    holder = {have[device]: device for device in local}
+    needy = [device for device in target.addressable_devices if device not in kept]
+    if not needy:
+        return kept
+    copies = jax.device_put(
+        [local[d if have.get(d) == want[d] else holder[want[d]]] for d in needy],
+        [shards.single(device, target.memory_kind) for device in needy],
+        may_alias=False,
+    )
+    return kept | dict(zip(needy, copies, strict=True))
+
+
+def _comes_home(source: Sharding, target: Sharding) -> bool:
+    """From an accelerator to the host. Left to `device_put`, so that a watch sees one move and not a read."""
+    return shardings.on_accelerator(source) and not backends.is_accelerator(shardings.first_device(target))
+
+
+def _can_exchange(source: Sharding, target: Sharding) -> bool:
+    named = isinstance(source, NamedSharding) and isinstance(target, NamedSharding)
+    return named and source.device_set == target.device_set
+
+
+def _exchange(array: jax.Array, target: Sharding) -> jax.Array:
+    """Reshard among the same devices with collectives, where `device_put` would go through the host."""
+    array = _move(array, shardings.in_device_memory(array.sharding), share=True)
+    working = shardings.in_device_memory(target)
+    if internals.device_order(array.sharding) == internals.device_order(working):
+        array = _resharder(working)(array)
+    else:
+        array = jax.device_put(array, working)
+    return _move(array, target, share=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _resharder(target: Sharding) -> Callable[[jax.Array], jax.Array]:
+    def reshard(array: jax.Array) -> jax.Array:
+        return array
+
+    return jax.jit(reshard, out_shardings=target)
+
+
+def _assemble(like: jax.Array, target: Sharding, buffers: dict[Device, jax.Array]) -> jax.Array:
+    ordered = [buffers[device] for device in internals.device_order(target) if device in buffers]
+    return internals.assemble(like.shape, target, ordered, weak_type=like.weak_type)
+
+
+def _keeping_64_bits(array: jax.Array) -> contextlib.AbstractContextManager[object]:
+    """An array made under `jax.enable_x64` would be narrowed by a move outside it."""
+    if is_key(array) or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return contextlib.nullcontext()
+    wide: contextlib.AbstractContextManager[object] = jax.enable_x64(True)
+    return wide

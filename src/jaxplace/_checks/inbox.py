@@ -1,0 +1,196 @@
+"""Holds each thread's records until their results arrive, and raises the first failure."""
+
+import collections
+import functools
+import threading
+
+import jax
+
+from jaxplace._checks import at_exit, switch
+from jaxplace._checks.message import describe
+from jaxplace._errors import CheckError
+from jaxplace._jax.checks.record import Record
+from jaxplace._jax.hooks.reads import read_ready
+from jaxplace._runtime import forks
+
+_MOST_PENDING = 1024
+# A record that spans processes is ready at a different moment in each, and one that raised sooner than
+# the rest would leave them in a collective. So all read it this many such calls later, ready or not.
+# JAX lets about as many calls run ahead of the device, so by then it has usually arrived.
+_SHARED_DELAY = 32
+_MOST_FROM_ENDED_THREADS = 16
+
+
+# A record with the name of its function and the number of the call, or the text of a known failure.
+_Entry = tuple[Record, str | None, int] | str
+
+
+def _arrived(entry: _Entry) -> bool:
+    return isinstance(entry, str) or entry[0].words.is_ready()
+
+
+def _failure(entry: _Entry) -> str | None:
+    """Waits if the record has not arrived."""
+    if isinstance(entry, str):
+        return entry
+    record, function, call = entry
+    try:
+        if jax.config.jax_transfer_guard_device_to_host is None:
+            words = read_ready(record.words)
+        else:
+            with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.
+                words = read_ready(record.words)
+    except jax.errors.JaxRuntimeError as error:
+        site = record.layouts[0].site if record.layouts else "a check"
+        return f"{site}: could not be checked, because its computation failed: {error}"
+    code = words.item(0)
+    return describe(record.layouts[code - 1].read(words), function, call) if code else None
+
+
+@functools.cache
+def _is_only_process() -> bool:
+    return jax.process_count() == 1 and not jax.distributed.is_initialized()
+
+
+def _spans_processes(args: object) -> bool:
+    return any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in jax.tree.leaves(args))
+
+
+class Inbox:
+    """One thread's checks whose outcome nobody has seen yet, oldest first."""
+
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        self._lock = threading.RLock()
+        self._local: collections.deque[_Entry] = collections.deque()
+        self._shared: collections.deque[_Entry] = collections.deque()
+        self._shared_failure: str | None = None
+
+    def before_call(self, args: object) -> None:
+        """Raise the first failure that is known, before a call can donate its arguments."""
+        if self._shared_failure is not None and _spans_processes(args):
+            self._raise_shared()
+        pending = self._local
+        with self._lock:
+            must_wait = len(pending) >= _MOST_PENDING and self.drop_passed() >= _MOST_PENDING // 2
+            while pending and (must_wait or _arrived(pending[0])):
+                failure, must_wait = _failure(pending[0]), False
+                pending.popleft()
+                if failure is not None:
+                    pending.clear()  # What followed a failure is likely to be its consequence.
+                    raise CheckError(failure)
+
+    def receive(self, record: Record, function: str | None = None, call: int = 0) -> None:
+        if not switch.on:
+            return
+        if _is_only_process() or record.words.is_fully_addressable:
+            with self._lock:
+                self._local.append((record, function, call))
+            return
+        if self._shared_failure is not None:  # A call that spans processes though no argument does.
+            self._raise_shared()
+        with self._lock:
+            self._shared.append((record, function, call))
+            if len(self._shared) > _SHARED_DELAY:
+                self._shared_failure = _failure(self._shared.popleft())
+
+    def receive_failure(self, failure: str) -> None:
+        with self._lock:
+            self._local.append(failure)
+
+    def _raise_shared(self) -> None:
+        with self._lock:
+            failure, self._shared_failure = self._shared_failure, None
+            self._shared.clear()
+        raise CheckError(failure)
+
+    def drop_passed(self) -> int:
+        """Forget the records that have arrived and hold no failure, and count what is left."""
+        with self._lock:
+            for _ in range(len(self._local)):
+                entry = self._local.popleft()
+                outcome = _failure(entry) if _arrived(entry) else entry
+                if outcome is not None:
+                    self._local.append(outcome)
+            return len(self._local) + len(self._shared) + (self._shared_failure is not None)
+
+    def has_failed(self) -> bool:
+        with self._lock:
+            return any(isinstance(entry, str) for entry in self._local)
+
+    def collect(self) -> str | None:
+        """Wait for the first failure, if there is one, and forget everything."""
+        with self._lock:
+            entries = [*filter(None, [self._shared_failure]), *self._shared, *self._local]
+            failure = next(filter(None, map(_failure, entries)), None)  # If interrupted, all stay pending.
+            self._shared_failure = None
+            self._shared.clear()
+            self._local.clear()
+        return failure
+
+
+_this_thread = threading.local()
+_inboxes: list[Inbox] = []
+_registering = threading.Lock()
+
+
+def inbox() -> Inbox:
+    try:
+        return _this_thread.inbox  # type: ignore[no-any-return]
+    except AttributeError:
+        pass
+    with _registering:
+        if not _inboxes:
+            at_exit.report(_uncollected)
+        _forget_ended_threads()
+        _this_thread.inbox = new = Inbox()
+        _inboxes.append(new)
+    return new
+
+
+def _forget_ended_threads() -> None:
+    """Keep only what has yet to arrive, and enough of the failures to fill a screen at exit."""
+    failed = 0
+    for box in [box for box in _inboxes if not box.thread.is_alive()]:
+        left = box.drop_passed()
+        failed += box.has_failed()
+        if not left or (box.has_failed() and failed > _MOST_FROM_ENDED_THREADS):
+            _inboxes.remove(box)
+
+
+def _forget_parent() -> None:
+    vars(_this_thread).clear()
+    _inboxes.clear()
+    if _registering.locked():  # By a thread that no longer exists.
+        _registering.release()
+
+
+forks.in_child(_forget_parent)
+
+
+def flush() -> None:
+    """Wait for this thread's checks, and raise `CheckError` for the first that failed.
+
+    Call it before anything that must not follow a failure, such as saving a checkpoint, and at the end of
+    a run. The checks made after the one that is raised are forgotten, so the next call starts afresh.
+    In a job of several processes, call it at the same point in all of them.
+    """
+    failure = inbox().collect()
+    if failure is not None:
+        raise CheckError(failure)
+
+
+def _uncollected() -> list[str]:
+    failures = [(box.collect(), box.thread) for box in list(_inboxes)]
+    return [
+        failure if thread is threading.main_thread() else f"{failure}\n  in thread {thread.name}"
+        for failure, thread in failures
+        if failure is not None
+    ]
+
+
+def flush_all_threads() -> None:
+    """Wait for the checks of every thread, raise the first failure, and forget the rest."""
+    failures = _uncollected()
+    if failures:
+        raise CheckError(failures[0])

@@ -1,0 +1,51 @@
+"""One module a finding: its explanation, its remedy, and how it is read from a recording's events."""
+
+import importlib
+
+from jaxplace._findings.rule import Rule
+from jaxplace._model.findings import Finding
+from jaxplace._model.recording import Recording
+from jaxplace._model.suppressions import silences
+
+_MODULES = (
+    "scope_lost",
+    "worker_opened_accelerator",
+    "import_time_array",
+    "late_platform_setting",
+    "remote_device",
+    "staged_allocation",
+    "sync_in_loop",
+    "repeated_upload",
+    "round_trip",
+    "step_on_host",
+    "unchecked_copy",
+    "out_of_memory",
+)
+
+RULES: dict[str, Rule] = {
+    rule.name: rule for rule in (importlib.import_module(f"{__name__}.{name}").RULE for name in _MODULES)
+}
+
+
+def find(recording: Recording) -> list[Finding]:
+    """The findings, worst first, without those that a comment silences or another finding explains."""
+    found = [finding for rule in RULES.values() for finding in rule.findings(recording)]
+    found = [finding for finding in found if not silences(finding.site.ignores, finding.rule)]
+    misplaced = {
+        line
+        for rule in RULES.values()
+        if rule.misplaced
+        for line in rule.misplaced(recording, any(finding.rule == rule.name for finding in found))
+    }
+    causes = {(finding.rule, finding.file, finding.line) for finding in found}
+
+    def is_symptom(finding: Finding) -> bool:
+        rule, line = RULES[finding.rule], (finding.file, finding.line)
+        explained = any((cause, *line) in causes for cause in rule.gives_way_to)
+        return explained or (rule.follows_misplacement and line in misplaced)
+
+    def order(finding: Finding) -> tuple[int, float, str, int]:
+        rule = RULES[finding.rule]
+        return rule.rank, -rule.cost(finding), finding.file, finding.line
+
+    return sorted((finding for finding in found if not is_symptom(finding)), key=order)

@@ -1,0 +1,118 @@
+import collections
+from collections.abc import Iterator
+
+from jaxplace._findings.rule import Evidence, Rule, groups
+from jaxplace._model.events import (
+    MOST_PASSES,
+    Call,
+    WaitForLatest,
+)
+from jaxplace._model.recording import Recording, Tally
+from jaxplace._model.sites import Frame, Line, Site
+from jaxplace._text import plural
+
+_FEWEST_STALLS = 8
+_SHARE_OF_STEPS = 0.05  # Below this, the stalls were a warm-up and not the loop.
+# Waits in a row that make a loop. Fewer are a short validation, a few metrics, or a library's set-up.
+_SHORTEST_LOOP = 3
+_SHORTEST_EAGER_LOOP = 8
+_SECONDS_A_STALL = 1e-4  # For ranking only.
+
+_CHECK = (
+    "Use `jaxplace.check(...)` or `jaxplace.asserts`, inside `jaxplace.jit`: they never wait for the device."
+)
+_ANY_LIBRARY = (
+    "The wait is inside a library. Look for an option that turns off its progress reports or checks, or "
+    "make the call inside `jax.jit`."
+)
+
+
+def detect(recording: Recording) -> Iterator[Evidence]:
+    runs = collections.Counter[tuple[str, Line]]()
+    for _, call in recording.tallies(Call):
+        runs[call.event.function, call.site.location] += call.count
+    for group in groups(pair for pair in recording.tallies(WaitForLatest) if _stalls(pair[1])):
+        # Several reads below one line, as in a library's logging call, still stall a step only once.
+        by_frame = collections.Counter[Site]()
+        by_work = collections.Counter[tuple[str, Site]]()
+        seconds = 0.0
+        for tally in group.tallies:
+            by_frame[tally.site] += _stalls(tally)
+            by_work[tally.event.function, tally.event.called_at] += _stalls(tally)
+            seconds += tally.seconds * _stalls(tally) / tally.count
+        ((site, count),) = by_frame.most_common(1)
+        (((function, called_at), _),) = by_work.most_common(1)
+        if (
+            count / len(group.processes) >= _FEWEST_STALLS
+            and count >= _SHARE_OF_STEPS * runs[function, called_at.location]
+        ):
+            message = f"The host waited for the accelerator here at {plural(count, 'step')}."
+            yield Evidence(site, message, count, seconds=seconds, remedy=_remedy(site, called_at))
+
+
+def _stalls(tally: Tally[WaitForLatest]) -> int:
+    """The wait that makes a series long enough stands for those before it too."""
+    wait = tally.event
+    shortest = _SHORTEST_LOOP if wait.jitted else _SHORTEST_EAGER_LOOP
+    if wait.passes >= MOST_PASSES or wait.in_a_row < shortest:
+        return 0
+    return tally.count * (shortest if wait.in_a_row == shortest else 1)
+
+
+def _remedy(wait: Site, call: Site) -> str:
+    """Advice that fits better than the rule's own, which is for a read in the user's own loop."""
+    one_call = wait.library and call.library and wait.location == call.location
+    for frame in filter(None, [wait.library, call.library if one_call else None]):
+        if remedy := _library_remedy(frame):
+            return remedy
+    if one_call:
+        return _ANY_LIBRARY
+    return _CHECK if wait.is_assert else ""
+
+
+def _library_remedy(frame: Frame) -> str:
+    match frame.module.split("."):
+        case ["equinox", "_jit"]:
+            return (
+                "`equinox.filter_jit`, which Diffrax uses too, waits at every call. Make the outermost call "
+                "a `jax.jit` (with `equinox.partition` for modules), or replace the loop with `vmap`."
+            )
+        case ["keras", *_, "trainer"]:
+            return (
+                "Keras waits at every batch for a callback with batch hooks, and at every call of `predict` "
+                "or `train_on_batch`. Give one call more batches, use epoch hooks, or compile with "
+                "`steps_per_execution`."
+            )
+        case ["numpyro", *_] if frame.function in ("run", "fori_collect"):
+            return "Pass `progress_bar=False` to keep the loop on the device."
+        case ["numpyro", "distributions", *_]:
+            return (
+                "Outside `jax.jit`, NumPyro waits to validate each distribution. Compile the step, as in "
+                "`jax.jit(svi.update)`."
+            )
+        case ["scipy", "optimize", *_]:
+            return (
+                "SciPy's optimisers run on the host. Use one that runs on the device, such as `optax.lbfgs`, "
+                'or solve a small problem inside `jaxplace.on("cpu")`.'
+            )
+    return ""
+
+
+RULE = Rule(
+    name="sync-in-loop",
+    summary="A line makes the host wait for the accelerator at (nearly) every step.",
+    why="JAX runs ahead of the accelerator so that it never idles. Reading a value (`assert`, `if`, "
+    "`float`, `.item()`, `np.asarray`, printing) stops the host until all earlier work has finished, "
+    "and the accelerator then idles until the next step is dispatched.",
+    remedy="Keep the value on the device, and read it every Nth step or after the loop.",
+    bad="step = jax.jit(jnp.cos)\nloss, total = jnp.ones(()), 0\n"
+    "for _ in range(100):\n    loss = step(loss)\n    total += float(loss)",
+    good="step = jax.jit(jnp.cos)\nloss, total = jnp.ones(()), 0\n"
+    "for _ in range(100):\n    loss = step(loss)\n    total += loss\nprint(total)",
+    detect=detect,
+    lint=True,
+    cost=lambda finding: finding.count * _SECONDS_A_STALL,
+    is_timed=True,
+    gives_way_to=("step-on-host", "round-trip", "staged-allocation"),
+    follows_misplacement=True,
+)

@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+
+from jaxplace._findings.rule import Evidence, Rule, groups, users_line
+from jaxplace._model.events import (
+    BackendStart,
+    Event,
+)
+from jaxplace._model.labels import on_accelerator
+from jaxplace._model.recording import Recording
+from jaxplace._model.sites import Line
+from jaxplace._text import plural
+
+
+def detect(recording: Recording) -> Iterator[Evidence]:
+    opened = (
+        (process, tally)
+        for process, tally in recording.tallies(BackendStart)
+        if process.worker and not process.wants_accelerator and on_accelerator(tally.event.platform)
+    )
+    for group in groups(opened):
+        workers = plural(len(group.processes), "worker process", "worker processes")
+        site = users_line(group.first.site, group.processes[0].started_at)
+        yield group.evidence(f"{workers} opened the {group.first.platform}.")._replace(site=site)
+
+
+def misplaced(recording: Recording, is_reported: bool) -> Iterator[Line]:
+    for process, tally in recording.tallies(Event) if is_reported else ():
+        if process.worker and not process.wants_accelerator:
+            yield tally.site.location
+
+
+RULE = Rule(
+    name="worker-opened-accelerator",
+    summary="A child process opened the accelerator.",
+    why="A process opens every backend at its first array or device query, even one for the CPU. On a "
+    "GPU that reserves memory which the model needs, and a TPU admits only one process.",
+    remedy='Wrap the loader in `jaxplace.pipeline(...)`, or start the workers inside `jaxplace.on("cpu")`.',
+    bad='with get_context("spawn").Pool(1) as pool:\n    pool.apply(jax.device_count)',
+    good='with jaxplace.on("cpu"), get_context("spawn").Pool(1) as pool:\n    pool.apply(jax.device_count)',
+    detect=detect,
+    rank=2,
+    misplaced=misplaced,
+)

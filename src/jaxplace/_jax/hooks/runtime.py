@@ -1,0 +1,85 @@
+"""Hooks on the start of a backend, on host callbacks, and on the constants inside programs."""
+
+import time
+import weakref
+from collections.abc import Iterator
+
+from jaxplace._jax import backends, jaxprs, private
+from jaxplace._jax.hooks.listener import host_listener, link
+from jaxplace._jax.private import Wrapped
+from jaxplace._jax.types import Internal, Leaf
+from jaxplace._runtime import stack
+from jaxplace._runtime.patches import Patch, apply, once
+
+_loaded: "weakref.WeakSet[Internal]" = weakref.WeakSet()
+private.hide_frames(__file__)
+
+
+def patches() -> list[Patch]:
+    return [private.patch("xla_bridge", "_init_backend", _wrap_start)]
+
+
+@once
+def count_callbacks() -> None:
+    """A callback is bound into its program as that is lowered, so this cannot wait for a watch."""
+    apply(
+        [
+            private.patch("callback", "emit_python_callback", _wrap_callback),
+            private.patch("pjit", "_pjit_call_impl_python", _wrap_first_call),
+        ]
+    )
+
+
+def _wrap_first_call(original: Wrapped) -> Wrapped:
+    def call_in_python(*args: Leaf, **params: Internal) -> Internal:
+        result = original(*args, **params)
+        _, compiled, _, passed_as_arguments = result
+        if compiled is not None and (execute := compiled.unsafe_call) not in _loaded:
+            _loaded.add(execute)
+            listener = None if passed_as_arguments else host_listener()
+            if listener and (constants := list(_constants(params["jaxpr"]))):
+                listener.embedded(constants, execute._local_devices)
+        return result
+
+    return call_in_python
+
+
+def _constants(jaxpr: Internal) -> Iterator[Leaf]:
+    """The closed-over arrays that JAX writes into the program itself, unless it passes them as arguments."""
+    yield from getattr(jaxpr, "consts", ())
+    for equation in jaxprs.equations(jaxpr):
+        for parameter in equation.params.values():
+            for inner in parameter if isinstance(parameter, tuple) else (parameter,):
+                if hasattr(inner, "eqns"):
+                    yield from getattr(inner, "consts", ())
+
+
+def _wrap_callback(original: Wrapped) -> Wrapped:
+    def emit_python_callback(context: Internal, callback: Wrapped, *args: object, **kwargs: object) -> object:
+        backend = context.module_context.get_backend(optional=True)
+        if backend is None or backend is backends.clients().get("cpu"):
+            return original(context, callback, *args, **kwargs)
+        site = stack.here()
+
+        def counted(*operands: Leaf) -> object:
+            results = callback(*operands)
+            if link.host is not None:
+                sent, returned = (sum(getattr(x, "nbytes", 0) for x in side) for side in (operands, results))
+                link.host.called_back(site, sent, returned)
+            return results
+
+        return original(context, counted, *args, **kwargs)
+
+    return emit_python_callback
+
+
+def _wrap_start(original: Wrapped) -> Wrapped:
+    def init_backend(platform: str) -> Internal:
+        begun = time.perf_counter()
+        client = original(platform)
+        if link.host is not None:
+            seconds = time.perf_counter() - begun
+            link.host.started(client.local_device_count(), backends.public_name(platform), seconds)
+        return client
+
+    return init_backend

@@ -1,0 +1,87 @@
+"""Which part of an array each device holds, and what two shardings have in common."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+import jax
+from jax.sharding import Sharding
+
+from jaxplace._jax import backends, internals
+from jaxplace._jax.types import Device, Shape
+from jaxplace._text import printable
+
+Region: TypeAlias = tuple[tuple[int, int], ...]  # The start and stop of a shard along each axis.
+
+
+@functools.lru_cache(maxsize=1024)
+def single(device: Device, memory_kind: str | None = None) -> Sharding:
+    sharding: Sharding = jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
+    return sharding
+
+
+@functools.lru_cache(maxsize=4096)
+def regions(sharding: Sharding, shape: Shape) -> dict[Device, Region]:
+    """The part of the array that each device holds, in every process."""
+    return {
+        device: region_of(index or (), shape) for device, index in sharding.devices_indices_map(shape).items()
+    }
+
+
+def region_of(index: tuple[slice, ...], shape: Shape) -> Region:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+
+
+class Overlap(NamedTuple):
+    """What a source has of a target. It is the same in every process, so all of them act alike."""
+
+    held: frozenset[Device]  # The target's devices that have their shard already, in the right memory.
+    covered: frozenset[Device]  # Those, and the ones that can cut theirs from a larger shard.
+    missing: int  # How many are not in `held`.
+    shards_at_hand: bool  # Each shard of the target is a shard of the source, in the same process.
+
+
+@functools.lru_cache(maxsize=4096)
+def overlap(source: Sharding, target: Sharding, shape: Shape) -> Overlap:
+    have, want = regions(source, shape), regions(target, shape)
+    common = want.keys() & have.keys() if source.memory_kind == target.memory_kind else set()
+    held = frozenset(device for device in common if have[device] == want[device])
+    covered = frozenset(device for device in common if _contains(have[device], want[device]))
+    at_hand = {(device.process_index, region) for device, region in have.items()}
+    all_at_hand = all((device.process_index, region) in at_hand for device, region in want.items())
+    return Overlap(held, covered, len(want) - len(held), all_at_hand)
+
+
+def _contains(outer: Region, inner: Region) -> bool:
+    return all(a <= c and d <= b for (a, b), (c, d) in zip(outer, inner, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def describe(sharding: Sharding) -> str:
+    """Such as `gpu:0`, `gpu:0-3 P('x',)` or `gpu:0 pinned_host`."""
+    kind = f" {sharding.memory_kind}" if sharding.memory_kind not in (None, "device") else ""
+    return describe_devices(sharding) + kind
+
+
+def describe_devices(sharding: Sharding) -> str:
+    devices = internals.device_order(sharding)
+    local = [device for device in devices if backends.is_local(device)]
+    text = _ranges(local)
+    if len(local) < len(devices):
+        text = f"{text} + {len(devices) - len(local)} remote".removeprefix(" + ")
+    if len(devices) == 1:
+        return text
+    if sharding.is_fully_replicated:
+        return f"{text} replicated"
+    return f"{text} {printable(str(getattr(sharding, 'spec', 'sharded')))}"
+
+
+def _ranges(devices: Iterable[Device]) -> str:
+    """`gpu:0-2,5`, in the order given."""
+    labels = [backends.label(device).partition(":") for device in devices]
+    if not labels:
+        return ""
+    numbered = enumerate(int(number) for _, _, number in labels)
+    runs = [[n for _, n in run] for _, run in itertools.groupby(numbered, lambda pair: pair[1] - pair[0])]
+    return f"{labels[0][0]}:" + ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -1,0 +1,315 @@
+"""Keeps the ledger in step with JAX, for as long as a memory limit, a watch or a budget needs it."""
+
+import functools
+import itertools
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar, cast
+
+import jax
+from jax.sharding import Sharding
+
+from jaxplace._errors import BudgetError
+from jaxplace._jax import backends, hooks
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.executables import Executable, Function
+from jaxplace._jax.hooks.listener import Arrival, Dispatch, physical, thread
+from jaxplace._jax.types import Device, Leaf
+from jaxplace._ledger import footprint, launches, transfers
+from jaxplace._ledger.launches import Launch
+from jaxplace._ledger.ledger import Buffer, Entry, Ledger, Producer
+from jaxplace._ledger.transfers import Transfer
+from jaxplace._model.sites import Site
+from jaxplace._runtime import forks, stack
+from jaxplace._runtime.context import current
+from jaxplace._runtime.shared import Shared
+
+P = ParamSpec("P")
+
+SIMULATED = "jaxplace's simulated"  # In the message of each refusal.
+_MOST_LAUNCHES = 4096  # For each function.
+_MOST_PRODUCERS = 50_000
+_origin_of = operator.attrgetter("origin")
+_is_deleted = ArrayImpl.is_deleted
+hooks.hide_frames(__file__)
+
+
+class NoRoom(Exception):
+    """Raised by a ledger's `admit`. The program gets its message in a `JaxRuntimeError`."""
+
+    def __init__(self, message: str, memory: str, nbytes: int) -> None:
+        super().__init__(message)
+        self.memory = memory
+        self.nbytes = nbytes
+
+
+class Follower(Protocol):
+    """Is told what the bookkeeper has entered, under its lock."""
+
+    urgent: bool  # Whether `settle` has anything to do.
+
+    def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None], /) -> None: ...
+    def transferring(self, transfer: Transfer, site: Site, whole: bool, /) -> None: ...
+    def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool, /) -> None: ...
+    def shared(self, source: Entry, view: Entry, /) -> None: ...
+    def refused(self, memory: str, nbytes: int, /) -> None: ...
+    def failed(self, error: BaseException, /) -> None: ...
+    def broke(self, error: Exception, /) -> None: ...
+    def settle(self) -> None: ...
+
+
+class HasBooks(Protocol):
+    @property
+    def books(self) -> "Bookkeeper": ...
+
+
+Listener = TypeVar("Listener", bound=HasBooks)
+
+
+def guarded(method: Callable[Concatenate[Listener, P], None]) -> Callable[Concatenate[Listener, P], None]:
+    """For what a hook calls. Only a full device or a spent budget may raise into the user's program."""
+
+    @functools.wraps(method)
+    def guard(self: Listener, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        __tracebackhide__ = True
+        books, refusal = self.books, None
+        quiet, thread.quiet = thread.quiet, True
+        try:
+            with books.lock:
+                try:
+                    if books.ledger.dead:
+                        books.ledger.sweep()
+                    method(self, *args, **kwargs)
+                except NoRoom as error:
+                    refusal = str(error)
+                    if books.follower is not None:
+                        books.follower.refused(error.memory, error.nbytes)
+                except Exception as error:
+                    books.broke(error)
+                if books.follower is not None and books.follower.urgent:
+                    books.follower.settle()
+        finally:
+            thread.quiet = quiet
+        if refusal is not None:
+            raise jax.errors.JaxRuntimeError(refusal)
+        for budget in current.get().budgets:
+            if message := budget.overrun_to_raise():
+                raise BudgetError(message)
+
+    return guard
+
+
+class Bookkeeper:
+    def __init__(self) -> None:
+        self.books = self
+        self.lock = threading.RLock()
+        self.ledger = Ledger()
+        self.follower: Follower | None = None
+        self.missed: Exception | None = None  # What went wrong while there was no follower to tell.
+        self._producers: dict[Hashable, Producer] = {}
+        self._functions: weakref.WeakSet[Function] = weakref.WeakSet()
+
+    def __enter__(self) -> Self:
+        try:
+            self.ledger.adopt(backends.live_arrays())
+        except Exception as error:
+            self.broke(error)
+        self._hooks: ExitStack = hooks.install_for_arrays(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._hooks.close()
+        self.follow(None)
+
+    def follow(self, follower: Follower | None) -> None:
+        with self.lock:
+            self.follower = follower
+            for function in self._functions:  # Their launches carry the last follower's notes.
+                function.notes.clear()
+
+    @property
+    def limited(self) -> bool:
+        return self.ledger.admit is not None
+
+    def failed(self, error: BaseException) -> None:
+        if self.follower is not None:
+            self.follower.failed(error)
+
+    def broke(self, error: Exception) -> None:
+        if self.follower is None:
+            self.missed = error
+        else:
+            self.follower.broke(error)
+
+    @guarded
+    def called(self, dispatch: Dispatch, caller: FrameType) -> None:
+        function, executable, inputs, rest, outputs, arrivals, _, _ = dispatch
+        ledger, site = self.ledger, stack.here(caller)
+        entries = list(map(ledger.entries.get, map(id, inputs)))
+        if all_known := all(entries):
+            kinds = map(_origin_of, entries)
+        else:
+            entries = [entry or self._entry_of(value) for entry, value in zip(entries, inputs, strict=True)]
+            kinds = map(_kind, entries, inputs)
+        if executable is not None:  # C++ returns nothing but arrays; Python may add a token.
+            outputs = [array for array in outputs if type(array) is ArrayImpl]
+            dispatch = dispatch._replace(outputs=outputs)
+        key = (site, executable, rest, outputs and footprint.of_array(outputs[-1]), len(outputs), *kinds)
+        launch = cast(Launch | None, function.notes.get(key if outputs else None))
+        if (
+            launch is None
+            and (launch := self._new_launch(key if outputs else None, site, dispatch, entries)) is None
+        ):
+            return
+        producer = launch.producer
+        producer.runs += 1
+
+        passing = launch.temporary_bytes
+        if arrivals or launch.travellers:
+            passing += self._bring_inputs(launch, dispatch)
+        if function.may_donate:
+            arrays = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
+            ledger.release(itertools.compress(filter(None, entries), map(_is_deleted, arrays)), deleted=True)
+        ledger.add_results(outputs, launch.origins, launch.totals, producer.runs)
+        if passing:
+            ledger.allocate(launch.temporaries, passing)
+        try:
+            if self.follower is not None:
+                self.follower.called(launch, dispatch, entries)
+        finally:
+            if passing:
+                ledger.grow(launch.temporaries, -passing)
+
+    def _entry_of(self, value: Leaf) -> Entry | None:
+        array = physical(value)
+        if type(array) is not ArrayImpl:
+            return None
+        return self.ledger.entries.get(id(array)) if array.is_deleted() else self.ledger.find(array)
+
+    def _new_launch(
+        self, key: Hashable, site: Site, dispatch: Dispatch, entries: Sequence[Entry | None]
+    ) -> Launch | None:
+        function, location = dispatch.function, launches.location_of(dispatch)
+        if location is None:
+            return None
+        if len(function.notes) > _MOST_LAUNCHES or len(self._producers) > _MOST_PRODUCERS:
+            function.notes.clear()
+            self._producers.clear()
+        identity = site, function.name, function.jitted, location
+        producer = self._producers.get(identity) or self._producers.setdefault(identity, Producer(*identity))
+        launch = launches.prepare(self.ledger, dispatch, entries, producer)
+        if key is not None:
+            function.notes[key] = launch
+            self._functions.add(function)
+        return launch
+
+    def _bring_inputs(self, launch: Launch, dispatch: Dispatch) -> int:
+        """Returns the bytes that the copies of the inputs take on each device."""
+        site, location = launch.producer.site, launch.producer.location
+        moves = [transfers.plan(value, footprint.of_array(result)) for value, result in dispatch.arrivals]
+        moved_by_python = {id(move.value) for move in moves}
+        for position in launch.travellers:
+            value = physical(dispatch.inputs[position])
+            if id(value) not in moved_by_python and not (type(value) is ArrayImpl and value.is_deleted()):
+                moves.append(transfers.plan(value, footprint.of_value(value, location.devices[0])))
+        for move in moves if self.follower is not None else ():
+            self._tell(move, site, whole=location.accelerator)
+        return sum(move.target.shard_bytes for move in moves if len(move.kept) < len(location.devices))
+
+    def _tell(self, transfer: Transfer, site: Site, whole: bool) -> None:
+        if self.follower is not None:
+            self.follower.transferring(transfer, site, whole)
+
+    def _lent(self, transfer: Transfer) -> dict[Device, Buffer]:
+        entry = self.ledger.entries.get(id(transfer.value)) if transfer.kept else None
+        return {device: self.ledger.buffers(entry)[device] for device in transfer.kept} if entry else {}
+
+    def _place(self, array: jax.Array, site: Site, shared: dict[Device, Buffer], source: Leaf) -> None:
+        if id(array) not in self.ledger.entries:
+            lender = self.ledger.entries.get(id(source))
+            entry = self.ledger.add(array, site, shared, lender)
+            if self.follower is not None:
+                if shared and lender:
+                    self.follower.shared(lender, entry)
+                self.follower.placed(array, entry, site, type(source) is not ArrayImpl)
+
+    @guarded
+    def moved(self, arrivals: Sequence[Arrival], copies: bool) -> None:
+        site = stack.here()
+        for value, result in arrivals:
+            transfer = transfers.plan(value, footprint.of_array(result))
+            if copies and len(transfer.kept) < len(transfer.target.location.devices):
+                transfer = transfer._replace(kept=frozenset())
+            self._tell(transfer, site, whole=True)
+            self._place(result, site, {} if copies else self._lent(transfer), value)
+            if (entry := self.ledger.entries.get(id(value))) is not None and value.is_deleted():
+                self.ledger.release([entry])
+
+    @guarded
+    def assembled(self, shards: Sequence[Leaf], devices: Sequence[Device], result: jax.Array) -> None:
+        site, shared = stack.here(), dict[Device, Buffer]()
+        moves = [
+            transfers.plan(x, footprint.of_value(x, device))
+            for x, device in zip(shards, devices, strict=True)
+        ]
+        staying = {id(move.value): move.value for move in moves if move.kept}
+        for move in moves:
+            self._tell(move, site, whole=id(move.value) not in staying)
+            shared |= self._lent(move)
+        self._place(result, site, shared, next(iter(staying.values()), result))
+
+    @guarded
+    def aliased(self, sources: Sequence[jax.Array], views: Sequence[jax.Array]) -> None:
+        ledger = self.ledger
+        if sources and (views := [view for view in views if id(view) not in ledger.entries]):
+            lenders = [ledger.find(source) for source in sources]
+            shared = {
+                device: buffer for lender in lenders for device, buffer in ledger.buffers(lender).items()
+            }
+            for view in views:
+                entry = ledger.add(view, lenders[0].origin.site, shared, lenders[0])
+                if self.follower is not None:
+                    self.follower.shared(lenders[0], entry)
+
+    @guarded
+    def imported(self, array: jax.Array) -> None:
+        self.ledger.find(array, stack.here()).from_dlpack = True
+
+    @guarded
+    def deleted(self, array: jax.Array) -> None:
+        if (entry := self.ledger.entries.get(id(array))) is not None:
+            self.ledger.release([entry], deleted=True)
+
+    @guarded
+    def expect_call(self, devices: Sequence[Device], executable: Executable) -> None:
+        sizes = executable.sizes
+        if self.ledger.admit is not None:
+            memories = footprint.locate(tuple(devices), False).memories
+            self.ledger.admit(memories, sizes.outputs - sizes.aliased + sizes.temporaries)
+
+    @guarded
+    def expect_moves(self, sources: Sequence[Leaf], targets: Sequence[Sharding | Device]) -> None:
+        for memory, nbytes in transfers.room_needed(sources, targets).items():
+            if self.ledger.admit is not None:
+                self.ledger.admit([memory], nbytes)
+
+
+def _kind(entry: Entry | None, value: Leaf) -> object:
+    if entry is not None:
+        return entry.origin
+    return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+
+
+shared = Shared(Bookkeeper)
+
+
+def _renew_lock() -> None:
+    if shared.value is not None:
+        shared.value.lock = threading.RLock()
+
+
+forks.in_child(_renew_lock)

@@ -1,0 +1,79 @@
+"""Where an array's bytes lie, in the labels that a trace uses."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxplace._jax import backends, shards
+from jaxplace._jax.hooks.listener import layout_key
+from jaxplace._jax.types import Device, Leaf, Shape
+from jaxplace._model.labels import PINNED
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Location:
+    """Some of this process's devices. There is one object for each, so `is` compares them."""
+
+    devices: tuple[Device, ...]
+    label: str
+    accelerator: bool
+    memories: tuple[str, ...]  # One for each device.
+    memory_label: str
+    device_memories: tuple[str, ...]  # Where work is done, even if its results are pinned on the host.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Footprint:
+    location: Location
+    sharding: Sharding
+    shape: Shape
+    nbytes: int
+    shard_bytes: int
+
+    @property
+    def in_accelerator_memory(self) -> bool:
+        return self.location.accelerator and self.location.memory_label != PINNED
+
+
+_of_arrays: dict[tuple[int, int], tuple[Footprint, object]] = {}
+
+
+def of_array(array: jax.Array) -> Footprint:
+    aval, sharding = layout_key(array)
+    known = _of_arrays.get((id(aval), id(sharding)))
+    if known is None:
+        if len(_of_arrays) > 16384:
+            _of_arrays.clear()
+        footprint = of_shape(aval.shape, aval.dtype.itemsize, sharding)
+        known = _of_arrays[id(aval), id(sharding)] = footprint, (aval, sharding)  # Keeps the ids unique.
+    return known[0]
+
+
+def of_value(value: Leaf, target: Sharding | Device) -> Footprint:
+    """What `value`, which may be a NumPy array or a Python number, would take up on `target`."""
+    dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
+    itemsize = getattr(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True), "itemsize", 0)
+    sharding = target if isinstance(target, Sharding) else shards.single(target)
+    return of_shape(getattr(value, "shape", ()), itemsize, sharding)
+
+
+@functools.lru_cache(maxsize=4096)
+def of_shape(shape: Shape, itemsize: int, sharding: Sharding) -> Footprint:
+    devices = tuple(sorted(sharding.addressable_devices, key=lambda device: device.id))
+    location = locate(devices, sharding.memory_kind in (PINNED, "unpinned_host"))
+    shard_bytes = math.prod(sharding.shard_shape(shape)) * itemsize
+    return Footprint(location, sharding, shape, math.prod(shape) * itemsize, shard_bytes)
+
+
+@functools.cache
+def locate(devices: tuple[Device, ...], pinned: bool) -> Location:
+    labels = tuple(map(backends.label, devices))
+    label = ",".join([*labels[:1], *(other.partition(":")[2] for other in labels[1:])])
+    accelerator = any(map(backends.is_accelerator, devices))
+    if pinned and accelerator:
+        return Location(devices, label, accelerator, (PINNED,) * len(devices), PINNED, labels)
+    return locate(devices, False) if pinned else Location(devices, label, accelerator, labels, label, labels)

@@ -1,0 +1,75 @@
+"""What is the same each time that one line calls one program with the same kinds of input."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.executables import Executable
+from jaxplace._jax.hooks.listener import Dispatch, physical
+from jaxplace._ledger import footprint
+from jaxplace._ledger.footprint import Location
+from jaxplace._ledger.ledger import Account, Entry, Ledger, Origin, Producer
+
+_HOST_VALUES = (np.ndarray, np.generic, int, float, complex)
+
+
+class Note(Protocol):
+    """What the ledger's follower has worked out about a launch."""
+
+
+@dataclass(eq=False, slots=True)
+class Launch:
+    producer: Producer
+    executable: Executable | None
+    origins: list[Origin]  # Of the outputs that are arrays.
+    totals: dict[Account, int]
+    travellers: list[int]  # The positions of the inputs that C++ has to bring to the device.
+    temporaries: Account
+    temporary_bytes: int
+    note: Note | None = None
+
+
+def location_of(dispatch: Dispatch) -> Location | None:
+    """Where a call ran. With no outputs, that goes by its inputs."""
+    for value in (*dispatch.outputs[:1], *(result for _, result in dispatch.arrivals), *dispatch.inputs):
+        if type(value) is ArrayImpl:
+            return footprint.of_array(value).location
+    return None
+
+
+def prepare(
+    ledger: Ledger, dispatch: Dispatch, entries: Sequence[Entry | None], producer: Producer
+) -> Launch:
+    site, location = producer.site, producer.location
+    executable = dispatch.executable or dispatch.function.executable_for(dispatch.inputs, dispatch.rest)
+    origins = [ledger.origin(site, footprint.of_array(array), producer) for array in dispatch.outputs]
+    totals: dict[Account, int] = collections.defaultdict(int)
+    for origin in origins:
+        totals[origin.account] += origin.shard_bytes
+    for entry in entries if producer.jitted else ():
+        if entry and entry.origin.producer:
+            entry.origin.producer.feeds_a_step = True
+
+    def travels(position: int) -> bool:
+        if executable and position + executable.arity - len(entries) not in executable.used:
+            return False
+        if entry := entries[position]:
+            return entry.footprint.location.devices != location.devices
+        return isinstance(physical(dispatch.inputs[position]), _HOST_VALUES)
+
+    # For several devices C++ asks Python for help, so the dispatch's `arrivals` are complete.
+    travellers = list(filter(travels, range(len(entries)))) if len(location.devices) == 1 else []
+    temporaries = ledger.account(site, location.device_memories, temporaries=True)
+    return Launch(
+        producer,
+        executable,
+        origins,
+        totals,
+        travellers,
+        temporaries,
+        executable.sizes.temporaries if executable else 0,
+    )

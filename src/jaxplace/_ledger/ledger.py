@@ -1,0 +1,243 @@
+"""Which buffers are alive on each device, and which line made each. Keeps no array alive."""
+
+import collections
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+from jaxplace._jax.hooks.listener import shard_pointers
+from jaxplace._jax.types import Device, Leaf
+from jaxplace._ledger import footprint
+from jaxplace._ledger.footprint import Footprint, Location
+from jaxplace._model.memory import Holder
+from jaxplace._model.sites import UNKNOWN, Site
+
+_MOST_INTERNED = 100_000
+
+
+@dataclass(eq=False, slots=True)
+class Producer:
+    """One function, called from one line."""
+
+    site: Site
+    name: str
+    jitted: bool
+    location: Location
+    runs: int = 0
+    feeds_a_step: bool = False  # Whether a jitted function has taken one of its results.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Account:
+    """What one line holds in each of `memories`."""
+
+    site: Site
+    memories: tuple[str, ...]
+    temporaries: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Origin:
+    """What the arrays of one shape from one line have in common, so that a warm call need not work it out."""
+
+    site: Site
+    footprint: Footprint
+    producer: Producer | None
+    account: Account
+    shard_bytes: int
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """One shard that arrays share."""
+
+    account: Account
+    nbytes: int
+    owners: dict[int, None] = field(default_factory=dict)  # Keys of entries.
+
+
+class Entry(weakref.ref[jax.Array]):
+    """A live array. Most share nothing and are never read, so those fields are set only at need."""
+
+    __slots__ = ("__dict__", "key", "origin", "run")
+    key: int
+    origin: Origin
+    run: int  # Of its producer.
+    buffers: Mapping[Device, Buffer] | None = None
+    fetched = False
+    from_dlpack = False
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.origin.footprint
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+        self.level: dict[str, int] = collections.defaultdict(int)
+        self.held: dict[Account, int] = {}
+        self.admit: Callable[[Sequence[str], int], None] | None = None  # Raises if the bytes do not fit.
+        # An array can die in any thread at any moment, so its death is only queued there.
+        self.dead: collections.deque[Entry] = collections.deque()
+        self._on_death: Callable[..., None] = self.dead.append
+        self._accounts: dict[object, Account] = {}
+        self._origins: dict[object, Origin] = {}
+
+    def account(self, site: Site, memories: tuple[str, ...], temporaries: bool = False) -> Account:
+        key = site, memories, temporaries
+        return self._accounts.get(key) or self._accounts.setdefault(key, Account(*key))
+
+    def origin(self, site: Site, where: Footprint, producer: Producer | None = None) -> Origin:
+        if (origin := self._origins.get((site, where, producer))) is None:
+            if len(self._origins) > _MOST_INTERNED:
+                self._origins.clear()
+                self._accounts.clear()
+            account = self.account(site, where.location.memories)
+            origin = Origin(site, where, producer, account, where.shard_bytes)
+            self._origins[site, where, producer] = origin
+        return origin
+
+    def grow(self, account: Account, nbytes: int) -> None:
+        """With negative `nbytes`, shrink."""
+        for memory in account.memories:
+            self.level[memory] += nbytes
+        if total := self.held.pop(account, 0) + nbytes:
+            self.held[account] = total
+
+    def allocate(self, account: Account, nbytes: int) -> None:
+        if self.admit is not None:
+            self.admit(account.memories, nbytes)
+        self.grow(account, nbytes)
+
+    def add_results(
+        self, arrays: Iterable[jax.Array], origins: Sequence[Origin], totals: Mapping[Account, int], run: int
+    ) -> None:
+        """Enter a call's outputs, whose sizes add up to `totals`. This loop is most of what a step costs."""
+        if self.admit is not None:
+            for account, nbytes in totals.items():
+                self.admit(account.memories, nbytes)
+        entries, on_death = self.entries, self._on_death
+        for array, origin in zip(arrays, origins, strict=True):
+            key = id(array)
+            if key in entries:  # An input, passed through.
+                self.grow(origin.account, -origin.shard_bytes)
+                continue
+            entry = entries[key] = Entry(array, on_death)
+            entry.key = key
+            entry.origin = origin
+            entry.run = run
+        for account, nbytes in totals.items():
+            self.grow(account, nbytes)
+
+    def add(self, array: jax.Array, site: Site, shared: Mapping[Device, Buffer], like: Entry | None) -> Entry:
+        """Enter an array that has a new buffer on each device but those in `shared`, which `like` lends."""
+        where = footprint.of_array(array)
+        entry = Entry(array, self._on_death)
+        entry.key = id(array)
+        if shared and like is not None:
+            entry.origin = self.origin(like.origin.site, where, like.origin.producer)
+            entry.run = like.run
+            entry.from_dlpack = like.from_dlpack
+        else:
+            entry.origin = self.origin(site, where)
+            entry.run = 0
+        if shared:
+            places = zip(where.location.devices, where.location.memories, strict=True)
+            entry.buffers = {
+                d: shared.get(d) or self._new_buffer(site, m, where.shard_bytes) for d, m in places
+            }
+            for buffer in entry.buffers.values():
+                buffer.owners[entry.key] = None
+        else:
+            self.allocate(entry.origin.account, where.shard_bytes)
+        self.entries[entry.key] = entry
+        return entry
+
+    def _new_buffer(self, site: Site, memory: str, nbytes: int) -> Buffer:
+        buffer = Buffer(self.account(site, (memory,)), nbytes)
+        self.grow(buffer.account, nbytes)
+        return buffer
+
+    def find(self, array: jax.Array, site: Site = UNKNOWN) -> Entry:
+        """The entry of `array`, made now if no hook saw where it came from."""
+        return self.entries.get(id(array)) or self.add(array, site, {}, None)
+
+    def buffers(self, entry: Entry) -> Mapping[Device, Buffer]:
+        """Count each shard of an array apart from now on, as another array may outlive it with only some."""
+        if entry.buffers is None:
+            origin, location = entry.origin, entry.footprint.location
+            self.grow(origin.account, -origin.shard_bytes)
+            places = zip(location.devices, location.memories, strict=True)
+            entry.buffers = {
+                d: self._new_buffer(origin.site, memory, origin.shard_bytes) for d, memory in places
+            }
+            for buffer in entry.buffers.values():
+                buffer.owners[entry.key] = None
+        return entry.buffers
+
+    def sweep(self) -> None:
+        dead, entries = self.dead, self.entries
+        gone = [dead.popleft() for _ in range(len(dead))]
+        self.release([entry for entry in gone if entries.get(entry.key) is entry])
+
+    def release(self, gone: Iterable[Entry], deleted: bool = False) -> None:
+        """Deleting or donating an array also takes its buffers from the views that JAX caches on it."""
+        entries, account, freed = self.entries, None, 0
+        for entry in gone:
+            if entries.pop(entry.key, None) is None:
+                continue
+            if entry.buffers is not None:
+                self._release_shared(entry.key, entry.buffers.values(), deleted)
+                continue
+            origin = entry.origin
+            if origin.account is not account:  # A step's outputs die together, and are given back together.
+                if account is not None:
+                    self.grow(account, -freed)
+                account, freed = origin.account, 0
+            freed += origin.shard_bytes
+        if account is not None:
+            self.grow(account, -freed)
+
+    def _release_shared(self, key: int, buffers: Iterable[Buffer], deleted: bool) -> None:
+        for buffer in buffers:
+            del buffer.owners[key]
+            if not buffer.owners:
+                self.grow(buffer.account, -buffer.nbytes)
+            elif deleted:
+                others = filter(None, map(self.entries.get, buffer.owners))
+                self.release(
+                    [other for other in others if (view := other()) is not None and view.is_deleted()]
+                )
+
+    def adopt(self, arrays: Iterable[Leaf]) -> None:
+        """Count the arrays that were there before us, and each buffer that they share only once."""
+        lenders: dict[tuple[str, int], Entry] = {}
+        for array in arrays:
+            if id(array) in self.entries or array.is_deleted():
+                continue
+            location = footprint.of_array(array).location
+            # Asking for the pointers of an array that is not ready would wait.
+            keys = (
+                list(zip(location.memories, shard_pointers(array), strict=True)) if array.is_ready() else []
+            )
+            found = {
+                device: lenders[key]
+                for device, key in zip(location.devices, keys, strict=False)
+                if key in lenders
+            }
+            shared = {d: buffer for d, lender in found.items() if (buffer := self.buffers(lender).get(d))}
+            entry = self.add(array, UNKNOWN, shared, None)
+            for key in keys:
+                lenders.setdefault(key, entry)
+
+
+def holders(held: Mapping[Account, int], memory: str) -> list[Holder]:
+    """What each line has in `memory`, largest first."""
+    sums: collections.Counter[tuple[Site, bool]] = collections.Counter()
+    for account, nbytes in held.items():
+        if copies := account.memories.count(memory):  # Pinned memory has a shard for each device.
+            sums[account.site, account.temporaries] += nbytes * copies
+    return [Holder(site, nbytes, temporaries) for (site, temporaries), nbytes in sums.most_common()]

@@ -1,0 +1,55 @@
+"""Works out what a transfer sends, what it shares with its source, and what room it needs."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Sharding
+
+from jaxplace._jax import shards
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.types import Device, Leaf
+from jaxplace._ledger import footprint
+from jaxplace._ledger.footprint import Footprint
+
+
+class Transfer(NamedTuple):
+    value: Leaf
+    source: Footprint | None  # None for a NumPy array or a Python number.
+    target: Footprint
+    kept: frozenset[Device]  # The target's devices that have their shard already.
+    nbytes: int  # Sent, over all devices.
+
+    @property
+    def new_memories(self) -> list[str]:
+        places = zip(self.target.location.devices, self.target.location.memories, strict=True)
+        return [memory for device, memory in places if device not in self.kept]
+
+
+def plan(value: Leaf, target: Footprint) -> Transfer:
+    if type(value) is not ArrayImpl:
+        return Transfer(value, None, target, frozenset(), target.shard_bytes * len(target.location.devices))
+    source = footprint.of_array(value)
+    return Transfer(value, source, target, *_difference(source, target))
+
+
+@functools.lru_cache(maxsize=4096)
+def _difference(source: Footprint, target: Footprint) -> tuple[frozenset[Device], int]:
+    overlap, local = shards.overlap(source.sharding, target.sharding, target.shape), target.location.devices
+    return overlap.held.intersection(local), target.shard_bytes * len(set(local) - overlap.covered)
+
+
+def room_needed(values: Sequence[Leaf], targets: Sequence[Sharding | Device]) -> dict[str, int]:
+    """The bytes that each memory must have free for `values` to go to `targets`."""
+    wanted: dict[str, int] = collections.defaultdict(int)
+    for value, target in zip(values, targets, strict=True):
+        if isinstance(target, jax.Device | Sharding) and hasattr(value, "nbytes"):
+            try:
+                where = footprint.of_value(value, target)
+            except ValueError:
+                continue  # It does not divide, which JAX is about to say better.
+            for memory in plan(value, where).new_memories:
+                wanted[memory] += where.shard_bytes
+    return wanted

@@ -1,0 +1,32 @@
+"""What the linter hands from one stage to the next."""
+
+import ast
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxplace._errors import JaxplaceError
+from jaxplace._model.findings import Finding, Fix
+
+
+class SourceError(JaxplaceError):
+    """A file cannot be checked or fixed."""
+
+
+class Match(NamedTuple):
+    """What a rule found, in terms of the syntax tree."""
+
+    node: ast.expr | ast.stmt
+    message: str
+    fix: Fix | None = None
+
+
+@dataclass
+class Outcome:
+    """The result for one file."""
+
+    file: str
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+    fixed: int = 0
+    diff: bytes = b""

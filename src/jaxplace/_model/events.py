@@ -1,0 +1,196 @@
+"""Facts about a run. An event is never taken back, and judges nothing: that is a finding's job.
+
+Equal events are counted together, in a `Tally`. So an event's fields must take few values in a run:
+quantities belong in the tally, and a field that counts something has a ceiling.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar, dataclass_transform
+
+from jaxplace._model.memory import Holder
+from jaxplace._model.sites import Site
+
+LARGE = 2**20  # Bytes. Smaller arrays are counted, but what becomes of them is not followed.
+MOST_PASSES = 3
+MOST_IN_A_ROW = 9
+
+KINDS: dict[str, type["Event"]] = {}  # By the name that a trace stores.
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: ClassVar[str]
+    site: Site
+
+
+E = TypeVar("E", bound=Event)
+
+
+@dataclass_transform(frozen_default=True)
+def event(cls: type[E]) -> type[E]:
+    KINDS[cls.kind] = cls
+    return dataclass(frozen=True)(cls)
+
+
+@event
+class Call(Event):
+    """A computation was dispatched."""
+
+    kind = "compute"
+    function: str
+    devices: str
+    jitted: bool = False  # By the program or a library. Otherwise it is one of JAX's eager operations.
+    program: int | None = None  # A key of the process's `programs`.
+    scoped: bool = False  # Whether a scope named the default device, when this line first made the call.
+
+
+@event
+class Compile(Event):
+    """XLA compiled a program. The seconds include tracing and lowering it."""
+
+    kind = "compile"
+    function: str
+    jitted: bool = False
+
+
+@dataclass(frozen=True)
+class Traffic(Event):
+    """Data crossed, or the host waited. The tally's `syncs` says how often it had to wait."""
+
+    source: str
+    target: str
+
+
+@event
+class Upload(Traffic):
+    """A NumPy array, a Python number or a program's constants went to an accelerator."""
+
+    kind = "upload"
+
+
+@event
+class Read(Traffic):
+    """The host took an array's value."""
+
+    kind = "read"
+
+
+@event
+class Move(Traffic):
+    """A JAX array went to other devices, or to another kind of memory."""
+
+    kind = "move"
+
+
+@event
+class Wait(Traffic):
+    """`block_until_ready`. It has no target."""
+
+    kind = "wait"
+
+
+@event
+class Callback(Traffic):
+    """The operands or the results of a host callback."""
+
+    kind = "callback"
+
+
+@event
+class BackendStart(Event):
+    kind = "backend"
+    platform: str
+
+
+@event
+class StartDuringImport(Event):
+    """An accelerator's backend started while a module other than the main one was being imported."""
+
+    kind = "import"
+    platform: str
+    imports: tuple[str, ...]  # The `file:line` of each import under way, outermost first.
+
+
+@event
+class WorkOutsideScope(Event):
+    """Uncommitted work that began under a `jax.default_device` block ran without it, on other devices."""
+
+    kind = "lost"
+    scope: Site
+    requested: str
+    devices: str
+
+
+@event
+class NewArrayMoved(Event):
+    """A large array, made here from nothing and not yet used, was copied to other devices."""
+
+    kind = "staged"
+    moved_at: Site
+    source: str
+    target: str
+    jitted: bool = False  # Whether a jitted function made it.
+
+
+@event
+class MovedArrayUsed(Event):
+    """The array of an earlier event was then used where it had been made."""
+
+    kind = "used"
+    moved: NewArrayMoved
+
+
+@event
+class WaitForLatest(Event):
+    """The host waited for the latest result of work dispatched since this line last waited."""
+
+    kind = "stall"
+    function: str  # The work: a jitted step, or else a typical eager operation.
+    called_at: Site
+    jitted: bool
+    passes: int  # How often that ran since this line last waited, up to MOST_PASSES.
+    in_a_row: int  # Which wait this is, of a series with fewer passes than that; up to MOST_IN_A_ROW.
+
+
+@event
+class Reupload(Event):
+    """A large host array that this line had uploaded in the last few steps went up again, unchanged."""
+
+    kind = "repeat"
+
+
+@event
+class ReadReturned(Event):
+    """A large array was read here, and something computed from it was uploaded before the next step."""
+
+    kind = "return"
+    uploaded_at: Site
+    callers: tuple[str, ...] = ()  # The functions that the read and the upload were inside.
+
+
+@event
+class StepOnCpu(Event):
+    """A jitted function ran on the CPU of a process with an accelerator, and no scope had asked for it."""
+
+    kind = "pulled"
+    function: str
+    argument: str = ""  # An input that was committed to the CPU, if there was one.
+    committed_at: Site | None = None
+    from_dlpack: bool = False  # Whether that is what committed it.
+    fetched_bytes: int = 0  # The largest input that had to leave the accelerator.
+
+
+@event
+class RemoteDeviceUse(Event):
+    """Uncommitted data, or a `jax.default_device` block, was given a device of another process."""
+
+    kind = "remote"
+    device: str
+
+
+@event
+class AllocationFailure(Event):
+    kind = "full"
+    device: str
+    message: str = ""  # A real device's. The stand-in's tally has the bytes instead.
+    holders: tuple[Holder, ...] = ()

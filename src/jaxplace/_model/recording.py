@@ -1,0 +1,117 @@
+"""What a trace holds. Events are counted rather than listed, so its size has a bound."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar, cast
+
+from jaxplace._model.events import Event
+from jaxplace._model.memory import Memory
+from jaxplace._model.programs import Program, Step
+from jaxplace._model.sites import Site
+
+E = TypeVar("E", bound=Event)
+E_co = TypeVar("E_co", bound=Event, covariant=True)
+
+
+@dataclass(slots=True)
+class Tally(Generic[E_co]):
+    """How often one event happened in one process, and the sums of what was measured."""
+
+    event: E_co
+    count: int = 1
+    nbytes: int = 0
+    syncs: int = 0
+    seconds: float = 0.0
+    first: float = 0.0  # When.
+
+    @property
+    def site(self) -> Site:
+        return self.event.site
+
+
+class Span(NamedTuple):
+    """One event on the timeline, which ended at `time`."""
+
+    time: float
+    seconds: float
+    tally: int
+    thread: str
+    nbytes: int
+
+
+class Failure(NamedTuple):
+    """The exception that ended a program. Its message is left out, as it may show an array's values."""
+
+    exception: str
+    site: Site
+
+
+@dataclass(eq=False)
+class Process:
+    run: str = ""
+    host: str = ""
+    pid: int = 0
+    started: float = 0.0
+    command: str = ""
+    job: str = ""  # What the processes of one job have in common: the launcher's name, or a coordinator.
+    rank: int | None = None
+    worker: bool = False
+    wants_accelerator: bool = False  # A worker that was started inside a scope for the accelerator.
+    started_at: Site | None = None
+    jax: str = ""
+    simulated: bool = False
+    capacity: int | None = None
+    accelerators: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    failure: Failure | None = None
+    status: int = 0  # As `jaxplace run` saw it end. Negative for a signal.
+    complete: bool = False
+    updated: float = 0.0
+    tallies: dict[int, Tally[Event]] = field(default_factory=dict)
+    programs: dict[int, Program] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    memory: dict[str, Memory] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        if self.worker:
+            return f"worker {self.pid}"
+        return "main" if self.rank is None else f"process {self.rank}"
+
+    def of(self, kind: type[E]) -> Iterator[Tally[E]]:
+        found = (
+            tally for tally in self.tallies.values() if isinstance(tally.event, kind) and tally.count > 0
+        )
+        return cast(Iterator[Tally[E]], found)
+
+
+@dataclass
+class Recording:
+    """One run, of one or more processes."""
+
+    processes: list[Process]
+    notes: list[str] = field(default_factory=list)  # About the folder, not the run: they cast no doubt on it.
+
+    def tallies(self, kind: type[E]) -> Iterator[tuple[Process, Tally[E]]]:
+        return ((process, tally) for process in self.processes for tally in process.of(kind))
+
+    @property
+    def complete(self) -> bool:
+        return all(process.complete for process in self.processes)
+
+    @property
+    def simulated(self) -> bool:
+        return any(process.simulated and process.accelerators for process in self.processes)
+
+    @property
+    def saw_accelerator(self) -> bool:
+        return any(process.accelerators for process in self.processes)
+
+    @property
+    def started(self) -> float:
+        return min((process.started for process in self.processes), default=0.0)
+
+    @property
+    def problems(self) -> list[str]:
+        return list(dict.fromkeys(problem for process in self.processes for problem in process.problems))

@@ -1,0 +1,84 @@
+"""Lines of the user's program."""
+
+import contextlib
+import functools
+import io
+import itertools
+import os
+import tokenize
+from typing import NamedTuple
+
+Line = tuple[str, int]  # A file, and a line of it.
+
+
+class Frame(NamedTuple):
+    """A line of a library. `file` is relative to the folder of installed packages."""
+
+    file: str
+    line: int
+    function: str
+
+    @property
+    def module(self) -> str:
+        return self.file.removesuffix(".py").replace("\\", "/").replace("/", ".")
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+class Site(NamedTuple):
+    """A line of the user's, and the library frame below it, if any, that did the work."""
+
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    library: Frame | None = None
+    is_users: bool = False  # False if the line is a library's, or only started the thread that did the work.
+    path: str = ""  # `file`, relative to its project.
+    occurrence: int = 0  # How many lines of the function, above this one, have the same text.
+    ignores: tuple[str, ...] = ()  # The findings that a comment silences here.
+
+    @property
+    def location(self) -> Line:
+        return self.file, self.line
+
+    @property
+    def key(self) -> str:
+        """A name for this line that survives a moved checkout, a new line above it, and a new comment."""
+        repeat = f" #{self.occurrence + 1}" if self.occurrence else ""
+        return f"{self.path or self.file}::{self.function}::{' '.join(self.tokens)}{repeat}"
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        return tokens_of(self.source)
+
+    @property
+    def is_assert(self) -> bool:
+        return self.tokens[:1] == ("assert",)
+
+    def names_before(self, token: str) -> set[str]:
+        """With `"("`, the functions that this line calls. With `"="`, its keywords and targets."""
+        return {name for name, following in itertools.pairwise(self.tokens) if following == token}
+
+
+UNKNOWN = Site()
+
+
+@functools.lru_cache(maxsize=4096)
+def tokens_of(source: str) -> tuple[str, ...]:
+    found = []
+    with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):  # The line may be unfinished.
+        for token in tokenize.generate_tokens(io.StringIO(source).readline):
+            if token.string.strip() and token.type != tokenize.COMMENT:
+                found.append(token.string)
+    return tuple(found)
+
+
+def installed_path(filename: str) -> str | None:
+    """The part of `filename` below the folder of installed packages, if it is in one."""
+    for folder in ("site-packages", "dist-packages"):
+        _, found, rest = filename.rpartition(os.sep + folder + os.sep)
+        if found:
+            return rest
+    return None

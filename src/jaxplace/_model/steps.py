@@ -1,0 +1,46 @@
+"""Which of a run's calls are its steps."""
+
+import collections
+from typing import NamedTuple
+
+from jaxplace._model.events import Call
+from jaxplace._model.labels import on_accelerator
+from jaxplace._model.recording import Process, Recording
+from jaxplace._model.sites import Line
+
+
+class Loop(NamedTuple):
+    """A jitted function that one line calls again and again."""
+
+    function: str
+    location: Line
+    steps: int
+
+    def makes(self, call: Call) -> bool:
+        return (call.function, call.site.location) == (self.function, self.location)
+
+
+def main_loop(process: Process) -> Loop | None:
+    """The jitted call that does most of the work, going by how often it runs and how much it touches."""
+    calls: collections.Counter[tuple[str, Line]] = collections.Counter()
+    sizes: collections.Counter[tuple[str, Line]] = collections.Counter()
+    for tally in process.of(Call):
+        call = tally.event
+        if call.jitted and (on_accelerator(call.devices) or not process.accelerators):
+            key, program = (call.function, call.site.location), process.programs.get(call.program or 0)
+            calls[key] += tally.count
+            touched = (
+                program.argument_bytes + program.output_bytes + program.temporary_bytes if program else 1
+            )
+            sizes[key] = max(sizes[key], touched, 1)
+    work = {key: count * sizes[key] for key, count in calls.items() if count > 1}
+    # An update that is jitted leaf by leaf does as much in all as the step, but far less in each call.
+    most = max(work.values(), default=0)
+    heavy = [key for key in work if 4 * work[key] >= most]
+    key_of_step = max(heavy, key=lambda key: (sizes[key], calls[key]), default=None)
+    return None if key_of_step is None else Loop(*key_of_step, calls[key_of_step])
+
+
+def count_steps(recording: Recording) -> int:
+    """The processes of a job take each step together, so this is the most that any one took."""
+    return max((loop.steps for loop in map(main_loop, recording.processes) if loop), default=0)

@@ -1,1 +1,0 @@
-"""The recorder, the simulator and budgets."""

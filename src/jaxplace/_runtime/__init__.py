@@ -1,0 +1,4 @@
+"""What jaxplace does to the Python process: patches, the stack, and what threads and children inherit.
+
+Nothing here imports JAX.
+"""

@@ -1,0 +1,155 @@
+"""Hands the context, the simulator and the recorder down to child processes, leaving `os.environ` alone.
+
+A child takes up its inheritance before its main module is imported: from multiprocessing's
+preparation data, or from `boot/sitecustomize.py` when it is started by `subprocess`.
+"""
+
+import functools
+import importlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from jaxplace._errors import PlaceError
+from jaxplace._runtime import stack
+from jaxplace._runtime.context import EMPTY, Context, Request, current
+from jaxplace._runtime.patches import Patch, apply, apply_when_imported, once, when_imported
+
+LOKY = ("joblib.externals.loky", "loky")
+SCOPE = "jaxplace._place.workers"
+_BOOT_FOLDER = os.path.join(os.path.dirname(__file__), "boot")
+
+Method = Callable[..., object]
+
+
+class Part(NamedTuple):
+    """Has a child call `module.inherit(value)`. The value travels as JSON."""
+
+    module: str
+    value: Any
+    needs_jax: bool = False  # Then the call waits until the child imports JAX.
+    variables: Mapping[str, str] = {}  # These also reach an interpreter that has no jaxplace.
+    passes_on: bool = False  # To the child's own children, even if it never imports JAX.
+
+
+REPAIR = Part("jaxplace._repair", None, needs_jax=True, passes_on=True)
+
+inherited: dict[str, Part] = {}
+_sources: dict[str, Callable[[], Part | None]] = {}
+
+
+def hand_down(module: str, describe: Callable[[], Part | None]) -> None:
+    """Give each later child `describe()`. Until this is called, children get what this process got."""
+    _sources[module] = describe
+    install()
+
+
+def take_up(parts: Iterable[Iterable[Any]]) -> None:
+    for part in (Part(*fields) for fields in parts):
+        if part.module.startswith("jaxplace."):
+            os.environ.update(part.variables)
+            if part.passes_on:
+                inherited[part.module] = part
+                install()
+            if part.needs_jax:
+                when_imported("jax", functools.partial(_deliver, part))
+            else:
+                _deliver(part)
+
+
+def _deliver(part: Part, jax: object = None) -> None:
+    importlib.import_module(part.module).inherit(part.value)
+
+
+def inherit(request: tuple[str, str, int, str]) -> None:
+    device, *line = request
+    current.set(current.get()._replace(requests=(Request(device, stack.at(*line)),)))  # type: ignore[arg-type]
+
+
+def environment(base: Mapping[str, str], parts: list[Part]) -> dict[str, str]:
+    """`base`, with what makes a Python interpreter take up `parts` as it starts."""
+    env = {os.fsdecode(name): os.fsdecode(value) for name, value in base.items()}
+    env["JAXPLACE_INHERIT"] = json.dumps(parts)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT_FOLDER, env.get("PYTHONPATH")]))
+    for part in parts:
+        env.update(part.variables)
+    return env
+
+
+class Task:
+    """A function for a process pool that runs in the context that it was submitted from."""
+
+    def __init__(self, function: Method) -> None:
+        context = current.get()
+        self._function, self._requests = function, context.requests
+        self._scope = context.scope.for_process() if context.scope else None
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        scope = self._scope() if self._scope else None
+        return Context(scope, self._requests).run(self._function, *args, **kwargs)
+
+
+@once
+def install() -> None:
+    _sources[__name__] = _describe_request
+    apply([Patch(subprocess.Popen, "__init__", _wrap_popen)])
+    for spawn in ("multiprocessing.spawn", *(f"{loky}.backend.spawn" for loky in LOKY)):
+        apply_when_imported(spawn, lambda module: [Patch(module, "get_preparation_data", _wrap_preparation)])
+
+
+def _describe_request() -> Part | None:
+    request = current.get().request
+    return request and Part(__name__, (request.device, *request.site[:3]))
+
+
+def _inheritance() -> list[Part]:
+    parts = inherited | {module: describe() for module, describe in list(_sources.items())}
+    # The scope goes last, because resolving it may start the backends that the others configure.
+    return sorted(filter(None, parts.values()), key=lambda part: part.module == SCOPE)
+
+
+class _Preparation:
+    """Unpickling this, which a spawned child does before anything else, configures the child."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = json.loads(json.dumps(parts))  # So that `inherit` gets the same by either route.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return take_up, (self._parts,)
+
+
+def _wrap_preparation(original: Callable[..., dict[str, object]]) -> Method:
+    def get_preparation_data(*args: object, **kwargs: object) -> dict[str, object]:
+        data = original(*args, **kwargs)
+        if parts := _inheritance():
+            data["jaxplace"] = _Preparation(parts)
+        return data
+
+    return get_preparation_data
+
+
+def _wrap_popen(original: Method) -> Method:
+    env_position = 9  # Among the arguments that follow `args`.
+
+    def init(process: object, args: object, *rest: Any, **kwargs: Any) -> None:
+        try:
+            parts = _inheritance()
+        except PlaceError:
+            if isinstance(args, list | tuple) and args and args[0] == sys.executable:
+                vars(process)["_child_created"] = False  # Popen.__del__ reads it.
+                raise
+            parts = EMPTY.run(_inheritance)  # `git` has no use for a sharding.
+        if parts:
+            positional = len(rest) > env_position
+            base = rest[env_position] if positional else kwargs.get("env")
+            env = environment(os.environ if base is None else base, parts)
+            if positional:
+                rest = (*rest[:env_position], env, *rest[env_position + 1 :])
+            else:
+                kwargs["env"] = env
+        original(process, args, *rest, **kwargs)
+
+    return init

@@ -1,0 +1,177 @@
+"""Tells the user's code from libraries', and finds the line that an event is charged to."""
+
+import enum
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from traceback import walk_stack, walk_tb
+from types import CodeType, FrameType, TracebackType
+
+from jaxplace._model.sites import UNKNOWN, Frame, Site, installed_path, tokens_of
+from jaxplace._model.suppressions import Suppressions
+from jaxplace._runtime.context import current
+
+
+class Owner(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    PLUMBING = enum.auto()  # JAX, NumPy, the standard library and jaxplace: never the cause.
+
+
+_USER, _LIBRARY = Owner.USER, Owner.LIBRARY
+_ANONYMOUS = "<dynamic-code>"
+_MAINS = ("__main__", "__mp_main__")
+_MOST_SITES = 50_000  # Generated code could bring new lines without end.
+_PLUMBING_PACKAGES = {"jax", "jaxlib", "jax_plugins", "numpy", "ml_dtypes", "wrapt"}
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_PLUMBING_FOLDERS = (_OURS, os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep)
+
+# By the ids of code objects, which hash slowly. Holding the code keeps its id unique.
+_sites: dict[tuple[int, ...], tuple[Site, CodeType, CodeType | None]] = {}
+
+
+@functools.lru_cache(maxsize=8192)
+def owner(filename: str) -> Owner:
+    installed = installed_path(filename)
+    if installed is not None and not filename.startswith(_OURS):
+        return Owner.PLUMBING if installed.split(os.sep)[0] in _PLUMBING_PACKAGES else Owner.LIBRARY
+    if filename.startswith((*_PLUMBING_FOLDERS, "<frozen ")):
+        return Owner.PLUMBING
+    # Code that a library generates with exec() has no file; notebook cells and stdin are the user's.
+    if filename.startswith("<") and not filename.startswith(("<stdin>", "<ipython-", "<python-input-")):
+        return Owner.LIBRARY
+    return Owner.USER
+
+
+def file_of(frame: FrameType) -> str:
+    """cloudpickle, which takes transforms to workers, drops a function's file name but keeps its module's."""
+    file = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__", file)) if file == _ANONYMOUS else file
+
+
+def frames(*owners: Owner) -> Iterator[FrameType]:
+    """The frames on this thread's stack that these own, innermost first."""
+    return (frame for frame, _ in walk_stack(sys._getframe(1)) if owner(file_of(frame)) in owners)
+
+
+def here(frame: FrameType | None = None) -> Site:
+    """The innermost line of the user's on this thread's stack, or on that of `frame`.
+
+    Every dispatch comes this way, so it stops at the first frame of the user's and caches the rest.
+    """
+    frame, library = frame or sys._getframe(1), None
+    while frame is not None:
+        code = frame.f_code
+        whose = owner(code.co_filename if code.co_filename != _ANONYMOUS else file_of(frame))
+        if whose is _USER:
+            key: tuple[int, ...] = (id(code), frame.f_lasti)
+            if library is not None:
+                key += (id(library.f_code), library.f_lasti)
+            if (seen := _sites.get(key)) is None:
+                if len(_sites) >= _MOST_SITES:
+                    _sites.clear()
+                site = site_of(frame)._replace(library=_describe(library))
+                seen = _sites[key] = site, code, library and library.f_code
+            return seen[0]
+        if whose is _LIBRARY and library is None:
+            library = frame
+        frame = frame.f_back
+    if (assignment := current.get().assignment) and assignment.site.file:
+        return assignment.site._replace(library=_describe(library))
+    return UNKNOWN if library is None else site_of(library)
+
+
+def user_line() -> str:
+    """`file:line`, for an error message."""
+    site = here()
+    return f"{site.file or '<unknown>'}:{site.line}"
+
+
+def in_traceback(traceback: TracebackType) -> Site:
+    lines = list(walk_tb(traceback))
+    return site_of(*next((pair for pair in reversed(lines) if owner(file_of(pair[0])) is _USER), lines[0]))
+
+
+def site_of(frame: FrameType, line: int | None = None) -> Site:
+    code = frame.f_code
+    return at(file_of(frame), line or frame.f_lineno or 0, code.co_qualname, code.co_firstlineno)
+
+
+def at(file: str, line: int, function: str = "", first_line: int = 1) -> Site:
+    lines, shown = linecache.getlines(file), _shown_name(file)
+    text = lines[line - 1].strip() if 0 < line <= len(lines) else ""
+    code = text.partition("#")[0].rstrip()
+    twins = (other.strip() for other in lines[first_line - 1 : line - 1] if code and code in other)
+    return Site(
+        shown,
+        line,
+        function,
+        text[:500],
+        is_users=owner(file) is _USER,
+        path=installed_path(file) or _project_path(shown),
+        occurrence=sum(tokens_of(other) == tokens_of(text) for other in twins),
+        ignores=_suppressions(tuple(lines)).at(line, line),
+    )
+
+
+def callers() -> list[str]:
+    """The names of the functions on this thread's stack, out to the innermost of the user's."""
+    names = []
+    for frame in frames(*Owner):
+        names.append(frame.f_code.co_name)
+        if owner(file_of(frame)) is _USER:
+            break
+    return names
+
+
+def import_chain() -> tuple[str, ...]:
+    """The `file:line` of each import that is under way in this thread, outermost first."""
+    chain, importing, called_import = [], False, False
+    for frame in frames(*Owner):
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if owner(code.co_filename) is not Owner.PLUMBING:
+            if called_import:
+                chain.append(f"{_short_name(code.co_filename)}:{frame.f_lineno}")
+            importing |= code.co_name == "<module>" and module not in _MAINS and module in sys.modules
+        called_import = code.co_filename.startswith("<frozen importlib") or code.co_name == "import_module"
+    return tuple(reversed(chain)) if importing else ()
+
+
+@functools.lru_cache(maxsize=64)
+def _suppressions(lines: tuple[str, ...]) -> Suppressions:
+    return Suppressions("".join(lines))
+
+
+@functools.lru_cache(maxsize=1024)
+def _project_path(file: str) -> str:
+    """`file`, relative to the nearest checkout or `pyproject.toml`, or else to the main script's folder."""
+    path = Path(file)
+    if not path.is_absolute():
+        return file
+    roots = (f for f in path.parents if any(os.path.exists(f / name) for name in (".git", "pyproject.toml")))
+    script_folder = Path(os.path.abspath(sys.path[0] if sys.path else ""))
+    root = next(roots, script_folder if path.is_relative_to(script_folder) else path.parent)
+    return path.relative_to(root).as_posix()
+
+
+def _describe(library: FrameType | None) -> Frame | None:
+    if library is None:
+        return None
+    return Frame(_short_name(file_of(library)), library.f_lineno or 0, library.f_code.co_name)
+
+
+def _short_name(file: str) -> str:
+    return installed_path(file) or os.path.basename(file)
+
+
+def _shown_name(file: str) -> str:
+    """A notebook cell's name as the notebook shows it, or else the file's absolute path."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and getattr(ipython, "get_ipython", lambda: None)()
+    if shell and (cell := shell.compile.format_code_name(file)):
+        return " ".join(cell)
+    return file if file.startswith("<") else os.path.abspath(file)

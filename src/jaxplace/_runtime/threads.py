@@ -1,0 +1,148 @@
+"""Carries the context into threads, and into each task of a thread or process pool."""
+
+import concurrent.futures
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar
+
+from jaxplace._runtime import children, stack
+from jaxplace._runtime.context import EMPTY, Assignment, Context, capture, current
+from jaxplace._runtime.patches import Patch, apply, apply_when_imported, once
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Method = Callable[..., object]
+
+ASSIGNMENT = "_jaxplace_assignment"  # An attribute of a thread pool's futures.
+watchers: list[object] = []  # While there is one, each thread and task is told whose work it does.
+
+_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
+# From Python 3.14. It is a thread pool too, but pickles its tasks.
+_INTERPRETER_POOL = getattr(concurrent.futures, "InterpreterPoolExecutor", ())
+_RESTRICTED = (
+    'This pool started workers inside jaxplace.on("cpu"), so they have no accelerator, and this task may run '
+    "on the CPU too. Use one pool for each place, or submit this task inside the scope as well."
+)
+
+
+@once
+def install() -> None:
+    children.install()
+    apply(
+        [
+            Patch(threading.Thread, "start", _wrap_start),
+            Patch(concurrent.futures.Future, "add_done_callback", _wrap_done),
+            Patch(concurrent.futures.ThreadPoolExecutor, "submit", _wrap_submit),
+        ]
+    )
+    apply_when_imported("multiprocessing.pool", _pool_patches)
+    for module in ("concurrent.futures.process", *(f"{loky}.process_executor" for loky in children.LOKY)):
+        apply_when_imported(module, _process_executor_patches)
+
+
+def _for_new_work() -> Context:
+    context = capture()
+    if not watchers:
+        return context
+    site = stack.here()
+    if not site.is_users and context.assignment is None:
+        return context  # A library's own idea.
+    return context._replace(assignment=Assignment(site._replace(is_users=False)))
+
+
+def _carrying(function: Callable[P, T]) -> Callable[P, T]:
+    context = capture()
+    return function if context == EMPTY else functools.partial(context.run, function)
+
+
+def _wrap_start(original: Method) -> Method:
+    def start(thread: threading.Thread, *args: object, **kwargs: object) -> None:
+        if (watchers or current.get() != EMPTY) and thread.ident is None:
+            context, run = _for_new_work(), thread.run
+
+            def run_once() -> None:
+                del thread.run  # Or the thread and its target would be kept alive by a cycle.
+                context.run(run)
+
+            thread.run = run_once  # type: ignore[method-assign]
+        original(thread, *args, **kwargs)
+
+    return start
+
+
+def _wrap_done(original: Method) -> Method:
+    # joblib submits most of its tasks from such callbacks.
+    return lambda future, fn: original(future, _carrying(fn))
+
+
+def _wrap_submit(original: Method) -> Method:
+    get = current.get  # Every task of the program comes this way.
+
+    def submit(executor: object, fn: Method, /, *args: object, **kwargs: object) -> object:
+        if (watchers or get() != EMPTY) and not isinstance(executor, _INTERPRETER_POOL):
+            context = _for_new_work()
+            # The pool's own threads, which start here, must capture nothing.
+            future = EMPTY.run(original, executor, functools.partial(context.run, fn), *args, **kwargs)
+            vars(future)[ASSIGNMENT] = context.assignment
+            return future
+        if kwargs or len(args) > 1:
+            return original(executor, fn, *args, **kwargs)
+        return original(executor, fn, args[0]) if args else original(executor, fn)  # Cheaper without stars.
+
+    return submit
+
+
+def _process_executor_patches(module: ModuleType) -> Iterator[Patch]:
+    def wrap_init(original: Method) -> Method:
+        def init(executor: object, *args: object, **kwargs: object) -> None:
+            original(executor, *args, **kwargs)
+            if current.get().scope:
+                vars(executor)["_jaxplace_birth"] = capture()._replace(budgets=())
+
+        return init
+
+    def wrap_submit(original: Method) -> Method:
+        def submit(executor: Any, fn: Method, /, *args: object, **kwargs: object) -> object:
+            workers, context = len(executor._processes or ()), current.get()
+            task = children.Task(fn) if context.scope or context.request else fn
+            if context.scope:
+                future = original(executor, task, *args, **kwargs)
+                if len(executor._processes or ()) > workers and context.scope.forgoes_accelerator():
+                    executor._jaxplace_restricted = not hasattr(executor, "_jaxplace_birth")
+                return future
+            if vars(executor).pop("_jaxplace_restricted", False):
+                warnings.warn(_RESTRICTED, RuntimeWarning, stacklevel=2)
+            # Workers start lazily, but belong to the scope in which the pool was made.
+            return getattr(executor, "_jaxplace_birth", context).run(
+                original, executor, task, *args, **kwargs
+            )
+
+        return submit
+
+    yield Patch(module.ProcessPoolExecutor, "__init__", wrap_init)
+    yield Patch(module.ProcessPoolExecutor, "submit", wrap_submit)
+
+
+def _pool_patches(module: ModuleType) -> Iterator[Patch]:
+    def wrap_init(original: Method) -> Method:
+        return lambda *args, **kwargs: EMPTY.run(original, *args, **kwargs)
+
+    def wrap_method(original: Method) -> Method:
+        def method(pool: object, func: Method, *args: object, **kwargs: Any) -> object:
+            if isinstance(pool, module.ThreadPool):
+                func = _carrying(func)
+            elif current.get().scope or current.get().request:
+                func = children.Task(func)
+            for name in ("callback", "error_callback"):
+                if kwargs.get(name):
+                    kwargs[name] = _carrying(kwargs[name])
+            return original(pool, func, *args, **kwargs)
+
+        return method
+
+    yield Patch(module.ThreadPool, "__init__", wrap_init)
+    for name in _POOL_METHODS:
+        yield Patch(module.Pool, name, wrap_method)

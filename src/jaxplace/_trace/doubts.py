@@ -1,0 +1,77 @@
+"""Why the absence of findings in a recording would prove nothing."""
+
+import signal
+
+from jaxplace._model.events import Call, StepOnCpu, Traffic
+from jaxplace._model.labels import on_accelerator
+from jaxplace._model.recording import Process, Recording
+from jaxplace._model.steps import main_loop
+
+_KEPT_OFF = (
+    'A program keeps off it by setting `jax_platforms` or `jax_platform_name` to "cpu", and by '
+    '`jax.devices(jax.default_backend())`, because the plain stand-in\'s platform is "cpu".'
+)
+
+
+def doubts(recording: Recording) -> list[str]:
+    """What a reader must know before trusting the report, most telling first."""
+    found = [text for process in recording.processes if (text := _ending(process))][:3]
+    if not recording.complete:
+        cut = ", ".join(process.label for process in recording.processes if not process.complete)
+        found.append(
+            f"The trace is incomplete ({cut}): the run was killed, is still going, or could not write."
+        )
+    found += [f"{problem[0].upper()}{problem[1:]}" for problem in recording.problems if problem]
+    unchecked = _unchecked(recording)
+    # With no accelerator at all, the remedy is worth giving whatever else happened.
+    if unchecked and (not found or not any(p.simulated or p.accelerators for p in recording.processes)):
+        found.append(unchecked)
+    return found
+
+
+def signal_name(number: int) -> str:
+    """Real-time signals have no names."""
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _ending(process: Process) -> str:
+    who = "The program" if process.label == "main" else process.label.capitalize()
+    if process.failure:
+        site = process.failure.site
+        place = f" at {site.path or site.file}:{site.line}" if site.file else ""
+        how = f"raised {process.failure.exception}{place}"
+    elif process.status:
+        how = (
+            f"was killed by {signal_name(-process.status)}"
+            if process.status < 0
+            else f"exited with status {process.status}"
+        )
+    else:
+        return ""
+    return f"{who} {how}, so only what ran before that was checked."
+
+
+def _unchecked(recording: Recording) -> str:
+    if not recording.saw_accelerator:
+        if any(process.simulated for process in recording.processes):
+            return (
+                "Nothing was checked, so there are no findings: the program never opened the simulated "
+                "accelerator."
+            )
+        return (
+            "There was nothing to see: no accelerator was opened. Use `jaxplace run --simulate`, or "
+            "`jaxplace.simulate()`, for a stand-in."
+        )
+    hint = f" {_KEPT_OFF}" if recording.simulated else ""
+    calls = [tally.event for _, tally in recording.tallies(Call)]
+    reached = any(on_accelerator(call.devices) for call in calls) or any(recording.tallies(Traffic))
+    # A few operations in a scope for the CPU are a program's own choice, and keeping them there is a result.
+    on_purpose = any(call.scoped for call in calls) and not any(call.jitted for call in calls)
+    if not reached and not on_purpose:
+        return f"Nothing was checked: no work reached the accelerator.{hint if calls else ''}"
+    for process in recording.processes if any(call.jitted for call in calls) else ():
+        for tally in process.of(StepOnCpu) if main_loop(process) is None else ():
+            if tally.count > 1 or not any(call.jitted and on_accelerator(call.devices) for call in calls):
+                ran = f"{tally.event.function} ran on the CPU"
+                return f"Little was checked: {ran}, and no loop ran on the accelerator.{hint}"
+    return ""

@@ -1,0 +1,56 @@
+"""Checks JSON against the model's own type annotations as it is read."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from typing import Any, TypeVar, cast
+
+from jaxplace._model.events import KINDS, Event
+
+T = TypeVar("T")
+
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def plain(value: object) -> dict[str, object]:
+    """For `json.dumps`, which writes a NamedTuple as a list by itself."""
+    return {"kind": value.kind, **vars(value)} if isinstance(value, Event) else vars(value)
+
+
+def typed(kind: type[T], data: object) -> T:
+    """Raises one of `DAMAGE` if `data` is no such thing. Unknown keys are skipped."""
+    return cast(T, _convert(kind, data))
+
+
+def _convert(kind: Any, data: Any) -> object:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if data is None else _convert(parts[0], data)
+    if kind in (str, int, bool, float):
+        if type(data) is not kind and (type(data), kind) != (int, float):
+            raise TypeError(data)
+        if kind is not str and not (math.isfinite(data) and abs(data) < 2**80):
+            raise ValueError(data)
+        return kind(data)
+    if origin is dict:
+        return {parts[0](key): _convert(parts[1], value) for key, value in data.items()}
+    if dataclasses.is_dataclass(kind):
+        kind = KINDS[data["kind"]] if kind is Event else kind
+        return kind(
+            **{
+                f.name: _convert(_hints(kind)[f.name], data[f.name])
+                for f in dataclasses.fields(kind)
+                if f.name in data
+            }
+        )
+    if not isinstance(data, list):
+        raise TypeError(data)
+    if origin is list or parts[1:] == (...,):
+        return origin(_convert(parts[0], item) for item in data)
+    if origin is tuple:
+        return tuple(_convert(part, item) for part, item in zip(parts, data, strict=True))
+    return kind(*(_convert(part, item) for part, item in zip(_hints(kind).values(), data, strict=False)))

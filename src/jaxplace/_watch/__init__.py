@@ -1,0 +1,1 @@
+"""Records what a program does as events, for a report or against a budget."""

@@ -1,0 +1,83 @@
+"""Whether a download can reach a later statement. NumPy's arrays have no history, so this reads the code."""
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+
+from jaxplace._runtime import stack
+
+Position = list[tuple[int, CodeType, int]]  # The id, code and line of each frame of the user's, inner first.
+
+_METADATA = {"shape", "dtype", "size", "ndim", "nbytes"}
+_COLLECTING = {"append", "appendleft", "extend", "insert", "add", "update", "put", "setdefault"}
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def position() -> Position:
+    return [(id(frame), frame.f_code, frame.f_lineno) for frame in stack.frames(stack.Owner.USER)]
+
+
+def flows(earlier: Position, later: Position) -> bool:
+    """Goes by the innermost function that was running at both moments."""
+    lines = {(frame, code): line for frame, code, line in earlier}
+    for frame, code, line in later:
+        if (first := lines.get((frame, code))) is not None:
+            return first == line or _reaches(code.co_filename, first, line)
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _reaches(file: str, first: int, last: int) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            module = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    carriers: set[str] = set()
+    for statement, parts in _statements(module, first):
+        lines = range(statement.lineno, max(getattr(part, "end_lineno", 0) for part in [*parts, 0]) + 1)
+        uses = first in lines or any(name in carriers for part in parts for name in _loaded(part))
+        if last in lines:
+            return uses
+        for name, replaced in (stored for part in parts for stored in _stored(part)):
+            if uses:
+                carriers.add(name)
+            elif replaced and not isinstance(statement, ast.AugAssign):
+                carriers.discard(name)
+    return False
+
+
+def _statements(node: ast.AST, line: int) -> Iterator[tuple[ast.stmt, list[ast.AST]]]:
+    """Each statement in order, with its own expressions, leaving out the functions that `line` is not in."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, _FUNCTIONS) and not child.lineno <= line <= (child.end_lineno or 0):
+            continue
+        if isinstance(child, ast.stmt):
+            own = (part for part in ast.iter_child_nodes(child) if isinstance(part, ast.expr | ast.withitem))
+            items = [p.context_expr if isinstance(p, ast.withitem) else p for p in own]
+            yield child, list(items)
+        if not isinstance(child, ast.expr):
+            yield from _statements(child, line)
+
+
+def _loaded(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Attribute) and node.attr in _METADATA:
+        return
+    if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+        yield ast.unparse(node)
+    for child in ast.iter_child_nodes(node):
+        yield from _loaded(child)
+
+
+def _stored(expression: ast.AST) -> Iterator[tuple[str, bool]]:
+    """Each name that is given a value, and whether that replaces all of the old one."""
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield ast.unparse(node), True
+        elif isinstance(node, ast.Subscript | ast.Attribute) and (
+            isinstance(node.ctx, ast.Store) or getattr(node, "attr", "") in _COLLECTING
+        ):
+            yield ast.unparse(node.value), False

@@ -1,0 +1,80 @@
+"""Follows a large array that was made from nothing, until it is used or moved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxplace._jax.types import Leaf
+from jaxplace._ledger.footprint import Footprint
+from jaxplace._ledger.ledger import Entry, Producer
+from jaxplace._model.events import LARGE, MovedArrayUsed, NewArrayMoved
+from jaxplace._model.sites import Site
+from jaxplace._watch.waits import FETCHING, Emit
+
+_LONGEST_INITIALISER = 16  # Eager operations. What takes more is the result of real work.
+_ADJUSTING = FETCHING | {"multiply", "true_divide", "add", "subtract", "transpose"}
+_FIELD = "new"  # Of a ledger's entry. Views of one array have the same value there.
+
+
+@dataclass(slots=True)
+class _New:
+    site: Site
+    operations: int  # That made it, or 0 once it has been used or moved.
+    jitted: bool = False
+    moved: NewArrayMoved | None = None
+    nbytes: int = 0
+
+
+def _state(entry: Entry) -> _New | None:
+    return getattr(entry, _FIELD, None)
+
+
+class NewArrays:
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+
+    def uploaded(self, entry: Entry) -> None:
+        setattr(entry, _FIELD, _New(entry.origin.site, 1))
+
+    def shared(self, source: Entry, view: Entry) -> None:
+        if state := _state(source):
+            setattr(view, _FIELD, state)
+
+    def computed(
+        self, producer: Producer, inputs: Sequence[Leaf], large: list[Entry], made: list[Entry]
+    ) -> None:
+        operations = _operations(producer, inputs, large) if made and producer.location.accelerator else 0
+        for entry in large:
+            self.used(entry)
+        for entry in made if operations else ():
+            setattr(entry, _FIELD, _New(producer.site, operations, producer.jitted))
+
+    def used(self, entry: Entry) -> None:
+        if state := _state(entry):
+            if state.moved:
+                self._emit(MovedArrayUsed(state.site, state.moved), state.nbytes)
+            state.operations, state.moved = 0, None
+
+    def moved(self, entry: Entry, target: Footprint, site: Site) -> None:
+        """It was moved or split, and the result shares nothing with it."""
+        source, state = entry.footprint, _state(entry)
+        if state and state.operations and len(source.location.devices) == 1 and source.nbytes >= LARGE:
+            labels = source.location.label, target.location.memory_label
+            state.operations, state.nbytes = 0, source.nbytes
+            state.moved = NewArrayMoved(state.site, site, *labels, state.jitted)
+            self._emit(state.moved, state.nbytes)
+
+
+def _operations(producer: Producer, inputs: Sequence[Leaf], large: list[Entry]) -> int:
+    """How many operations built this call's results from nothing, or 0 if they come of real work."""
+    depth = 0
+    for state in map(_state, large):
+        if not state or not 0 < state.operations < _LONGEST_INITIALISER or producer.jitted:
+            return 0
+        if producer.name not in _ADJUSTING and state.site.location != producer.site.location:
+            return 0
+        depth = max(depth, state.operations)
+    if producer.name not in FETCHING and any(isinstance(x, np.ndarray) and x.nbytes >= LARGE for x in inputs):
+        return 0
+    return _LONGEST_INITIALISER if producer.jitted else depth + 1

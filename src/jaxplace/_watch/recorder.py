@@ -1,0 +1,210 @@
+"""Counts one process's events for one watch, in bounded memory, and writes them out as the run goes."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxplace._model.events import BackendStart, Call, Compile, Event, Traffic
+from jaxplace._model.memory import Memory
+from jaxplace._model.programs import Program, Step
+from jaxplace._model.recording import Process, Span, Tally
+from jaxplace._model.sites import UNKNOWN
+from jaxplace._trace import records
+from jaxplace._trace.folder import Journal
+
+if TYPE_CHECKING:
+    from jaxplace._ledger.ledger import Account, Ledger, Producer
+
+_MOST_TALLIES = 20_000
+_MOST_ARGUMENTS = 200_000
+_MOST_SPANS = 4096
+_MOST_STEPS = 2048
+_MOST_POINTS = 512
+_MOST_HOLDERS = 20
+_DROPPED = -1
+_TIMED = (Traffic, BackendStart, Compile)
+
+
+class Gauge:
+    """One device's peak, and its highest level in each of a bounded number of intervals."""
+
+    __slots__ = ("held", "high", "interval", "live", "peak", "peak_time", "reported", "series", "until")
+
+    def __init__(self) -> None:
+        self.live = 0
+        self.peak = -1
+        self.peak_time = 0.0
+        self.held: dict[Account, int] = {}
+        self.series: list[tuple[float, int]] = []
+        self.reported: dict[str, int] = {}
+        self.interval = 0.0002
+        self.until = 0.0
+        self.high = 0
+
+    def next_interval(self, now: float, level: int) -> None:
+        if len(self.series) >= _MOST_POINTS:
+            pairs = zip(self.series[::2], self.series[1::2], strict=True)
+            self.series = [(first[0], max(first[1], second[1])) for first, second in pairs]
+            self.interval = max(2 * self.interval, (now - self.series[0][0]) / _MOST_POINTS)
+        self.series.append((now, level))
+        self.until = now + self.interval
+        self.high = level
+
+    def memory(self, name: str) -> Memory:
+        from jaxplace._ledger.ledger import holders  # There is a gauge only once JAX is there.
+
+        largest = holders(self.held, name)[:_MOST_HOLDERS]
+        return Memory(self.live, self.peak, self.peak_time, largest, list(self.series), self.reported)
+
+
+class Recorder:
+    """Callers hold the bookkeeper's lock."""
+
+    def __init__(self, process: Process, folder: Path | None) -> None:
+        self.process = process
+        self.urgent = False  # Whether something new has happened, which a crash should not lose.
+        self.gauges: dict[str, Gauge] = {}
+        self.journal = Journal(folder, process) if folder else None
+        self._tallies: dict[Event, tuple[int, Tally[Event]]] = {}
+        self._changed: dict[int, Tally[Event]] = {}
+        self._new_programs: dict[int, Program] = {}
+        self._arguments = 0
+        self._calls: dict[Producer, int] = {}
+        self._step_stride = 1
+        self._timed_events = 0
+        self._span_stride = 1
+        self._spans_written = 0
+        self._steps_written = 0
+        self._thinned = False
+        self._memory_written = 0.0
+
+    def add(
+        self, event: Event, now: float, count: int, nbytes: int = 0, seconds: float = 0, syncs: int = 0
+    ) -> int:
+        """Returns the number of the event's tally."""
+        number, tally = self._tallies.get(event) or self._new_tally(event, now)
+        tally.count += count
+        if number == _DROPPED:
+            return number
+        self._changed[number] = tally
+        if nbytes or syncs or seconds:
+            tally.nbytes += nbytes
+            tally.syncs += syncs
+            tally.seconds += seconds
+            if isinstance(event, _TIMED):
+                self._timed_events += 1
+                if self._timed_events % self._span_stride == 0 or tally.count == 1:
+                    self._add_span(Span(now, seconds, number, threading.current_thread().name, nbytes))
+        return number
+
+    def add_calls(self, call: Call, program: Program | None, since: float, count: int) -> int:
+        is_new = call.program is not None and call.program not in self.process.programs
+        if is_new and call.program and program and self._arguments < _MOST_ARGUMENTS:
+            self.process.programs[call.program] = self._new_programs[call.program] = program
+            self._arguments += len(program.arguments) + 16
+        return self.add(call, since, count)
+
+    def _new_tally(self, event: Event, now: float) -> tuple[int, Tally[Event]]:
+        if len(self._tallies) >= _MOST_TALLIES:  # Totals stay exact; only the line is lost.
+            self.note_problem("the program has too many different lines, so some events have none")
+            if isinstance(event, Call):
+                event = Call(UNKNOWN, "", event.devices)
+            elif isinstance(event, Compile):
+                event = Compile(UNKNOWN, "", event.jitted)
+            elif isinstance(event, Traffic):
+                event = dataclasses.replace(event, site=UNKNOWN)
+            else:
+                return _DROPPED, Tally(event)
+        if event not in self._tallies:
+            number = len(self._tallies)
+            self.process.tallies[number] = Tally(event, count=0, first=now)
+            self._tallies[event] = number, self.process.tallies[number]
+            self.urgent |= not isinstance(event, Call)
+        return self._tallies[event]
+
+    def _add_span(self, span: Span) -> None:
+        self.process.spans.append(span)
+        if len(self.process.spans) >= _MOST_SPANS:
+            del self.process.spans[1::2]
+            self._span_stride = (
+                2 * self._span_stride + 1
+            )  # Odd, so as not to keep step with the program's loop.
+            self._thinned = True
+
+    def stepped(
+        self, call: Call, program: Program | None, producer: "Producer", now: float, ledger: "Ledger"
+    ) -> None:
+        number = self._calls[producer] = self._calls.get(producer, 0) + 1
+        if number % self._step_stride:
+            return
+        steps, level = self.process.steps, ledger.level[producer.location.memories[0]]
+        steps.append(Step(self.add_calls(call, program, now, 0), number, now, level))
+        if len(steps) >= _MOST_STEPS:
+            self._step_stride *= 2
+            steps[:] = [step for step in steps if step.number % self._step_stride == 0]
+            self._thinned = True
+
+    def measure(self, memories: Sequence[str], ledger: "Ledger", now: float) -> None:
+        held = None
+        for memory in memories:
+            level = ledger.level[memory]
+            gauge = self.gauges.get(memory) or self.gauges.setdefault(memory, Gauge())
+            gauge.live = level
+            if level > gauge.peak:
+                gauge.peak = level
+                gauge.peak_time = now
+                gauge.held = held = held or ledger.held.copy()
+            if now >= gauge.until:
+                gauge.next_interval(now, level)
+            elif level > gauge.high:
+                gauge.high = level
+                gauge.series[-1] = (gauge.series[-1][0], level)
+
+    def note_problem(self, problem: str) -> None:
+        if problem not in self.process.problems and len(self.process.problems) < 10:
+            self.process.problems.append(problem)
+            self.urgent = True
+
+    def update_memory(self) -> None:
+        self.process.memory = {name: gauge.memory(name) for name, gauge in self.gauges.items()}
+
+    def write(self, *, final: bool = False) -> None:
+        """Write what has changed. A failure is noted and tried again later, never raised."""
+        process, journal = self.process, self.journal
+        self.urgent = False
+        process.updated = time.time()
+        if not journal:
+            return
+        everything = journal.wants_rewrite or self._thinned
+        with_memory = everything or final or process.updated - self._memory_written > 0.25
+        if with_memory:
+            self._memory_written = process.updated
+            self.update_memory()
+        changes = process
+        if not everything:
+            changes = Process(
+                tallies=self._changed,
+                programs=self._new_programs,
+                spans=process.spans[self._spans_written :],
+                steps=process.steps[self._steps_written :],
+                memory=process.memory if with_memory else {},
+            )
+        # The last record says whether the file is whole, so a file that is cut short never claims to be.
+        lines, state = records.contents(changes), records.state(process)
+        try:
+            if everything:
+                journal.rewrite([state | {"complete": False}, *lines, state])
+            else:
+                journal.append([*lines, state])
+        except OSError as error:
+            self.note_problem(f"writing the trace failed: {error.strerror or error}")
+            self.urgent = False
+        else:
+            self._changed.clear()
+            self._new_programs.clear()
+            self._spans_written = len(process.spans)
+            self._steps_written = len(process.steps)
+            self._thinned = False

@@ -1,0 +1,215 @@
+"""One watch in one process, and its continuation in the children that the process starts."""
+
+import atexit
+import contextlib
+import copy
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxplace._model.recording import Failure, Process, Recording
+from jaxplace._runtime import children, forks, patches, stack
+from jaxplace._trace import folder as trace_folder
+from jaxplace._watch.recorder import Recorder
+
+if TYPE_CHECKING:
+    from jaxplace._watch.watcher import Watcher
+
+_WRITE_EVERY = 0.5  # Seconds.
+_REPORTED = ("bytes_in_use", "peak_bytes_in_use", "bytes_limit")
+
+
+class Order(NamedTuple):
+    """Tells a new process to record itself."""
+
+    folder: str
+    run: str
+    rank: int | None = None
+    started_at: tuple[str, int, str] | None = None  # For a worker, the file, line and function.
+
+
+_open: list["Session"] = []
+_for_forked_child: list[Order] = []
+
+
+class Session:
+    def __init__(self, folder: Path | None, run: str, order: Order | None = None) -> None:
+        job, rank = trace_folder.launcher()
+        command = " ".join(sys.orig_argv[1:])[:500]
+        process = Process(run, socket.gethostname(), os.getpid(), time.time(), command, job, rank)
+        if order and order.rank is not None:
+            process.rank = order.rank
+        if order and order.started_at:
+            # A worker writes each event at once, so its file is always whole.
+            process.worker = process.complete = True
+            process.started_at = stack.at(*order.started_at)
+        self.recorder = Recorder(process, folder)
+        self.watcher: Watcher | None = None
+        self._folder = folder
+        self._stopped = threading.Event()
+        _open.append(self)
+        _install()
+
+    def _locked(self) -> AbstractContextManager[object]:
+        return self.watcher.books.lock if self.watcher else contextlib.nullcontext()
+
+    def attach(self) -> None:
+        """Start recording. Imports JAX."""
+        import jax
+
+        from jaxplace._watch import watcher
+
+        self.recorder.process.jax = jax.__version__
+        self.watcher = watcher.shared.acquire()
+        with self._locked():
+            self.watcher.set_recorders([*self.watcher.recorders, self.recorder])
+            if missed := self.watcher.books.missed:
+                self.watcher.broke(missed)
+            self.refresh()
+            if self.recorder.journal and not self.recorder.process.worker:
+                self.recorder.write()
+                threading.Thread(target=self._keep_writing, name="jaxplace-trace", daemon=True).start()
+
+    def _keep_writing(self) -> None:
+        while not self._stopped.wait(_WRITE_EVERY):
+            with self._locked():
+                if not self._stopped.is_set():
+                    self.refresh()
+                    self.recorder.write()
+
+    def refresh(self) -> None:
+        """Bring in what no event reports."""
+        if (watcher := self.watcher) is None:
+            return
+        from jaxplace._jax import backends, distributed
+
+        process, ledger = self.recorder.process, watcher.ledger
+        with self._locked():
+            process.simulated = backends.simulated()
+            process.capacity = backends.choice.capacity
+            scope = children.inherited.get(children.SCOPE)
+            process.wants_accelerator = scope is not None and not scope.value["place"].startswith("cpu")
+            if process.rank is None and (rank := distributed.process_index()) is not None:
+                process.rank = rank
+                process.job = distributed.coordinator()
+            watcher.catch_up()
+            self.recorder.measure(list(ledger.level), ledger, time.time())
+            devices = {backends.label(device): device for device in backends.open_accelerators()}
+            process.accelerators = list(devices) or process.accelerators
+            for label, device in devices.items():
+                if (gauge := self.recorder.gauges.get(label)) and (stats := device.memory_stats()):
+                    gauge.reported = {name: stats[name] for name in _REPORTED if name in stats}
+
+    def note_exception(self, error: BaseException, traceback: TracebackType | None) -> None:
+        if not isinstance(error, Exception | KeyboardInterrupt):
+            return
+        site = stack.in_traceback(traceback) if traceback else stack.here()
+        self.recorder.process.failure = Failure(type(error).__name__, site)
+        if self.watcher is not None:  # A warm call that runs out of memory passes no hook.
+            self.watcher.failed(error, site)
+
+    def stop(self) -> None:
+        if self not in _open:
+            return
+        _open.remove(self)
+        with self._locked():
+            self._stopped.set()
+            self.refresh()
+            if self.watcher is not None:
+                self.watcher.set_recorders([r for r in self.watcher.recorders if r is not self.recorder])
+            self.recorder.process.complete = True
+            if self.recorder.process.tallies or not self.recorder.process.worker:
+                self.recorder.write(final=True)
+        if self.watcher is not None:
+            from jaxplace._watch import watcher
+
+            self.watcher = None
+            watcher.shared.release()
+
+    def recording(self) -> Recording:
+        """Everything so far, from this process and its children."""
+        with self._locked():
+            self.refresh()
+            self.recorder.update_memory()
+            ours = copy.copy(self.recorder.process)
+            ours.tallies = {number: copy.copy(tally) for number, tally in ours.tallies.items()}
+            ours.programs, ours.steps, ours.spans = dict(ours.programs), list(ours.steps), list(ours.spans)
+            ours.complete = True
+        return Recording([ours, *(trace_folder.workers_of(self._folder, ours) if self._folder else ())])
+
+    def discard_temporary_files(self) -> None:
+        if self._folder and not self.recorder.journal and self.recorder.process.pid == os.getpid():
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def order_for_child(self) -> Order:
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="jaxplace-"))
+        site = stack.here()
+        if not site.is_users:  # Grain starts its workers from a thread, while the user's loop waits.
+            site = stack.here(sys._current_frames().get(threading.main_thread().ident or 0))
+        return Order(
+            str(self._folder), self.recorder.process.run, None, (site.file, site.line, site.function)
+        )
+
+
+def part(*orders: Order) -> children.Part | None:
+    return children.Part(__name__, orders) if orders else None
+
+
+def inherit(orders: list[Order]) -> None:
+    """Record this whole process, from the moment when it imports JAX."""
+    for order in (Order(*fields) for fields in orders):
+        _record_process(Session(Path(order.folder), order.run, order))
+
+
+def _record_process(session: Session) -> None:
+    def attach(_: object) -> None:
+        atexit.register(session.refresh)  # Runs before JAX's own handler closes the backends.
+        try:
+            session.attach()
+        except Exception as error:  # A failure to record must not break the program.
+            session.recorder.note_problem(f"nothing was recorded: {error}")
+            session.recorder.write()
+
+    def wrap_excepthook(original: Callable[..., None]) -> Callable[..., None]:
+        def excepthook(
+            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+        ) -> None:
+            session.note_exception(error, traceback)
+            original(kind, error, traceback)
+
+        return excepthook
+
+    if not session.recorder.process.worker:
+        session.recorder.write()
+        patches.apply([patches.Patch(sys, "excepthook", wrap_excepthook)])
+    atexit.register(session.stop)
+    patches.when_imported("jax", attach)
+
+
+@patches.once
+def _install() -> None:
+    children.hand_down(__name__, lambda: part(*(session.order_for_child() for session in _open)))
+    forks.before(_before_fork)
+    forks.in_repaired_child(_after_fork)
+
+
+def _before_fork() -> None:
+    _for_forked_child[:] = [session.order_for_child() for session in _open]
+
+
+def _after_fork() -> None:
+    for session in _open:
+        if session.watcher is not None:
+            session.watcher.set_recorders([])  # The parent's part is the parent's to write.
+            session.watcher = None
+    _open.clear()
+    inherit(_for_forked_child)

@@ -1,0 +1,93 @@
+"""Says where a large upload's data has been: uploaded before, or just downloaded."""
+
+import collections
+import weakref
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from jaxplace._jax.types import HostArray, Leaf
+from jaxplace._model.events import ReadReturned, Reupload
+from jaxplace._model.sites import Line, Site
+from jaxplace._runtime import stack
+from jaxplace._watch import dataflow
+from jaxplace._watch.waits import Emit, Waits
+
+_LATELY = 4  # Steps.
+_MOST_REMEMBERED = 1024
+
+
+class _Download(NamedTuple):
+    site: Site
+    nbytes: int
+    steps: int
+    position: dataflow.Position
+    callers: list[str]
+
+
+@dataclass(slots=True)
+class _Upload:
+    owner: weakref.ref[object]
+    steps: int
+    checksum: int | None = None
+    matches: int = 0
+
+
+class Uploads:
+    def __init__(self, emit: Emit, waits: Waits) -> None:
+        self._emit = emit
+        self._thread = waits.thread
+        self._seen: collections.OrderedDict[object, _Upload] = collections.OrderedDict()
+        self._order: dict[tuple[str, Line], int] = {}
+
+    def downloaded(self, site: Site, nbytes: int) -> None:
+        self._first("download", site)
+        steps = self._thread.steps.total
+        self._thread.download = _Download(site, nbytes, steps, dataflow.position(), stack.callers())
+
+    def uploaded(self, site: Site, value: Leaf, target: str, nbytes: int) -> None:
+        order, steps = self._first("upload", site), self._thread.steps.total
+        download, self._thread.download = cast(_Download | None, self._thread.download), None
+        # In a loop that uploads a batch and reads its predictions, the upload's line came first.
+        if download and download.steps == steps and self._first("download", download.site) < order:
+            slack = 4 if download.site.location == site.location else 1
+            alike = download.nbytes / slack <= nbytes <= download.nbytes * slack
+            if alike and dataflow.flows(download.position, dataflow.position()):
+                callers = tuple(sorted({*download.callers, *stack.callers()}))
+                self._emit(ReadReturned(download.site, site, callers), download.nbytes + nbytes)
+                return
+        if self._seen_lately((site, target), value, steps):
+            self._emit(Reupload(site), nbytes)
+
+    def _first(self, way: str, site: Site) -> int:
+        return self._order.setdefault((way, site.location), len(self._order))
+
+    def _seen_lately(self, route: object, value: Leaf, steps: int) -> bool:
+        """Whether this line uploaded the same array, unchanged, to the same place in the last few steps."""
+        mutable, owner, identity = isinstance(value, np.ndarray), value, object()
+        sample = value.flat[:: value.size // 251 + 1] if mutable else None
+        while isinstance(getattr(owner, "base", None), np.ndarray):
+            owner = owner.base
+        # JAX often hands us a converted copy, so go by content. But equal constants say nothing of identity.
+        by_content = sample is not None and sample.tobytes() != sample[:1].tobytes() * sample.size
+        identity = None if by_content else (id(owner), value.ctypes.data if mutable else 0)
+        key = route, value.shape, identity, None if sample is None else sample.tobytes()
+        last = self._seen.pop(key, None)
+        this = self._seen[key] = _Upload(weakref.ref(owner), steps)
+        if len(self._seen) > _MOST_REMEMBERED:
+            self._seen.popitem(last=False)
+        if last is None or abs(steps - last.steps) > _LATELY:
+            return False
+        if last.owner() is not owner and not (by_content and last.owner() is None):
+            return False
+        this.checksum = last.checksum
+        if mutable and (last.matches < 4 or last.matches % 8 == 0):  # A sample can miss a change.
+            this.checksum = _checksum(value)
+        this.matches = last.matches + 1 if this.checksum == last.checksum else 0
+        return this.matches > 0
+
+
+def _checksum(value: HostArray) -> int:
+    return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)

@@ -1,0 +1,339 @@
+"""Makes events of what the hooks and the ledger report, and hands them to every watch and budget."""
+
+import collections
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self, cast
+
+import jax
+
+from jaxplace._jax import backends, hooks, settings
+from jaxplace._jax.hooks.listener import Dispatch, physical
+from jaxplace._jax.types import Device, Leaf
+from jaxplace._ledger import bookkeeper, footprint
+from jaxplace._ledger.bookkeeper import guarded
+from jaxplace._ledger.footprint import Location
+from jaxplace._ledger.launches import Launch
+from jaxplace._ledger.ledger import Entry, holders
+from jaxplace._ledger.transfers import Transfer
+from jaxplace._model import events
+from jaxplace._model.events import LARGE, Event
+from jaxplace._model.labels import HOST, on_accelerator
+from jaxplace._model.programs import Program
+from jaxplace._model.sites import Line, Site
+from jaxplace._runtime import context, patches, stack, threads
+from jaxplace._runtime.context import Request, current
+from jaxplace._runtime.shared import Shared
+from jaxplace._watch import programs
+from jaxplace._watch.allowance import Allowance
+from jaxplace._watch.new_arrays import NewArrays
+from jaxplace._watch.recorder import Recorder
+from jaxplace._watch.uploads import Uploads
+from jaxplace._watch.waits import FETCHING, Waits
+
+_MOST_PROGRAMS = 64  # Described for one function and line. Further ones are only counted.
+
+
+@dataclass(eq=False, slots=True)
+class _Note:
+    """A launch's event. A call only counts itself here, and the recorders hear of it later."""
+
+    event: events.Call
+    program: Program | None
+    large_inputs: list[int]
+    large_outputs: list[int]
+    is_work: bool
+    unreported: int = 0
+    since: float = 0.0
+    on_cpu: events.StepOnCpu | None = None
+
+
+class Watcher:
+    """The follower of the bookkeeper, and the listener of the hooks on the host. They share one lock."""
+
+    def __init__(self) -> None:
+        self.recorders: list[Recorder] = []
+        self.allowances: list[Allowance] = []
+        self.urgent = False
+        self._waits = Waits(self.emit)
+        self._new_arrays = NewArrays(self.emit)
+        self._uploads = Uploads(self.emit, self._waits)
+        self._unreported: list[_Note] = []
+        self._described: dict[tuple[Line, str], set[int]] = collections.defaultdict(set)
+        self._last_failure = 0
+
+    def __enter__(self) -> Self:
+        threads.install()
+        with ExitStack() as installed:
+            self.books = installed.enter_context(bookkeeper.shared.used())
+            self.ledger = self.books.ledger
+            installed.enter_context(hooks.install_for_host(self))
+            installed.enter_context(settings.follow_default_device(self.follow_request))
+            installed.enter_context(patches.apply([patches.Patch(Future, "result", self._wrap_result)]))
+            threads.watchers.append(self)
+            installed.callback(threads.watchers.remove, self)
+            self.books.follow(self)
+            installed.callback(self.books.follow, None)
+            self._installed = installed.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._installed.close()
+
+    def set_recorders(self, recorders: list[Recorder]) -> None:
+        self.flush()
+        self.recorders = recorders
+        self.urgent = any(recorder.process.worker for recorder in recorders)
+
+    def emit(self, event: Event, nbytes: int = 0, seconds: float = 0.0, syncs: int = 0) -> None:
+        now = time.time()
+        for recorder in self.recorders:
+            recorder.add(event, now, 1, nbytes, seconds, syncs)
+            self.urgent |= recorder.urgent
+        if self.allowances:
+            # A callback runs on a thread of the runtime's, which has no context.
+            for allowance in (
+                self.allowances if isinstance(event, events.Callback) else self._own_allowances()
+            ):
+                allowance.add(event, nbytes, syncs)
+
+    def flush(self) -> None:
+        for note in self._unreported:
+            for recorder in self.recorders:
+                recorder.add_calls(note.event, note.program, note.since, note.unreported)
+            note.unreported = 0
+        self._unreported.clear()
+
+    def catch_up(self) -> None:
+        self.flush()
+        try:
+            self.ledger.sweep()
+        except Exception as error:
+            self.broke(error)
+
+    def settle(self) -> None:
+        """Write what a crash should not lose. A worker writes everything, as workers are often killed."""
+        self.set_recorders(self.recorders)
+        for recorder in self.recorders:
+            if recorder.urgent or recorder.process.worker:
+                recorder.write()
+
+    def measure(self, memories: Sequence[str], now: float) -> None:
+        for recorder in self.recorders:
+            recorder.measure(memories, self.ledger, now)
+        for allowance in self._own_allowances() if self.allowances else ():
+            allowance.measure(memories)
+
+    def _own_allowances(self) -> Sequence[Allowance]:
+        return cast(Sequence[Allowance], current.get().budgets)
+
+    def broke(self, error: Exception) -> None:
+        problem = f"an event could not be recorded: {type(error).__name__}: {error}"[:300]
+        for recorder in self.recorders:
+            recorder.note_problem(problem)
+        for allowance in self.allowances:
+            allowance.problem = problem
+
+    def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None]) -> None:
+        note = cast(_Note | None, launch.note) or self._new_note(launch, dispatch, entries)
+        producer, now = launch.producer, time.time()
+        location = producer.location
+        if not note.unreported:
+            note.since = now
+            self._unreported.append(note)
+            self.urgent |= len(self._unreported) > 4096
+        note.unreported += 1
+        if location.accelerator:
+            if note.is_work:
+                self._waits.dispatched(producer)
+        elif producer.jitted:
+            self._ran_on_cpu(note, dispatch, entries)
+        if producer.jitted and location.memories:
+            for recorder in self.recorders:
+                recorder.stepped(note.event, note.program, producer, now, self.ledger)
+        if note.large_inputs or note.large_outputs:
+            large = [entry for position in note.large_inputs if (entry := entries[position])]
+            made = [self.ledger.entries[id(dispatch.outputs[position])] for position in note.large_outputs]
+            self._new_arrays.computed(producer, dispatch.inputs, large, made)
+        if current.get().requests and dispatch.outputs and not dispatch.outputs[0].committed:
+            self._check_request(producer.site, location, sum(o.footprint.nbytes for o in launch.origins))
+        self.measure(location.memories, now)
+        if location.device_memories is not location.memories:
+            self.measure(location.device_memories, now)
+
+    def _new_note(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None]) -> _Note:
+        producer, executable, program = launch.producer, launch.executable, None
+        if executable and (producer.jitted or sum(executable.sizes) >= LARGE):
+            described = self._described[producer.site.location, producer.name]
+            if len(described) < _MOST_PROGRAMS or executable.number in described:
+                described.add(executable.number)
+                program = programs.describe(executable, producer, dispatch)
+        number = executable.number if executable and program else None
+        scoped = settings.thread_default_device() is not None
+        launch.note = note = _Note(
+            events.Call(
+                producer.site, producer.name, producer.location.label, producer.jitted, number, scoped
+            ),
+            program,
+            large_inputs=[i for i, entry in enumerate(entries) if entry and entry.footprint.nbytes >= LARGE],
+            large_outputs=[i for i, origin in enumerate(launch.origins) if origin.footprint.nbytes >= LARGE],
+            is_work=producer.jitted or producer.name not in FETCHING,
+        )
+        return note
+
+    def _ran_on_cpu(self, note: _Note, dispatch: Dispatch, entries: Sequence[Entry | None]) -> None:
+        default = settings.default_device()
+        asked = default is not None and (default if isinstance(default, str) else backends.label(default))
+        if backends.has_accelerator() and not (asked and asked.startswith("cpu")):
+            note.on_cpu = note.on_cpu or programs.step_on_cpu(note.event, dispatch, entries)
+            self.emit(note.on_cpu)
+
+    def transferring(self, transfer: Transfer, site: Site, whole: bool) -> None:
+        """`whole` is false if a copy of the same array stays where it is."""
+        value, source, target, kept, nbytes = transfer
+        there = target.location.memory_label
+        # A committed array may be sent to another host on purpose. A default_device block is blamed itself.
+        if not target.location.devices and not (source and value.committed) and not current.get().request:
+            self.emit(events.RemoteDeviceUse(site, backends.label(next(iter(target.sharding.device_set)))))
+        if source is None:
+            if target.in_accelerator_memory:
+                self.emit(events.Upload(site, HOST, there), nbytes)
+                if target.nbytes >= LARGE:
+                    self._uploads.uploaded(site, value, there, nbytes)
+            return
+        entry = self.ledger.entries.get(id(value))
+        if nbytes and (source.in_accelerator_memory or target.in_accelerator_memory):
+            # Between backends JAX reads the array and uploads it, which makes the host wait.
+            waits = entry is not None and source.in_accelerator_memory and not target.location.accelerator
+            self.emit(events.Move(site, source.location.memory_label, there), nbytes, syncs=waits)
+            if entry and waits:
+                self._waits.waited(site, [entry], 0.0)
+            if nbytes >= LARGE and not source.location.accelerator:
+                self._uploads.uploaded(site, value, there, nbytes)
+        if entry and whole and not kept and target.location.devices and source.in_accelerator_memory:
+            self._new_arrays.moved(entry, target, site)
+
+    def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool) -> None:
+        where = entry.footprint
+        if not array.committed:
+            if uploaded and where.nbytes >= LARGE:
+                self._new_arrays.uploaded(entry)
+            self._check_request(site, where.location, where.nbytes)
+        self.measure(where.location.memories, time.time())
+
+    def shared(self, source: Entry, view: Entry) -> None:
+        self._new_arrays.shared(source, view)
+
+    def follow_request(self, device: Device) -> Callable[[], None]:
+        """Remember what a `jax.default_device` block asks for, to hold threads and children to it."""
+        if isinstance(device, jax.Device):
+            if not backends.is_local(device):
+                self._chose_remote(device)
+            device = backends.label(device)
+        request = Request(device, stack.here()._replace(library=None)) if isinstance(device, str) else None
+        current.set(current.get()._replace(requests=(*current.get().requests, request)))
+
+        def end() -> None:
+            current.set(current.get()._replace(requests=context.without(current.get().requests, request)))
+
+        return end
+
+    def _check_request(self, site: Site, location: Location, nbytes: int) -> None:
+        if (request := current.get().request) and settings.thread_default_device() is None:
+            wanted = request.device if ":" in request.device else f"{request.device}:0"
+            if location.label != wanted:
+                self.emit(events.WorkOutsideScope(site, request.site, request.device, location.label), nbytes)
+
+    @guarded
+    def _chose_remote(self, device: Device) -> None:
+        self.emit(events.RemoteDeviceUse(stack.here(), backends.label(device)))
+
+    @guarded
+    def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool) -> None:
+        entry = self.ledger.find(array)
+        where = entry.footprint
+        # A GPU's array keeps the value that it has sent. The stand-in's does not, so we remember.
+        if was_cached or entry.fetched or not where.in_accelerator_memory:
+            return
+        entry.fetched, site = True, stack.here()
+        self.emit(events.Read(site, where.location.label, HOST), where.nbytes, seconds, not was_ready)
+        if not was_ready:
+            self._waits.waited(site, [entry], seconds)
+        if where.nbytes >= LARGE:
+            self._new_arrays.used(entry)
+            self._uploads.downloaded(site, where.nbytes)
+
+    @guarded
+    def waited(self, arrays: Sequence[jax.Array], seconds: float) -> None:
+        entries = [entry for entry in map(self.ledger.find, arrays) if entry.footprint.location.accelerator]
+        if entries:
+            site = stack.here()
+            self.emit(events.Wait(site, entries[0].footprint.location.label, ""), 0, seconds, 1)
+            self._waits.waited(site, entries, seconds)
+
+    def _wrap_result(self, original: Callable[..., object]) -> Callable[..., object]:
+        def result(future: object, *args: object, **kwargs: object) -> object:
+            value = original(future, *args, **kwargs)
+            if (assignment := vars(future).pop(threads.ASSIGNMENT, None)) and assignment.waits:
+                self._joined(assignment)
+            return value
+
+        return result
+
+    @guarded
+    def _joined(self, assignment: context.Assignment) -> None:
+        self._waits.joined(assignment)
+
+    @guarded
+    def embedded(self, constants: Sequence[Leaf], devices: Sequence[Device]) -> None:
+        for device in filter(backends.is_accelerator, devices):
+            nbytes = sum(footprint.of_value(physical(constant), device).nbytes for constant in constants)
+            self.emit(events.Upload(stack.here(), HOST, backends.label(device)), nbytes)
+
+    @guarded
+    def compiled(self, function: str, jitted: bool, seconds: float) -> None:
+        self.emit(events.Compile(stack.here(), function, jitted), seconds=seconds)
+
+    def called_back(self, site: Site, sent: int, returned: int) -> None:
+        with self.books.lock:  # On a thread of the runtime's, where a budget must not raise.
+            self.emit(events.Callback(site, "accelerator", HOST), sent)
+            if returned:
+                self.emit(events.Callback(site, HOST, "accelerator"), returned)
+
+    @guarded
+    def started(self, devices: int, platform: str, seconds: float) -> None:
+        site = stack.here()
+        self.emit(events.BackendStart(site, platform), seconds=seconds)
+        if platform != "cpu":
+            for recorder in self.recorders:
+                recorder.process.accelerators = [f"{platform}:{i}" for i in range(devices)]
+            if chain := stack.import_chain():
+                self.emit(events.StartDuringImport(site, platform, chain))
+
+    def failed(self, error: BaseException, site: Site | None = None) -> None:
+        """Note a real out-of-memory error, once however many hooks it passes through."""
+        text = str(error) if isinstance(error, jax.errors.JaxRuntimeError | ValueError) else ""
+        if (
+            "RESOURCE_EXHAUSTED" not in text
+            or bookkeeper.SIMULATED in text
+            or id(error) == self._last_failure
+        ):
+            return
+        self._last_failure = id(error)
+        if backends.has_accelerator():
+            with self.books.lock:
+                self.ledger.sweep()
+                levels, first = self.ledger.level, backends.label(jax.local_devices()[0])
+                memory = max(filter(on_accelerator, levels), key=levels.__getitem__, default=first)
+                self.refused(memory, 0, text.splitlines()[0][:200], site)
+
+    def refused(self, memory: str, nbytes: int, message: str = "", site: Site | None = None) -> None:
+        largest = tuple(holders(self.ledger.held, memory)[:5])
+        self.emit(events.AllocationFailure(site or stack.here(), memory, message, largest), nbytes)
+        self.settle()
+
+
+shared = Shared(Watcher)
