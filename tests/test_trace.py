@@ -112,7 +112,7 @@ JSON = st.recursive(
 def test_a_damaged_record_never_crashes_a_report(draw):
     version = draw.draw(st.sampled_from([1, 2]))
     main = max((SAMPLE.parent / f"version-{version}").iterdir(), key=lambda path: path.stat().st_size)
-    lines = [json.loads(line) for line in main.read_bytes().splitlines()[1:]]
+    lines = [json.loads(line) for line in main.read_bytes().splitlines()[1:] if line]
     record = lines[draw.draw(st.integers(0, len(lines) - 1))]
     if "event" in record and draw.draw(st.booleans()):
         record = record["event"]

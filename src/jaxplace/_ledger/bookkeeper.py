@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar, cast
+from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import jax
 from jax.sharding import Sharding
@@ -55,7 +55,6 @@ class Follower(Protocol):
     def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None], /) -> None: ...
     def transferring(self, transfer: Transfer, site: Site, whole: bool, /) -> None: ...
     def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool, /) -> None: ...
-    def shared(self, source: Entry, view: Entry, /) -> None: ...
     def refused(self, memory: str, nbytes: int, /) -> None: ...
     def failed(self, error: BaseException, /) -> None: ...
     def broke(self, error: Exception, /) -> None: ...
@@ -158,12 +157,14 @@ class Bookkeeper:
         if executable is not None:  # C++ returns nothing but arrays; Python may add a token.
             outputs = [array for array in outputs if type(array) is ArrayImpl]
             dispatch = dispatch._replace(outputs=outputs)
-        key = (site, executable, rest, outputs and footprint.of_array(outputs[-1]), len(outputs), *kinds)
-        launch = cast(Launch | None, function.notes.get(key if outputs else None))
-        if (
-            launch is None
-            and (launch := self._new_launch(key if outputs else None, site, dispatch, entries)) is None
-        ):
+        # The launch keeps the site alive. The last output tells programs apart that only a setting does.
+        key = (
+            (id(site), executable, rest, footprint.of_array(outputs[-1]), len(outputs), *kinds)
+            if outputs
+            else None
+        )
+        launch: Launch | None = function.notes.get(key)  # type: ignore[assignment]
+        if launch is None and (launch := self._new_launch(key, site, dispatch, entries)) is None:
             return
         producer = launch.producer
         producer.runs += 1
@@ -201,7 +202,7 @@ class Bookkeeper:
             self._producers.clear()
         identity = site, function.name, function.jitted, location
         producer = self._producers.get(identity) or self._producers.setdefault(identity, Producer(*identity))
-        launch = launches.prepare(self.ledger, dispatch, entries, producer)
+        launch = launches.prepare(self.ledger, dispatch, entries, producer, site)
         if key is not None:
             function.notes[key] = launch
             self._functions.add(function)
@@ -233,8 +234,6 @@ class Bookkeeper:
             lender = self.ledger.entries.get(id(source))
             entry = self.ledger.add(array, site, shared, lender)
             if self.follower is not None:
-                if shared and lender:
-                    self.follower.shared(lender, entry)
                 self.follower.placed(array, entry, site, type(source) is not ArrayImpl)
 
     @guarded
@@ -271,13 +270,11 @@ class Bookkeeper:
                 device: buffer for lender in lenders for device, buffer in ledger.buffers(lender).items()
             }
             for view in views:
-                entry = ledger.add(view, lenders[0].origin.site, shared, lenders[0])
-                if self.follower is not None:
-                    self.follower.shared(lenders[0], entry)
+                ledger.add(view, lenders[0].origin.site, shared, lenders[0])
 
     @guarded
     def imported(self, array: jax.Array) -> None:
-        self.ledger.find(array, stack.here()).from_dlpack = True
+        self.ledger.find(array, stack.here()).details().from_dlpack = True
 
     @guarded
     def deleted(self, array: jax.Array) -> None:

@@ -13,6 +13,7 @@ from jaxplace._jax.hooks.listener import Dispatch, physical
 from jaxplace._ledger import footprint
 from jaxplace._ledger.footprint import Location
 from jaxplace._ledger.ledger import Account, Entry, Ledger, Origin, Producer
+from jaxplace._model.sites import Site
 
 _HOST_VALUES = (np.ndarray, np.generic, int, float, complex)
 
@@ -23,6 +24,7 @@ class Note(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Launch:
+    site: Site
     producer: Producer
     executable: Executable | None
     origins: list[Origin]  # Of the outputs that are arrays.
@@ -42,9 +44,9 @@ def location_of(dispatch: Dispatch) -> Location | None:
 
 
 def prepare(
-    ledger: Ledger, dispatch: Dispatch, entries: Sequence[Entry | None], producer: Producer
+    ledger: Ledger, dispatch: Dispatch, entries: Sequence[Entry | None], producer: Producer, site: Site
 ) -> Launch:
-    site, location = producer.site, producer.location
+    location = producer.location
     executable = dispatch.executable or dispatch.function.executable_for(dispatch.inputs, dispatch.rest)
     origins = [ledger.origin(site, footprint.of_array(array), producer) for array in dispatch.outputs]
     totals: dict[Account, int] = collections.defaultdict(int)
@@ -65,6 +67,7 @@ def prepare(
     travellers = list(filter(travels, range(len(entries)))) if len(location.devices) == 1 else []
     temporaries = ledger.account(site, location.device_memories, temporaries=True)
     return Launch(
+        site,
         producer,
         executable,
         origins,

@@ -58,20 +58,32 @@ class Buffer:
     owners: dict[int, None] = field(default_factory=dict)  # Keys of entries.
 
 
-class Entry(weakref.ref[jax.Array]):
-    """A live array. Most share nothing and are never read, so those fields are set only at need."""
+@dataclass(eq=False, slots=True)
+class History:
+    """What only some arrays have."""
 
-    __slots__ = ("__dict__", "key", "origin", "run")
+    buffers: Mapping[Device, Buffer] | None = None  # Once it shares any.
+    fetched: bool = False
+    from_dlpack: bool = False
+    note: object = None  # The follower's. Views of one array have the same.
+
+
+class Entry(weakref.ref[jax.Array]):
+    """A live array. There is one for every output of every call, so it is kept small."""
+
+    __slots__ = ("history", "key", "origin", "run")
     key: int
     origin: Origin
     run: int  # Of its producer.
-    buffers: Mapping[Device, Buffer] | None = None
-    fetched = False
-    from_dlpack = False
+    history: History | None
 
     @property
     def footprint(self) -> Footprint:
         return self.origin.footprint
+
+    def details(self) -> History:
+        self.history = self.history or History()
+        return self.history
 
 
 class Ledger:
@@ -120,7 +132,7 @@ class Ledger:
             for account, nbytes in totals.items():
                 self.admit(account.memories, nbytes)
         entries, on_death = self.entries, self._on_death
-        for array, origin in zip(arrays, origins, strict=True):
+        for array, origin in zip(arrays, origins):  # noqa: B905  A keyword would triple the cost of zip.
             key = id(array)
             if key in entries:  # An input, passed through.
                 self.grow(origin.account, -origin.shard_bytes)
@@ -129,6 +141,7 @@ class Ledger:
             entry.key = key
             entry.origin = origin
             entry.run = run
+            entry.history = None
         for account, nbytes in totals.items():
             self.grow(account, nbytes)
 
@@ -137,19 +150,20 @@ class Ledger:
         where = footprint.of_array(array)
         entry = Entry(array, self._on_death)
         entry.key = id(array)
+        entry.history = None
         if shared and like is not None:
             entry.origin = self.origin(like.origin.site, where, like.origin.producer)
             entry.run = like.run
-            entry.from_dlpack = like.from_dlpack
+            entry.history = History(from_dlpack=like.details().from_dlpack, note=like.details().note)
         else:
             entry.origin = self.origin(site, where)
             entry.run = 0
         if shared:
             places = zip(where.location.devices, where.location.memories, strict=True)
-            entry.buffers = {
+            buffers = entry.details().buffers = {
                 d: shared.get(d) or self._new_buffer(site, m, where.shard_bytes) for d, m in places
             }
-            for buffer in entry.buffers.values():
+            for buffer in buffers.values():
                 buffer.owners[entry.key] = None
         else:
             self.allocate(entry.origin.account, where.shard_bytes)
@@ -167,36 +181,37 @@ class Ledger:
 
     def buffers(self, entry: Entry) -> Mapping[Device, Buffer]:
         """Count each shard of an array apart from now on, as another array may outlive it with only some."""
-        if entry.buffers is None:
+        history = entry.details()
+        if history.buffers is None:
             origin, location = entry.origin, entry.footprint.location
             self.grow(origin.account, -origin.shard_bytes)
             places = zip(location.devices, location.memories, strict=True)
-            entry.buffers = {
-                d: self._new_buffer(origin.site, memory, origin.shard_bytes) for d, memory in places
-            }
-            for buffer in entry.buffers.values():
+            history.buffers = {d: self._new_buffer(origin.site, m, origin.shard_bytes) for d, m in places}
+            for buffer in history.buffers.values():
                 buffer.owners[entry.key] = None
-        return entry.buffers
+        return history.buffers
 
     def sweep(self) -> None:
-        dead, entries = self.dead, self.entries
-        gone = [dead.popleft() for _ in range(len(dead))]
-        self.release([entry for entry in gone if entries.get(entry.key) is entry])
+        dead = self.dead
+        self.release([dead.pop()] if len(dead) == 1 else [dead.pop() for _ in range(len(dead))])
 
     def release(self, gone: Iterable[Entry], deleted: bool = False) -> None:
         """Deleting or donating an array also takes its buffers from the views that JAX caches on it."""
         entries, account, freed = self.entries, None, 0
         for entry in gone:
-            if entries.pop(entry.key, None) is None:
+            key = entry.key
+            if key not in entries or entries[key] is not entry:
                 continue
-            if entry.buffers is not None:
-                self._release_shared(entry.key, entry.buffers.values(), deleted)
+            del entries[key]
+            if entry.history is not None and entry.history.buffers is not None:
+                self._release_shared(key, entry.history.buffers.values(), deleted)
                 continue
             origin = entry.origin
             if origin.account is not account:  # A step's outputs die together, and are given back together.
                 if account is not None:
                     self.grow(account, -freed)
-                account, freed = origin.account, 0
+                account = origin.account
+                freed = 0
             freed += origin.shard_bytes
         if account is not None:
             self.grow(account, -freed)

@@ -63,9 +63,12 @@ def _latest_job(processes: list[Process]) -> set[str]:
 
 
 def workers_of(folder: Path, parent: Process) -> list[Process]:
-    paths = (
-        path for path in folder.glob(f"{parent.run}*{SUFFIX}") if not path.name.startswith(_prefix(parent))
+    names = (
+        [name for name in os.listdir(folder) if name.startswith(parent.run) and name.endswith(SUFFIX)]
+        if folder.exists()
+        else []
     )
+    paths = [folder / name for name in names if not name.startswith(_prefix(parent))]
     return sorted(map(_load_file, paths), key=lambda process: process.started)
 
 
@@ -100,7 +103,7 @@ def prepare(folder: Path) -> None:
             "Choose a new or empty folder."
         )
     found = {}
-    for path in folder.glob(f"*{SUFFIX}"):
+    for path in (folder / name for name in names if name.endswith(SUFFIX)):
         with contextlib.suppress(FileNotFoundError):  # Another process of the job is clearing up too.
             found[path] = _load_file(path)
     current = {process.run for process in found.values() if not process.worker and _is_peer(process)}
@@ -150,6 +153,7 @@ class Journal:
         try:
             draft.write_bytes(data)
             draft.replace(self._path)
-        finally:
+        except OSError:
             draft.unlink(missing_ok=True)
+            raise
         self._size, self._limit = len(data), 2 * len(data) + 2**18

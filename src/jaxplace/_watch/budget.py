@@ -93,7 +93,7 @@ class _Use:
         with self._watcher.books.lock:
             self._watcher.ledger.sweep()
             self.allowance = Allowance(self._limits, self._ignore_below, self._watcher.ledger)
-            self._watcher.allowances.append(self.allowance)
+            self._watcher.add_allowance(self.allowance)
         _set_budgets((*current.get().budgets, self.allowance))
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:

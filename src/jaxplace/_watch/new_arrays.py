@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from jaxplace._watch.waits import FETCHING, Emit
 
 _LONGEST_INITIALISER = 16  # Eager operations. What takes more is the result of real work.
 _ADJUSTING = FETCHING | {"multiply", "true_divide", "add", "subtract", "transpose"}
-_FIELD = "new"  # Of a ledger's entry. Views of one array have the same value there.
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class _New:
 
 
 def _state(entry: Entry) -> _New | None:
-    return getattr(entry, _FIELD, None)
+    return cast(_New | None, entry.history and entry.history.note)
 
 
 class NewArrays:
@@ -35,11 +35,7 @@ class NewArrays:
         self._emit = emit
 
     def uploaded(self, entry: Entry) -> None:
-        setattr(entry, _FIELD, _New(entry.origin.site, 1))
-
-    def shared(self, source: Entry, view: Entry) -> None:
-        if state := _state(source):
-            setattr(view, _FIELD, state)
+        entry.details().note = _New(entry.origin.site, 1)
 
     def computed(
         self, producer: Producer, inputs: Sequence[Leaf], large: list[Entry], made: list[Entry]
@@ -48,7 +44,7 @@ class NewArrays:
         for entry in large:
             self.used(entry)
         for entry in made if operations else ():
-            setattr(entry, _FIELD, _New(producer.site, operations, producer.jitted))
+            entry.details().note = _New(producer.site, operations, producer.jitted)
 
     def used(self, entry: Entry) -> None:
         if state := _state(entry):

@@ -63,10 +63,12 @@ def step_on_cpu(call: events.Call, dispatch: Dispatch, entries: Sequence[Entry |
     ]
     if not committed:
         return events.StepOnCpu(call.site, call.function)
-    array, entry = max(committed, key=lambda pair: pair[1].from_dlpack)
+    array, entry = max(committed, key=lambda pair: pair[1].details().from_dlpack)
     fetched = max((e.footprint.nbytes for _, e in inputs if e.footprint.location.accelerator), default=0)
     name = _argument_name(dispatch, array)
-    return events.StepOnCpu(call.site, call.function, name, entry.origin.site, entry.from_dlpack, fetched)
+    return events.StepOnCpu(
+        call.site, call.function, name, entry.origin.site, entry.details().from_dlpack, fetched
+    )
 
 
 def _argument_name(dispatch: Dispatch, array: jax.Array) -> str:

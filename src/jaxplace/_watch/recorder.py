@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MOST_TALLIES = 20_000
 _MOST_ARGUMENTS = 200_000
 _MOST_SPANS = 4096
-_MOST_STEPS = 2048
+_MOST_STEPS = 1024
 _MOST_POINTS = 512
 _MOST_HOLDERS = 20
 _DROPPED = -1
@@ -72,7 +72,7 @@ class Recorder:
         self._changed: dict[int, Tally[Event]] = {}
         self._new_programs: dict[int, Program] = {}
         self._arguments = 0
-        self._calls: dict[Producer, int] = {}
+        self._runs_before: dict[Producer, int] = {}
         self._step_stride = 1
         self._timed_events = 0
         self._span_stride = 1
@@ -122,7 +122,7 @@ class Recorder:
             number = len(self._tallies)
             self.process.tallies[number] = Tally(event, count=0, first=now)
             self._tallies[event] = number, self.process.tallies[number]
-            self.urgent |= not isinstance(event, Call)
+            self.urgent |= not isinstance(event, Call | Compile | Traffic) or self.process.worker
         return self._tallies[event]
 
     def _add_span(self, span: Span) -> None:
@@ -136,10 +136,22 @@ class Recorder:
 
     def stepped(
         self, call: Call, program: Program | None, producer: "Producer", now: float, ledger: "Ledger"
+    ) -> int:
+        """Returns the next run of `producer` that is worth telling of."""
+        number = producer.runs - self._runs_before.setdefault(producer, producer.runs - 1)
+        if number % self._step_stride == 0:
+            self._add_step(call, program, producer, number, now, ledger)
+        return producer.runs + self._step_stride - number % self._step_stride
+
+    def _add_step(
+        self,
+        call: Call,
+        program: Program | None,
+        producer: "Producer",
+        number: int,
+        now: float,
+        ledger: "Ledger",
     ) -> None:
-        number = self._calls[producer] = self._calls.get(producer, 0) + 1
-        if number % self._step_stride:
-            return
         steps, level = self.process.steps, ledger.level[producer.location.memories[0]]
         steps.append(Step(self.add_calls(call, program, now, 0), number, now, level))
         if len(steps) >= _MOST_STEPS:

@@ -46,11 +46,6 @@ class Waits:
         self._emit = emit
         self.thread = _Thread()
 
-    def dispatched(self, producer: Producer) -> None:
-        history = self.thread.steps if producer.jitted else self.thread.operations
-        history.total += 1
-        history.latest.append(producer)
-
     def waited(self, site: Site, entries: Sequence[Entry], seconds: float) -> None:
         if all(entry.origin.producer and entry.origin.producer.runs > entry.run for entry in entries):
             return  # An earlier step's result, read while a later step keeps the accelerator busy.

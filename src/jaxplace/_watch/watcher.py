@@ -46,6 +46,8 @@ class _Note:
     large_inputs: list[int]
     large_outputs: list[int]
     is_work: bool
+    only_memory: str  # If the call touches no other.
+    next_step: int = 0  # The run of its producer at which a recorder wants to hear of a step.
     unreported: int = 0
     since: float = 0.0
     on_cpu: events.StepOnCpu | None = None
@@ -59,11 +61,15 @@ class Watcher:
         self.allowances: list[Allowance] = []
         self.urgent = False
         self._waits = Waits(self.emit)
+        self._thread = self._waits.thread
         self._new_arrays = NewArrays(self.emit)
         self._uploads = Uploads(self.emit, self._waits)
         self._unreported: list[_Note] = []
         self._described: dict[tuple[Line, str], set[int]] = collections.defaultdict(set)
         self._last_failure = 0
+        # Until this time, no recorder needs to hear of a level up to these.
+        self._quiet_until = 0.0
+        self._highs: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         threads.install()
@@ -86,7 +92,13 @@ class Watcher:
     def set_recorders(self, recorders: list[Recorder]) -> None:
         self.flush()
         self.recorders = recorders
+        self.books.follow(self)  # Drops the notes, which were for the old ones.
+        self._quiet_until = 0.0
         self.urgent = any(recorder.process.worker for recorder in recorders)
+
+    def add_allowance(self, allowance: Allowance) -> None:
+        self.allowances.append(allowance)
+        self._quiet_until = 0.0
 
     def emit(self, event: Event, nbytes: int = 0, seconds: float = 0.0, syncs: int = 0) -> None:
         now = time.time()
@@ -116,7 +128,8 @@ class Watcher:
 
     def settle(self) -> None:
         """Write what a crash should not lose. A worker writes everything, as workers are often killed."""
-        self.set_recorders(self.recorders)
+        self.flush()
+        self.urgent = any(recorder.process.worker for recorder in self.recorders)
         for recorder in self.recorders:
             if recorder.urgent or recorder.process.worker:
                 recorder.write()
@@ -126,6 +139,12 @@ class Watcher:
             recorder.measure(memories, self.ledger, now)
         for allowance in self._own_allowances() if self.allowances else ():
             allowance.measure(memories)
+        if len(memories) == 1 and self.recorders and not self.allowances:
+            gauges = [recorder.gauges[memories[0]] for recorder in self.recorders]
+            self._highs = {memories[0]: min(gauge.high for gauge in gauges)}
+            self._quiet_until = min(gauge.until for gauge in gauges)
+        else:
+            self._quiet_until = 0.0
 
     def _own_allowances(self) -> Sequence[Allowance]:
         return cast(Sequence[Allowance], current.get().budgets)
@@ -138,9 +157,10 @@ class Watcher:
             allowance.problem = problem
 
     def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None]) -> None:
-        note = cast(_Note | None, launch.note) or self._new_note(launch, dispatch, entries)
-        producer, now = launch.producer, time.time()
+        note: _Note = launch.note or self._new_note(launch, dispatch, entries)  # type: ignore[assignment]
+        producer = launch.producer
         location = producer.location
+        now = time.time()
         if not note.unreported:
             note.since = now
             self._unreported.append(note)
@@ -148,21 +168,25 @@ class Watcher:
         note.unreported += 1
         if location.accelerator:
             if note.is_work:
-                self._waits.dispatched(producer)
+                history = self._thread.steps if producer.jitted else self._thread.operations
+                history.total += 1
+                history.latest.append(producer)
         elif producer.jitted:
             self._ran_on_cpu(note, dispatch, entries)
-        if producer.jitted and location.memories:
-            for recorder in self.recorders:
-                recorder.stepped(note.event, note.program, producer, now, self.ledger)
+        if producer.jitted and producer.runs >= note.next_step and location.memories:
+            wanted = [r.stepped(note.event, note.program, producer, now, self.ledger) for r in self.recorders]
+            note.next_step = min(wanted, default=0)
         if note.large_inputs or note.large_outputs:
             large = [entry for position in note.large_inputs if (entry := entries[position])]
             made = [self.ledger.entries[id(dispatch.outputs[position])] for position in note.large_outputs]
             self._new_arrays.computed(producer, dispatch.inputs, large, made)
         if current.get().requests and dispatch.outputs and not dispatch.outputs[0].committed:
             self._check_request(producer.site, location, sum(o.footprint.nbytes for o in launch.origins))
-        self.measure(location.memories, now)
-        if location.device_memories is not location.memories:
-            self.measure(location.device_memories, now)
+        memory = note.only_memory
+        if now >= self._quiet_until or self.ledger.level.get(memory, 0) > self._highs.get(memory, -1):
+            self.measure(location.memories, now)
+            if location.device_memories is not location.memories:
+                self.measure(location.device_memories, now)
 
     def _new_note(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None]) -> _Note:
         producer, executable, program = launch.producer, launch.executable, None
@@ -180,6 +204,10 @@ class Watcher:
             program,
             large_inputs=[i for i, entry in enumerate(entries) if entry and entry.footprint.nbytes >= LARGE],
             large_outputs=[i for i, origin in enumerate(launch.origins) if origin.footprint.nbytes >= LARGE],
+            only_memory=producer.location.label
+            if len(producer.location.memories) == 1
+            and producer.location.label == producer.location.memory_label
+            else "",
             is_work=producer.jitted or producer.name not in FETCHING,
         )
         return note
@@ -224,9 +252,6 @@ class Watcher:
             self._check_request(site, where.location, where.nbytes)
         self.measure(where.location.memories, time.time())
 
-    def shared(self, source: Entry, view: Entry) -> None:
-        self._new_arrays.shared(source, view)
-
     def follow_request(self, device: Device) -> Callable[[], None]:
         """Remember what a `jax.default_device` block asks for, to hold threads and children to it."""
         if isinstance(device, jax.Device):
@@ -256,9 +281,10 @@ class Watcher:
         entry = self.ledger.find(array)
         where = entry.footprint
         # A GPU's array keeps the value that it has sent. The stand-in's does not, so we remember.
-        if was_cached or entry.fetched or not where.in_accelerator_memory:
+        if was_cached or entry.details().fetched or not where.in_accelerator_memory:
             return
-        entry.fetched, site = True, stack.here()
+        entry.details().fetched = True
+        site = stack.here()
         self.emit(events.Read(site, where.location.label, HOST), where.nbytes, seconds, not was_ready)
         if not was_ready:
             self._waits.waited(site, [entry], seconds)
