@@ -36,6 +36,8 @@ _EXPORTS = {
     "flush": "_checks",
     "jit": "_checks",
     "simulate": "_simulate.simulator",
+    "Estimate": "_simulate.estimate",
+    "estimate": "_simulate.estimate",
     "Trace": "_watch.watching",
     "watch": "_watch.watching",
     "budget": "_watch.budget",
@@ -71,6 +73,8 @@ if TYPE_CHECKING:
     from jaxplace._place.places import device as device
     from jaxplace._place.places import devices as devices
     from jaxplace._repair import repair as repair
+    from jaxplace._simulate.estimate import Estimate as Estimate
+    from jaxplace._simulate.estimate import estimate as estimate
     from jaxplace._simulate.simulator import simulate as simulate
     from jaxplace._watch.budget import budget as budget
     from jaxplace._watch.watching import Trace as Trace

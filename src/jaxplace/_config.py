@@ -1,5 +1,6 @@
 """`[tool.jaxplace]` in pyproject.toml."""
 
+import dataclasses
 import difflib
 import tomllib
 from collections.abc import Collection, Iterable
@@ -10,10 +11,12 @@ from pathspec import GitIgnoreSpec
 
 from jaxplace._errors import JaxplaceError
 from jaxplace._findings import RULES
+from jaxplace._model.hardware import PRESETS, Chip, Hardware, parse
+from jaxplace._sizes import parse_size
 
 LINT_RULES = frozenset(name for name, rule in RULES.items() if rule.lint)
 
-_SETTINGS = ("select", "ignore", "exclude", "per-file-ignores")
+_SETTINGS = ("select", "ignore", "exclude", "per-file-ignores", "hardware")
 
 
 class ConfigError(JaxplaceError, ValueError):
@@ -28,6 +31,7 @@ class Config:
     rules: frozenset[str] = LINT_RULES
     exclude: GitIgnoreSpec = field(default_factory=lambda: GitIgnoreSpec([]))
     per_file_ignores: tuple[tuple[GitIgnoreSpec, frozenset[str]], ...] = ()
+    chips: tuple[Chip, ...] = ()
 
     def excludes(self, path: Path, is_folder: bool = False) -> bool:
         return bool(self.exclude.patterns) and self.exclude.match_file(
@@ -93,7 +97,34 @@ def load(folder: Path) -> Config | None:
             (_patterns([pattern], f"{path}: per-file-ignores"), rules(names, f"per-file-ignores.{pattern!r}"))
             for pattern, names in per_file.items()
         ),
+        chips=tuple(
+            _chip(*item, path) for item in _table(table.get("hardware", {}), f"{path}: hardware").items()
+        ),
     )
+
+
+def chips() -> dict[str, Chip]:
+    """The presets, and those of the nearest pyproject.toml that has settings for jaxplace."""
+    config = next(filter(None, map(load, (Path.cwd(), *Path.cwd().parents))), None)
+    return {**PRESETS, **{chip.name: chip for chip in (config.chips if config else ())}}
+
+
+def hardware(name: str) -> Hardware:
+    return parse(name, chips())
+
+
+def _chip(name: str, value: object, path: Path) -> Chip:
+    where = f"{path}: hardware.{name}"
+    table = _table(value, where)
+    if table.keys() != {"like", "memory"}:
+        raise ConfigError(
+            f'{where} needs two settings and no others, as in like = "h100" and memory = "94GiB".'
+        )
+    try:
+        like, memory = parse(str(table["like"])).chip, parse_size(table["memory"])  # type: ignore[arg-type]
+    except ValueError as error:
+        raise ConfigError(f"{where}: {error}") from None
+    return dataclasses.replace(like, name=name.lower().replace("_", "-"), memory=memory, source=path.name)
 
 
 def _table(value: object, where: str) -> dict[str, object]:

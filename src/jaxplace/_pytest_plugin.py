@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxplace import Trace
 
 _VALUES = {
+    "as": "make the stand-in pass for this hardware, as h100x8; implies --jaxplace-simulate",
     "devices": "how many stand-in accelerators there are; implies --jaxplace-simulate",
     "memory": "each stand-in's memory, as 16GiB; implies --jaxplace-simulate",
 }
@@ -47,8 +48,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _simulate_if_asked(config: pytest.Config, options: argparse.Namespace) -> None:
-    devices, memory = (getattr(options, f"jaxplace_{n}") or config.getini(f"jaxplace_{n}") for n in _VALUES)
-    asked = bool(options.jaxplace_simulate or config.getini("jaxplace_simulate") or devices or memory)
+    hardware, devices, memory = (
+        getattr(options, f"jaxplace_{n}") or config.getini(f"jaxplace_{n}") for n in _VALUES
+    )
+    asked = bool(
+        options.jaxplace_simulate or config.getini("jaxplace_simulate") or hardware or devices or memory
+    )
     config.stash[_SIMULATED] = asked
     if not asked:
         return
@@ -57,10 +62,9 @@ def _simulate_if_asked(config: pytest.Config, options: argparse.Namespace) -> No
     try:
         count = int(devices) if devices.isdecimal() else devices or None
         if "jax" in sys.modules:  # Otherwise leave a conftest.py free to set JAX's environment variables.
-            simulator.simulate(count, memory or None)
+            simulator.simulate(count, memory or None, hardware=hardware or None)
         simulator.forget_platforms(os.environ)
-        settings = simulator.describe(count, memory or None, "gpu")
-        simulator.inherit((settings, settings))
+        simulator.impose(simulator.describe(count, memory or None, "gpu", hardware or None))
     except ValueError as error:
         raise pytest.UsageError(f"--jaxplace-simulate: {error}") from None
 

@@ -5,14 +5,14 @@ import collections
 import jax
 from jax.sharding import Sharding
 
-from jaxplace._arrays import planning, shardings, tables
+from jaxplace._arrays import planning, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy, size_of
 from jaxplace._errors import CheckError, PlaceError
 from jaxplace._jax import backends, shards
 from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._place import places, spelling
 from jaxplace._sizes import format_size
-from jaxplace._text import plural
+from jaxplace._text import listing, plural, table
 
 
 def where(tree: PyTree) -> None:
@@ -40,8 +40,8 @@ def where(tree: PyTree) -> None:
         rows.append((leaves.path(index) or "(root)", kind, size, *_location(leaf, deleted)))
         if not deleted:
             present[index if isinstance(leaf, jax.ShapeDtypeStruct) else id(leaf)] = leaf
-    table = tables.render(("path", "shape", "bytes", "devices", "committed", "memory"), rows)
-    text = f"{table}\n\n{_totals(list(present.values()))}" if rows else "No arrays."
+    shown = table(("path", "shape", "bytes", "devices", "committed", "memory"), rows)
+    text = f"{shown}\n\n{_totals(list(present.values()))}" if rows else "No arrays."
     Console().print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
@@ -79,7 +79,7 @@ def assert_on(tree: PyTree, place: PyTree) -> None:
             raise PlaceError(f"Cannot check {leaves.name(index)}: {error}") from None
     if astray:
         raise CheckError(
-            f"{plural(len(astray), 'array is', 'arrays are')} elsewhere:{tables.listing(astray, most=20)}\n"
+            f"{plural(len(astray), 'array is', 'arrays are')} elsewhere:{listing(astray, most=20)}\n"
             "jaxplace.put moves arrays, and jaxplace.create makes them in place."
         )
 
@@ -105,9 +105,7 @@ def _totals(present: list[Leaf]) -> str:
         for device in places.devices(sharding):
             name = shards.describe(shards.single(device, sharding.memory_kind))
             totals[backends.platform_of(device), device.id, name] += nbytes
-    return tables.render(
-        ("total on", "bytes"), [(key[2], format_size(totals[key])) for key in sorted(totals)]
-    )
+    return table(("total on", "bytes"), [(key[2], format_size(totals[key])) for key in sorted(totals)])
 
 
 def _is_at(leaf: Leaf, place: PyTree) -> bool:

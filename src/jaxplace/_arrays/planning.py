@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxplace._arrays import shardings, tables
+from jaxplace._arrays import shardings
 from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy, size_of
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends, shards
 from jaxplace._jax.types import Leaf, PyTree, Shape
 from jaxplace._place import spelling
 from jaxplace._sizes import format_size
-from jaxplace._text import plural
+from jaxplace._text import plural, table
 
 ALIGNMENT = 64  # XLA's CPU client adopts memory that starts on this boundary, and copies any other.
 
@@ -71,8 +71,8 @@ class Plan:
         if not copied:
             return f"No copy is needed for {total}."
         rows = [(m.path or "(root)", m.source, m.target, format_size(m.nbytes), m.reason) for m in copied]
-        table = tables.render(("path", "from", "to", "bytes", "why"), rows)
-        return f"{table}\n{len(copied):,} of {total} would be copied: {format_size(self.nbytes)}."
+        shown = table(("path", "from", "to", "bytes", "why"), rows)
+        return f"{shown}\n{len(copied):,} of {total} would be copied: {format_size(self.nbytes)}."
 
 
 class Step(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplace._arrays import planning, routes, tables
+from jaxplace._arrays import planning, routes
 from jaxplace._arrays.leaves import Leaves, is_array, is_key, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.planning import Step
@@ -16,7 +16,7 @@ from jaxplace._errors import CopyRequiredError, PlaceError
 from jaxplace._jax import internals, shards
 from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._sizes import format_size
-from jaxplace._text import plural
+from jaxplace._text import listing, plural
 
 
 def put(tree: PyTree, to: PyTree, *, copy: bool | None = None, donate: bool = False) -> PyTree:
@@ -173,7 +173,7 @@ def _require_no_copy(leaves: Leaves, steps: list[Step]) -> None:
             f"{name}: {m.source} -> {m.target}, {format_size(m.nbytes)}: {m.reason}" for name, m in copied
         ]
         raise CopyRequiredError(
-            f"copy=False, but {plural(len(copied), 'array')} would be copied:{tables.listing(lines)}\n"
+            f"copy=False, but {plural(len(copied), 'array')} would be copied:{listing(lines)}\n"
             "Nothing has moved. Pass copy=None to copy only what needs it."
         )
 

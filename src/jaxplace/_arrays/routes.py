@@ -76,7 +76,7 @@ def buffers_of(array: jax.Array) -> dict[Device, jax.Array]:
 
 def adopts_numpy(sharding: Sharding) -> bool:
     """Whether these devices' memory is really the host's, as the stand-in's is."""
-    return bool(shardings.first_device(sharding).platform == "cpu")
+    return backends.has_host_memory(shardings.first_device(sharding))
 
 
 def relabel(array: jax.Array, *, weak_type: bool, committed: bool = True) -> jax.Array:

@@ -11,9 +11,11 @@ from jaxplace._errors import JaxplaceError
 from jaxplace._text import printable
 
 _COMMANDS = {
+    "fit": "say whether a program fits some hardware, without having it",
     "run": "run a program and report where its work and data went",
     "report": "show the report of a recorded run",
     "lint": "find placement faults without running anything",
+    "hardware": "list the hardware that a program can be sized for",
     "explain": "explain a finding",
     "doctor": "check that jaxplace works with the installed JAX",
 }

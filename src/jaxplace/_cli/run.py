@@ -2,15 +2,14 @@
 
 import argparse
 import os
-import signal
 import sys
 from pathlib import Path
 
-from jaxplace._cli import supervisor
+from jaxplace._cli import program
 from jaxplace._errors import JaxplaceError
 from jaxplace._findings import find
 from jaxplace._model.recording import Recording
-from jaxplace._runtime import children
+from jaxplace._runtime import children, supervisor
 from jaxplace._simulate import job, simulator
 from jaxplace._sizes import parse_size
 from jaxplace._trace import folder
@@ -22,20 +21,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "jaxplace run [options] (script.py | -m module) [args ...]"
     add = parser.add_argument
     add("--simulate", action="store_true", help="use a stand-in accelerator on the CPU")
-    add("--devices", type=_count, metavar="N", help="how many stand-ins each process has; implies --simulate")
+    add("--as", dest="hardware", help="make the stand-in pass for this, as h100x8; implies --simulate")
+    add(
+        "--devices",
+        type=program.count,
+        metavar="N",
+        help="how many stand-ins each process has; implies --simulate",
+    )
     add("--memory", type=_size, metavar="SIZE", help="each stand-in's memory, as 16GiB; implies --simulate")
-    add("--processes", type=_count, metavar="N", help="run N local processes as one jax.distributed job")
+    add(
+        "--processes",
+        type=program.count,
+        metavar="N",
+        help="run N local processes as one jax.distributed job",
+    )
     add("--repair", action="store_true", help="make JAX's own default_device and device= behave as ours")
     add("--strict", action="store_true", help="exit with 1 on any finding, or 2 if nothing could be checked")
     add("--output", default="jaxplace-trace", metavar="DIR", help="the trace's folder (default: %(default)s)")
-    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
-    add("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
-    return int(text)
+    program.add_arguments(parser)
 
 
 def _size(text: str) -> int:
@@ -46,7 +49,13 @@ def _size(text: str) -> int:
 
 
 def execute(args: argparse.Namespace) -> int:
-    command, output, run = _command(args), Path(args.output).absolute(), folder.new_run()
+    command, output, run = (
+        program.command(args, "jaxplace run train.py"),
+        Path(args.output).absolute(),
+        folder.new_run(),
+    )
+    if args.hardware is not None:
+        simulator.describe(args.devices, args.memory, "gpu", args.hardware)  # Before an old trace is cleared.
     folder.prepare(output)
     if not os.access(output, os.W_OK):
         raise JaxplaceError(f"{output} is not writable. Choose another folder with --output.")
@@ -76,29 +85,17 @@ def execute(args: argparse.Namespace) -> int:
     else:
         print(f"jaxplace: no trace reached {output}. Is the disk full, or was it removed?", file=sys.stderr)
     if status < 0:
-        return _die_by(-status)
+        return program.die_by(-status)
     return status or (_verdict(recording) if args.strict else 0)
-
-
-def _command(args: argparse.Namespace) -> list[str]:
-    if args.module:
-        return [sys.executable, "-m", *args.module, *args.script]
-    script = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if not script:
-        raise JaxplaceError("Nothing to run. Give a script, or -m and a module: jaxplace run train.py")
-    if script[0] != "-" and not os.path.exists(script[0]):
-        hint = " Leave out `python`." if script[0].startswith("python") else ""
-        raise JaxplaceError(f"Can't open file {script[0]!r}: it does not exist.{hint}")
-    return [sys.executable, *script]
 
 
 def _environment(
     args: argparse.Namespace, order: session.Order, member: children.Part | None = None
 ) -> dict[str, str]:
     base, parts = dict(os.environ), [member, session.part(order), children.REPAIR if args.repair else None]
-    if args.simulate or args.devices or args.memory is not None:
+    if args.simulate or args.hardware is not None or args.devices or args.memory is not None:
         simulator.forget_platforms(base)
-        settings = simulator.describe(args.devices, args.memory, "gpu")
+        settings = simulator.describe(args.devices, args.memory, "gpu", args.hardware)
         parts.insert(0, simulator.part(settings, settings))
     return children.environment(base, list(filter(None, parts)))
 
@@ -110,13 +107,3 @@ def _verdict(recording: Recording) -> int:
         return 0
     print("jaxplace: --strict cannot vouch for this run; see above.", file=sys.stderr)
     return 2
-
-
-def _die_by(number: int) -> int:
-    """End as the program did, so that a shell or a scheduler sees the same signal."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-    return 128 + number

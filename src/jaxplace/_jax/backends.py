@@ -12,13 +12,13 @@ import jax
 
 from jaxplace._jax import distributed, private
 from jaxplace._jax.types import Device, Internal
+from jaxplace._model.hardware import Hardware
 from jaxplace._runtime.patches import apply, once
 
 _bridge = private.lookup("xla_bridge")
 ArrayImpl = private.lookup("array", "ArrayImpl")
 
-# JAX skips a factory named "cuda" where it sees no NVIDIA card; "rocm" answers to "gpu" just as well.
-_STAND_IN_NAMES = {"gpu": "rocm", "tpu": "tpu"}
+_STAND_IN_NAMES = {"gpu": "cuda", "tpu": "tpu"}
 _GPU_NAMES = ("cuda", "rocm", "oneapi")
 
 
@@ -31,6 +31,9 @@ class _Choice:
     stand_in: str | None = None
     devices: int | None = None
     capacity: int | None = None  # The memory of each, in bytes.
+    hardware: Hardware | None = None  # What the stand-in passes for.
+    dry: bool = False
+    client: Internal = None  # The stand-in, once it is there.
     preparations: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -54,6 +57,15 @@ def simulated() -> bool:
 def is_accelerator(device: Device) -> bool:
     """False for the host's devices. The stand-in's say `platform == "cpu"` too, so ask the client."""
     return device.client is not _bridge._backends.get("cpu")
+
+
+def is_stand_in(client: Internal) -> bool:
+    return client is choice.client
+
+
+def has_host_memory(device: Device) -> bool:
+    """Whether the device is really a CPU, whatever it says."""
+    return is_stand_in(device.client) or bool(device.platform == "cpu")
 
 
 def has_accelerator() -> bool:
@@ -134,7 +146,10 @@ def before_start(prepare: Callable[[], None]) -> None:
 def _make_stand_in() -> Internal:
     make_client = private.lookup("lib", "xla_client.make_cpu_client")
     devices = choice.devices or private.lookup("xla_bridge", "num_cpu_devices").value
-    return make_client(num_devices=devices if devices > 0 else None, **distributed.stand_in_arguments())
+    choice.client = make_client(
+        num_devices=devices if devices > 0 else None, **distributed.stand_in_arguments()
+    )
+    return choice.client
 
 
 def _impose_choice() -> None:
@@ -146,7 +161,7 @@ def _impose_choice() -> None:
     elif choice.stand_in is not None:
         name = _STAND_IN_NAMES[choice.stand_in]
         _bridge.register_backend_factory(name, _make_stand_in, priority=500, fail_quietly=False)
-        # Naming the platforms keeps real cards closed. A program that asks for the CPU alone gets it.
+        # Naming the platforms keeps real accelerators closed. A program that asks for the CPU alone gets it.
         wanted = [p if p == "cpu" else name for p in chosen_platforms()] or [name, "cpu"]
         jax.config.update("jax_platforms", ",".join(dict.fromkeys(wanted)))
 
@@ -155,13 +170,22 @@ def _impose_choice() -> None:
 def _intercept_start() -> None:
     def wrap(discover: Callable[[], None]) -> Callable[[], None]:
         def discover_then_choose() -> None:
-            discover()
+            if not simulated():  # A plugin would load its driver, and complain where there is none.
+                discover()
             if not _bridge.backends_are_initialized():
                 _impose_choice()
 
         return discover_then_choose
 
-    apply([private.patch("xla_bridge", "_discover_and_register_pjrt_plugins", wrap)])
+    apply(
+        [
+            private.patch("xla_bridge", "_discover_and_register_pjrt_plugins", wrap),
+            # JAX skips the name "cuda" where it sees no NVIDIA GPU.
+            private.patch(
+                "hardware_utils", "has_visible_nvidia_gpu", lambda real: lambda: simulated() or real()
+            ),
+        ]
+    )
 
 
 def on_clear(cached: object) -> None:

@@ -7,6 +7,7 @@ argument, so those are noted then, for good, and looked up later.
 import functools
 import inspect
 import itertools
+import re
 import threading
 import time
 import weakref
@@ -55,6 +56,15 @@ class Executable:
     donated: frozenset[int] = frozenset()
     number: int = field(default_factory=functools.partial(next, itertools.count(1)))
     program: Program | None = None  # A watch's description of it.
+    reused: frozenset[int] = frozenset()  # The donated inputs that an output takes over.
+    commits: bool = True  # Its outputs to their devices.
+    is_large: bool = False  # Known only when the stand-in passes for hardware.
+    text: Callable[[], str] = str  # Its optimised HLO.
+
+    def resize(self, temporaries: int, text: str) -> None:
+        """Take what another compiler says."""
+        self.sizes = self.sizes._replace(temporaries=temporaries)
+        self.text = lambda: text
 
 
 @dataclass(eq=False)
@@ -120,6 +130,9 @@ class _Tables:
 
 
 thread, tables = _Thread(), _Tables()
+trace_listeners: list[
+    Callable[[object], None]
+] = []  # Given each Python function that `jit` traces or finds traced.
 compile_listeners: list[Callable[[str, bool, float], None]] = []  # Given a name, `jitted`, and the seconds.
 
 
@@ -166,15 +179,56 @@ def of_warm_call(jitted: Internal, caller: FrameType) -> Function:
 def of_execution(execute: Internal) -> Executable:
     """That of one of JAX's `ExecuteReplicated`."""
     if (executable := tables.executables.get(execute)) is None:
-        try:
-            stats = execute.xla_executable.get_compiled_memory_stats()
-            parts = ("argument", "output", "alias", "temp")
-            sizes = Sizes(*(getattr(stats, f"{part}_size_in_bytes") for part in parts))
-        except RuntimeError:  # Not every backend reports them.
-            sizes = Sizes()
         name = execute.name.removeprefix("jit(").removesuffix(")")
-        executable = tables.executables[execute] = Executable(name, sizes, frozenset(execute.kept_var_idx))
+        executable = Executable(name, sizes_of(execute.xla_executable), frozenset(execute.kept_var_idx))
+        executable.text = functools.partial(_text, weakref.ref(execute))
+        tables.executables[execute] = executable
     return executable
+
+
+def sizes_of(xla_executable: Internal) -> Sizes:
+    try:
+        stats = xla_executable.get_compiled_memory_stats()
+    except RuntimeError:  # Not every backend reports them.
+        return Sizes()
+    return Sizes(
+        *(getattr(stats, f"{part}_size_in_bytes") for part in ("argument", "output", "alias", "temp"))
+    )
+
+
+def _text(reference: Callable[[], Internal]) -> str:
+    try:
+        return str(execute.xla_executable.hlo_modules()[0].to_string()) if (execute := reference()) else ""
+    except RuntimeError:  # Nor does every backend give this.
+        return ""
+
+
+def _reused(computation: Internal, executable: Executable) -> frozenset[int]:
+    """XLA lists them in the first line of its text."""
+    if not executable.donated or not executable.sizes.aliased:
+        return frozenset()
+    header = (
+        executable.text().partition("\n")[0].partition("input_output_alias=")[2].partition("entry_comp")[0]
+    )
+    kept = sorted(executable.used)
+    tokens = len(computation.compile_args["ordered_effects"])
+    positions = (int(number) - tokens for number in re.findall(r": \((\d+),", header))
+    return executable.donated.intersection(
+        kept[position] for position in positions if 0 <= position < len(kept)
+    )
+
+
+def on_jit(listener: Callable[[object], None]) -> patches.Patch:
+    """Tells `listener` of each function that is given to `jax.jit`."""
+
+    def wrap(original: Wrapped) -> Wrapped:
+        def make_jitted(fun: object, *rest: object, **kwargs: object) -> object:
+            listener(fun)
+            return original(fun, *rest, **kwargs)
+
+        return make_jitted
+
+    return private.patch("pjit", "_cpp_pjit", wrap)
 
 
 def _variants(owner: object) -> dict[Hashable, Function]:
@@ -215,6 +269,8 @@ def _wrap_trace(original: Wrapped) -> Wrapped:
         begun = time.perf_counter()
         result = original(fun, info, *rest, **kwargs)
         thread.traced = info, begun
+        for listener in trace_listeners:
+            listener(fun)
         return result
 
     return infer_params
@@ -270,6 +326,8 @@ def _wrap_compile(original: Wrapped) -> Wrapped:
             executable.donated = frozenset(
                 itertools.compress(sorted(executable.used), computation._donated_invars)
             )
+            executable.reused = _reused(computation, executable)
+            executable.commits = computation.compile_args["committed"]
             if _compilations().misses > before:
                 miss = thread.miss
                 seconds = time.perf_counter() - (miss.begun if miss else begun)

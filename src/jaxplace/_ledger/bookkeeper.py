@@ -47,6 +47,9 @@ class NoRoom(Exception):
         self.nbytes = nbytes
 
 
+Pending = tuple[Executable, Sequence[Leaf]]  # A program that is being given room, and its inputs.
+
+
 class Follower(Protocol):
     """Is told what the bookkeeper has entered, under its lock."""
 
@@ -55,7 +58,7 @@ class Follower(Protocol):
     def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None], /) -> None: ...
     def transferring(self, transfer: Transfer, site: Site, whole: bool, /) -> None: ...
     def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool, /) -> None: ...
-    def refused(self, memory: str, nbytes: int, /) -> None: ...
+    def refused(self, memory: str, nbytes: int, call: "Pending | None", /) -> None: ...
     def failed(self, error: BaseException, /) -> None: ...
     def broke(self, error: Exception, /) -> None: ...
     def settle(self) -> None: ...
@@ -85,10 +88,10 @@ def guarded(method: Callable[Concatenate[Listener, P], None]) -> Callable[Concat
                     method(self, *args, **kwargs)
                 except NoRoom as error:
                     refusal = str(error)
-                    if books.follower is not None:
-                        books.follower.refused(error.memory, error.nbytes)
+                    books.refuse(error.memory, error.nbytes)
                 except Exception as error:
                     books.broke(error)
+                books.pending = None
                 if books.follower is not None and books.follower.urgent:
                     books.follower.settle()
         finally:
@@ -109,6 +112,7 @@ class Bookkeeper:
         self.ledger = Ledger()
         self.follower: Follower | None = None
         self.missed: Exception | None = None  # What went wrong while there was no follower to tell.
+        self.pending: Pending | None = None
         self._producers: dict[Hashable, Producer] = {}
         self._functions: weakref.WeakSet[Function] = weakref.WeakSet()
 
@@ -133,6 +137,10 @@ class Bookkeeper:
     @property
     def limited(self) -> bool:
         return self.ledger.admit is not None
+
+    def refuse(self, memory: str, nbytes: int) -> None:
+        if self.follower is not None:
+            self.follower.refused(memory, nbytes, self.pending)
 
     def failed(self, error: BaseException) -> None:
         if self.follower is not None:
@@ -175,6 +183,8 @@ class Bookkeeper:
         if function.may_donate:
             arrays = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
             ledger.release(itertools.compress(filter(None, entries), map(_is_deleted, arrays)), deleted=True)
+        if ledger.admit is not None and launch.executable is not None:
+            self.pending = launch.executable, inputs
         ledger.add_results(outputs, launch.origins, launch.totals, producer.runs)
         if passing:
             ledger.allocate(launch.temporaries, passing)
@@ -282,8 +292,9 @@ class Bookkeeper:
             self.ledger.release([entry], deleted=True)
 
     @guarded
-    def expect_call(self, devices: Sequence[Device], executable: Executable) -> None:
+    def expect_call(self, devices: Sequence[Device], executable: Executable, inputs: Sequence[Leaf]) -> None:
         sizes = executable.sizes
+        self.pending = executable, inputs
         if self.ledger.admit is not None:
             memories = footprint.locate(tuple(devices), False).memories
             self.ledger.admit(memories, sizes.outputs - sizes.aliased + sizes.temporaries)

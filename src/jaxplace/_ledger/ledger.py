@@ -65,6 +65,7 @@ class History:
     buffers: Mapping[Device, Buffer] | None = None  # Once it shares any.
     fetched: bool = False
     from_dlpack: bool = False
+    name: str = ""  # Its pytree path, as an argument of a step.
     note: object = None  # The follower's. Views of one array have the same.
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeVar, dataclass_transform
 
 from jaxplace._model.memory import Holder
+from jaxplace._model.programs import Program
 from jaxplace._model.sites import Site
 
 LARGE = 2**20  # Bytes. Smaller arrays are counted, but what becomes of them is not followed.
@@ -194,3 +195,38 @@ class AllocationFailure(Event):
     device: str
     message: str = ""  # A real device's. The stand-in's tally has the bytes instead.
     holders: tuple[Holder, ...] = ()
+    program: Program | None = None  # The one that was being called.
+    held: int = 0  # In all, on that device.
+
+
+@event
+class Assumption(Event):
+    """The stand-in did something other than the hardware would."""
+
+    kind = "assumption"
+    message: str
+
+
+@event
+class MadeUpRead(Event):
+    """In a dry run, the host read an array that was never computed, and got zeros."""
+
+    kind = "made-up"
+    message = "This read a value that was never computed, and got zeros."
+
+
+@event
+class NeverCalled(Event):
+    """A function that was jitted here had not been traced when a dry run ended."""
+
+    kind = "uncalled"
+    function: str
+
+
+@event
+class EarlyEnd(Event):
+    """A dry run was ended here. `jaxplace._fit.ending` has the reasons."""
+
+    kind = "end"
+    reason: str
+    steps: int

@@ -17,6 +17,29 @@ class Argument(NamedTuple):
     committed: bool = False
     nbytes: int = 0  # On each device.
     donated: bool = False
+    replicas: int = 1  # How many devices hold each part of it.
+
+    @property
+    def root(self) -> str:
+        """The name of the function's parameter."""
+        return self.path.partition("[")[0].partition(".")[0]
+
+
+class Temporary(NamedTuple):
+    """An array that exists only inside a program."""
+
+    site: Site
+    nbytes: int
+    shape: str  # As XLA spells it: `f32[8,2048]`.
+
+
+class Collective(NamedTuple):
+    """What one line sends between devices in one call. Bytes are one device's."""
+
+    kind: str
+    site: Site
+    nbytes: int
+    runs: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +53,9 @@ class Program:
     output_bytes: int = 0
     aliased_bytes: int = 0  # Outputs that reuse a donated argument's memory.
     temporary_bytes: int = 0
+    devices: int = 1
+    largest_temporaries: tuple[Temporary, ...] = ()
+    collectives: tuple[Collective, ...] = ()
 
 
 class Step(NamedTuple):

@@ -60,6 +60,10 @@ class Process:
     started_at: Site | None = None
     jax: str = ""
     simulated: bool = False
+    hardware: str = ""  # What the stand-in passed for.
+    compiler: str = ""  # The one that sized its large programs.
+    caveats: list[str] = field(default_factory=list)  # About that compiler.
+    dry: bool = False
     capacity: int | None = None
     accelerators: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

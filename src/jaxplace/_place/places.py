@@ -83,8 +83,7 @@ def _named_devices(name: spelling.Name) -> list[Device]:
         found = jax.local_devices()
     else:
         try:
-            stand_in = name.platform == "cuda" and backends.simulated()
-            found = jax.local_devices(backend="gpu" if stand_in else name.platform)
+            found = jax.local_devices(backend=name.platform)
         except RuntimeError:
             if not backends.started():
                 raise

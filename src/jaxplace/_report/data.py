@@ -4,7 +4,11 @@ import json
 
 from jaxplace._findings import find
 from jaxplace._model.findings import Finding
+from jaxplace._model.memory import Named
+from jaxplace._model.programs import Program
 from jaxplace._model.recording import Recording
+from jaxplace._model.sites import Site
+from jaxplace._report import holdings, wording
 from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import by_line, totals
 
@@ -16,6 +20,30 @@ def describe(finding: Finding) -> dict[str, object]:
     return {**{key: getattr(finding, key) for key in _KEYS}, "related": related}
 
 
+def describe_program(program: Program) -> dict[str, object]:
+    return {
+        "name": program.function,
+        **_place(program.site),
+        "argument_bytes": program.argument_bytes,
+        "output_bytes": program.output_bytes,
+        "aliased_bytes": program.aliased_bytes,
+        "temporary_bytes": program.temporary_bytes,
+        "largest_temporaries": [
+            {**_place(t.site), "shape": t.shape, "bytes": t.nbytes} for t in program.largest_temporaries
+        ],
+        "collectives": [{"kind": c.kind, **_place(c.site), "bytes": c.nbytes} for c in program.collectives],
+    }
+
+
+def describe_holder(holder: Named) -> dict[str, object]:
+    group = holdings.group_of(holder)
+    return {"name": holder.name or group, "group": group, **_place(holder.site), "bytes": holder.nbytes}
+
+
+def _place(site: Site) -> dict[str, object]:
+    return {"file": site.file, "line": site.line}
+
+
 def render(recording: Recording) -> str:
     report = {
         "version": 1,
@@ -25,17 +53,21 @@ def render(recording: Recording) -> str:
         "simulated": recording.simulated,
         "problems": recording.problems,
         "doubts": doubts(recording),
+        "assumptions": wording.assumptions(recording),
         "lines": [{"file": site.file, "line": site.line, **sums} for site, sums in by_line(recording)],
         "processes": [
             {
                 "name": process.label,
                 "worker": process.worker,
                 "accelerators": process.accelerators,
+                "hardware": process.hardware or None,
+                "programs": [describe_program(program) for program in process.programs.values()],
                 "memory": {
                     device: {
                         "live_bytes": memory.live,
                         "peak_bytes": memory.peak,
                         "memory_stats": memory.reported or None,
+                        "named_holders": [describe_holder(holder) for holder in memory.named],
                         "holders": [
                             {
                                 "file": site.file,

@@ -1,7 +1,7 @@
 """The report for a terminal: findings, worst first, then totals, on about one screen."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from rich.console import Console, RenderableType
@@ -11,7 +11,7 @@ from rich.text import Text
 from jaxplace._findings import RULES, find
 from jaxplace._model.findings import Finding
 from jaxplace._model.recording import Recording
-from jaxplace._report import wording
+from jaxplace._report import holdings, wording
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
 from jaxplace._trace.doubts import doubts
@@ -29,75 +29,83 @@ def render(recording: Recording) -> str:
 
 def show(recording: Recording, file: IO[str], *, folder: str | None = None) -> None:
     """With `folder`, a long list of findings is cut short, and the reader is told where the rest are."""
+    print_blocks(_blocks(recording, folder), file)
+
+
+def print_blocks(blocks: Iterable[RenderableType], file: IO[str]) -> None:
     console = Console(file=file, highlight=False, force_jupyter=False, width=None if file.isatty() else 100)
     with console.capture() as captured:
-        for block in _blocks(recording, folder):
+        for block in blocks:
             console.print(block, soft_wrap=isinstance(block, Text))  # A path must stay whole to be clickable.
-    text = "".join(line.rstrip(" ") + "\n" for line in captured.get().splitlines())
+    text = "".join(row.rstrip(" ") + "\n" for row in captured.get().splitlines())
     encoding = getattr(file, "encoding", None) or "utf-8"
     file.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _text(*parts: str | tuple[str, str]) -> Text:
+def line(*parts: str | tuple[str, str]) -> Text:
     return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
 
 
-def _paragraph(*parts: str | tuple[str, str], indent: int = 2) -> Padding:
-    return Padding(_text(*parts), (0, 0, 0, indent))
+def paragraph(*parts: str | tuple[str, str], indent: int = 2) -> Padding:
+    return Padding(line(*parts), (0, 0, 0, indent))
 
 
 def _blocks(recording: Recording, folder: str | None) -> Iterator[RenderableType]:
     findings = find(recording)
     reasons = doubts(recording)
     for reason in reasons:
-        yield _text(("jaxplace: ", "bold"), (reason, "yellow"))
+        yield line(("jaxplace: ", "bold"), (reason, "yellow"))
     if findings or not reasons:
         verdict = (
             (plural(len(findings), "finding"), "bold red") if findings else ("no findings", "bold green")
         )
-        yield _text(("jaxplace: ", "bold"), verdict, f" on {wording.hardware(recording)}")
+        yield line(("jaxplace: ", "bold"), verdict, f" on {wording.hardware(recording)}")
     for note in recording.notes:
-        yield _text(("jaxplace: ", "bold"), note)
+        yield line(("jaxplace: ", "bold"), note)
     in_full = _SHOWN_IN_FULL if folder else len(findings)
     for finding in findings[:in_full]:
         yield ""
-        yield from _finding(finding, recording.simulated)
+        yield from finding_blocks(finding, recording.simulated)
     if rest := findings[in_full:]:
         yield ""
         yield from map(_heading, rest[:_SHOWN_BY_NAME])
-        yield _text((f"`jaxplace report {folder}` shows all {len(findings)} in full.", "dim"))
+        yield line((f"`jaxplace report {folder}` shows all {len(findings)} in full.", "dim"))
     if recording.saw_accelerator:
         yield ""
         yield from _totals(recording)
+    if assumed := wording.assumptions(recording):
+        yield ""
+        yield line(("Assumptions", "bold"))
+        yield from map(paragraph, assumed[:_SHOWN_BY_NAME] if folder else assumed)
 
 
 def _heading(finding: Finding) -> Text:
-    return _text((wording.location(finding.file, finding.line), "bold"), "  ", (finding.rule, "bold red"))
+    return line((wording.location(finding.file, finding.line), "bold"), "  ", (finding.rule, "bold red"))
 
 
-def _clipped(source: str) -> str:
+def clipped(source: str) -> str:
     return source if len(source) <= 160 else source[:157] + "..."
 
 
-def _finding(finding: Finding, simulated: bool) -> Iterator[RenderableType]:
+def finding_blocks(finding: Finding, simulated: bool) -> Iterator[RenderableType]:
     yield _heading(finding)
     if finding.source:
-        yield _text("    ", (_clipped(finding.source), "cyan"))
+        yield line("    ", (clipped(finding.source), "cyan"))
     waited = ""
     if RULES[finding.rule].is_timed:
         waited = f" That took {wording.duration(finding.seconds)}{' on the stand-in' if simulated else ''}."
-    yield _paragraph(finding.message, waited)
+    yield paragraph(finding.message, waited)
     if finding.library:
-        yield _text(("  inside ", "dim"), finding.library)
+        yield line(("  inside ", "dim"), finding.library)
     for other in finding.related:
         place = wording.location(other.file, other.line)
-        yield _text((f"  {other.note} ", "dim"), place, "  ", (_clipped(other.source), "cyan"))
-    yield _paragraph(("Fix: ", "bold green"), finding.remedy)
+        yield line((f"  {other.note} ", "dim"), place, "  ", (clipped(other.source), "cyan"))
+    yield paragraph(("Fix: ", "bold green"), finding.remedy)
 
 
 def _totals(recording: Recording) -> Iterator[RenderableType]:
     sums = totals(recording)
-    yield _text(
+    yield line(
         ("Totals", "bold"), " (simulated: times are not an accelerator's)" if recording.simulated else ""
     )
     moved = f"{format_size(sums.to_device_bytes)} to the accelerator"
@@ -120,10 +128,14 @@ def _totals(recording: Recording) -> Iterator[RenderableType]:
             f"{format_size(fullest[1].peak)} on {fullest[0]}{wording.own_figure(fullest[1])}"
         )
     for name, value in rows.items():
-        yield _text((f"  {name:<14}", "dim"), value)
+        yield line((f"  {name:<14}", "dim"), value)
+    if fullest and any(holder.name for holder in fullest[1].named):
+        program = fullest[2].programs.get(fullest[1].peak_program or 0)
+        yield from (line((f"{'':14}{row}", "dim")) for row in holdings.rows(fullest[1].named, program))
+        return
     for site, nbytes, temporaries in fullest[1].holders[:3] if fullest else ():
         if fullest and nbytes >= max(1, fullest[1].peak / 10):
             note = " (temporaries)" if temporaries else ""
-            yield _text(
+            yield line(
                 (f"{'':16}{format_size(nbytes)} from {wording.location(site.file, site.line)}{note}", "dim")
             )

@@ -2,10 +2,10 @@
 
 import os
 
-from jaxplace._model.events import BackendStart, Event, Traffic
+from jaxplace._model.events import Assumption, BackendStart, Event, MadeUpRead, Traffic
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.memory import Memory
-from jaxplace._model.recording import Recording
+from jaxplace._model.recording import Process, Recording
 from jaxplace._model.sites import installed_path
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
@@ -16,11 +16,15 @@ def location(file: str, line: int) -> str:
     """`file:line`, shortened for a file below the working folder or in an installed package."""
     if not file:
         return "(before watching, or by JAX itself)"
+    return f"{installed_path(file) or shorten(file)}:{line}"
+
+
+def shorten(text: str) -> str:
+    """Without the working folder, if `text` starts with a path below it."""
     try:
-        folder = os.getcwd().rstrip(os.sep) + os.sep
+        return text.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
     except OSError:
-        folder = ""
-    return f"{installed_path(file) or file.removeprefix(folder)}:{line}"
+        return text
 
 
 def duration(seconds: float) -> str:
@@ -33,7 +37,9 @@ def hardware(recording: Recording) -> str:
     if not devices:
         return "no accelerator"
     parts = [f"a {'simulated' if recording.simulated else 'real'} {devices[0].partition(':')[0]}"]
-    if len(devices) > 1:
+    if named := next((process.hardware for process in recording.processes if process.hardware), ""):
+        parts = [f"a simulated {named}{', in a dry run' * any(p.dry for p in recording.processes)}"]
+    elif len(devices) > 1:
         parts[0] += f" ({len(devices)} devices)"
     workers = sum(process.worker for process in recording.processes)
     if len(recording.processes) - workers > 1:
@@ -47,6 +53,14 @@ def notices(recording: Recording) -> list[str]:
     return doubts(recording) + recording.notes
 
 
+def assumptions(recording: Recording) -> list[str]:
+    """Where the stand-in, passing for hardware, did something else."""
+    found = [caveat for process in recording.processes for caveat in process.caveats]
+    found += [f"{location(*t.site.location)}  {t.event.message}" for _, t in recording.tallies(Assumption)]
+    found += [f"{location(*t.site.location)}  {MadeUpRead.message}" for _, t in recording.tallies(MadeUpRead)]
+    return list(dict.fromkeys(found))
+
+
 def ends(event: Event) -> tuple[str, str]:
     """Where an event on the timeline came from, and where it went."""
     if isinstance(event, Traffic):
@@ -54,11 +68,11 @@ def ends(event: Event) -> tuple[str, str]:
     return "", event.platform if isinstance(event, BackendStart) else ""
 
 
-def fullest(recording: Recording) -> tuple[str, Memory] | None:
-    """The accelerator with the highest peak, and its name."""
+def fullest(recording: Recording) -> tuple[str, Memory, Process] | None:
+    """The accelerator with the highest peak, with its name and its process."""
     several = len(recording.processes) > 1
     candidates = [
-        (f"{device} of {process.label}" if several and process.label != "main" else device, memory)
+        (f"{device} of {process.label}" if several and process.label != "main" else device, memory, process)
         for process in recording.processes
         for device, memory in process.memory.items()
         if on_accelerator(device)

@@ -1,32 +1,66 @@
 """Makes the stand-in fail where an accelerator of its size would."""
 
+import collections
 import functools
 from collections.abc import Sequence
 
+from jaxplace._jax import backends
+from jaxplace._jax.types import Device
 from jaxplace._ledger import bookkeeper
-from jaxplace._ledger.ledger import Ledger
 from jaxplace._model.labels import on_accelerator
 from jaxplace._sizes import format_size
 
 
-@functools.cache
-def _ledger() -> Ledger:
-    return bookkeeper.shared.acquire().ledger  # For good.
+class _Limit:
+    def __init__(self) -> None:
+        self.books = bookkeeper.shared.acquire()  # For good.
+        self.capacity = 0
+        self.enforced = True
+        self.peaks: dict[str, int] = collections.defaultdict(int)
+        self._was_passed = False
+
+    def admit(self, memories: Sequence[str], nbytes: int) -> None:
+        level = self.books.ledger.level
+        for memory in memories:
+            if level[memory] + nbytes > self.capacity and on_accelerator(memory):
+                self._refuse(memory, nbytes)
+            self.peaks[memory] = max(self.peaks[memory], level[memory] + nbytes)
+
+    def _refuse(self, memory: str, nbytes: int) -> None:
+        if self.enforced:
+            message = (
+                f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {nbytes} bytes "
+                f"({format_size(nbytes)}). {bookkeeper.SIMULATED} {memory} holds "
+                f"{format_size(self.books.ledger.level[memory])} of {format_size(self.capacity)}."
+            )
+            raise bookkeeper.NoRoom(message, memory, nbytes)
+        if not self._was_passed:  # A dry run says where it would have failed, and goes on to the true peak.
+            self._was_passed = True
+            self.books.refuse(memory, nbytes)
 
 
-def impose(capacity: int | None) -> None:
+_limit = functools.cache(_Limit)
+
+
+def impose(capacity: int | None, enforced: bool = True) -> None:
     if capacity is not None:
-        _ledger().admit = functools.partial(_admit, _ledger(), capacity)
+        limit = _limit()
+        limit.capacity = capacity
+        limit.enforced = enforced
+        limit.books.ledger.admit = limit.admit
     elif bookkeeper.shared.value is not None:
         bookkeeper.shared.value.ledger.admit = None
 
 
-def _admit(ledger: Ledger, capacity: int, memories: Sequence[str], nbytes: int) -> None:
-    for memory in memories:
-        if ledger.level[memory] + nbytes > capacity and on_accelerator(memory):
-            message = (
-                f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {nbytes} bytes "
-                f"({format_size(nbytes)}). {bookkeeper.SIMULATED} {memory} holds "
-                f"{format_size(ledger.level[memory])} of {format_size(capacity)}."
-            )
-            raise bookkeeper.NoRoom(message, memory, nbytes)
+def memory_stats(device: Device) -> dict[str, int]:
+    """The keys that a real device has, as far as the ledger knows their values."""
+    limit, memory = _limit(), backends.label(device)
+    with limit.books.lock:
+        limit.books.ledger.sweep()
+        in_use = limit.books.ledger.level[memory]
+    return {
+        "bytes_in_use": in_use,
+        "peak_bytes_in_use": max(in_use, limit.peaks[memory]),
+        "bytes_limit": limit.capacity,
+        "largest_free_block_bytes": max(0, limit.capacity - in_use),
+    }

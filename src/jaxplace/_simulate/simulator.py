@@ -1,21 +1,26 @@
 """`simulate`, and how the command line and a parent process ask for the same."""
 
+import dataclasses
 import os
 from collections.abc import MutableMapping
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Any, Literal
 
 from jaxplace._errors import PlaceError
+from jaxplace._model.hardware import Chip, Hardware
 from jaxplace._runtime import children
 from jaxplace._runtime.patches import when_imported
 from jaxplace._runtime.stack import user_line
 from jaxplace._sizes import parse_size
 
 
-class Settings(TypedDict):
+@dataclass(frozen=True)
+class Settings:
     devices: int | None
     memory: int | None
     platform: str
+    chip: Chip | None = None
+    dry: bool = False
 
 
 @dataclass
@@ -28,31 +33,48 @@ _process = _ThisProcess()
 
 
 def simulate(
-    devices: int | None = None, memory: int | str | None = None, *, platform: Literal["gpu", "tpu"] = "gpu"
+    devices: int | None = None,
+    memory: int | str | None = None,
+    *,
+    platform: Literal["gpu", "tpu"] = "gpu",
+    hardware: str | None = None,
+    dry: bool = False,
 ) -> None:
     """Give this process and its children a stand-in accelerator. Call it before the first array.
 
     The stand-in is a second CPU backend that becomes the default one and answers `jax.devices(platform)`.
-    It overrides `JAX_PLATFORMS`, and no real accelerator is opened. With `memory`, such as `"16GiB"`, each of
-    its `devices` fails where an accelerator of that size would. It models placement, never speed.
+    It overrides `JAX_PLATFORMS`, and no real accelerator is opened. With `memory`, such as `"16GiB"`, each
+    of its `devices` fails where an accelerator of that size would. It models placement, never speed.
+
+    With `hardware`, such as `"h100x8"` or `"v5e-16"`, it has that many devices and that much memory, and says
+    that it is that hardware. With `dry` as well, large programs are compiled and never run: their results
+    take no memory and read as zeros, and passing the limit raises nothing. Unlike `jaxplace fit`, this does
+    not keep those zeros out of your files, so save nothing.
 
     By default there are as many `devices` as the CPU has been given, usually one. What `jaxplace run`
-    or pytest was told on the command line wins over `devices` and `memory`.
+    or pytest was told on the command line wins.
     """
     import jax
 
     from jaxplace._jax import backends
 
-    settings = describe(devices, memory, platform)
-    for name in ("devices", "memory"):
-        if _process.imposed and _process.imposed[name] is not None:
-            settings[name] = _process.imposed[name]
+    settings, imposed = describe(devices, memory, platform, hardware, dry), _process.imposed
+    if imposed and imposed.chip:
+        settings = imposed
+    elif imposed:
+        memory = settings.memory if imposed.memory is None else imposed.memory
+        settings = dataclasses.replace(settings, devices=imposed.devices or settings.devices, memory=memory)
+    if settings == _process.settings and (backends.started() or settings.chip):
+        return
     if backends.started():
-        if settings == _process.settings:
-            return
         raise PlaceError(
             f"simulate() at {user_line()} is too late: JAX has already started its backends. "
             "Call it before the first array or device query, or use `jaxplace run --simulate`."
+        )
+    if backends.choice.hardware:
+        raise PlaceError(
+            f"simulate() at {user_line()} is too late: the stand-in is {backends.choice.hardware.name} "
+            "already. A process can simulate only one kind of hardware."
         )
     forget_platforms(os.environ)
     jax.config.update("jax_platforms", None)
@@ -60,13 +82,32 @@ def simulate(
     _apply(settings)
 
 
-def describe(devices: int | None, memory: int | str | None, platform: str) -> Settings:
+def describe(
+    devices: int | None,
+    memory: int | str | None,
+    platform: str,
+    hardware: str | None = None,
+    dry: bool = False,
+) -> Settings:
     if devices is not None and (not isinstance(devices, int) or isinstance(devices, bool) or devices < 1):
         raise ValueError(f"devices must be a whole number, 1 or more, not {devices!r}.")
     if not isinstance(platform, str) or platform.strip().lower() not in ("gpu", "tpu"):
         raise PlaceError(f"The stand-in's platform is 'gpu' or 'tpu', not {platform!r}.")
     capacity = None if memory is None else parse_size(memory)
-    return {"devices": devices, "memory": capacity, "platform": platform.strip().lower()}
+    if hardware is None:
+        if dry:
+            raise PlaceError(
+                "A dry run needs hardware to compile for, as in simulate(hardware='h100x8', dry=True)."
+            )
+        return Settings(devices, capacity, platform.strip().lower())
+    from jaxplace import _config
+
+    named = _config.hardware(hardware)
+    if devices is not None and devices != named.devices:
+        raise PlaceError(
+            f"{named.name} has {named.devices} devices, not {devices}. Give the count only in its name."
+        )
+    return Settings(named.devices, capacity, named.chip.platform, named.chip, dry)
 
 
 def forget_platforms(environment: MutableMapping[str, str]) -> None:
@@ -76,13 +117,24 @@ def forget_platforms(environment: MutableMapping[str, str]) -> None:
 
 
 def part(settings: Settings, imposed: Settings | None) -> children.Part:
-    return children.Part(__name__, (settings, imposed))
+    return children.Part(__name__, [both and dataclasses.asdict(both) for both in (settings, imposed)])
 
 
-def inherit(both: tuple[Settings, Settings | None]) -> None:
-    """Simulate as the command line says, or as a parent does, who passes on what its command line said."""
-    settings, _process.imposed = both
-    _apply(settings)
+def inherit(both: list[dict[str, Any]]) -> None:
+    """Simulate as a parent does, who also passes on what its command line said."""
+    _process.imposed = _from_json(both[1]) if both[1] else None
+    _apply(_from_json(both[0]))
+
+
+def _from_json(fields: dict[str, Any]) -> Settings:
+    return dataclasses.replace(Settings(**fields), chip=fields["chip"] and Chip(**fields["chip"]))
+
+
+def impose(settings: Settings) -> None:
+    """Simulate as the command line says."""
+    _process.imposed = settings
+    if settings != _process.settings:
+        _apply(settings)
 
 
 def _apply(settings: Settings) -> None:
@@ -91,10 +143,13 @@ def _apply(settings: Settings) -> None:
 
     def configure(_: object) -> None:
         from jaxplace._jax import backends, hooks
-        from jaxplace._simulate import limit
+        from jaxplace._simulate import as_hardware, limit
 
-        backends.add_stand_in(settings["platform"], settings["devices"], settings["memory"])
+        backends.add_stand_in(settings.platform, settings.devices, settings.memory)
         hooks.take_notes()
-        limit.impose(settings["memory"])
+        if settings.chip:
+            as_hardware.install(Hardware(settings.chip, settings.devices or 1), settings.memory, settings.dry)
+        else:
+            limit.impose(settings.memory)
 
     when_imported("jax", configure)

@@ -1,11 +1,10 @@
 """Why the absence of findings in a recording would prove nothing."""
 
-import signal
-
 from jaxplace._model.events import Call, StepOnCpu, Traffic
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Process, Recording
 from jaxplace._model.steps import main_loop
+from jaxplace._text import signal_name
 
 _KEPT_OFF = (
     'A program keeps off it by setting `jax_platforms` or `jax_platform_name` to "cpu", and by '
@@ -27,11 +26,6 @@ def doubts(recording: Recording) -> list[str]:
     if unchecked and (not found or not any(p.simulated or p.accelerators for p in recording.processes)):
         found.append(unchecked)
     return found
-
-
-def signal_name(number: int) -> str:
-    """Real-time signals have no names."""
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def _ending(process: Process) -> str:

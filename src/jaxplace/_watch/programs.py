@@ -5,53 +5,54 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxplace._jax import shards
+from jaxplace._jax import hlo, shards
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.executables import Executable
 from jaxplace._jax.hooks.listener import Dispatch, physical
 from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._ledger import footprint
-from jaxplace._ledger.ledger import Entry, Producer
+from jaxplace._ledger.ledger import Entry
 from jaxplace._model import events
 from jaxplace._model.programs import Argument, Program
+from jaxplace._model.sites import Site
+
+_WORTH_READING = 4 * 2**20  # Bytes of temporaries, from which a program's text is searched for the largest.
 
 
-def describe(executable: Executable, producer: Producer, dispatch: Dispatch) -> Program:
+def describe(executable: Executable, name: str, site: Site, inputs: Sequence[Leaf], devices: int) -> Program:
     if executable.program is None:
-        names, skipped = executable.names, executable.arity - len(dispatch.inputs)
+        sizes, names = executable.sizes, executable.names
         arguments = tuple(
             _argument(
                 names[position] if position < len(names) else "",
                 physical(value),
                 position in executable.donated,
             )
-            for position, value in enumerate(dispatch.inputs, skipped)
+            for position, value in enumerate(inputs, executable.arity - len(inputs))
         )
-        executable.program = Program(producer.name, producer.site, arguments, *executable.sizes)
+        module = hlo.Module(executable.text() if devices > 1 or sizes.temporaries >= _WORTH_READING else "")
+        largest = module.largest_temporaries(sizes.temporaries) if sizes.temporaries >= _WORTH_READING else ()
+        executable.program = Program(name, site, arguments, *sizes, devices, largest, module.collectives())
     return executable.program
 
 
 def _argument(path: str, value: Leaf, donated: bool) -> Argument:
-    if type(value) is ArrayImpl:
-        where, sharding, committed = (
-            footprint.of_array(value),
-            shards.describe(value.sharding),
-            value.committed,
-        )
-        return Argument(
-            path,
-            value.shape,
-            str(value.dtype),
-            value.weak_type,
-            sharding,
-            committed,
-            where.shard_bytes,
-            donated,
-        )
     kind = jax.typeof(value)
     if not hasattr(kind, "dtype"):  # A token.
         return Argument(path, (), str(kind))
-    return Argument(path, kind.shape, str(kind.dtype), kind.weak_type, nbytes=kind.size * kind.dtype.itemsize)
+    argument = Argument(
+        path, kind.shape, str(kind.dtype), kind.weak_type, nbytes=kind.size * kind.dtype.itemsize
+    )
+    if type(value) is not ArrayImpl:
+        return argument
+    where, devices = footprint.of_array(value), value.sharding.num_devices
+    return argument._replace(
+        sharding=shards.describe(value.sharding),
+        committed=value.committed,
+        nbytes=where.shard_bytes,
+        donated=donated,
+        replicas=where.shard_bytes * devices // max(where.nbytes, 1),
+    )
 
 
 def step_on_cpu(call: events.Call, dispatch: Dispatch, entries: Sequence[Entry | None]) -> events.StepOnCpu:

@@ -8,41 +8,46 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxplace._model.events import BackendStart, Call, Compile, Event, Traffic
+from jaxplace._model.labels import on_accelerator
 from jaxplace._model.memory import Memory
 from jaxplace._model.programs import Program, Step
 from jaxplace._model.recording import Process, Span, Tally
-from jaxplace._model.sites import UNKNOWN
+from jaxplace._model.sites import UNKNOWN, Site
 from jaxplace._trace import records
 from jaxplace._trace.folder import Journal
 
 if TYPE_CHECKING:
     from jaxplace._ledger.ledger import Account, Ledger, Producer
+    from jaxplace._watch.peaks import Snapshot
 
 _MOST_TALLIES = 20_000
 _MOST_ARGUMENTS = 200_000
 _MOST_SPANS = 4096
 _MOST_STEPS = 1024
 _MOST_POINTS = 512
+_MOST_DEVICES = 32
 _MOST_HOLDERS = 20
 _DROPPED = -1
 _TIMED = (Traffic, BackendStart, Compile)
 
 
+@dataclasses.dataclass(slots=True)
 class Gauge:
     """One device's peak, and its highest level in each of a bounded number of intervals."""
 
-    __slots__ = ("held", "high", "interval", "live", "peak", "peak_time", "reported", "series", "until")
-
-    def __init__(self) -> None:
-        self.live = 0
-        self.peak = -1
-        self.peak_time = 0.0
-        self.held: dict[Account, int] = {}
-        self.series: list[tuple[float, int]] = []
-        self.reported: dict[str, int] = {}
-        self.interval = 0.0002
-        self.until = 0.0
-        self.high = 0
+    live: int = 0
+    peak: int = -1
+    peak_time: float = 0.0
+    held: "dict[Account, int]" = dataclasses.field(default_factory=dict)
+    site: Site | None = None
+    program: int | None = None
+    snapshot: "Snapshot | None" = None
+    named_at: int = 0  # The level at the snapshot.
+    series: list[tuple[float, int]] = dataclasses.field(default_factory=list)
+    reported: dict[str, int] = dataclasses.field(default_factory=dict)
+    interval: float = 0.0002
+    until: float = 0.0
+    high: int = 0
 
     def next_interval(self, now: float, level: int) -> None:
         if len(self.series) >= _MOST_POINTS:
@@ -57,7 +62,19 @@ class Gauge:
         from jaxplace._ledger.ledger import holders  # There is a gauge only once JAX is there.
 
         largest = holders(self.held, name)[:_MOST_HOLDERS]
-        return Memory(self.live, self.peak, self.peak_time, largest, list(self.series), self.reported)
+        named = self.snapshot.named() if self.snapshot else []
+        series = list(self.series)
+        return Memory(
+            self.live,
+            self.peak,
+            self.peak_time,
+            largest,
+            series,
+            self.reported,
+            named,
+            self.site,
+            self.program,
+        )
 
 
 class Recorder:
@@ -159,12 +176,15 @@ class Recorder:
             steps[:] = [step for step in steps if step.number % self._step_stride == 0]
             self._thinned = True
 
-    def measure(self, memories: Sequence[str], ledger: "Ledger", now: float) -> None:
-        held = None
+    def measure(self, memories: Sequence[str], ledger: "Ledger", now: float) -> str | None:
+        """Returns the fullest of `memories`, if that is at a new peak."""
+        held, fullest, highest = None, None, -1
         for memory in memories:
             level = ledger.level[memory]
             gauge = self.gauges.get(memory) or self.gauges.setdefault(memory, Gauge())
             gauge.live = level
+            if level > highest:
+                fullest, highest = memory if level > gauge.peak else None, level
             if level > gauge.peak:
                 gauge.peak = level
                 gauge.peak_time = now
@@ -174,6 +194,7 @@ class Recorder:
             elif level > gauge.high:
                 gauge.high = level
                 gauge.series[-1] = (gauge.series[-1][0], level)
+        return fullest
 
     def note_problem(self, problem: str) -> None:
         if problem not in self.process.problems and len(self.process.problems) < 10:
@@ -181,7 +202,12 @@ class Recorder:
             self.urgent = True
 
     def update_memory(self) -> None:
-        self.process.memory = {name: gauge.memory(name) for name, gauge in self.gauges.items()}
+        """Of a great many devices, only the fullest are kept."""
+        fullest = sorted(self.gauges, key=lambda name: (not on_accelerator(name), -self.gauges[name].peak))
+        kept = {*fullest[:_MOST_DEVICES], *(name for name in fullest if not on_accelerator(name))}
+        self.process.memory = {
+            name: gauge.memory(name) for name, gauge in self.gauges.items() if name in kept
+        }
 
     def write(self, *, final: bool = False) -> None:
         """Write what has changed. A failure is noted and tried again later, never raised."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
+from jaxplace._model.hardware import Hardware
 from jaxplace._model.recording import Failure, Process, Recording
 from jaxplace._runtime import children, forks, patches, stack
 from jaxplace._trace import folder as trace_folder
@@ -96,6 +97,8 @@ class Session:
         with self._locked():
             process.simulated = backends.simulated()
             process.capacity = backends.choice.capacity
+            if hardware := backends.choice.hardware:
+                self._describe_hardware(hardware, backends.choice.dry)
             scope = children.inherited.get(children.SCOPE)
             process.wants_accelerator = scope is not None and not scope.value["place"].startswith("cpu")
             if process.rank is None and (rank := distributed.process_index()) is not None:
@@ -105,9 +108,27 @@ class Session:
             self.recorder.measure(list(ledger.level), ledger, time.time())
             devices = {backends.label(device): device for device in backends.open_accelerators()}
             process.accelerators = list(devices) or process.accelerators
-            for label, device in devices.items():
+            for label, device in devices.items() if not process.simulated else ():
                 if (gauge := self.recorder.gauges.get(label)) and (stats := device.memory_stats()):
                     gauge.reported = {name: stats[name] for name in _REPORTED if name in stats}
+
+    def _describe_hardware(self, hardware: Hardware, dry: bool) -> None:
+        from jaxplace._jax import compilers
+
+        process, compiler = self.recorder.process, compilers.of(hardware)
+        process.hardware = hardware.name
+        process.dry = dry
+        process.compiler = compiler.name
+        process.caveats = []
+        if compiler.missing:
+            process.caveats.append(
+                f"Temporaries are the CPU compiler's, and rough, because {compiler.missing}."
+            )
+        elif hardware.chip.borrows:
+            process.caveats.append(
+                f"XLA has no description of the {hardware.chip.kind}, so this was compiled as for the "
+                f"{hardware.chip.borrows}, with the {hardware.chip.name}'s memory."
+            )
 
     def note_exception(self, error: BaseException, traceback: TracebackType | None) -> None:
         if not isinstance(error, Exception | KeyboardInterrupt):
@@ -158,6 +179,11 @@ class Session:
         return Order(
             str(self._folder), self.recorder.process.run, None, (site.file, site.line, site.function)
         )
+
+
+def stop_all() -> None:
+    for session in list(_open):
+        session.stop()
 
 
 def part(*orders: Order) -> children.Part | None:

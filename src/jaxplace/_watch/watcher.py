@@ -10,7 +10,8 @@ from typing import Self, cast
 
 import jax
 
-from jaxplace._jax import backends, hooks, settings
+from jaxplace._jax import backends, hollow, hooks, settings
+from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.hooks.listener import Dispatch, physical
 from jaxplace._jax.types import Device, Leaf
 from jaxplace._ledger import bookkeeper, footprint
@@ -27,13 +28,14 @@ from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import context, patches, stack, threads
 from jaxplace._runtime.context import Request, current
 from jaxplace._runtime.shared import Shared
-from jaxplace._watch import programs
+from jaxplace._watch import peaks, programs
 from jaxplace._watch.allowance import Allowance
 from jaxplace._watch.new_arrays import NewArrays
-from jaxplace._watch.recorder import Recorder
+from jaxplace._watch.recorder import Gauge, Recorder
 from jaxplace._watch.uploads import Uploads
 from jaxplace._watch.waits import FETCHING, Waits
 
+_WORTH_NAMING = 4 * 2**20
 _MOST_PROGRAMS = 64  # Described for one function and line. Further ones are only counted.
 
 
@@ -59,7 +61,9 @@ class Watcher:
     def __init__(self) -> None:
         self.recorders: list[Recorder] = []
         self.allowances: list[Allowance] = []
+        self.observers: list[Callable[[Launch, Sequence[Entry | None]], None]] = []  # Of each call.
         self.urgent = False
+        self._running: tuple[_Note, Sequence[Entry | None]] | None = None
         self._waits = Waits(self.emit)
         self._thread = self._waits.thread
         self._new_arrays = NewArrays(self.emit)
@@ -136,7 +140,8 @@ class Watcher:
 
     def measure(self, memories: Sequence[str], now: float) -> None:
         for recorder in self.recorders:
-            recorder.measure(memories, self.ledger, now)
+            if fullest := recorder.measure(memories, self.ledger, now):
+                self._explain_peak(recorder.gauges[fullest], fullest)
         for allowance in self._own_allowances() if self.allowances else ():
             allowance.measure(memories)
         if len(memories) == 1 and self.recorders and not self.allowances:
@@ -145,6 +150,19 @@ class Watcher:
             self._quiet_until = min(gauge.until for gauge in gauges)
         else:
             self._quiet_until = 0.0
+
+    def _explain_peak(self, gauge: Gauge, memory: str) -> None:
+        """Naming every array takes time, so it is done for each new line at the peak, and each rise of 2%."""
+        note, entries = self._running or (None, ())
+        site = note.event.site if note else stack.here()
+        is_new = note is not None and note.event.jitted and site != gauge.site
+        if gauge.peak >= _WORTH_NAMING and (is_new or gauge.peak > 1.02 * gauge.named_at):
+            if note and note.program and note.event.jitted:
+                peaks.name_inputs(note.program, entries)
+            gauge.snapshot = peaks.take(self.ledger, memory)
+            gauge.named_at = gauge.peak
+        gauge.site = site
+        gauge.program = note.event.program if note else None
 
     def _own_allowances(self) -> Sequence[Allowance]:
         return cast(Sequence[Allowance], current.get().budgets)
@@ -184,9 +202,13 @@ class Watcher:
             self._check_request(producer.site, location, sum(o.footprint.nbytes for o in launch.origins))
         memory = note.only_memory
         if now >= self._quiet_until or self.ledger.level.get(memory, 0) > self._highs.get(memory, -1):
+            self._running = note, entries
             self.measure(location.memories, now)
             if location.device_memories is not location.memories:
                 self.measure(location.device_memories, now)
+            self._running = None
+        for observer in self.observers:
+            observer(launch, entries)
 
     def _new_note(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None]) -> _Note:
         producer, executable, program = launch.producer, launch.executable, None
@@ -194,7 +216,11 @@ class Watcher:
             described = self._described[producer.site.location, producer.name]
             if len(described) < _MOST_PROGRAMS or executable.number in described:
                 described.add(executable.number)
-                program = programs.describe(executable, producer, dispatch)
+                program = programs.describe(
+                    executable, producer.name, producer.site, dispatch.inputs, len(producer.location.devices)
+                )
+                if producer.jitted:
+                    peaks.name_inputs(program, entries)
         number = executable.number if executable and program else None
         scoped = settings.thread_default_device() is not None
         launch.note = note = _Note(
@@ -280,6 +306,8 @@ class Watcher:
     def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool) -> None:
         entry = self.ledger.find(array)
         where = entry.footprint
+        if backends.choice.dry and not was_ready and hollow.is_hollow(array):
+            self.emit(events.MadeUpRead(stack.here()))
         # A GPU's array keeps the value that it has sent. The stand-in's does not, so we remember.
         if was_cached or entry.details().fetched or not where.in_accelerator_memory:
             return
@@ -323,6 +351,10 @@ class Watcher:
     def compiled(self, function: str, jitted: bool, seconds: float) -> None:
         self.emit(events.Compile(stack.here(), function, jitted), seconds=seconds)
 
+    @guarded
+    def assumed(self, message: str) -> None:
+        self.emit(events.Assumption(stack.here(), message))
+
     def called_back(self, site: Site, sent: int, returned: int) -> None:
         with self.books.lock:  # On a thread of the runtime's, where a budget must not raise.
             self.emit(events.Callback(site, "accelerator", HOST), sent)
@@ -354,11 +386,27 @@ class Watcher:
                 self.ledger.sweep()
                 levels, first = self.ledger.level, backends.label(jax.local_devices()[0])
                 memory = max(filter(on_accelerator, levels), key=levels.__getitem__, default=first)
-                self.refused(memory, 0, text.splitlines()[0][:200], site)
+                self.refused(memory, 0, None, text.splitlines()[0][:200], site)
 
-    def refused(self, memory: str, nbytes: int, message: str = "", site: Site | None = None) -> None:
-        largest = tuple(holders(self.ledger.held, memory)[:5])
-        self.emit(events.AllocationFailure(site or stack.here(), memory, message, largest), nbytes)
+    def refused(
+        self,
+        memory: str,
+        nbytes: int,
+        call: bookkeeper.Pending | None,
+        message: str = "",
+        site: Site | None = None,
+    ) -> None:
+        site, largest = site or stack.here(), tuple(holders(self.ledger.held, memory)[:5])
+        devices = (
+            max((value.sharding.num_devices for value in call[1] if type(value) is ArrayImpl), default=1)
+            if call
+            else 1
+        )
+        program = call and programs.describe(call[0], call[0].name, site, call[1], devices)
+        self.emit(
+            events.AllocationFailure(site, memory, message, largest, program, self.ledger.level[memory]),
+            nbytes,
+        )
         self.settle()
 
 

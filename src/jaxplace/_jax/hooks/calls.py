@@ -66,7 +66,7 @@ def _wrap_execute(original: Wrapped) -> Wrapped:
         executable, miss = executables.of_execution(self), executables.thread.miss
         executable.arity = len(inputs)
         if listener.limited:
-            listener.expect_call(self._local_devices, executable)
+            listener.expect_call(self._local_devices, executable, inputs)
         arrivals = thread.arrivals = []
         try:
             outputs = original(self, *inputs)

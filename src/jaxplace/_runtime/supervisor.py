@@ -11,8 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from jaxplace._text import printable
-from jaxplace._trace.doubts import signal_name
+from jaxplace._text import printable, signal_name
 
 _PASSED_ON = [
     getattr(signal, name)
@@ -31,8 +30,8 @@ class Ending(NamedTuple):
     pid: int
 
 
-def run_one(command: list[str], env: dict[str, str]) -> Ending:
-    process = _start(command, env, close_fds=False)
+def run_one(command: list[str], env: dict[str, str], stdout: int | None = None) -> Ending:
+    process = _start(command, env, close_fds=False, stdout=stdout)
     with _passing_signals([process]):
         return Ending(process.wait(), process.pid)
 

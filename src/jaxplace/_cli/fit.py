@@ -1,0 +1,84 @@
+"""`jaxplace fit`: says whether a program fits some hardware, without running its large computations."""
+
+import argparse
+import functools
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+from jaxplace import _config
+from jaxplace._cli import program
+from jaxplace._errors import JaxplaceError
+from jaxplace._fit import judging, search, trial
+from jaxplace._model.hardware import Hardware
+from jaxplace._model.verdict import Verdict
+from jaxplace._report import text, verdicts
+from jaxplace._sizes import format_size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "jaxplace fit --as HARDWARE [options] (script.py | -m module) [args ...]"
+    add = parser.add_argument
+    add(
+        "--as",
+        dest="hardware",
+        required=True,
+        help="such as h100x8 or v5e-16; several are separated by commas",
+    )
+    add("--largest", type=_numbers, metavar="LOW..HIGH[:STEP]", help="search for the largest {} that fits")
+    add("--steps", type=program.count, metavar="N", help="stop after N steps, and not when they repeat")
+    add("--allow-writes", action="store_true", help="let the program change files, with made-up values")
+    add("--format", choices=["text", "json"], default="text", help="default: text")
+    add("--output", type=Path, metavar="DIR", help="keep the trace there, in a folder for each if several")
+    program.add_arguments(parser)
+    parser.epilog = "Exits with 0 if it fits all the hardware, 1 if it does not, and 2 if that is unclear."
+
+
+def _numbers(text: str) -> range:
+    match = re.fullmatch(r"(\d{1,12})\.\.(\d{1,12})(?::(\d{1,12}))?", "".join(text.split()))
+    if not match or int(match[1]) > int(match[2]) or int(match[3] or 1) < 1:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a range of whole numbers, such as 8..512 or 8..512:8"
+        )
+    return range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
+
+
+def execute(args: argparse.Namespace) -> int:
+    if os.name != "posix":
+        raise JaxplaceError("fit needs Linux or macOS. On Windows, run it in WSL.")
+    command = program.command(args, "jaxplace fit --as h100x8 train.py")
+    names = [name for name in args.hardware.split(",") if name.strip()] or [args.hardware]
+    targets = list(dict.fromkeys(map(_config.hardware, names)))
+    if args.largest and not any("{}" in argument for argument in command[2:]):
+        raise JaxplaceError("--largest needs {} among the program's arguments, as in: train.py --batch {}")
+    results = []
+    for hardware in targets:
+        output = args.output and args.output.absolute() / (hardware.name if len(targets) > 1 else "")
+        attempt = functools.partial(_attempt, args, command, hardware, output)
+        results.append(search.largest(args.largest, attempt) if args.largest else attempt(None))
+    if args.format == "json":
+        sys.stdout.write(verdicts.as_json(results))
+    else:
+        print(file=sys.stderr)
+        text.print_blocks(verdicts.blocks(results), sys.stdout)
+    answers = {result.fits for result in results}
+    return 1 if False in answers else 2 if None in answers else 0
+
+
+def _attempt(
+    args: argparse.Namespace, command: list[str], hardware: Hardware, output: Path | None, number: int | None
+) -> Verdict:
+    if number is not None:
+        command = [*command[:2], *(argument.replace("{}", str(number)) for argument in command[2:])]
+        output = output and output / str(number)
+        print(f"jaxplace: trying {number} on {hardware.name}", file=sys.stderr, flush=True)
+    done = trial.run(command, hardware.name, args.steps, args.allow_writes, output)
+    if -done.status in (signal.SIGINT, signal.SIGTERM):
+        raise SystemExit(program.die_by(-done.status))
+    verdict = judging.judge(hardware, done, guarded=not args.allow_writes)
+    if number is not None:
+        answer = {True: "fits", False: "does not fit", None: "could not tell"}[verdict.fits]
+        print(f"jaxplace: {number} {answer}: {format_size(verdict.peak_bytes)}", file=sys.stderr, flush=True)
+    return verdict

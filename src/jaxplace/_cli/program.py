@@ -1,0 +1,43 @@
+"""The arguments that name the user's program, which `run` and `fit` share."""
+
+import argparse
+import os
+import signal
+import sys
+
+from jaxplace._errors import JaxplaceError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def command(args: argparse.Namespace, example: str) -> list[str]:
+    if args.module:
+        return [sys.executable, "-m", *args.module, *args.script]
+    script = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not script:
+        raise JaxplaceError(f"Nothing to run. Give a script, or -m and a module: {example}")
+    if script[0] != "-" and not os.path.exists(script[0]):
+        hint = " Leave out `python`." if script[0].startswith("python") else ""
+        raise JaxplaceError(f"Can't open file {script[0]!r}: it does not exist.{hint}")
+    return [sys.executable, *script]
+
+
+def die_by(number: int) -> int:
+    """End as the program did, so that a shell or a scheduler sees the same signal."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    return 128 + number

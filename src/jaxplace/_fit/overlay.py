@@ -1,0 +1,131 @@
+"""A view of the file system in which every change lands in a scratch folder.
+
+All its state is in that folder, so the processes of one run share it. Callers switch their patches off first.
+"""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Change(NamedTuple):
+    action: str  # "write" or "remove".
+    path: str
+    file: str
+    line: int
+
+
+def refusal(code: int, path: str) -> OSError:
+    return OSError(code, os.strerror(code), path)
+
+
+class Overlay:
+    def __init__(self, scratch: str) -> None:
+        self._files = os.path.join(scratch, "files")
+        self._removed = os.path.join(scratch, "removed")
+        self._log = Path(scratch, "changes.jsonl")
+
+    def copy_of(self, path: str) -> str:
+        drive, rest = os.path.splitdrive(path)
+        return self._files + drive.replace(":", "") + rest
+
+    def _marks(self, folder: str) -> str:
+        """Holds an empty file for each real entry of `folder` that has been removed."""
+        return os.path.join(self._removed, hashlib.sha256(os.fsencode(folder)).hexdigest()[:32])
+
+    def _is_hidden(self, path: str) -> bool:
+        ancestry = (Path(path), *Path(path).parents[:-1]) if os.path.exists(self._removed) else ()
+        return any(os.path.exists(os.path.join(self._marks(str(one.parent)), one.name)) for one in ancestry)
+
+    def _has_real(self, path: str) -> bool:
+        return os.path.lexists(path) and not self._is_hidden(path)
+
+    def for_reading(self, path: str) -> str:
+        copy = self.copy_of(path)
+        changed = os.path.lexists(copy) and not os.path.isdir(copy)  # A folder may only hold what changed.
+        return path if not changed and self._has_real(path) else copy
+
+    def for_creating(self, path: str) -> str:
+        if not os.path.isdir(self.for_reading(os.path.dirname(path))):
+            raise refusal(errno.ENOENT, path)
+        os.makedirs(os.path.dirname(self.copy_of(path)), exist_ok=True)
+        return self.copy_of(path)
+
+    def for_writing(self, path: str, keeps_content: bool) -> str:
+        present, copy = self.for_reading(path), self.for_creating(path)
+        if os.path.isdir(present):
+            os.makedirs(copy, exist_ok=True)
+        elif present != copy or os.path.islink(copy):  # Nothing may be written through a link.
+            source = os.path.realpath(present)
+            Path(copy).unlink(missing_ok=True)
+            if os.path.isfile(source):
+                shutil.copyfile(source, copy) if keeps_content else Path(copy).touch()
+        return copy
+
+    def is_untouched(self, folder: str) -> bool:
+        changed = os.path.exists(self.copy_of(folder)) or os.path.exists(self._marks(folder))
+        return not changed and not self._is_hidden(folder)
+
+    def names(self, folder: str) -> list[str]:
+        names = set(os.listdir(self.for_reading(folder)))
+        if self.for_reading(folder) == folder:
+            with contextlib.suppress(FileNotFoundError):
+                names -= set(os.listdir(self._marks(folder)))
+            with contextlib.suppress(FileNotFoundError):
+                names |= set(os.listdir(self.copy_of(folder)))
+        return sorted(names)
+
+    def remove(self, path: str) -> None:
+        """With all that is below it."""
+        os.lstat(self.for_reading(path))
+        self.hide(path)
+        copy = self.copy_of(path)
+        if os.path.isdir(copy) and not os.path.islink(copy):
+            shutil.rmtree(copy)
+        else:
+            Path(copy).unlink(missing_ok=True)
+
+    def gather(self, path: str) -> str:
+        """Make the copy of `path` whole, with links to what is real, so that it can be moved."""
+        present = self.for_reading(path)
+        os.lstat(present)
+        if present == path:
+            copy = self.for_creating(path)
+            if os.path.isdir(path) and not os.path.islink(path):
+                os.makedirs(copy, exist_ok=True)
+                for name in self.names(path):
+                    self.gather(os.path.join(path, name))
+            else:
+                os.symlink(path, copy)
+        return self.copy_of(path)
+
+    def hide(self, path: str) -> None:
+        """Hide the real `path`, if there is one, behind whatever copy comes to be there."""
+        if self._has_real(path):
+            os.makedirs(marks := self._marks(os.path.dirname(path)), exist_ok=True)
+            Path(marks, os.path.basename(path)).touch()
+
+    def log(self, change: Change) -> None:
+        with self._log.open("a") as file:
+            file.write(json.dumps(change) + "\n")
+
+    def changes(self) -> Iterator[Change]:
+        """What the run would have left changed: the outermost of the paths that it wrote or removed."""
+        lines = self._log.read_text().splitlines(keepends=True) if self._log.exists() else []
+        latest = {
+            change.path: change for change in (Change(*json.loads(x)) for x in lines if x.endswith("\n"))
+        }
+        lasting = {
+            path: change
+            for path, change in latest.items()
+            if (os.path.lexists(self.copy_of(path)) if change.action == "write" else os.path.lexists(path))
+        }
+        for path, change in lasting.items():
+            if not any(str(parent) in lasting for parent in Path(path).parents):
+                yield change

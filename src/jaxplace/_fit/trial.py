@@ -1,0 +1,45 @@
+"""One dry run of the user's program."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxplace._fit import guard
+from jaxplace._fit.overlay import Change, Overlay
+from jaxplace._model.recording import Recording
+from jaxplace._runtime import children, supervisor
+from jaxplace._simulate import simulator
+from jaxplace._trace import folder
+from jaxplace._watch import session
+
+
+class Trial(NamedTuple):
+    recording: Recording
+    changes: list[Change]  # To files, which were not made.
+    status: int
+
+
+def run(
+    command: list[str], hardware: str, steps: int | None, allow_writes: bool, output: Path | None
+) -> Trial:
+    """The program's own output goes to standard error."""
+    settings, run = simulator.describe(None, None, "gpu", hardware, dry=True), folder.new_run()
+    with tempfile.TemporaryDirectory(prefix="jaxplace-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        trace = output or scratch / "trace"
+        folder.prepare(trace)
+        parts = [
+            None if allow_writes else guard.part(scratch, trace),
+            simulator.part(settings, settings),
+            session.part(session.Order(str(trace), run)),
+            children.Part("jaxplace._fit.ending", steps, needs_jax=True),
+        ]
+        base = dict(os.environ)
+        simulator.forget_platforms(base)
+        environment = children.environment(base, list(filter(None, parts)))
+        status, pid = supervisor.run_one(command, environment, stdout=sys.stderr.fileno())
+        if status:
+            folder.note_exit(trace, run, pid, status)
+        return Trial(folder.load(trace, run), list(Overlay(str(scratch.resolve())).changes()), status)

@@ -1,0 +1,66 @@
+"""Hollow arrays: true `jax.Array`s whose shards all lie on one read-only mapping of zeros.
+
+They cost no memory at any size, and their values are made up.
+"""
+
+import functools
+import itertools
+import math
+import mmap
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxplace._jax import private
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.hooks.listener import physical
+from jaxplace._jax.types import DType, HostArray, Internal, Leaf, Shape
+
+_MAPPED_BYTES = 2**42
+_ALIGNMENT = 64  # XLA's CPU client adopts memory that starts on this boundary.
+
+_put = private.lookup("lib", "xla_client.batched_device_put")
+_physical_aval = private.lookup("core", "physical_aval")
+_physical_sharding = private.lookup("sharding_impls", "physical_sharding")
+_arrays_made = itertools.count()
+
+
+class _Mapping(NamedTuple):
+    zeros: HostArray
+    addresses: range
+
+
+@functools.cache
+def _mapping() -> _Mapping:
+    memory = mmap.mmap(-1, _MAPPED_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=mmap.PROT_READ)
+    zeros = np.frombuffer(memory, np.uint8)
+    return _Mapping(zeros, range(zeros.ctypes.data, zeros.ctypes.data + _MAPPED_BYTES))
+
+
+def zeros(shape: Shape, dtype: DType) -> HostArray:
+    start = next(_arrays_made) % 2**24 * _ALIGNMENT  # Arrays with one address would seem to share a buffer.
+    return _mapping().zeros[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+
+
+def make(aval: Internal, sharding: Sharding, committed: bool = True) -> jax.Array:
+    if jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        data = make(_physical_aval(aval), _physical_sharding(aval, sharding), committed)
+        return jax.random.wrap_key_data(data, impl=aval.dtype._impl)
+    if aval.dtype == jax.dtypes.float0:
+        return np.zeros(aval.shape, aval.dtype)  # type: ignore[return-value]
+    devices = list(sharding._addressable_device_assignment)
+    shard = zeros(sharding.shard_shape(aval.shape), aval.dtype)
+    aval = private.lookup("core", "update_aval_with_sharding")(aval, sharding)
+    array: jax.Array = _put(aval, sharding, [shard] * len(devices), devices, committed, enable_x64=True)
+    return array
+
+
+def is_hollow(value: Leaf) -> bool:
+    array = physical(value)
+    if type(array) is not ArrayImpl or array.is_deleted() or not _mapping.cache_info().currsize:
+        return False
+    if jax.dtypes.itemsize_bits(array.dtype) < 8:  # XLA packs those, and so copies them. Assume the worst.
+        return True
+    return bool(array.size) and array._arrays[0].unsafe_buffer_pointer() in _mapping().addresses

@@ -1,0 +1,52 @@
+"""Whether a program fits some hardware."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxplace._model.findings import Finding
+from jaxplace._model.hardware import Hardware
+from jaxplace._model.memory import Named
+from jaxplace._model.programs import Program
+from jaxplace._model.sites import Site
+
+
+class Remark(NamedTuple):
+    file: str
+    line: int
+    message: str
+
+
+class Search(NamedTuple):
+    """What `--largest` found. The memory is `fixed_bytes + n * item_bytes`, near the answer."""
+
+    largest: int | None
+    shown: int  # The number whose trial the verdict describes.
+    trials: dict[int, int]  # The peak at each number that was tried.
+    fixed_bytes: int | None
+    item_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Sizes are for the fullest device."""
+
+    hardware: Hardware
+    compiler: str
+    fits: bool | None
+    reason: str  # Why it could not tell, if it could not.
+    peak_bytes: int
+    limit_bytes: int
+    near: bool = False  # Too near the limit to call.
+    peak_site: Site | None = None
+    failure_site: Site | None = None  # Where it would first run out of memory.
+    peak_program: Program | None = None
+    programs: list[Program] = field(default_factory=list)
+    holders: list[Named] = field(default_factory=list)
+    ending: Remark | None = None
+    assumptions: list[Remark] = field(default_factory=list)
+    changes: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # The action and path of each that was not made.
+    advice: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    search: Search | None = None

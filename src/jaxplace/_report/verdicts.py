@@ -1,0 +1,159 @@
+"""The answer of `jaxplace fit`, for a terminal and as JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+
+from jaxplace._model.verdict import Remark, Verdict
+from jaxplace._report import data, holdings, text, wording
+from jaxplace._report.text import line, paragraph
+from jaxplace._sizes import format_size
+from jaxplace._text import table
+
+_COMPILERS = {"cuda": "XLA's GPU compiler", "tpu": "XLA's TPU compiler", "cpu": "XLA's CPU compiler"}
+_MOST_REMARKS = 12
+
+
+def as_json(verdicts: Sequence[Verdict]) -> str:
+    return json.dumps({"version": 1, "results": [_result(verdict) for verdict in verdicts]}, indent=2) + "\n"
+
+
+def _result(verdict: Verdict) -> dict[str, object]:
+    search, site = verdict.search, verdict.failure_site or verdict.peak_site
+    searched = search and {
+        "largest": search.largest,
+        "fixed_bytes": search.fixed_bytes,
+        "item_bytes": search.item_bytes,
+        "trials": [{"number": number, "peak_bytes": peak} for number, peak in search.trials.items()],
+    }
+    return {
+        "hardware": verdict.hardware.name,
+        "compiler": verdict.compiler,
+        "fits": verdict.fits,
+        "near": verdict.near,
+        "reason": verdict.reason or None,
+        "peak_bytes": verdict.peak_bytes,
+        "limit_bytes": verdict.limit_bytes,
+        "file": site and site.file,
+        "line": site and site.line,
+        **(searched or {}),
+        "programs": [data.describe_program(program) for program in verdict.programs],
+        "holders": [data.describe_holder(holder) for holder in verdict.holders],
+        "assumptions": [remark._asdict() for remark in filter(None, [verdict.ending, *verdict.assumptions])],
+        "skipped_changes": [{"action": action, "path": path} for action, path in verdict.changes],
+        "advice": verdict.advice,
+        "findings": [data.describe(finding) for finding in verdict.findings],
+    }
+
+
+def blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
+    """Several verdicts give a table, and the details of the first that does not fit."""
+    shown = next((verdict for verdict in verdicts if not verdict.fits), verdicts[0])
+    if len(verdicts) > 1:
+        yield from map(line, _table(verdicts).splitlines())
+        yield ""
+    yield from _details(shown)
+
+
+def _answer(verdict: Verdict) -> tuple[str, str]:
+    if verdict.fits is None:
+        return "could not tell", "bold yellow"
+    answer = "fits" if verdict.fits else "does not fit"
+    return (
+        (f"probably {answer}", "bold yellow")
+        if verdict.near
+        else (answer, f"bold {'green' if verdict.fits else 'red'}")
+    )
+
+
+def _table(verdicts: Sequence[Verdict]) -> str:
+    headings = ["hardware", "verdict", "peak", "limit", "compiler", *["largest"] * bool(verdicts[0].search)]
+    rows = [
+        [
+            verdict.hardware.name,
+            _answer(verdict)[0],
+            format_size(verdict.peak_bytes),
+            format_size(verdict.limit_bytes),
+            verdict.compiler,
+            *([str(verdict.search.largest or "none")] if verdict.search else []),
+        ]
+        for verdict in verdicts
+    ]
+    return table(headings, rows)
+
+
+def _details(verdict: Verdict) -> Iterator[RenderableType]:
+    yield from _summary(verdict)
+    if verdict.holders and verdict.peak_bytes:
+        yield ""
+        yield line(("At the peak", "bold"))
+        yield from (line("  ", row) for row in holdings.rows(verdict.holders, verdict.peak_program))
+    if verdict.advice:
+        yield ""
+        yield line(("What would help", "bold"))
+        yield from map(paragraph, verdict.advice)
+    for finding in verdict.findings:
+        if finding.rule != "out-of-memory":  # That is the verdict.
+            yield ""
+            yield from text.finding_blocks(finding, simulated=True)
+    remarks = [*filter(None, [verdict.ending]), *verdict.assumptions]
+    yield ""
+    yield line(("Assumptions", "bold"), f" (simulated, and sized by {_COMPILERS.get(verdict.compiler)})")
+    yield from map(_remark, remarks[:_MOST_REMARKS])
+    if len(remarks) > _MOST_REMARKS:
+        yield paragraph(f"`--format json` has {len(remarks) - _MOST_REMARKS} more.")
+
+
+def _summary(verdict: Verdict) -> Iterator[RenderableType]:
+    peak, limit, search = verdict.peak_bytes, verdict.limit_bytes, verdict.search
+    at = f" at {search.shown}" if search else ""
+    head = (
+        ("jaxplace: ", "bold"),
+        _answer(verdict),
+        f"{' for' if verdict.fits is None else ''} {verdict.hardware.name}{at}",
+    )
+    if verdict.fits is None:
+        yield line(*head)
+        yield paragraph(
+            verdict.reason,
+            f" Until then the peak was {format_size(peak)} of {format_size(limit)}." * bool(peak),
+        )
+        return
+    margin = f"{format_size(abs(limit - peak))} {'to spare' if verdict.fits else 'too much'}"
+    yield line(*head, f": {format_size(peak)} of {format_size(limit)} a device, {margin}")
+    if verdict.near:
+        yield paragraph(
+            "That is too near the limit to call: fragmentation and libraries' workspaces are not counted."
+        )
+    if search:
+        found = (
+            "None of the numbers fits."
+            if search.largest is None
+            else f"The largest that fits is {search.largest}."
+        )
+        if search.fixed_bytes is not None and search.item_bytes is not None:
+            found += (
+                f" It takes about {format_size(search.fixed_bytes)}, and {format_size(search.item_bytes)} "
+                "more for each 1."
+            )
+        yield paragraph(found)
+    failure = verdict.failure_site
+    places = [("runs out at", failure), ("peaks at", verdict.peak_site)]
+    for note, site in (
+        places[:1]
+        if failure and verdict.peak_site and failure.location == verdict.peak_site.location
+        else places
+    ):
+        if site and site.file:
+            yield line(
+                (f"  {note} ", "dim"),
+                wording.location(*site.location),
+                "  ",
+                (text.clipped(site.source), "cyan"),
+            )
+
+
+def _remark(remark: Remark) -> RenderableType:
+    place = f"{wording.location(remark.file, remark.line)}  " if remark.file else ""
+    return paragraph((place, "dim"), wording.shorten(remark.message))

@@ -1,0 +1,41 @@
+"""Which of the hardware's own compilers are installed, and what libtpu needs to keep to itself."""
+
+import functools
+import importlib.metadata
+import shutil
+import subprocess
+
+from jaxplace._model.hardware import Hardware
+
+COMPILERS = {"gpu": "cuda", "tpu": "tpu"}
+EXTRAS = {"gpu": "jaxplace[fit-cuda]", "tpu": "jaxplace[fit-tpu]"}
+WITHOUT_NETWORK = ("unshare", "--map-root-user", "--net")
+
+
+@functools.cache
+def why_not(platform: str) -> str:
+    """Why this platform's compiler cannot be used, or nothing if it can."""
+    wanted = ["libtpu"] if platform == "tpu" else ["jax-cuda13-pjrt", "jax-cuda13-plugin", "nvidia-cuda-nvcc"]
+    if not all(any(importlib.metadata.distributions(name=name)) for name in wanted):
+        return f"{EXTRAS[platform]} is not installed (it exists only for Linux)"
+    if platform == "tpu" and not _can_leave_network():
+        return "libtpu is only run with no network, and `unshare --net` is not allowed here"
+    return ""
+
+
+def _can_leave_network() -> bool:
+    found = shutil.which(WITHOUT_NETWORK[0])
+    return bool(found) and subprocess.run([*WITHOUT_NETWORK, "true"], capture_output=True).returncode == 0
+
+
+def tpu_environment(hardware: Hardware) -> dict[str, str]:
+    """Left alone, libtpu asks a cloud's metadata server what it is running on."""
+    family = {"v5e": "v5litepod"}.get(hardware.chip.family, hardware.chip.family)
+    return {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_WORKER_ID": "0",
+        "TPU_ACCELERATOR_TYPE": f"{family}-{hardware.devices * hardware.chip.cores}",
+        "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+        "TPU_LOG_DIR": "disabled",
+    }

@@ -1,0 +1,33 @@
+"""Sets up the stand-in as named hardware, once JAX has been imported."""
+
+import functools
+import os
+
+from jaxplace._jax import backends, compilers, disguise, dry_run, kernels, sizing
+from jaxplace._model.hardware import Hardware
+from jaxplace._runtime import patches
+from jaxplace._simulate import limit
+
+
+def install(hardware: Hardware, memory: int | None, dry: bool) -> None:
+    """With `memory`, that is the limit, whatever the hardware's would be."""
+    compiler = compilers.of(hardware)
+    backends.choice.hardware = hardware
+    backends.choice.dry = dry
+    # Before the ledger's hooks, which have to see what these make.
+    patches.apply(
+        [
+            *sizing.patches(compiler),
+            *(dry_run.patches() if dry else ()),
+            *disguise.patches(hardware, limit.memory_stats),
+            *kernels.attention_patches(dry),
+        ]
+    )
+    patches.apply_when_imported(kernels.PALLAS_MODULE, functools.partial(kernels.pallas_patches, dry))
+
+    def set_limit() -> None:  # The program may set the allocator's variables after it has imported JAX.
+        backends.choice.capacity = hardware.limit(os.environ) if memory is None else memory
+        limit.impose(backends.choice.capacity, enforced=not dry)
+
+    set_limit()
+    backends.before_start(set_limit)

@@ -1,0 +1,78 @@
+"""`estimate`: the memory of one call, from inside a program."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+
+from jaxplace import _config
+from jaxplace._errors import PlaceError
+from jaxplace._jax import ahead_of_time, backends
+from jaxplace._jax.types import PyTree
+from jaxplace._runtime.stack import user_line
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What `estimate` returns. Sizes are bytes on each device.
+
+    Attributes:
+        argument_bytes: The arrays that the call takes.
+        output_bytes: Those that it returns, less any that reuse a donated argument.
+        temporary_bytes: What the program needs in between.
+        limit_bytes: What the allocator would allow, or None on a device with no limit, such as the CPU.
+        compiler: `"cuda"` or `"tpu"`, or `"cpu"` if the temporaries are the CPU compiler's, and so rough.
+    """
+
+    argument_bytes: int
+    output_bytes: int
+    temporary_bytes: int
+    limit_bytes: int | None
+    compiler: str
+
+    @property
+    def peak_bytes(self) -> int:
+        """The sum of the three. Other arrays that the program keeps are not counted."""
+        return self.argument_bytes + self.output_bytes + self.temporary_bytes
+
+    @property
+    def fits(self) -> bool:
+        """Whether the peak is within the limit, if there is one."""
+        return self.limit_bytes is None or self.peak_bytes <= self.limit_bytes
+
+
+def estimate(
+    function: Callable[..., PyTree], /, *args: PyTree, hardware: str | None = None, **kwargs: PyTree
+) -> Estimate:
+    """Say how much memory `function(*args, **kwargs)` needs on each device, by compiling it. Runs nothing.
+
+        batch = jax.ShapeDtypeStruct((256, 1024), "float32")
+        if jaxplace.estimate(step, state, batch).fits: ...
+
+    Args:
+        function: A jitted function, whose donation and shardings count, or a plain one.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` will do for an array, and its sharding may be on a
+            `jax.sharding.AbstractMesh` of devices that are not here.
+        hardware: A name such as `"h100x8"`. By default, the devices that the call would run on.
+
+    Raises:
+        PlaceError: The hardware is unknown, or has fewer devices than the call uses.
+    """
+    jitted = function if hasattr(function, "trace") else jax.jit(function)
+    if hardware is None:
+        sizes, device, compiler = ahead_of_time.size_here(jitted, args, kwargs)
+        limit = (device.memory_stats() or {}).get("bytes_limit")
+        if limit is None and backends.is_accelerator(device):
+            limit = backends.choice.capacity
+    else:
+        named = _config.hardware(hardware)
+        try:
+            sizes, compiler = ahead_of_time.size_on(named, jitted, args, kwargs)
+        except ahead_of_time.TooFewDevices as error:
+            raise PlaceError(
+                f"The call at {user_line()} is sharded over {error} devices, and {named.name} has "
+                f"{named.devices}."
+            ) from None
+        limit = named.limit(os.environ)
+    return Estimate(sizes.arguments, sizes.outputs - sizes.aliased, sizes.temporaries, limit, compiler)
