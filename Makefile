@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 # The tests start hundreds of interpreters, each of which would compile jaxplace again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test integration lint bench gpu docs
+.PHONY: demo test integration compilers lint bench gpu docs
 
 demo: $(VENV)/.demo
+	$(BIN)/jaxplace fit --as h100x8 examples/decoder.py --size 8b --batch 64
 	$(BIN)/jaxplace run --simulate --output build/demo/plain examples/train_plain.py
 	$(BIN)/jaxplace run --simulate --strict --output build/demo/placed examples/train_placed.py
 
@@ -16,6 +17,16 @@ test: $(VENV)/.test
 
 integration: $(VENV)/.test $(VENV)/.integration
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m integration $(ARGS)
+
+# XLA's GPU and TPU compilers take 1.5 GB, and libtpu's presence changes what plain JAX does, so they get a
+# virtual environment of their own.
+compilers: $(VENV)-compilers/.ready
+	$(VENV)-compilers/bin/python -m pytest -m compilers $(ARGS)
+
+$(VENV)-compilers/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-compilers
+	$(VENV)-compilers/bin/python -m pip install --quiet --editable ".[test,fit-cuda,fit-tpu]"
+	@touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,8 +1,6 @@
 """What the tests share. Placement is judged here by JAX's own word, never by jaxplace's."""
 
 import functools
-import importlib.metadata
-import importlib.util
 import inspect
 import json
 import os
@@ -17,8 +15,10 @@ ROOT = Path(__file__).parent.parent
 @functools.cache
 def real_accelerator():
     """Whether this machine has a GPU or TPU that JAX can use, found out without opening it here."""
-    plugins = importlib.metadata.entry_points(group="jax_plugins")
-    if not plugins and importlib.util.find_spec("libtpu") is None:
+    # Going by the device files first: libtpu, started where there is no TPU, would look for a cloud.
+    if not any(
+        any(Path("/dev").glob(name)) for name in ("nvidia[0-9]*", "kfd", "accel[0-9]*", "vfio/[0-9]*")
+    ):
         return False
     probe = "import jax, sys; sys.exit(jax.default_backend() == 'cpu')"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
@@ -69,6 +69,16 @@ def run_and_report(program, *flags, check=True, **options):
     trace = Path(program).parent / "trace"
     result = command("run", "--output", trace, *flags, program, check=check, **options)
     return result, json.loads(data.render(folder.load(trace)))
+
+
+def fit(program, *arguments, flags=(), hardware="h100", **options):
+    """Run `jaxplace fit` in the program's folder. Returns the finished process and the first result."""
+    options = {"cwd": Path(program).parent} | options
+    result = command(
+        "fit", "--as", hardware, "--format", "json", *flags, program, *arguments, check=False, **options
+    )
+    assert result.stdout, result.stderr
+    return result, json.loads(result.stdout)["results"][0]
 
 
 def marked_lines(*paths):

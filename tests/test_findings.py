@@ -520,11 +520,14 @@ def test_a_transform_that_cloudpickle_took_to_grains_workers(script):
 
 
 # These need a process of their own, and have their tests beside the features that they concern.
-ELSEWHERE = {"import-time-array", "remote-device", "out-of-memory"}
+ELSEWHERE = {"import-time-array", "remote-device", "out-of-memory", "captured-constant"}
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if RULES[name].run and name not in ELSEWHERE])
 def test_the_catalogues_examples(name, script):
+    if name in ("replicated-state", "reshard-in-loop") and jax.local_device_count() < 2:
+        pytest.skip("needs two accelerators")
+
     def rules(example):
         names = {"ThreadPoolExecutor": ThreadPoolExecutor, "get_context": multiprocessing.get_context}
         code = compile(example, script(example), "exec")

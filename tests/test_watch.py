@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -463,3 +464,12 @@ with jaxplace.budget(syncs=0): pass
     assert "nothing to see" in result.stdout
     assert "no findings" not in result.stdout
     assert re.search("PlaceError: .* no accelerator to watch.*--jaxplace-simulate", result.stderr)
+
+
+def test_naming_a_librarys_arguments_keeps_none_of_the_users_variables_alive():
+    step = equinox.filter_jit(lambda x: x + 1)
+    with jaxplace.watch():
+        x = jnp.ones(MIB)
+        first = weakref.ref(x)
+        x = step(x)
+        assert first() is None

@@ -40,7 +40,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "jaxplace_budget(syncs=, to_host=, to_device=, memory=, ignore_below=): "
+        "jaxplace_budget(syncs=, compiles=, to_host=, to_device=, between_devices=, memory=, ignore_below=): "
         "fail the test at the line that goes over; see jaxplace.budget",
     )
     if _SIMULATED not in config.stash:  # When a conftest.py loads the plugin, the earlier hook has passed.

@@ -331,6 +331,36 @@ def test_nothing_waits_in_a_program_for_the_cpu(choice, check_marks):
     check_marks("sync-in-loop", "for x in xs:\n    print(jnp.sum(x))  #!")
 
 
+def test_recompile(check_marks):
+    check_marks(
+        "recompile",
+        """
+        import functools
+        def train(x, f, loader, steps, variants):
+            for i in range(steps):
+                x = jax.jit(lambda x: x * i)(x)  #!
+                update = jax.jit(functools.partial(f, rate=i))  #!
+                x = update(x)
+                x = jax.jit(f)(x)
+                if i == 0:
+                    jax.jit(lambda x: x)(x)
+            for batch in loader:
+                def loss(x):
+                    return f(x, batch)
+                x -= jax.jit(jax.grad(loss))(x)  #!
+            for variant in variants:
+                jax.jit(lambda x: f(x, variant))(x)
+            for seed in range(3):
+                jax.jit(lambda x: f(x, seed))(x)
+            for seed in range(20):
+                step = jax.jit(lambda x: f(x, seed))
+                for _ in range(steps):
+                    x = step(x)
+                variants.append(jax.jit(lambda x: x + seed))
+        """,
+    )
+
+
 def test_unchecked_copy(check_marks):
     check_marks(
         "unchecked-copy",

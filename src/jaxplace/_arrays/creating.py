@@ -15,6 +15,7 @@ from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import put
 from jaxplace._jax import array_programs, internals
 from jaxplace._jax.types import Device, DType, Leaf, PyTree
+from jaxplace._place import spelling
 
 Result = TypeVar("Result")
 
@@ -36,7 +37,8 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
             is used, as by most optimisers' `init`.
         to: A place, a prefix of the result that holds places, or a function `(path, shape) -> place`, where
             `path` is a string such as `"['dense']['kernel']"`. `None` means the default device. Leaves may
-            go to different devices; work that they have in common is then done on each.
+            go to different devices; work that they have in common is then done on each. `"pinned_host"`
+            keeps the sharding that a leaf would have, or that an argument of its shape has.
 
     Raises:
         PlaceError: `to` does not match the result, names no place in this process, or does not divide a leaf.
@@ -63,7 +65,10 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
     places = result.places(to)
     for number, index in enumerate(positions):
         place = shardings.default_device() if places[index] is None else places[index]
-        target = planning.target_for(result, index, place)
+        if spelling.memory_kind(place):
+            target = shardings.sharding_at(place, maker.natural_sharding(inputs, number))
+        else:
+            target = planning.target_for(result, index, place)
         planning.require_divisible(result, index, target)
         groups.setdefault(internals.device_order(target), {})[number] = target
 
@@ -136,6 +141,7 @@ class _Maker:
             return _Partition.of(get_fn()(*inputs.combine()))
 
         self.whole = jax.jit(create)
+        self._natural: tuple[Callable[[], object], Any] | None = None
         self._parts: dict[tuple[tuple[int, Sharding], ...], Any] = {}
 
     def build(
@@ -145,6 +151,19 @@ class _Maker:
         # A mesh over the same devices stays set, since the function may name its axes.
         with internals.without_mesh(unless=internals.mesh_over(devices)), internals.with_jit():
             return list(part(_brought(inputs, part, devices, targets)))
+
+    def natural_sharding(self, inputs: _Partition, number: int) -> Sharding:
+        """Where an output would be, left to itself. One like an argument, as a moment is, goes with that."""
+        if self._natural is None or self._natural[0]() is not inputs:
+            self._natural = weakref.ref(inputs), self.whole.lower(inputs).compile()
+        compiled = self._natural[1]
+        chosen: Sharding = compiled.output_shardings.arrays[number]
+        shape = compiled.out_info.arrays[number].shape
+        placed = [x for x in inputs.arrays if isinstance(x, jax.Array) and getattr(x, "committed", False)]
+        if not chosen.is_fully_replicated or not placed:
+            return chosen
+        twins = (array.sharding for array in placed if array.shape == shape)
+        return next(twins, None) or shardings.replicated(placed[0].sharding)
 
     def _part(self, targets: dict[int, Sharding]) -> Any:
         key, whole, numbers = tuple(targets.items()), self.whole, tuple(targets)

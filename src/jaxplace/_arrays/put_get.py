@@ -14,6 +14,7 @@ from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.planning import Step
 from jaxplace._errors import CopyRequiredError, PlaceError
 from jaxplace._jax import internals, shards
+from jaxplace._jax.hooks.reads import wait_for_room
 from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._sizes import format_size
 from jaxplace._text import listing, plural
@@ -132,7 +133,7 @@ def _deliver_and_free(leaves: Leaves, steps: list[Step], values: list[Leaf], cop
         for step in steps:
             fresh = bool(copy) or step.leaf in freed
             moved = _deliver(values[step.leaf], step, fresh=fresh)
-            values[step.leaf] = moved.block_until_ready() if step.leaf in freed else moved
+            values[step.leaf] = wait_for_room(moved) if step.leaf in freed else moved
             if step.leaf in freed:
                 users.subtract(buffers[step.leaf])
                 waiting.append(step.leaf)

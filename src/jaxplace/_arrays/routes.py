@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, Sharding
 from jaxplace._arrays import shardings
 from jaxplace._arrays.leaves import device_dtype, is_key
 from jaxplace._arrays.planning import ALIGNMENT
-from jaxplace._jax import backends, internals, shards
+from jaxplace._jax import backends, hollow, internals, shards
 from jaxplace._jax.types import Device, DType, HostArray
 
 
@@ -117,6 +117,8 @@ def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
     if source.num_devices == target.num_devices == 1 and _comes_home(source, target):
         arrived: jax.Array = jax.device_put(array, target)
         return _move(arrived, target, share=not adopts_numpy(source))
+    if hollow.is_hollow(array):  # A dry run has no data to take through the host.
+        return jax.device_put(array, target)  # type: ignore[no-any-return]
     views_source = adopts_numpy(source) and source.is_fully_replicated
     return upload(download(array), target, detach=views_source and adopts_numpy(target))
 

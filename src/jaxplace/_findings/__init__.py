@@ -20,6 +20,13 @@ _MODULES = (
     "step_on_host",
     "unchecked_copy",
     "out_of_memory",
+    "recompile",
+    "missing_donation",
+    "replicated_state",
+    "reshard_in_loop",
+    "growing_memory",
+    "captured_constant",
+    "eager_loop",
 )
 
 RULES: dict[str, Rule] = {

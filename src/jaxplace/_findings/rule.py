@@ -13,6 +13,7 @@ from jaxplace._model.sites import Frame, Line, Site, installed_path
 E = TypeVar("E", bound=Event)
 
 WORTH_FIXING = 4 * 2**20  # Bytes, over all the times that a line did it.
+WORTH_FREEING = 8 * 2**20  # Bytes on each device.
 # For ranking only: roughly what a byte costs on a GPU, as the stand-in's own times mean nothing.
 SECONDS_A_BYTE = 1 / 10e9
 
@@ -101,6 +102,11 @@ def groups(
     for process, tally in members:
         grouped[key(tally.event)].append((process, tally))
     return [Group(group) for group in grouped.values()]
+
+
+def held_cost(finding: Finding) -> float:
+    """Memory that is held all the time counts for as much as a hundred transfers of it."""
+    return 100 * finding.nbytes * SECONDS_A_BYTE
 
 
 def users_line(site: Site, fallback: Site | None) -> Site:

@@ -10,6 +10,11 @@ from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
 from jaxplace._sizes import format_size
 
+_FOR_LOADED_ARRAYS = (
+    "Leave it a NumPy array, with no `jnp.asarray`, and put that straight where it belongs: "
+    "`jax.device_put(array, sharding)`. Cast it with NumPy first, if need be."
+)
+
 
 def detect(recording: Recording) -> Iterator[Evidence]:
     used = {(process, tally.event.moved): tally for process, tally in recording.tallies(MovedArrayUsed)}
@@ -28,7 +33,8 @@ def detect(recording: Recording) -> Iterator[Evidence]:
         if group.nbytes >= WORTH_FIXING:
             what = format_size(group.nbytes) + (f" in {group.count:,} arrays" if group.count > 1 else "")
             message = f"{what} was built whole on {group.first.source}, only to go to {group.first.target}."
-            yield group.evidence(message, "moved by", group.first.moved_at)
+            evidence = group.evidence(message, "moved by", group.first.moved_at)
+            yield evidence._replace(remedy=_FOR_LOADED_ARRAYS if group.first.uploaded else "")
 
 
 RULE = Rule(

@@ -113,6 +113,6 @@ RULE = Rule(
     lint=True,
     cost=lambda finding: finding.count * _SECONDS_A_STALL,
     is_timed=True,
-    gives_way_to=("step-on-host", "round-trip", "staged-allocation"),
+    gives_way_to=("step-on-host", "round-trip", "staged-allocation", "eager-loop"),
     follows_misplacement=True,
 )

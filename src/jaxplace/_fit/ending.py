@@ -12,6 +12,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from traceback import walk_stack
+from types import FrameType
 
 from jaxplace._jax import executables
 from jaxplace._ledger.launches import Launch
@@ -26,6 +27,7 @@ _CALM_STEPS_WHILE_WAITING = 100  # For a function that has been jitted and not y
 _MOST_STEPS = 300
 _MOST_SECONDS = 120.0  # For a loop that does not settle.
 _PATIENCE = float(os.environ.get("JAXPLACE_FIT_PATIENCE", 20))  # Seconds in which nothing new happens.
+_BUSY = {"infer_params", "run_python_pjit", "call_in_python", "compile", "lower", "trace_to_jaxpr"}
 _NOTABLE_RISE = 2**16  # Bytes. A list of losses takes less.
 
 
@@ -55,8 +57,9 @@ class _Monitor:
 
     def _jitted(self, function: object) -> None:
         package = (getattr(function, "__module__", None) or "").partition(".")[0]
-        frames = stack.frames(stack.Owner.USER, stack.Owner.LIBRARY, stack.Owner.PLUMBING)
-        at_top = next((frame for frame in frames if frame.f_code.co_name == "<module>"), None)
+        at_top = next(
+            (frame for frame in stack.frames(*stack.Owner) if frame.f_code.co_name == "<module>"), None
+        )
         by_an_import = at_top is not None and stack.owner(stack.file_of(at_top)) is not stack.Owner.USER
         code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)  # type: ignore[arg-type]
         is_users = code is not None and stack.owner(code.co_filename) is stack.Owner.USER
@@ -134,13 +137,13 @@ class _Monitor:
         unit = 1 if sys.platform == "darwin" else 1024
         while True:
             time.sleep(0.2)
-            frame = sys._current_frames().get(threading.main_thread().ident or 0)
             if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit > 0.7 * host_memory:
-                self._end("host-memory", stack.here(frame), 0)
-            if any("/jax/_src/interpreters/" in f.f_code.co_filename for f, _ in walk_stack(frame)):
-                self._call_time = time.monotonic()  # It is tracing or compiling.
+                self._end("host-memory", stack.here(_main_frame()), 0)
             if time.monotonic() - self._call_time > _PATIENCE and self._made_up_a_value():
-                self._end("stuck", stack.here(frame), 0)
+                if any(frame.f_code.co_name in _BUSY for frame, _ in walk_stack(_main_frame())):
+                    self._call_time += _PATIENCE / 4  # It is tracing or compiling.
+                else:
+                    self._end("stuck", stack.here(_main_frame()), 0)
 
     def _made_up_a_value(self) -> bool:
         with self._watcher.books.lock:
@@ -164,6 +167,11 @@ class _Monitor:
                 sys.stderr.flush()
             finally:
                 os._exit(0)
+
+
+def _main_frame() -> FrameType | None:
+    """To hold it is to keep its arrays alive, and so to raise the peak."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def _by_a_library_itself(function: object) -> bool:

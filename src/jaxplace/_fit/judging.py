@@ -4,10 +4,12 @@ import math
 import os
 from collections.abc import Iterator
 
-from jaxplace._findings import find, out_of_memory
+from jaxplace._findings import RULES, find, out_of_memory
+from jaxplace._findings.rule import held_cost
 from jaxplace._fit import guard
 from jaxplace._fit.trial import Trial
 from jaxplace._model import events
+from jaxplace._model.findings import Finding
 from jaxplace._model.hardware import PRESETS, Hardware
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.memory import Memory, Named
@@ -43,6 +45,7 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
     ending = Remark(*end.site.location, _describe(end)) if end else None
     reason = "" if memory.peak > limit else _why_unsure(recording, end)
     program = process.programs.get(memory.peak_program or 0)
+    findings = find(recording)
     # The CPU compiler's temporaries can be half or twice the hardware's.
     doubt = program.temporary_bytes if program and process.compiler == "cpu" else 0
     return Verdict(
@@ -63,8 +66,10 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
         ending=ending,
         assumptions=list(dict.fromkeys(_assumptions(recording, process, trial, guarded))),
         changes=[(change.action, change.path) for change in trial.changes],
-        advice=list(_advice(hardware, memory, program, limit)) if memory.peak > limit else [],
-        findings=find(recording),
+        advice=[*_savings(findings), *_advice(hardware, memory, program, limit)]
+        if memory.peak > limit
+        else [],
+        findings=findings,
     )
 
 
@@ -126,20 +131,41 @@ def _assumptions(recording: Recording, process: Process, trial: Trial, guarded: 
         yield Remark("", 0, f"The guard on files cannot see remote storage or experiment trackers{unseen}.")
 
 
+def _savings(findings: list[Finding]) -> Iterator[str]:
+    for finding in findings:
+        if RULES[finding.rule].cost is held_cost:
+            yield (
+                f"Fixing {finding.rule} at {finding.site.path}:{finding.line} saves "
+                f"{format_size(finding.nbytes)}."
+            )
+
+
 def _advice(hardware: Hardware, memory: Memory, program: Program | None, limit: int) -> Iterator[str]:
     yield from out_of_memory.remedies(memory.peak, limit, memory.holders, program)
-    split = sum(a.nbytes for a in program.arguments if a.replicas < program.devices) if program else 0
+    if program and program.devices == 1 < hardware.devices:
+        share = format_size(
+            (program.argument_bytes + program.output_bytes - program.aliased_bytes) / hardware.devices
+        )
+        yield (
+            f"{program.function} uses 1 of the {hardware.devices} devices. Sharded over all, its arrays "
+            f"would take {share} on each."
+        )
+    split = (
+        sum(a.nbytes for a in program.arguments if a.sharding and a.replicas < program.devices)
+        if program
+        else 0
+    )
     if program and split and (room := limit - (memory.peak - split)) > 0:
         needed = 2 ** math.ceil(math.log2(hardware.devices * split / room))
         yield (
             f"{format_size(split)} of it is sharded. Over {needed} devices, with the same batch on each, "
             f"the peak would be about {format_size(memory.peak - split + split * hardware.devices / needed)}."
         )
-    share = math.ceil(100 * memory.peak / hardware.chip.memory + 1) / 100
-    if hardware.chip.platform == "gpu" and share <= 0.95:
+    fraction = math.ceil(100 * memory.peak / hardware.chip.memory + 1) / 100
+    if hardware.chip.platform == "gpu" and fraction <= 0.95:
         yield (
-            f"XLA_PYTHON_CLIENT_MEM_FRACTION={share} would raise the limit to "
-            f"{format_size(share * hardware.chip.memory)}."
+            f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction} would raise the limit to "
+            f"{format_size(fraction * hardware.chip.memory)}."
         )
     larger = (
         Hardware(chip, hardware.devices)

@@ -38,6 +38,9 @@ def run(
         ]
         base = dict(os.environ)
         simulator.forget_platforms(base)
+        # Ending early leaves a loader's semaphores to the tracker, which frees them and need not say so.
+        quiet = "ignore:resource_tracker:UserWarning"
+        base["PYTHONWARNINGS"] = ",".join(filter(None, [base.get("PYTHONWARNINGS"), quiet]))
         environment = children.environment(base, list(filter(None, parts)))
         status, pid = supervisor.run_one(command, environment, stdout=sys.stderr.fileno())
         if status:

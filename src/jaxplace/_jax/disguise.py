@@ -60,11 +60,21 @@ def patches(hardware: Hardware, memory_stats: Statistics) -> Iterator[Patch]:
         jax.Device, "__str__", _method(lambda d: f"cuda:{d.id}" if chip.platform == "gpu" else f"TPU_{d.id}")
     )
     yield Patch(jax.Device, "memory_stats", _method(memory_stats))
+    yield private.patch("interpreters.mlir", "ModuleContext.get_backend", _wrap_get_backend)
     if chip.platform == "gpu":  # Libraries ask these before they choose cuDNN's attention.
         yield Patch(client_class, "platform_version", _property(_CUDA_VERSION, lambda client: client))
         yield private.patch(
             "cudnn.fused_attention_stablehlo", "check_cudnn_version", lambda _: lambda: _CUDNN_VERSION
         )
+
+
+def _wrap_get_backend(original: Wrapped) -> Wrapped:
+    def get_backend(context: Internal, *args: object, **kwargs: object) -> object:
+        # A callback's lowering asks for it, and JAX would find that a "gpu" is being lowered for the CPU.
+        is_ours = context.backend is not None and backends.is_stand_in(context.backend)
+        return context.backend if is_ours else original(context, *args, **kwargs)
+
+    return get_backend
 
 
 def _number(device: Device) -> int:

@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxplace._jax import backends, private
+from jaxplace._jax import backends, contents, pmap, private
 from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.contents import Contents
 from jaxplace._jax.private import Wrapped
 from jaxplace._jax.types import Internal, Leaf, PyTree
 from jaxplace._model.programs import Program
@@ -32,6 +33,7 @@ _JIT_OPTIONS += ("in_shardings_leaves", "out_shardings_leaves", "compiler_option
 flatten = private.lookup("tree_util", "dispatch_registry").flatten  # Unlike jax.tree's, it unwraps PRNG keys.
 _not_tracing = private.lookup("core", "trace_state_clean")
 _compilations = private.lookup("interpreters.pxla", "_cached_compilation.cache_info")
+_numbers = itertools.count(1)
 private.hide_frames(__file__)
 
 
@@ -54,11 +56,14 @@ class Executable:
     arity: int = 0
     names: Sequence[str] = ()
     donated: frozenset[int] = frozenset()
-    number: int = field(default_factory=functools.partial(next, itertools.count(1)))
+    number: int = field(default_factory=functools.partial(next, _numbers))
     program: Program | None = None  # A watch's description of it.
     reused: frozenset[int] = frozenset()  # The donated inputs that an output takes over.
     commits: bool = True  # Its outputs to their devices.
     is_large: bool = False  # Known only when the stand-in passes for hardware.
+    contents: Contents = field(default_factory=Contents)
+    compiled_at: float = 0.0
+    compile_seconds: float = 0.0
     text: Callable[[], str] = str  # Its optimised HLO.
 
     def resize(self, temporaries: int, text: str) -> None:
@@ -73,10 +78,14 @@ class Function:
 
     name: str
     jitted: bool = False  # By the program or a library, as opposed to being an eager operation.
+    is_pmap: bool = False
     may_donate: bool = True
     signature: inspect.Signature | None = None
     static_positions: tuple[int, ...] = ()
     static_names: tuple[str, ...] = ()
+    original: Callable[[], object] | None = None  # A weak reference to the Python function.
+    definition: str = ""
+    number: int = 0  # The same for one Python function, whatever the options.
     only: Executable | None = None  # If it was compiled ahead of time.
     executables: dict[Hashable, Executable] = field(default_factory=dict)
     notes: dict[Hashable, object] = field(default_factory=dict)  # A listener's. They die with the function.
@@ -112,6 +121,7 @@ class Miss(NamedTuple):
 class _Thread(threading.local):
     traced: tuple[Internal, float] | None = None  # The options of the jit that was just traced, and when.
     miss: Miss | None = None
+    jaxpr: Internal = None  # Of the program that is being compiled.
 
 
 class _Tables:
@@ -124,7 +134,7 @@ class _Tables:
 
     def cache_clear(self) -> None:
         """As `jax.clear_caches` is meant to, let go of static arguments."""
-        for function in [f for variants in list(self.of_owner.values()) for f in variants.values()]:
+        for function in functions():
             function.executables.clear()
             function.notes.clear()
 
@@ -141,7 +151,7 @@ def remember() -> None:
     """From now on, note what each compilation is, so that a later watch understands its warm calls."""
     probe = jax.jit(lambda: None)
     _require(probe, "_fun", "_jit_info")
-    _require(probe._jit_info, "fun_signature", *_JIT_OPTIONS)  # type: ignore[attr-defined]
+    _require(probe._jit_info, "fun_signature", "fun_sourceinfo", *_JIT_OPTIONS)  # type: ignore[attr-defined]
     patches.apply(
         [
             private.patch("pjit", "_infer_params", _wrap_trace),
@@ -218,6 +228,10 @@ def _reused(computation: Internal, executable: Executable) -> frozenset[int]:
     )
 
 
+def functions() -> list[Function]:
+    return [function for variants in list(tables.of_owner.values()) for function in list(variants.values())]
+
+
 def on_jit(listener: Callable[[object], None]) -> patches.Patch:
     """Tells `listener` of each function that is given to `jax.jit`."""
 
@@ -244,13 +258,20 @@ def _of_python(original: object, info: Internal) -> Function:
     variants, options = _variants(original), tuple(getattr(info, name) for name in _JIT_OPTIONS)
     if options not in variants:
         package = (getattr(original, "__module__", None) or "").partition(".")[0]
+        mapped = pmap.current_call() if getattr(original, "__module__", "") == pmap.MODULE else None
         variants[options] = Function(
-            getattr(getattr(original, "func", original), "__name__", type(original).__name__),
-            jitted=package not in ("jax", "jaxplace"),
+            mapped.name
+            if mapped
+            else getattr(getattr(original, "func", original), "__name__", type(original).__name__),
+            jitted=mapped is not None or package not in ("jax", "jaxplace"),
+            is_pmap=mapped is not None,
             may_donate=bool(info.donate_argnums or info.donate_argnames),
             signature=info.fun_signature,
             static_positions=info.static_argnums,
             static_names=info.static_argnames,
+            original=weakref.ref(original) if id(original) in tables.of_owner else None,
+            definition=str(info.fun_sourceinfo),
+            number=next(iter(variants.values())).number if variants else next(_numbers),
         )
     return variants[options]
 
@@ -294,13 +315,13 @@ def _wrap_miss(original: Wrapped) -> Wrapped:
 
 def _wrap_first_call(original: Wrapped) -> Wrapped:
     def call_in_python(*args: Leaf, **params: Internal) -> Internal:
-        outer = thread.miss
+        outer, thread.jaxpr = thread.miss, params["jaxpr"]
         miss = outer or Miss(_of_jaxpr(params["jaxpr"], params["name"]), args, {}, time.perf_counter())
         thread.miss = miss
         try:
             result = original(*args, **params)
         finally:
-            thread.miss = outer
+            thread.miss, thread.jaxpr = outer, None
         execute = result[1] and result[1].unsafe_call
         if execute and not (
             execute.ordered_effects or execute.has_unordered_effects
@@ -327,10 +348,12 @@ def _wrap_compile(original: Wrapped) -> Wrapped:
                 itertools.compress(sorted(executable.used), computation._donated_invars)
             )
             executable.reused = _reused(computation, executable)
+            executable.contents = contents.of(thread.jaxpr) if thread.jaxpr is not None else Contents()
             executable.commits = computation.compile_args["committed"]
             if _compilations().misses > before:
                 miss = thread.miss
                 seconds = time.perf_counter() - (miss.begun if miss else begun)
+                executable.compiled_at, executable.compile_seconds = time.time(), seconds
                 for listener in compile_listeners:
                     listener(
                         miss.function.name if miss else executable.name,

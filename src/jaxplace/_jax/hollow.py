@@ -15,7 +15,7 @@ from jax.sharding import Sharding
 
 from jaxplace._jax import private
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.hooks.listener import physical
+from jaxplace._jax.hooks.listener import physical, shard_pointers
 from jaxplace._jax.types import DType, HostArray, Internal, Leaf, Shape
 
 _MAPPED_BYTES = 2**42
@@ -63,4 +63,4 @@ def is_hollow(value: Leaf) -> bool:
         return False
     if jax.dtypes.itemsize_bits(array.dtype) < 8:  # XLA packs those, and so copies them. Assume the worst.
         return True
-    return bool(array.size) and array._arrays[0].unsafe_buffer_pointer() in _mapping().addresses
+    return bool(array.size) and shard_pointers(array)[0] in _mapping().addresses

@@ -20,9 +20,11 @@ from jaxplace._jax.executables import Executable, Function
 from jaxplace._jax.hooks.listener import Arrival, Dispatch, physical, thread
 from jaxplace._jax.types import Device, Leaf
 from jaxplace._ledger import footprint, launches, transfers
+from jaxplace._ledger.footprint import Footprint
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Buffer, Entry, Ledger, Producer
 from jaxplace._ledger.transfers import Transfer
+from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 from jaxplace._runtime import forks, stack
 from jaxplace._runtime.context import current
@@ -56,7 +58,8 @@ class Follower(Protocol):
     urgent: bool  # Whether `settle` has anything to do.
 
     def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None], /) -> None: ...
-    def transferring(self, transfer: Transfer, site: Site, whole: bool, /) -> None: ...
+    def transferring(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool, /) -> None: ...
+    def embedded(self, constants: Sequence[Leaf], where: Footprint, site: Site, /) -> None: ...
     def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool, /) -> None: ...
     def refused(self, memory: str, nbytes: int, call: "Pending | None", /) -> None: ...
     def failed(self, error: BaseException, /) -> None: ...
@@ -210,7 +213,9 @@ class Bookkeeper:
         if len(function.notes) > _MOST_LAUNCHES or len(self._producers) > _MOST_PRODUCERS:
             function.notes.clear()
             self._producers.clear()
-        identity = site, function.name, function.jitted, location
+        # Optax jits a few helpers of its own, which are no more the user's step than `jnp.tanh` is.
+        jitted = function.jitted and not (site.library and site.library.module.startswith("optax."))
+        identity = site, function.name, jitted, location
         producer = self._producers.get(identity) or self._producers.setdefault(identity, Producer(*identity))
         launch = launches.prepare(self.ledger, dispatch, entries, producer, site)
         if key is not None:
@@ -228,12 +233,12 @@ class Bookkeeper:
             if id(value) not in moved_by_python and not (type(value) is ArrayImpl and value.is_deleted()):
                 moves.append(transfers.plan(value, footprint.of_value(value, location.devices[0])))
         for move in moves if self.follower is not None else ():
-            self._tell(move, site, whole=location.accelerator)
+            self._tell(move, site, whole=location.accelerator, by_jit=True)
         return sum(move.target.shard_bytes for move in moves if len(move.kept) < len(location.devices))
 
-    def _tell(self, transfer: Transfer, site: Site, whole: bool) -> None:
+    def _tell(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool = False) -> None:
         if self.follower is not None:
-            self.follower.transferring(transfer, site, whole)
+            self.follower.transferring(transfer, site, whole, by_jit)
 
     def _lent(self, transfer: Transfer) -> dict[Device, Buffer]:
         entry = self.ledger.entries.get(id(transfer.value)) if transfer.kept else None
@@ -281,6 +286,19 @@ class Bookkeeper:
             }
             for view in views:
                 ledger.add(view, lenders[0].origin.site, shared, lenders[0])
+
+    @guarded
+    def embedded(self, constants: Sequence[Leaf], devices: Sequence[Device], owner: object) -> None:
+        site, parts = (
+            stack.here(),
+            [footprint.of_value(physical(constant), devices[0]) for constant in constants],
+        )
+        location, nbytes = footprint.locate(tuple(devices), False), sum(part.nbytes for part in parts)
+        where = Footprint(location, parts[0].sharding, (nbytes,), nbytes, nbytes)
+        if nbytes >= LARGE:
+            self.ledger.add_constants(owner, site, where)
+        if self.follower is not None:
+            self.follower.embedded(constants, where, site)
 
     @guarded
     def imported(self, array: jax.Array) -> None:

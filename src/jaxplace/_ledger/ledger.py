@@ -26,6 +26,7 @@ class Producer:
     jitted: bool
     location: Location
     runs: int = 0
+    feeds_itself: bool = False  # Whether it is jitted, and has taken one of its own results.
     feeds_a_step: bool = False  # Whether a jitted function has taken one of its results.
 
 
@@ -65,6 +66,7 @@ class History:
     buffers: Mapping[Device, Buffer] | None = None  # Once it shares any.
     fetched: bool = False
     from_dlpack: bool = False
+    resharded: bool = False
     name: str = ""  # Its pytree path, as an argument of a step.
     note: object = None  # The follower's. Views of one array have the same.
 
@@ -170,6 +172,14 @@ class Ledger:
             self.allocate(entry.origin.account, where.shard_bytes)
         self.entries[entry.key] = entry
         return entry
+
+    def add_constants(self, owner: object, site: Site, where: Footprint) -> None:
+        """A program's constants stay on its devices for as long as `owner`, the program, is there."""
+        entry = Entry(owner, self._on_death)  # type: ignore[arg-type]
+        entry.key, entry.origin, entry.run = id(owner), self.origin(site, where), 0
+        entry.history = History(name="constants")
+        self.allocate(entry.origin.account, where.shard_bytes)
+        self.entries[entry.key] = entry
 
     def _new_buffer(self, site: Site, memory: str, nbytes: int) -> Buffer:
         buffer = Buffer(self.account(site, (memory,)), nbytes)

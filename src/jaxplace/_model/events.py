@@ -131,6 +131,7 @@ class NewArrayMoved(Event):
     source: str
     target: str
     jitted: bool = False  # Whether a jitted function made it.
+    uploaded: bool = False  # Whether it began as a NumPy array.
 
 
 @event
@@ -197,6 +198,68 @@ class AllocationFailure(Event):
     holders: tuple[Holder, ...] = ()
     program: Program | None = None  # The one that was being called.
     held: int = 0  # In all, on that device.
+
+
+@event
+class ArgumentFate(Event):
+    """What became of a large argument of a step, as seen at that step's next call. These are a sample."""
+
+    kind = "argument"
+    function: str
+    program: int
+    parameter: str
+    source: str  # "carried" from the step's own results, the "same" arrays at both calls, or "new".
+    dropped: bool  # All its arrays were gone by then, and nothing had used them again.
+
+
+@event
+class Reshard(Event):
+    """An array went from some accelerators to others, or to other parts on the same ones."""
+
+    kind = "reshard"
+    source: str  # Shardings.
+    target: str
+    content: str  # The "same" array as an earlier move's, the "state" of a step, or "new".
+    starts_round: bool  # The line's first move since a step, or since it last moved this array.
+    by_jit: bool = False
+
+
+@event
+class Growth(Event):
+    """This line held more than at each of the last few samples of a loop. The tally has how much."""
+
+    kind = "growth"
+    function: str  # The loop's step.
+    called_at: Site
+    step: int  # Samples grow further apart, so there are few.
+    rate: int  # Bytes a step, since the last sample.
+    level: int  # Of the whole device.
+    keeper: str = ""
+    most_items: int = 0  # If the keeper has a limit.
+
+
+@event
+class Constants(Event):
+    """Closed-over arrays were compiled into a program. The tally has their bytes on each device."""
+
+    kind = "constants"
+    function: str
+    variables: tuple[str, ...] = ()
+
+
+@event
+class Visit(Event):
+    """Eager operations began on this line, after work on another."""
+
+    kind = "visit"
+
+
+@event
+class Repetition(Event):
+    """An eager operation on this line was given the very arrays that it first had."""
+
+    kind = "repetition"
+    function: str
 
 
 @event

@@ -1,9 +1,33 @@
 """What one device held."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxplace._model.sites import Site
+
+# The first group with a word that is in an array's path gets the array.
+_GROUPS = {
+    "optimiser state": {
+        "opt",
+        "optim",
+        "optimiser",
+        "optimizer",
+        "mu",
+        "nu",
+        "momentum",
+        "moments",
+        "adam",
+        "ema",
+    },
+    "parameters": {"params", "param", "parameters", "weights", "model", "kernel", "variables", "trainable"},
+    "batch": {"batch", "x", "y", "data", "inputs", "images", "labels", "tokens", "targets"},
+}
+
+
+def group_of_path(path: str) -> str:
+    words = set(re.findall(r"[a-z]+", path.lower()))
+    return next((group for group, known in _GROUPS.items() if words & known), "other arrays")
 
 
 class Holder(NamedTuple):

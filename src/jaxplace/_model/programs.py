@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from jaxplace._model.sites import Site
 
+OFFLOAD, RELOAD = "offload to host", "reload from host"  # Kinds of `Collective` whose bytes are all devices'.
+
 
 class Argument(NamedTuple):
     """One array among a program's arguments."""
@@ -18,11 +20,27 @@ class Argument(NamedTuple):
     nbytes: int = 0  # On each device.
     donated: bool = False
     replicas: int = 1  # How many devices hold each part of it.
+    reused: bool = False  # It is donated, and an output takes over its memory.
+    matches: bool = False  # It is not, though an output could.
+    obstacle: str = ""  # Or else how an output of its shape differs, as in "is float16, not float32".
+    parameter: str = ""  # Of the jitted function, which `path` does not start with if a library wraps it.
+    position: int | None = None  # That parameter's, unless it came by keyword.
+    made_at: Site | None = None  # Only if it has replicas.
 
     @property
     def root(self) -> str:
-        """The name of the function's parameter."""
+        """The variable that `path` starts with."""
         return self.path.partition("[")[0].partition(".")[0]
+
+
+class Static(NamedTuple):
+    """A static argument, or the structure of another, as far as its `repr` tells them apart."""
+
+    name: str
+    is_argument: bool
+    text: str  # Only of a number, a string or a tuple.
+    digest: int
+    digest_without_addresses: int
 
 
 class Temporary(NamedTuple):
@@ -56,6 +74,20 @@ class Program:
     devices: int = 1
     largest_temporaries: tuple[Temporary, ...] = ()
     collectives: tuple[Collective, ...] = ()
+    # The rest is known only of a jitted function.
+    reusable_bytes: int = 0  # Outputs that have memory of their own.
+    statics: tuple[Static, ...] = ()
+    identity: int = 0  # Of the Python function object.
+    definition: str = ""  # Where its code is.
+    operations: int = 0
+    is_pmap: bool = False
+    inner_donors: tuple[str, ...] = ()  # Jitted functions inside it that donate.
+    compiled_at: float = 0.0  # 0 if XLA did not have to compile it.
+    compile_seconds: float = 0.0
+
+    @property
+    def collective_bytes(self) -> int:
+        return sum(c.nbytes for c in self.collectives if c.kind not in (OFFLOAD, RELOAD))
 
 
 class Step(NamedTuple):

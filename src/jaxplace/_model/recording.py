@@ -23,6 +23,7 @@ class Tally(Generic[E_co]):
     syncs: int = 0
     seconds: float = 0.0
     first: float = 0.0  # When.
+    last: float = 0.0
 
     @property
     def site(self) -> Site:

@@ -33,7 +33,7 @@ def parse(text: str) -> Name:
         return Name(match[1], None if match[2] is None else int(match[2]))
     if memory_kind(text):
         raise PlaceError(
-            f"{text!r} is a kind of memory, which only an existing array can be moved to. "
+            f"{text!r} is a kind of memory, which can hold an array but cannot compute. "
             "Name a device here, such as 'cpu' or 'accelerator'."
         )
     nearest = difflib.get_close_matches(match[1], PLATFORMS, n=1) if match else []

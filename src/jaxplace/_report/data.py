@@ -10,7 +10,7 @@ from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Site
 from jaxplace._report import holdings, wording
 from jaxplace._trace.doubts import doubts
-from jaxplace._trace.totals import by_line, totals
+from jaxplace._trace.totals import by_line, totals, traffic_inside
 
 _KEYS = ("rule", "file", "line", "message", "source", "remedy", "count", "nbytes", "seconds", "library")
 
@@ -45,16 +45,21 @@ def _place(site: Site) -> dict[str, object]:
 
 
 def render(recording: Recording) -> str:
+    sums = totals(recording)
     report = {
         "version": 1,
         "findings": [describe(finding) for finding in find(recording)],
-        "totals": dict(totals(recording)),
+        "totals": dict(sums),
         "complete": recording.complete,
         "simulated": recording.simulated,
         "problems": recording.problems,
         "doubts": doubts(recording),
         "assumptions": wording.assumptions(recording),
-        "lines": [{"file": site.file, "line": site.line, **sums} for site, sums in by_line(recording)],
+        "collectives": [
+            {"kind": kind, **_place(site), "bytes": nbytes, "bytes_per_step": nbytes // (sums.steps or 1)}
+            for kind, site, nbytes, _ in traffic_inside(recording)
+        ],
+        "lines": [{"file": site.file, "line": site.line, **own} for site, own in by_line(recording)],
         "processes": [
             {
                 "name": process.label,

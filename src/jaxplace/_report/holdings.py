@@ -1,46 +1,30 @@
 """What holds a device's peak, in groups that a person who trains models would name."""
 
 import collections
-import re
 from collections.abc import Iterator, Sequence
 
-from jaxplace._model.memory import Named
+from jaxplace._model.memory import Named, group_of_path
 from jaxplace._model.programs import Program
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
 
-# The first group with a word that is in an array's path gets the array.
-_GROUPS = {
-    "optimiser state": {
-        "opt",
-        "optim",
-        "optimiser",
-        "optimizer",
-        "mu",
-        "nu",
-        "momentum",
-        "moments",
-        "adam",
-        "ema",
-    },
-    "parameters": {"params", "param", "parameters", "weights", "model", "kernel", "variables", "trainable"},
-    "batch": {"batch", "x", "y", "data", "inputs", "images", "labels", "tokens", "targets"},
-}
 _MOST_MEMBERS = 3
 
 
 def group_of(holder: Named) -> str:
-    if holder.temporaries:
-        return "temporaries"
-    words = set(re.findall(r"[a-z]+", holder.name.lower()))
-    return next((group for group, known in _GROUPS.items() if words & known), "other arrays")
+    return "temporaries" if holder.temporaries else group_of_path(holder.name)
 
 
 def rows(holders: Sequence[Named], program: Program | None) -> Iterator[str]:
     """Each group of 1% or more, and below it its largest members."""
     groups: dict[str, list[Named]] = collections.defaultdict(list)
     for holder in holders:
-        groups[group_of(holder)].append(holder)
+        is_result = program and not holder.name and holder.site.location == program.site.location
+        groups[
+            f"results of {program.function}"
+            if program and is_result and not holder.temporaries
+            else group_of(holder)
+        ].append(holder)
     sums = collections.Counter({name: sum(h.nbytes for h in members) for name, members in groups.items()})
     for name, nbytes in sums.most_common():
         if 100 * nbytes < sums.total():
@@ -53,6 +37,6 @@ def rows(holders: Sequence[Named], program: Program | None) -> Iterator[str]:
                 for t in program.largest_temporaries
             ]
         yield f"{format_size(nbytes):>10}  {name}"
-        for size, label in members[:_MOST_MEMBERS]:
+        for size, label in members[: 0 if name.startswith("results") else _MOST_MEMBERS]:
             if 100 * size >= nbytes:
                 yield f"{'':10}  {format_size(size):>10}  {label}"

@@ -15,7 +15,7 @@ from jaxplace._report import holdings, wording
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
 from jaxplace._trace.doubts import doubts
-from jaxplace._trace.totals import totals
+from jaxplace._trace.totals import totals, traffic_inside
 
 _SHOWN_IN_FULL = 5
 _SHOWN_BY_NAME = 8
@@ -103,6 +103,17 @@ def finding_blocks(finding: Finding, simulated: bool) -> Iterator[RenderableType
     yield paragraph(("Fix: ", "bold green"), finding.remedy)
 
 
+def _traffic_inside(recording: Recording, steps: int) -> Iterator[RenderableType]:
+    traffic = traffic_inside(recording)
+    for number, (kind, site, nbytes, _) in enumerate(traffic[:4]):
+        if 50 * nbytes >= traffic[0].nbytes:
+            size = f"{format_size(nbytes / steps)} a step" if steps else format_size(nbytes)
+            yield line(
+                (f"  {'' if number else 'in programs':<14}", "dim"),
+                f"{size}, {kind} at {wording.location(*site.location)}",
+            )
+
+
 def _totals(recording: Recording) -> Iterator[RenderableType]:
     sums = totals(recording)
     yield line(
@@ -128,6 +139,8 @@ def _totals(recording: Recording) -> Iterator[RenderableType]:
             f"{format_size(fullest[1].peak)} on {fullest[0]}{wording.own_figure(fullest[1])}"
         )
     for name, value in rows.items():
+        if name == "peak memory":
+            yield from _traffic_inside(recording, sums.steps)
         yield line((f"  {name:<14}", "dim"), value)
     if fullest and any(holder.name for holder in fullest[1].named):
         program = fullest[2].programs.get(fullest[1].peak_program or 0)

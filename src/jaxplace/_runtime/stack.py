@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 from jaxplace._model.sites import UNKNOWN, Frame, Site, installed_path, tokens_of
 from jaxplace._model.suppressions import Suppressions
@@ -56,6 +58,15 @@ def file_of(frame: FrameType) -> str:
 def frames(*owners: Owner) -> Iterator[FrameType]:
     """The frames on this thread's stack that these own, innermost first."""
     return (frame for frame, _ in walk_stack(sys._getframe(1)) if owner(file_of(frame)) in owners)
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A frame's locals. Before Python 3.13 it would keep this copy of them, and their arrays with it."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(snapshot, dict):
+        snapshot.clear()
+    return found
 
 
 def here(frame: FrameType | None = None) -> Site:

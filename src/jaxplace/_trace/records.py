@@ -37,7 +37,9 @@ def contents(process: Process) -> Iterator[Record]:
     for number, program in process.programs.items():
         yield {"record": "program", "id": number, **vars(program)}
     for number, tally in process.tallies.items():
-        sums = {name: getattr(tally, name) for name in ("count", "nbytes", "syncs", "seconds", "first")}
+        sums = {
+            name: getattr(tally, name) for name in ("count", "nbytes", "syncs", "seconds", "first", "last")
+        }
         yield {"record": "tally", "id": number, "event": tally.event, **sums}
     if process.spans:
         yield {"record": "spans", "spans": process.spans}
@@ -96,8 +98,8 @@ def _apply(process: Process, record: Record) -> None:
             process.programs[typed(int, record["id"])] = typed(Program, record)
         case "tally":
             count, nbytes, syncs = (typed(int, record[name]) for name in ("count", "nbytes", "syncs"))
-            seconds, first = (typed(float, record[name]) for name in ("seconds", "first"))
-            tally = Tally(typed(Event, record["event"]), count, nbytes, syncs, seconds, first)
+            seconds, first, last = (typed(float, record[name]) for name in ("seconds", "first", "last"))
+            tally = Tally(typed(Event, record["event"]), count, nbytes, syncs, seconds, first, last)
             process.tallies[typed(int, record["id"])] = tally
         case "spans":
             process.spans += typed(list[Span], record["spans"])

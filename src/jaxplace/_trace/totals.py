@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxplace._model.events import Call, Compile, Event, Traffic
 from jaxplace._model.labels import direction, on_accelerator
-from jaxplace._model.recording import Recording, Tally
+from jaxplace._model.programs import Collective
+from jaxplace._model.recording import Process, Recording, Tally
 from jaxplace._model.sites import Line, Site
 from jaxplace._model.steps import count_steps
 
@@ -27,6 +28,7 @@ class Totals(Mapping[str, Any]):
     steps: int = 0
     compiles: int = 0
     compile_seconds: float = 0.0
+    collective_bytes: int = 0
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -37,10 +39,12 @@ class Totals(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(fields(self))
 
-    def _add(self, tally: Tally[Event]) -> None:
+    def _add(self, tally: Tally[Event], process: Process) -> None:
         match tally.event:
-            case Call(devices=devices) if on_accelerator(devices):
+            case Call(devices=devices, program=number) if on_accelerator(devices):
                 self.accelerator_computations += tally.count
+                if program := process.programs.get(number or 0):
+                    self.collective_bytes += tally.count * program.collective_bytes
             case Call():
                 self.host_computations += tally.count
             case Compile():
@@ -55,13 +59,29 @@ class Totals(Mapping[str, Any]):
 
 def totals(recording: Recording) -> Totals:
     result = Totals(steps=count_steps(recording))
-    for _, tally in recording.tallies(Event):
-        result._add(tally)
+    for process, tally in recording.tallies(Event):
+        result._add(tally, process)
     for process in recording.processes:
         for device, memory in process.memory.items():
             if on_accelerator(device):
                 result.peak_accelerator_bytes = max(result.peak_accelerator_bytes, memory.peak)
     return result
+
+
+def traffic_inside(recording: Recording) -> list[Collective]:
+    """What the programs' collectives and offloads sent over the whole run, by kind and line, most first."""
+    sums: dict[tuple[str, Line], Collective] = {}
+    for process, tally in recording.tallies(Call):
+        program = process.programs.get(tally.event.program or 0)
+        for kind, site, nbytes, runs in (
+            program.collectives if program and on_accelerator(tally.event.devices) else ()
+        ):
+            site = site if site.file else tally.site  # XLA adds some that no line asked for.
+            before = sums.get((kind, site.location), Collective(kind, site, 0, 0))
+            sums[kind, site.location] = Collective(
+                kind, site, before.nbytes + tally.count * nbytes, before.runs + tally.count * runs
+            )
+    return sorted(sums.values(), key=lambda collective: -collective.nbytes)
 
 
 def by_line(recording: Recording) -> list[tuple[Site, Totals]]:
@@ -71,9 +91,9 @@ def by_line(recording: Recording) -> list[tuple[Site, Totals]]:
     def of(site: Site) -> Totals:
         return lines.setdefault(site.location, (site, Totals()))[1]
 
-    for _, tally in recording.tallies(Event):
+    for process, tally in recording.tallies(Event):
         if isinstance(tally.event, Call | Compile | Traffic):
-            of(tally.site)._add(tally)
+            of(tally.site)._add(tally, process)
     for process in recording.processes:
         for device, memory in process.memory.items():
             held = collections.Counter[Line]()

@@ -24,7 +24,7 @@ def upgrade_record(record: Record) -> Record:
         case "memory":
             return record | {"holders": [[_site(site), *rest] for site, *rest in record["holders"]]}
         case "tally":
-            return record | {"event": _event(record)}
+            return record | {"event": _event(record), "last": 0.0}
     return record
 
 

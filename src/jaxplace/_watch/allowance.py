@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxplace._jax import backends
 from jaxplace._ledger.ledger import Ledger, holders
-from jaxplace._model.events import Event, Traffic
+from jaxplace._model.events import Compile, Event, Traffic
 from jaxplace._model.labels import direction, on_accelerator
 from jaxplace._model.sites import Site
 from jaxplace._runtime import stack
@@ -27,12 +27,14 @@ class Allowance:
         self._raised = False
 
     def add(self, event: Event, nbytes: int, syncs: int) -> None:
-        if isinstance(event, Traffic):
-            self._spend("syncs", event.site, syncs)
+        if isinstance(event, Compile):
+            self.spend("compiles", event.site, 1)
+        elif isinstance(event, Traffic):
+            self.spend("syncs", event.site, syncs)
             if nbytes >= self._ignore_below:
-                self._spend(direction(event.source, event.target), event.site, nbytes)
+                self.spend(direction(event.source, event.target), event.site, nbytes)
 
-    def _spend(self, name: str | None, site: Site, amount: int) -> None:
+    def spend(self, name: str | None, site: Site, amount: int) -> None:
         if amount and name in self._spent:
             self._spent[name][site] += amount
             self._compare(name, self._spent[name].total(), self._spent[name], site)
@@ -49,7 +51,7 @@ class Allowance:
     def _compare(self, name: str, figure: int, by_site: collections.Counter[Site], here: Site) -> None:
         if figure <= self._limits[name] or self.overrun or not self.open:
             return
-        show = str if name == "syncs" else format_size
+        show = str if name in ("syncs", "compiles") else format_size
         simulated = " (simulated accelerator)" if backends.simulated() else ""
         lines = [
             f"Over budget at {here.file}:{here.line}: {name} is {show(figure)}, and the limit is "

@@ -23,11 +23,14 @@ F = TypeVar("F", bound=Callable[..., object])
 class budget:
     """Limit what a block or function asks of the accelerator: `BudgetError` at the line that goes over.
 
-    `syncs` counts the host's waits. `to_host` and `to_device` are sizes, such as `"1MiB"`; a transfer smaller
-    than `ignore_below` does not count towards them, but still counts as a wait. `memory` limits how far any
-    one accelerator may rise above its level at the start. Threads and pool tasks that are started inside are
-    covered, and traffic between NumPy and the CPU is free. An error that the code inside swallows is raised
-    again at the end. With no accelerator to watch, entering is a `PlaceError`.
+    `syncs` counts the host's waits, and `compiles` XLA's compilations, those of eager operations included.
+    `to_host`, `to_device` and `between_devices` are sizes, such as `"1MiB"`; the last includes programs'
+    collectives. A transfer smaller than `ignore_below` does not count towards them, but still counts as a
+    wait. `memory` limits how far any one accelerator may rise above its level at the start.
+
+    Threads and pool tasks that are started inside are covered, and traffic between NumPy and the CPU is free.
+    An error that the code inside swallows is raised again at the end. With no accelerator to watch, entering
+    is a `PlaceError`.
     """
 
     def __init__(
@@ -37,17 +40,25 @@ class budget:
         to_host: Size | None = None,
         to_device: Size | None = None,
         memory: Size | None = None,
+        compiles: int | None = None,
+        between_devices: Size | None = None,
         ignore_below: Size = 0,
     ) -> None:
-        if syncs is not None and (not isinstance(syncs, int) or isinstance(syncs, bool) or syncs < 0):
-            raise ValueError(f"syncs must be a whole number, 0 or more, not {syncs!r}.")
-        sizes = {"to_host": to_host, "to_device": to_device, "memory": memory}
+        sizes = {
+            "to_host": to_host,
+            "to_device": to_device,
+            "between_devices": between_devices,
+            "memory": memory,
+        }
         self._limits = {name: parse_size(size) for name, size in sizes.items() if size is not None}
-        if syncs is not None:
-            self._limits["syncs"] = syncs
+        for name, count in (("syncs", syncs), ("compiles", compiles)):
+            if count is not None and (not isinstance(count, int) or isinstance(count, bool) or count < 0):
+                raise ValueError(f"{name} must be a whole number, 0 or more, not {count!r}.")
+            if count is not None:
+                self._limits[name] = count
         if not self._limits:
             raise ValueError(
-                "A budget with no limit checks nothing. Give syncs, to_host, to_device or memory."
+                f"A budget with no limit checks nothing. Give syncs, compiles, {', '.join(sizes)}."
             )
         self._ignore_below = parse_size(ignore_below)
         self._blocks: list[

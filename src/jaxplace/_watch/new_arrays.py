@@ -22,6 +22,7 @@ class _New:
     site: Site
     operations: int  # That made it, or 0 once it has been used or moved.
     jitted: bool = False
+    uploaded: bool = False  # Whether it began as a NumPy array.
     moved: NewArrayMoved | None = None
     nbytes: int = 0
 
@@ -35,16 +36,19 @@ class NewArrays:
         self._emit = emit
 
     def uploaded(self, entry: Entry) -> None:
-        entry.details().note = _New(entry.origin.site, 1)
+        entry.details().note = _New(entry.origin.site, 1, uploaded=True)
 
     def computed(
         self, producer: Producer, inputs: Sequence[Leaf], large: list[Entry], made: list[Entry]
     ) -> None:
         operations = _operations(producer, inputs, large) if made and producer.location.accelerator else 0
+        uploaded = bool(operations) and (
+            any(s and s.uploaded for s in map(_state, large)) or _uploads(inputs)
+        )
         for entry in large:
             self.used(entry)
         for entry in made if operations else ():
-            entry.details().note = _New(producer.site, operations, producer.jitted)
+            entry.details().note = _New(producer.site, operations, producer.jitted, uploaded)
 
     def used(self, entry: Entry) -> None:
         if state := _state(entry):
@@ -58,8 +62,12 @@ class NewArrays:
         if state and state.operations and len(source.location.devices) == 1 and source.nbytes >= LARGE:
             labels = source.location.label, target.location.memory_label
             state.operations, state.nbytes = 0, source.nbytes
-            state.moved = NewArrayMoved(state.site, site, *labels, state.jitted)
+            state.moved = NewArrayMoved(state.site, site, *labels, state.jitted, state.uploaded)
             self._emit(state.moved, state.nbytes)
+
+
+def _uploads(inputs: Sequence[Leaf]) -> bool:
+    return any(isinstance(x, np.ndarray) and x.nbytes >= LARGE for x in inputs)
 
 
 def _operations(producer: Producer, inputs: Sequence[Leaf], large: list[Entry]) -> int:
@@ -71,6 +79,6 @@ def _operations(producer: Producer, inputs: Sequence[Leaf], large: list[Entry]) 
         if producer.name not in _ADJUSTING and state.site.location != producer.site.location:
             return 0
         depth = max(depth, state.operations)
-    if producer.name not in FETCHING and any(isinstance(x, np.ndarray) and x.nbytes >= LARGE for x in inputs):
+    if producer.name not in FETCHING and _uploads(inputs):
         return 0
     return _LONGEST_INITIALISER if producer.jitted else depth + 1

@@ -1,6 +1,7 @@
 """Describes a compiled program and its arguments, the first time that a watch sees it run."""
 
-import contextlib
+import collections
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -9,49 +10,124 @@ from jaxplace._jax import hlo, shards
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.executables import Executable
 from jaxplace._jax.hooks.listener import Dispatch, physical
-from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._jax.types import Leaf
 from jaxplace._ledger import footprint
-from jaxplace._ledger.ledger import Entry
+from jaxplace._ledger.ledger import Entry, Producer
 from jaxplace._model import events
 from jaxplace._model.programs import Argument, Program
 from jaxplace._model.sites import Site
+from jaxplace._watch import naming
 
 _WORTH_READING = 4 * 2**20  # Bytes of temporaries, from which a program's text is searched for the largest.
 
 
-def describe(executable: Executable, name: str, site: Site, inputs: Sequence[Leaf], devices: int) -> Program:
-    if executable.program is None:
-        sizes, names = executable.sizes, executable.names
-        arguments = tuple(
-            _argument(
-                names[position] if position < len(names) else "",
-                physical(value),
-                position in executable.donated,
-            )
-            for position, value in enumerate(inputs, executable.arity - len(inputs))
+def outline(executable: Executable, site: Site, inputs: Sequence[Leaf], devices: int) -> Program:
+    """What is known before the call has been made."""
+    if executable.program is not None:
+        return executable.program
+    sizes, names = executable.sizes, executable.names
+    arguments = tuple(
+        _argument(physical(value))._replace(
+            path=names[position] if position < len(names) else "",
+            donated=position in executable.donated,
+            reused=position in executable.reused,
         )
-        module = hlo.Module(executable.text() if devices > 1 or sizes.temporaries >= _WORTH_READING else "")
-        largest = module.largest_temporaries(sizes.temporaries) if sizes.temporaries >= _WORTH_READING else ()
-        executable.program = Program(name, site, arguments, *sizes, devices, largest, module.collectives())
+        for position, value in enumerate(inputs, executable.arity - len(inputs))
+    )
+    module = hlo.Module(executable.text() if devices > 1 or sizes.temporaries >= _WORTH_READING else "")
+    largest = module.largest_temporaries(sizes.temporaries) if sizes.temporaries >= _WORTH_READING else ()
+    collectives = module.collectives() + executable.contents.offloads
+    return Program(executable.name, site, arguments, *sizes, devices, largest, collectives)
+
+
+def describe(
+    executable: Executable, producer: Producer, dispatch: Dispatch, entries: Sequence[Entry | None]
+) -> Program:
+    if executable.program is None:
+        program = outline(executable, producer.site, dispatch.inputs, dispatch_devices(dispatch))
+        program = dataclasses.replace(program, function=producer.name)
+        executable.program = (
+            _with_history(program, executable, dispatch, entries) if producer.jitted else program
+        )
     return executable.program
 
 
-def _argument(path: str, value: Leaf, donated: bool) -> Argument:
+def dispatch_devices(dispatch: Dispatch) -> int:
+    return devices_of([*dispatch.outputs[:1], *dispatch.inputs])
+
+
+def devices_of(values: Sequence[Leaf]) -> int:
+    return max((value.sharding.num_devices for value in values if type(value) is ArrayImpl), default=1)
+
+
+def _with_history(
+    program: Program, executable: Executable, dispatch: Dispatch, entries: Sequence[Entry | None]
+) -> Program:
+    written = naming.as_written(dispatch)
+    owners = naming.owners(written)
+    owners = ([("", None, "")] * len(entries) + owners)[len(owners) :]  # Closed-over arrays come first.
+    paths = naming.in_users_terms(program.site, [path for _, _, path in owners], dispatch.inputs)
+    # Outputs take over donated arguments first. What is left could take over others.
+    spare = collections.Counter(_kind(_argument(output)) for output in dispatch.outputs)
+    spare.subtract(_kind(argument) for argument in program.arguments if argument.reused)
+    by_shape = {kind[0]: kind for kind in +spare}
+    arguments = []
+    for argument, path, (parameter, position, _), entry in zip(
+        program.arguments, paths, owners, entries, strict=True
+    ):
+        kind = _kind(argument)
+        has_match = not argument.reused and spare[kind] > 0
+        obstacle = ""
+        if not argument.reused and not has_match and (other := by_shape.get(argument.shape)):
+            obstacle = f"is {other[1]}, not {kind[1]}" if other[1] != kind[1] else "is sharded differently"
+        arguments.append(
+            argument._replace(
+                path=path,
+                parameter=parameter or argument.root,
+                position=position,
+                made_at=entry.origin.site if entry and argument.replicas > 1 else None,
+                matches=has_match,
+                obstacle=obstacle,
+            )
+        )
+    return dataclasses.replace(
+        program,
+        arguments=tuple(arguments),
+        reusable_bytes=sum(kind[2] * count for kind, count in (+spare).items()),
+        statics=tuple(naming.statics(written)),
+        identity=dispatch.function.number,
+        definition=dispatch.function.definition,
+        operations=executable.contents.operations,
+        is_pmap=dispatch.function.is_pmap,
+        inner_donors=executable.contents.donors,
+        compiled_at=executable.compiled_at,
+        compile_seconds=executable.compile_seconds,
+    )
+
+
+def _kind(argument: Argument) -> tuple[tuple[int, ...], str, int]:
+    return argument.shape, argument.dtype, argument.nbytes
+
+
+def _argument(value: Leaf) -> Argument:
     kind = jax.typeof(value)
     if not hasattr(kind, "dtype"):  # A token.
-        return Argument(path, (), str(kind))
-    argument = Argument(
-        path, kind.shape, str(kind.dtype), kind.weak_type, nbytes=kind.size * kind.dtype.itemsize
-    )
+        return Argument("", (), str(kind))
     if type(value) is not ArrayImpl:
-        return argument
-    where, devices = footprint.of_array(value), value.sharding.num_devices
-    return argument._replace(
-        sharding=shards.describe(value.sharding),
-        committed=value.committed,
-        nbytes=where.shard_bytes,
-        donated=donated,
-        replicas=where.shard_bytes * devices // max(where.nbytes, 1),
+        return Argument(
+            "", kind.shape, str(kind.dtype), kind.weak_type, nbytes=kind.size * kind.dtype.itemsize
+        )
+    where, sharding = footprint.of_array(value), shards.describe(value.sharding)
+    replicas = where.shard_bytes * value.sharding.num_devices // max(where.nbytes, 1) or 1
+    return Argument(
+        "",
+        kind.shape,
+        str(kind.dtype),
+        kind.weak_type,
+        sharding,
+        value.committed,
+        where.shard_bytes,
+        replicas=replicas,
     )
 
 
@@ -66,20 +142,11 @@ def step_on_cpu(call: events.Call, dispatch: Dispatch, entries: Sequence[Entry |
         return events.StepOnCpu(call.site, call.function)
     array, entry = max(committed, key=lambda pair: pair[1].details().from_dlpack)
     fetched = max((e.footprint.nbytes for _, e in inputs if e.footprint.location.accelerator), default=0)
-    name = _argument_name(dispatch, array)
-    return events.StepOnCpu(
-        call.site, call.function, name, entry.origin.site, entry.details().from_dlpack, fetched
+    paths = (
+        name + jax.tree_util.keystr(path)
+        for name, argument in naming.arguments(dispatch).items()
+        for path, leaf in jax.tree.leaves_with_path(argument)
+        if physical(leaf) is array
     )
-
-
-def _argument_name(dispatch: Dispatch, array: jax.Array) -> str:
-    arguments: dict[str, PyTree] = {f"argument {i}": arg for i, arg in enumerate(dispatch.args)}
-    arguments |= dispatch.kwargs
-    if signature := dispatch.function.signature:
-        with contextlib.suppress(TypeError):
-            arguments = signature.bind(*dispatch.args, **dispatch.kwargs).arguments
-    for name, argument in arguments.items():
-        for path, leaf in jax.tree.leaves_with_path(argument):
-            if physical(leaf) is array:
-                return name + jax.tree_util.keystr(path)
-    return "an input"
+    name, from_dlpack = next(paths, "an input"), entry.details().from_dlpack
+    return events.StepOnCpu(call.site, call.function, name, entry.origin.site, from_dlpack, fetched)

@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxplace._model.events import BackendStart, Call, Compile, Event, Traffic
+from jaxplace._model.events import (
+    AllocationFailure,
+    BackendStart,
+    Call,
+    Compile,
+    Event,
+    RemoteDeviceUse,
+    Traffic,
+)
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.memory import Memory
 from jaxplace._model.programs import Program, Step
@@ -28,6 +36,7 @@ _MOST_POINTS = 512
 _MOST_DEVICES = 32
 _MOST_HOLDERS = 20
 _DROPPED = -1
+_URGENT = (AllocationFailure, BackendStart, RemoteDeviceUse)  # A crash often follows.
 _TIMED = (Traffic, BackendStart, Compile)
 
 
@@ -104,6 +113,7 @@ class Recorder:
         """Returns the number of the event's tally."""
         number, tally = self._tallies.get(event) or self._new_tally(event, now)
         tally.count += count
+        tally.last = max(tally.last, now)
         if number == _DROPPED:
             return number
         self._changed[number] = tally
@@ -117,12 +127,15 @@ class Recorder:
                     self._add_span(Span(now, seconds, number, threading.current_thread().name, nbytes))
         return number
 
-    def add_calls(self, call: Call, program: Program | None, since: float, count: int) -> int:
+    def add_calls(
+        self, call: Call, program: Program | None, since: float, count: int, last: float = 0
+    ) -> int:
         is_new = call.program is not None and call.program not in self.process.programs
         if is_new and call.program and program and self._arguments < _MOST_ARGUMENTS:
             self.process.programs[call.program] = self._new_programs[call.program] = program
             self._arguments += len(program.arguments) + 16
-        return self.add(call, since, count)
+        self.add(call, since, count)
+        return self.add(call, last, 0)
 
     def _new_tally(self, event: Event, now: float) -> tuple[int, Tally[Event]]:
         if len(self._tallies) >= _MOST_TALLIES:  # Totals stay exact; only the line is lost.
@@ -139,7 +152,7 @@ class Recorder:
             number = len(self._tallies)
             self.process.tallies[number] = Tally(event, count=0, first=now)
             self._tallies[event] = number, self.process.tallies[number]
-            self.urgent |= not isinstance(event, Call | Compile | Traffic) or self.process.worker
+            self.urgent |= isinstance(event, _URGENT) or self.process.worker
         return self._tallies[event]
 
     def _add_span(self, span: Span) -> None:

@@ -10,13 +10,12 @@ from typing import Self, cast
 
 import jax
 
-from jaxplace._jax import backends, hollow, hooks, settings
-from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.hooks.listener import Dispatch, physical
+from jaxplace._jax import backends, executables, hollow, hooks, settings
+from jaxplace._jax.hooks.listener import Dispatch, thread
 from jaxplace._jax.types import Device, Leaf
-from jaxplace._ledger import bookkeeper, footprint
+from jaxplace._ledger import bookkeeper
 from jaxplace._ledger.bookkeeper import guarded
-from jaxplace._ledger.footprint import Location
+from jaxplace._ledger.footprint import Footprint, Location
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, holders
 from jaxplace._ledger.transfers import Transfer
@@ -28,10 +27,13 @@ from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import context, patches, stack, threads
 from jaxplace._runtime.context import Request, current
 from jaxplace._runtime.shared import Shared
-from jaxplace._watch import peaks, programs
+from jaxplace._watch import naming, peaks, programs
 from jaxplace._watch.allowance import Allowance
+from jaxplace._watch.arguments import Arguments
+from jaxplace._watch.growth import Growths
 from jaxplace._watch.new_arrays import NewArrays
 from jaxplace._watch.recorder import Gauge, Recorder
+from jaxplace._watch.reshards import Reshards
 from jaxplace._watch.uploads import Uploads
 from jaxplace._watch.waits import FETCHING, Waits
 
@@ -49,7 +51,12 @@ class _Note:
     large_outputs: list[int]
     is_work: bool
     only_memory: str  # If the call touches no other.
-    next_step: int = 0  # The run of its producer at which a recorder wants to hear of a step.
+    line: Line
+    ends: tuple[object, object]  # The first and last input of its first call, as entries or numbers.
+    next_step: int = 0  # The run of its producer at which something wants to hear of a step.
+    visits: int = 0
+    repetitions: int = -1
+    last: float = 0.0
     unreported: int = 0
     since: float = 0.0
     on_cpu: events.StepOnCpu | None = None
@@ -68,6 +75,9 @@ class Watcher:
         self._thread = self._waits.thread
         self._new_arrays = NewArrays(self.emit)
         self._uploads = Uploads(self.emit, self._waits)
+        self._reshards = Reshards(self.emit, self._waits)
+        self._arguments = Arguments(self.emit)
+        self._last_line: Line | None = None
         self._unreported: list[_Note] = []
         self._described: dict[tuple[Line, str], set[int]] = collections.defaultdict(set)
         self._last_failure = 0
@@ -80,6 +90,7 @@ class Watcher:
         with ExitStack() as installed:
             self.books = installed.enter_context(bookkeeper.shared.used())
             self.ledger = self.books.ledger
+            self._growths = Growths(self.emit, self.ledger)
             installed.enter_context(hooks.install_for_host(self))
             installed.enter_context(settings.follow_default_device(self.follow_request))
             installed.enter_context(patches.apply([patches.Patch(Future, "result", self._wrap_result)]))
@@ -119,8 +130,14 @@ class Watcher:
     def flush(self) -> None:
         for note in self._unreported:
             for recorder in self.recorders:
-                recorder.add_calls(note.event, note.program, note.since, note.unreported)
-            note.unreported = 0
+                call = note.event
+                recorder.add_calls(call, note.program, note.since, note.unreported, note.last)
+                if note.visits:
+                    recorder.add(events.Visit(call.site), note.since, note.visits)
+                if note.repetitions > 0:
+                    recorder.add(events.Repetition(call.site, call.function), note.since, note.repetitions)
+            note.unreported = note.visits = 0
+            note.repetitions = min(note.repetitions, 0)
         self._unreported.clear()
 
     def catch_up(self) -> None:
@@ -184,6 +201,22 @@ class Watcher:
             self._unreported.append(note)
             self.urgent |= len(self._unreported) > 4096
         note.unreported += 1
+        note.last = now
+        if not producer.jitted:
+            note.visits += note.line != self._last_line
+            first, last = note.ends
+            if (
+                entries
+                and (entries[0] or dispatch.inputs[0]) is first
+                and (entries[-1] or dispatch.inputs[-1]) is last
+            ):
+                note.repetitions += 1
+        self._last_line = note.line
+        if self._arguments.open:
+            self._arguments.used(entries)
+        if self.allowances and note.program:
+            for allowance in self._own_allowances():
+                allowance.spend("between_devices", producer.site, note.program.collective_bytes)
         if location.accelerator:
             if note.is_work:
                 history = self._thread.steps if producer.jitted else self._thread.operations
@@ -193,6 +226,10 @@ class Watcher:
             self._ran_on_cpu(note, dispatch, entries)
         if producer.jitted and producer.runs >= note.next_step and location.memories:
             wanted = [r.stepped(note.event, note.program, producer, now, self.ledger) for r in self.recorders]
+            if location.accelerator and self.recorders:
+                wanted.append(self._growths.sample(producer))
+                if note.program:
+                    wanted.append(self._arguments.called(producer, note.event, note.program, entries))
             note.next_step = min(wanted, default=0)
         if note.large_inputs or note.large_outputs:
             large = [entry for position in note.large_inputs if (entry := entries[position])]
@@ -212,13 +249,13 @@ class Watcher:
 
     def _new_note(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None]) -> _Note:
         producer, executable, program = launch.producer, launch.executable, None
-        if executable and (producer.jitted or sum(executable.sizes) >= LARGE):
+        if executable and (
+            producer.jitted or sum(executable.sizes) >= LARGE or producer.location.devices[1:]
+        ):
             described = self._described[producer.site.location, producer.name]
             if len(described) < _MOST_PROGRAMS or executable.number in described:
                 described.add(executable.number)
-                program = programs.describe(
-                    executable, producer.name, producer.site, dispatch.inputs, len(producer.location.devices)
-                )
+                program = programs.describe(executable, producer, dispatch, entries)
                 if producer.jitted:
                     peaks.name_inputs(program, entries)
         number = executable.number if executable and program else None
@@ -234,6 +271,8 @@ class Watcher:
             if len(producer.location.memories) == 1
             and producer.location.label == producer.location.memory_label
             else "",
+            line=producer.site.location,
+            ends=(_identity(entries, dispatch, 0), _identity(entries, dispatch, -1)),
             is_work=producer.jitted or producer.name not in FETCHING,
         )
         return note
@@ -245,7 +284,7 @@ class Watcher:
             note.on_cpu = note.on_cpu or programs.step_on_cpu(note.event, dispatch, entries)
             self.emit(note.on_cpu)
 
-    def transferring(self, transfer: Transfer, site: Site, whole: bool) -> None:
+    def transferring(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool) -> None:
         """`whole` is false if a copy of the same array stays where it is."""
         value, source, target, kept, nbytes = transfer
         there = target.location.memory_label
@@ -259,6 +298,10 @@ class Watcher:
                     self._uploads.uploaded(site, value, there, nbytes)
             return
         entry = self.ledger.entries.get(id(value))
+        if self._arguments.open and not by_jit:
+            self._arguments.used([entry])
+        if entry and nbytes and source.in_accelerator_memory and target.in_accelerator_memory:
+            self._reshards.moved(site, transfer, entry, by_jit)
         if nbytes and (source.in_accelerator_memory or target.in_accelerator_memory):
             # Between backends JAX reads the array and uploads it, which makes the host wait.
             waits = entry is not None and source.in_accelerator_memory and not target.location.accelerator
@@ -306,6 +349,7 @@ class Watcher:
     def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool) -> None:
         entry = self.ledger.find(array)
         where = entry.footprint
+        self._arguments.used([entry])
         if backends.choice.dry and not was_ready and hollow.is_hollow(array):
             self.emit(events.MadeUpRead(stack.here()))
         # A GPU's array keeps the value that it has sent. The stand-in's does not, so we remember.
@@ -326,7 +370,8 @@ class Watcher:
         if entries:
             site = stack.here()
             self.emit(events.Wait(site, entries[0].footprint.location.label, ""), 0, seconds, 1)
-            self._waits.waited(site, entries, seconds)
+            if not thread.pacing:
+                self._waits.waited(site, entries, seconds)
 
     def _wrap_result(self, original: Callable[..., object]) -> Callable[..., object]:
         def result(future: object, *args: object, **kwargs: object) -> object:
@@ -341,11 +386,14 @@ class Watcher:
     def _joined(self, assignment: context.Assignment) -> None:
         self._waits.joined(assignment)
 
-    @guarded
-    def embedded(self, constants: Sequence[Leaf], devices: Sequence[Device]) -> None:
-        for device in filter(backends.is_accelerator, devices):
-            nbytes = sum(footprint.of_value(physical(constant), device).nbytes for constant in constants)
-            self.emit(events.Upload(stack.here(), HOST, backends.label(device)), nbytes)
+    def embedded(self, constants: Sequence[Leaf], where: Footprint, site: Site) -> None:
+        location, miss = where.location, executables.thread.miss
+        if location.accelerator:
+            self.emit(events.Upload(site, HOST, location.label), where.nbytes * len(location.devices))
+            if miss and where.nbytes >= LARGE:
+                variables = naming.of_constants(miss.function, constants)
+                self.emit(events.Constants(site, miss.function.name, variables), where.nbytes)
+        self.measure(location.memories, time.time())
 
     @guarded
     def compiled(self, function: str, jitted: bool, seconds: float) -> None:
@@ -397,17 +445,20 @@ class Watcher:
         site: Site | None = None,
     ) -> None:
         site, largest = site or stack.here(), tuple(holders(self.ledger.held, memory)[:5])
-        devices = (
-            max((value.sharding.num_devices for value in call[1] if type(value) is ArrayImpl), default=1)
-            if call
-            else 1
-        )
-        program = call and programs.describe(call[0], call[0].name, site, call[1], devices)
+        program = call and programs.outline(call[0], site, call[1], programs.devices_of(call[1]))
         self.emit(
             events.AllocationFailure(site, memory, message, largest, program, self.ledger.level[memory]),
             nbytes,
         )
         self.settle()
+
+
+def _identity(entries: Sequence[Entry | None], dispatch: Dispatch, position: int) -> object:
+    """Something that `is` the same for the same input, and keeps no array alive."""
+    if not any(entries):
+        return None
+    value = dispatch.inputs[position]
+    return entries[position] or (value if isinstance(value, int | float) else None)
 
 
 shared = Shared(Watcher)

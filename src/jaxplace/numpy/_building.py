@@ -12,17 +12,14 @@ from jaxplace._arrays import routes, shardings
 from jaxplace._arrays.leaves import Leaves
 from jaxplace._arrays.put_get import put_leaves
 from jaxplace._errors import PlaceError
-from jaxplace._jax import internals, shards
+from jaxplace._jax import internals
 from jaxplace._jax.types import Leaf, OutSharding, PyTree
-from jaxplace._place import places
 from jaxplace._place.places import Place
 
 
 def target_of(device: Place) -> Sharding:
-    """Where a new array goes. A kind of memory alone is no answer, and `places` says so."""
-    if isinstance(device, Sharding):
-        return shardings.sharding_at(device)
-    return shards.single(places.device(device))
+    """Where a new array goes. A kind of memory alone is the default device's."""
+    return shardings.sharding_at(device)
 
 
 def left_to_jax(device: Place | None, out_sharding: OutSharding = None) -> bool:

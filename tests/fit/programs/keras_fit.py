@@ -10,7 +10,7 @@ import numpy as np
 devices = keras.distribution.list_devices("gpu")
 mesh = keras.distribution.DeviceMesh((1, len(devices)), ["batch", "model"], devices)
 layouts = keras.distribution.LayoutMap(mesh)
-layouts["wide.*kernel"] = (None, "model")
+layouts[".*wide.*kernel"] = (None, "model")
 keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
 
 layers = [keras.layers.Dense(32768, name=f"wide{index}") for index in range(12)]

@@ -36,6 +36,15 @@ def read_ready(array: jax.Array) -> HostArray:
         thread.polling = False
 
 
+def wait_for_room(array: jax.Array) -> jax.Array:
+    """Wait for a copy, so that its source can be freed. A watch counts the wait, but blames no loop."""
+    thread.pacing = True
+    try:
+        return array.block_until_ready()
+    finally:
+        thread.pacing = False
+
+
 def report_read(array: Internal, fetch: Wrapped = _wait) -> object:
     """Call `fetch(array)`, and report it as a read of `array`."""
     listener = host_listener()

@@ -2,10 +2,9 @@
 
 import time
 import weakref
-from collections.abc import Iterator
 
-from jaxplace._jax import backends, jaxprs, private
-from jaxplace._jax.hooks.listener import host_listener, link
+from jaxplace._jax import backends, contents, private
+from jaxplace._jax.hooks.listener import array_listener, link
 from jaxplace._jax.private import Wrapped
 from jaxplace._jax.types import Internal, Leaf
 from jaxplace._runtime import stack
@@ -36,22 +35,12 @@ def _wrap_first_call(original: Wrapped) -> Wrapped:
         _, compiled, _, passed_as_arguments = result
         if compiled is not None and (execute := compiled.unsafe_call) not in _loaded:
             _loaded.add(execute)
-            listener = None if passed_as_arguments else host_listener()
-            if listener and (constants := list(_constants(params["jaxpr"]))):
-                listener.embedded(constants, execute._local_devices)
+            listener = None if passed_as_arguments else array_listener()
+            if listener and (constants := list(contents.constants(params["jaxpr"]))):
+                listener.embedded(constants, execute._local_devices, execute)
         return result
 
     return call_in_python
-
-
-def _constants(jaxpr: Internal) -> Iterator[Leaf]:
-    """The closed-over arrays that JAX writes into the program itself, unless it passes them as arguments."""
-    yield from getattr(jaxpr, "consts", ())
-    for equation in jaxprs.equations(jaxpr):
-        for parameter in equation.params.values():
-            for inner in parameter if isinstance(parameter, tuple) else (parameter,):
-                if hasattr(inner, "eqns"):
-                    yield from getattr(inner, "consts", ())
 
 
 def _wrap_callback(original: Wrapped) -> Wrapped:

@@ -1,0 +1,77 @@
+from collections.abc import Iterator
+
+from jaxplace._findings.rule import WORTH_FREEING, Evidence, Rule, groups, held_cost
+from jaxplace._model.events import Growth
+from jaxplace._model.recording import Recording
+from jaxplace._model.steps import main_loop
+from jaxplace._sizes import format_size
+
+_STILL_GROWING = 0.75  # The share of the loop that the last rise must be within. Samples are 25% apart.
+_USUAL_DEVICE = 16 * 2**30
+
+
+def detect(recording: Recording) -> Iterator[Evidence]:
+    loops = {process: main_loop(process) for process in recording.processes}
+    of_main_loop = (
+        (process, tally)
+        for process, tally in recording.tallies(Growth)
+        if (loop := loops[process]) and (tally.event.function, tally.event.called_at.location) == loop[:2]
+    )
+    for group in groups(of_main_loop):
+        process, last = max(group.members, key=lambda member: member[1].event.step)
+        growth, loop = last.event, loops[process]
+        if (
+            not loop
+            or growth.most_items
+            or growth.step < _STILL_GROWING * loop.steps - 1
+            or last.nbytes < WORTH_FREEING
+        ):
+            continue
+        limits = [
+            process.capacity,
+            *(memory.reported.get("bytes_limit") for memory in process.memory.values()),
+        ]
+        limit = next(filter(None, limits), None)
+        full = growth.step + max(0, (limit or _USUAL_DEVICE) - growth.level) // growth.rate + 1
+        device = "The device will" if limit else f"A device of {format_size(_USUAL_DEVICE)} would"
+        keeper = f" They are kept by {growth.keeper}." if growth.keeper else ""
+        message = (
+            f"The arrays from this line take {format_size(growth.rate)} more at every step. "
+            f"{device} be full at step {full:,}.{keeper}"
+        )
+        yield Evidence(
+            growth.site, message, loop.steps, growth.rate * loop.steps, remedy=_remedy(growth.keeper)
+        )
+
+
+def _remedy(keeper: str) -> str:
+    if keeper.startswith("jit's cache"):
+        return "Pass the arrays as ordinary arguments. `jit` keeps every static argument that it has seen."
+    return (
+        "Keep the message, `str(error)`, and not the exception."
+        if keeper.startswith("saved tracebacks")
+        else ""
+    )
+
+
+RULE = Rule(
+    name="growing-memory",
+    summary="What one line holds on the accelerator grows at every step.",
+    why=(
+        "An array stays on the accelerator for as long as anything refers to it. A list of each step's "
+        "outputs "
+        "fills any device in the end, long after a short trial has passed."
+    ),
+    remedy=(
+        "Keep only what you need, such as the loss. Keep the latest in a `collections.deque(maxlen=...)`, "
+        "or "
+        "fetch the arrays to the host now and then with `jax.device_get`."
+    ),
+    bad="step, history = jax.jit(lambda i: jnp.ones((1024, 1024)) * i), []\n"
+    "for i in range(20):\n    history.append(step(i))",
+    good="step, history = jax.jit(lambda i: jnp.ones((1024, 1024)) * i), []\n"
+    "for i in range(20):\n    history.append(step(i).mean())",
+    detect=detect,
+    rank=5,
+    cost=held_cost,
+)

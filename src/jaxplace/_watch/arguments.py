@@ -1,0 +1,79 @@
+"""Samples what becomes of a step's arguments between one call and the next."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxplace._ledger.ledger import Entry, Producer
+from jaxplace._model.events import ArgumentFate, Call
+from jaxplace._model.programs import Program
+from jaxplace._watch.waits import Emit
+
+_FIRST_CALLS = 6  # All of these are sampled, and then every power of two.
+_WORTH_FOLLOWING = 2**20  # Bytes on each device, in one parameter.
+_MOST_OPEN = 8
+
+
+class _Sample(NamedTuple):
+    call: Call
+    program: Program
+    entries: dict[str, list[tuple[int, Entry]]]  # By parameter, with each one's place among the arguments.
+    carried: set[str]
+    used_again: set[int]  # Ids of entries.
+
+
+class Arguments:
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self.open: dict[Producer, _Sample] = {}
+
+    def used(self, entries: Sequence[Entry | None]) -> None:
+        ids = set(map(id, entries))
+        for sample in self.open.values():
+            sample.used_again.update(
+                ids.intersection(id(entry) for pairs in sample.entries.values() for _, entry in pairs)
+            )
+
+    def called(
+        self, producer: Producer, call: Call, program: Program, entries: Sequence[Entry | None]
+    ) -> int:
+        """Returns the next run of `producer` at which this should be called."""
+        if sample := self.open.pop(producer, None):
+            self._conclude(sample, entries)
+        runs = producer.runs
+        if program.argument_bytes < _WORTH_FOLLOWING:
+            return 2**62
+        if runs > _FIRST_CALLS and runs & (runs - 1):
+            return 1 << runs.bit_length()
+        by_parameter = collections.defaultdict(list)
+        for position, entry in enumerate(entries, len(program.arguments) - len(entries)):
+            if entry and position >= 0:
+                by_parameter[program.arguments[position].parameter].append((position, entry))
+        large = {
+            name: pairs
+            for name, pairs in by_parameter.items()
+            if sum(e.origin.shard_bytes for _, e in pairs) >= _WORTH_FOLLOWING
+        }
+        carried = {
+            name for name, pairs in large.items() if any(_from_same_step(e, producer) for _, e in pairs)
+        }
+        if len(self.open) >= _MOST_OPEN:
+            del self.open[next(iter(self.open))]
+        self.open[producer] = _Sample(call, program, large, carried, set())
+        return runs + 1
+
+    def _conclude(self, sample: _Sample, now: Sequence[Entry | None]) -> None:
+        present = set(map(id, now))
+        for name, pairs in sample.entries.items():
+            same = all(id(entry) in present for _, entry in pairs)
+            arguments = [(sample.program.arguments[position], entry) for position, entry in pairs]
+            # Donating the parameter would delete every leaf, so one that is still needed rules it out.
+            dropped = all(entry() is None and id(entry) not in sample.used_again for _, entry in arguments)
+            source = "same" if same else "carried" if name in sample.carried else "new"
+            call = sample.call
+            self._emit(ArgumentFate(call.site, call.function, call.program or 0, name, source, dropped))
+
+
+def _from_same_step(entry: Entry, producer: Producer) -> bool:
+    maker = entry.origin.producer
+    return maker is not None and (maker.name, maker.jitted) == (producer.name, True)

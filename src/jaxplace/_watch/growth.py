@@ -1,0 +1,126 @@
+"""Samples what each line holds as a loop goes on, and says what keeps the arrays of one that grows."""
+
+import collections
+import gc
+import itertools
+import types
+from collections.abc import Iterator
+
+from jaxplace._jax import executables
+from jaxplace._ledger.ledger import Ledger, Producer, holders
+from jaxplace._model.events import Growth
+from jaxplace._model.sites import Line, Site
+from jaxplace._runtime import stack
+from jaxplace._watch.waits import Emit
+
+_NOTABLE = 2**14  # Bytes a step.
+_RISES_BEFORE_SEARCH = 3
+_MOST_OBJECTS = 300_000
+_DEEPEST = 12
+_CODE = (types.ModuleType, type, types.CodeType, types.BuiltinFunctionType, str, bytes, int, float)
+
+
+class _Series:
+    def __init__(self) -> None:
+        self.run = 0
+        self.held: collections.Counter[Line] = collections.Counter()
+        self.rises: collections.Counter[Line] = collections.Counter()
+        self.first_run: int | None = None
+
+
+class Growths:
+    def __init__(self, emit: Emit, ledger: Ledger) -> None:
+        self._emit = emit
+        self._ledger = ledger
+        self._series: dict[Producer, _Series] = collections.defaultdict(_Series)
+        self._keepers: dict[Line, tuple[str, int]] = {}
+
+    def sample(self, producer: Producer) -> int:
+        """Returns the next run of `producer` at which this should be called. The gaps widen."""
+        series, memory = self._series[producer], producer.location.device_memories[0]
+        series.first_run = series.first_run or producer.runs
+        step, gap = producer.runs - series.first_run + 1, producer.runs - series.run
+        if gap >= _gap(step - gap):
+            held, sites = collections.Counter[Line](), dict[Line, Site]()
+            for site, nbytes, temporaries in holders(self._ledger.held, memory):
+                held[site.location] += 0 if temporaries else nbytes
+                sites.setdefault(site.location, site)
+            rises = {
+                line: series.rises[line] + 1
+                for line in held
+                if series.run and held[line] - series.held[line] >= _NOTABLE * gap
+            }
+            for line, in_a_row in rises.items():
+                if in_a_row == _RISES_BEFORE_SEARCH and line not in self._keepers:
+                    self._keepers[line] = self._keeper(line)
+                if in_a_row >= _RISES_BEFORE_SEARCH:
+                    rate = (held[line] - series.held[line]) // gap
+                    level = self._ledger.level[memory]
+                    event = Growth(
+                        sites[line], producer.name, producer.site, step, rate, level, *self._keepers[line]
+                    )
+                    self._emit(event, held[line])
+            series.run, series.held, series.rises = producer.runs, held, collections.Counter(rises)
+        return series.run + _gap(series.run - series.first_run + 1)
+
+    def _keeper(self, line: Line) -> tuple[str, int]:
+        """What refers to one of the line's older arrays, and the most items that it can hold, if it says."""
+        made = [entry for entry in self._ledger.entries.values() if entry.origin.site.location == line]
+        largest = max((entry.origin.shard_bytes for entry in made), default=0)
+        candidates = [entry for entry in made if entry.origin.shard_bytes == largest]
+        wanted = {entry.key for entry in candidates[len(candidates) // 4 : len(candidates) // 2 + 1]}
+        variables = [
+            item
+            for frame in stack.frames(stack.Owner.USER)
+            for item in (*stack.variables(frame).items(), *frame.f_globals.items())
+        ]
+        for name, path in _search(variables, wanted):
+            return _describe(name, path)
+        cached = [("", key) for function in executables.functions() for key in list(function.executables)]
+        return ("jit's cache, as part of a static argument" if any(_search(cached, wanted)) else ""), 0
+
+
+def _gap(step: int) -> int:
+    return max(2, step // 4)
+
+
+def _search(roots: list[tuple[str, object]], wanted: set[int]) -> Iterator[tuple[str, tuple[object, ...]]]:
+    """Breadth first, so the way that is found is a short one."""
+    queue = collections.deque((name, (value,)) for name, value in roots if not name.startswith("__"))
+    seen = {id(value) for _, value in roots}
+    while queue and len(seen) < _MOST_OBJECTS:
+        name, path = queue.popleft()
+        last = path[-1]
+        if id(last) in wanted:
+            yield name, path
+        if len(path) < _DEEPEST and not isinstance(last, _CODE):
+            referents = (
+                last.__closure__ or () if isinstance(last, types.FunctionType) else gc.get_referents(last)
+            )
+            fresh = [
+                item
+                for item in referents[:10_000]
+                if id(item) not in seen and gc.is_tracked(item) | (id(item) in wanted)
+            ]
+            seen.update(map(id, fresh))
+            queue.extend((name, (*path, item)) for item in fresh)  # type: ignore[misc]
+
+
+def _describe(name: str, path: tuple[object, ...]) -> tuple[str, int]:
+    for holder, item in itertools.pairwise(path):
+        if isinstance(holder, list | collections.deque | set) or (
+            isinstance(holder, dict) and len(holder) > 4 and not _is_namespace(holder, path)
+        ):
+            saved = any(isinstance(step, types.TracebackType) for step in path)
+            kind = "saved tracebacks in " if saved else ""
+            return f"{kind}the {type(holder).__name__} `{name}`", getattr(holder, "maxlen", None) or 0
+        members = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        if key := next(
+            (key for key, value in members.items() if value is item and isinstance(key, str)), None
+        ):
+            name += f".{key}" if members is not holder or _is_namespace(holder, path) else f"[{key!r}]"
+    return f"`{name}`", 0
+
+
+def _is_namespace(mapping: object, path: tuple[object, ...]) -> bool:
+    return any(getattr(step, "__dict__", None) is mapping for step in path)

@@ -1,0 +1,35 @@
+"""Says what a move between accelerators moves: the same array as before, a step's state, or something new."""
+
+import weakref
+
+from jaxplace._jax import shards
+from jaxplace._ledger.ledger import Entry
+from jaxplace._ledger.transfers import Transfer
+from jaxplace._model.events import Reshard
+from jaxplace._model.sites import Line, Site
+from jaxplace._watch.waits import Emit, Waits
+
+_SMALLEST = 2**14  # Bytes.
+
+
+class Reshards:
+    def __init__(self, emit: Emit, waits: Waits) -> None:
+        self._emit = emit
+        self._thread = waits.thread
+        # For each line: the count of steps at its last move, and the arrays that it has moved since then.
+        self._rounds: dict[Line, tuple[int, weakref.WeakValueDictionary[int, object]]] = {}
+
+    def moved(self, site: Site, transfer: Transfer, entry: Entry, by_jit: bool) -> None:
+        if transfer.source is None or transfer.source.nbytes < _SMALLEST:
+            return
+        history, producer = entry.details(), entry.origin.producer
+        content = "same" if history.resharded else "state" if producer and producer.feeds_itself else "new"
+        history.resharded = True
+        steps, moved = self._rounds.get(site.location, (-1, weakref.WeakValueDictionary()))
+        starts_round = steps != self._thread.steps.total or entry.key in moved
+        if starts_round:
+            moved.clear()
+        moved[entry.key] = transfer.value
+        self._rounds[site.location] = self._thread.steps.total, moved
+        ends = shards.describe(transfer.source.sharding), shards.describe(transfer.target.sharding)
+        self._emit(Reshard(site, *ends, content, starts_round, by_jit), transfer.nbytes)

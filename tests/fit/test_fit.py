@@ -1,0 +1,179 @@
+"""`jaxplace fit`, with whichever compiler is installed."""
+
+import dataclasses
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from jaxplace._fit import search
+from jaxplace._model.hardware import parse
+from jaxplace._model.verdict import Verdict
+
+from support import command, fit, marked_lines, run_and_report
+
+GIB = 2**30
+LOOP = """
+import sys, jax, jax.numpy as jnp
+step = jax.jit(lambda state: ({"params": state["params"] * 0.9}, jnp.ones(())), donate_argnums=0)
+evaluate = jax.jit(lambda state: state["params"].max())
+state = {"params": jnp.ones((int(sys.argv[1]), 2**14, 2**14))}
+while True:
+    state, loss = step(state)
+"""
+
+
+def messages(result):
+    return " ".join(remark["message"] for remark in result["assumptions"])
+
+
+def test_an_endless_program_ends_and_gets_a_verdict_for_each_hardware(script):
+    process, result = fit(script(LOOP), "40", hardware="h100, T4")
+    small = json.loads(process.stdout)["results"][1]
+    assert (process.returncode, result["fits"], small["fits"], small["hardware"]) == (1, True, False, "t4x1")
+    assert result["peak_bytes"] // GIB == small["peak_bytes"] // GIB == 40
+    assert (result["holders"][0]["name"], result["holders"][0]["bytes"]) == ("state['params']", 40 * GIB)
+    assert (small["line"], result["programs"][0]["argument_bytes"]) == (4, 40 * GIB)
+    assert "level peak" in messages(result)
+    assert [r["line"] for r in result["assumptions"] if "never called" in r["message"]] == [3]
+    assert any("a100-80x1 allows" in advice for advice in small["advice"])
+    assert ("fit-cuda" in messages(result)) == (result["compiler"] == "cpu")
+
+
+@pytest.mark.integration
+def test_largest_and_the_text_report(script):
+    result = command("fit", "--as", "h100,h200", "--largest", "1..200", "--steps", "2", script(LOOP), "{}")
+    assert [row.split()[-1] for row in result.stdout.splitlines()[:3]] == ["largest", "59", "105"]
+    assert "The largest that fits is 59" in result.stdout
+    assert "1.0 GiB more for each 1" in " ".join(result.stdout.split())
+    assert "too near the limit" in result.stdout
+    assert result.stderr.count("trying") <= 8
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_search_is_right_and_quick(seed):
+    draw, numbers, tried = random.Random(seed), range(8, 513, 8), []
+    fixed, item, floor = draw.uniform(0, 70), draw.uniform(0.01, 1), draw.uniform(0, 40)
+    template = Verdict(parse("h100"), "cpu", None, "", 0, 60 * GIB)
+
+    def peak(number):
+        return int((fixed + item * max(number, floor)) * GIB)
+
+    def trial(number):
+        tried.append(number)
+        return dataclasses.replace(template, fits=peak(number) <= 60 * GIB, peak_bytes=peak(number))
+
+    found = search.largest(numbers, trial).search.largest
+    assert found == max((number for number in numbers if peak(number) <= 60 * GIB), default=None)
+    assert len(tried) <= 6
+
+
+@pytest.mark.parametrize(
+    ("source", "says"),
+    [
+        (
+            "import jax\nstep = jax.jit(lambda x: x)\njax.numpy.ones(2**20)\nraise SystemExit(0)",
+            "never called",
+        ),
+        ("import jax\njax.numpy.ones(2**20)\n1 / 0", "raised ZeroDivisionError at program.py:3"),
+        ("print('usage')", "never used the accelerator"),
+        ("import jax\nloss = float(jax.numpy.ones(2**20).sum())\nwhile loss < 1: pass", "made-up value"),
+    ],
+)
+def test_without_real_work_it_cannot_tell(script, source, says):
+    process, result = fit(script(source), env={"JAXPLACE_FIT_PATIENCE": "1"})
+    assert (process.returncode, result["fits"]) == (2, None)
+    assert says in result["reason"]
+
+
+@pytest.mark.integration
+def test_a_leak_is_not_said_to_fit_and_a_loop_over_layers_is_no_step(script):
+    _, result = fit(
+        script(LOOP.replace("2**14", "2**10") + "    sys.path.append(jnp.ones(2**20) * loss)"), "1"
+    )
+    assert (result["fits"], result["findings"][0]["rule"]) == (None, "growing-memory")
+    layers = """
+        import jax, jax.numpy as jnp
+        layer, x = jax.jit(lambda w, x: x @ w), jnp.ones(1024)
+        for weights in [jnp.ones((1024, 1024)) for _ in range(40)]:
+            x = layer(weights, x)
+        jnp.ones((128, 2**14, 2**14))
+    """
+    assert fit(script(layers))[1]["fits"] is False
+
+
+def test_a_dry_run_covers_what_jax_can_do():
+    program = Path(__file__).parent / "programs/features.py"
+    process, result = fit(program, hardware="h100x4")
+    assert (process.returncode, result["fits"]) == (0, True), process.stderr
+    made_up = {r["line"] for r in result["assumptions"] if "never computed" in r["message"]}
+    assert made_up == {line for _, line, _ in marked_lines(program)}
+    assert int(process.stderr.split("host KiB")[1].split()[0]) < 2**20
+    (attention,) = [program for program in result["programs"] if program["name"] == "attention_loss"]
+    assert attention["temporary_bytes"] < GIB, "the scores alone would be 128 GiB"
+    assert all(words in messages(result) for words in ("Pallas", "distributed.initialize", "fused kernel"))
+    assert "rough, because it" not in messages(result)
+
+
+RANDOM = """
+import random, sys, jax, jax.numpy as jnp, numpy as np
+draw = random.Random(int(sys.argv[1]))
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+operations = [
+    lambda x: jnp.sin(x) * 2,
+    lambda x: jnp.concatenate([x, x]),
+    lambda x: jax.device_put(x, rows),
+    lambda x: jax.device_put(x, jax.devices()[1]),
+    lambda x: x.astype(jnp.bfloat16),
+    jax.jit(lambda x: jnp.sort(x, axis=1).cumsum(1)),
+    lambda x: jax.jit(lambda x: x + 1, donate_argnums=0)(x * 3),
+    jax.grad(jax.jit(lambda x: jnp.tanh(x @ x.T).sum().astype(float))),
+    lambda x: jax.random.normal(jax.random.key(0), x.shape),
+    lambda x: x + np.ones(x.shape, np.float32),
+]
+arrays = [jnp.ones((512, draw.choice([128, 1024])))]
+for _ in range(8):
+    arrays.append(draw.choice(operations)(draw.choice(arrays)))
+    if draw.random() < 0.3:
+        del arrays[draw.randrange(len(arrays))]
+jax.jit(lambda x: x.sum())(arrays[-1])
+"""
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        0,
+        *(pytest.param(seed, marks=pytest.mark.integration) for seed in range(1, 9)),
+        *(pytest.param(seed, marks=pytest.mark.compilers) for seed in range(9, 12)),
+    ],
+)
+def test_a_dry_run_has_the_peak_of_a_real_one(script, seed):
+    program = script(RANDOM.replace("int(sys.argv[1])", str(seed)))
+    _, report = run_and_report(program, "--as", "h100x2")
+    assert fit(program, hardware="h100x2")[1]["peak_bytes"] == report["totals"]["peak_accelerator_bytes"] > 0
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["nnx_orbax", "linen_grain", "equinox_mlp", "keras_fit"])
+def test_a_librarys_program_gets_a_verdict_at_a_size_that_could_not_be_allocated(name, tmp_path):
+    process, result = fit(Path(__file__).parent / f"programs/{name}.py", hardware="h100x8", cwd=tmp_path)
+    assert result["fits"] is not None, process.stderr
+    assert result["peak_bytes"] * (8 if name in ("nnx_orbax", "keras_fit") else 1) > 40 * GIB
+    assert any(holder["group"] == "parameters" for holder in result["holders"])
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["--as", "h101", "program.py"], "Did you mean h100"),
+        (["--as", "h100", "--largest", "9..1", "program.py"], "not a range"),
+        (["--as", "h100", "--largest", "1..9", "program.py"], "needs {}"),
+    ],
+)
+def test_bad_input(script, tmp_path, arguments, says):
+    script("print('ran')")
+    result = command("fit", *arguments, cwd=tmp_path, check=False)
+    assert (result.returncode, says in result.stderr, "ran\n" in result.stderr) == (2, True, False)

@@ -1,0 +1,120 @@
+import pytest
+
+import jaxplace
+from jaxplace._model.hardware import PRESETS, parse
+
+from support import command, python, run_and_report
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "devices"),
+    [
+        (" H100x8 ", "h100x8", 8),
+        ("a100-40x16", "a100-40x16", 16),
+        ("a100-80", "a100-80x1", 1),
+        ("RTX 4090", "rtx4090x1", 1),
+        ("v5litepod-16", "v5e-16", 16),
+        ("v4-32", "v4-32", 16),
+    ],
+)
+def test_names(text, name, devices):
+    assert (parse(text).name, parse(text).devices) == (name, devices)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [("a100x8", "a100-40 or a100-80"), ("h10x8", "h100"), ("h100x0", "from 1 to"), ("v4-7", "two cores")],
+)
+def test_bad_names(text, says):
+    with pytest.raises(jaxplace.PlaceError, match=says):
+        parse(text)
+
+
+def test_the_limit_follows_the_allocator():
+    gpu, memory = parse("h100"), PRESETS["h100"].memory
+    assert gpu.limit({}) == int(0.75 * memory)
+    assert gpu.limit({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".9"}) == int(0.9 * memory)
+    assert gpu.limit({"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}) == memory
+    with pytest.raises(jaxplace.PlaceError, match=r"such as 0\.9"):
+        gpu.limit({"XLA_CLIENT_MEM_FRACTION": "90%"})
+
+
+def test_a_project_adds_its_own(tmp_path):
+    settings = '[tool.jaxplace.hardware.H100-NVL]\r\nlike = "h100"\r\nmemory = "94GiB"\r\n'
+    (tmp_path / "pyproject.toml").write_text(settings, "utf-8-sig")
+    listed = command("hardware", cwd=tmp_path).stdout
+    assert [row.split()[1] for row in listed.splitlines() if "94.0 GiB" in row] == ["h100-nvlx8"]
+    assert "Compiler for GPUs" in listed
+
+
+BELIEVABLE = """
+import os
+import chex, jax, jax.numpy as jnp, numpy as np, pytest
+from jax.experimental import mesh_utils, pallas
+os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.5"
+x = jnp.arange(1024.0) * 2
+device, platform = x.device, jax.default_backend()
+print(platform, device.platform, device.device_kind, repr(device), len(jax.devices(platform)), x[3])
+print(device.memory_stats()["bytes_limit"] // 2**30, device.memory_stats()["bytes_in_use"])
+print(jax.devices("cpu")[0].platform, mesh_utils.create_device_mesh((2, 4)).shape)
+jax.make_mesh((8,), ("x",))
+chex.assert_devices_available(8, platform)
+chex.assert_tree_is_on_device(x, platform=platform)
+
+q = jax.random.normal(jax.random.key(0), (1, 512, 2, 8))
+def loss(q, how): return (jax.nn.dot_product_attention(q, q, q, is_causal=True, implementation=how)**2).sum()
+both = [jax.jit(jax.value_and_grad(loss), static_argnums=1)(q, how) for how in ("cudnn", "xla")]
+chex.assert_trees_all_close(*both, rtol=1e-4, atol=1e-4)
+def kernel(x, out): out[...] = x[...]
+with pytest.raises(ValueError, match="interpret=True"):
+    pallas.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("hardware", "first", "limit"),
+    [
+        ("h100x8", "gpu gpu NVIDIA H100 80GB HBM3 CudaDevice(id=0) 8 6.0", 39),
+        pytest.param(
+            "v5e-8",
+            "tpu tpu TPU v5 lite TpuDevice(id=0, process_index=0, coords=(0,0,0), core_on_chip=0) 8 6.0",
+            15,
+            marks=pytest.mark.integration,
+        ),
+    ],
+)
+def test_the_stand_in_is_believable(script, hardware, first, limit):
+    result, report = run_and_report(script(BELIEVABLE), "--as", hardware)
+    assert result.stdout.splitlines() == [first, f"{limit} 4096", "cpu (2, 4)"]
+    assert any("cuDNN attention ran as XLA's" in note for note in report["assumptions"])
+    assert f"a simulated {hardware}" in result.stderr
+
+
+def test_a_program_that_chose_cuda_is_told_of_no_other_name():
+    program = "import jax, jaxplace; jaxplace.simulate(); jax.config.update('jax_platforms', 'cuda')\n"
+    result = python("-c", program + "print(len(jax.devices('cuda'))); jaxplace.device('cpu')", check=False)
+    assert result.stdout == "1\n"
+    assert "JAX_PLATFORMS=cuda,cpu" in result.stderr
+
+
+def test_pytest_as(script):
+    test = script(
+        "import jax\ndef test_it(): assert [d.device_kind for d in jax.devices()] == ['Tesla T4'] * 2"
+    )
+    assert "1 passed" in python("-m", "pytest", "--jaxplace-as", "T4x2", test, cwd=test.parent).stdout
+
+
+def test_estimate_answers_for_one_call_from_shapes():
+    import jax
+
+    step = jax.jit(lambda state, batch: state + batch.sum(), donate_argnums=0)
+    state, batch = jax.ShapeDtypeStruct((2**32,), "float32"), jax.ShapeDtypeStruct((1024,), "float32")
+    here, small = jaxplace.estimate(step, state, batch), jaxplace.estimate(step, state, batch, hardware="t4")
+    assert (here.argument_bytes, here.output_bytes) == (16 * GIB + 4096, 0)
+    assert (small.peak_bytes // GIB, small.limit_bytes // GIB, small.fits) == (16, 11, False)
+    rows = jax.NamedSharding(jax.sharding.AbstractMesh((8,), ("x",)), jax.P("x"))
+    assert jaxplace.estimate(step, state.update(sharding=rows), batch, hardware="t4x8").fits
+    with pytest.raises(jaxplace.PlaceError, match="sharded over 8 devices"):
+        jaxplace.estimate(step, state.update(sharding=rows), batch, hardware="t4")
