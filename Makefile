@@ -37,7 +37,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/all.py $(ARGS)
 
-# Needs JAX's build for the card in $(VENV): see docs/limits.md.
+# Needs JAX's build for the GPU in $(VENV): see docs/limits.md.
 gpu: $(VENV)/.test
 	@cd tests && $(abspath $(BIN))/python -c 'import support, sys; sys.exit(None if support.real_accelerator() else \
 		"JAX finds no GPU or TPU here, so nothing was run. See docs/limits.md, or use `make test` for the stand-in.")'

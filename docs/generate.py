@@ -14,7 +14,7 @@ GROUPS = {
     "Say where": "device devices cpu_only on pipeline Pipeline repair",
     "Arrays": "numpy create put plan Plan get where assert_on",
     "Checks": "check asserts jit flush enable_checks",
-    "See and enforce": "simulate watch Trace budget",
+    "See and enforce": "simulate estimate Estimate watch Trace budget",
     "Errors": "JaxplaceError PlaceError CopyRequiredError CheckError BudgetError TraceError "
     "UnsupportedJaxError",
 }

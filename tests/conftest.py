@@ -1,15 +1,20 @@
 import os
 import textwrap
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a real card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a real GPU.
+
+import support
+
+if not support.real_accelerator():
+    from jaxplace._runtime import plugins
+
+    plugins.hide_libtpu()
 
 import hypothesis
 import jax
 import pytest
 
 import jaxplace
-
-import support
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -36,7 +41,7 @@ def accelerator():
 
 @pytest.fixture(scope="session")
 def four_devices():
-    """Four accelerators, or four of the host's devices on a machine with fewer real cards."""
+    """Four accelerators, or four of the host's devices on a machine with fewer real GPUs."""
     found = jax.local_devices()
     return found[:4] if len(found) >= 4 else jax.local_devices(backend="cpu")
 

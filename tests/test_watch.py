@@ -28,7 +28,7 @@ from support import python, real_accelerator, this_line
 
 N, BYTES = 256, 1024
 MIB = 2**20
-simulated_only = pytest.mark.skipif(real_accelerator(), reason="a card does this differently")
+simulated_only = pytest.mark.skipif(real_accelerator(), reason="a GPU does this differently")
 
 
 def data():

@@ -118,3 +118,14 @@ def test_estimate_answers_for_one_call_from_shapes():
     assert jaxplace.estimate(step, state.update(sharding=rows), batch, hardware="t4x8").fits
     with pytest.raises(jaxplace.PlaceError, match="sharded over 8 devices"):
         jaxplace.estimate(step, state.update(sharding=rows), batch, hardware="t4")
+
+
+@pytest.mark.parametrize("hardware", [None, "t4"])
+def test_arrays_in_pinned_host_memory_are_not_the_devices(hardware):
+    import jax
+
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    update = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device) + 1, out_shardings=host)
+    moments = jax.ShapeDtypeStruct((2**20,), "float32", sharding=host)
+    sizes = jaxplace.estimate(update, moments, hardware=hardware)
+    assert (sizes.argument_bytes, sizes.output_bytes) == (0, 0)

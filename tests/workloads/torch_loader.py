@@ -35,7 +35,7 @@ def main():
 
     for x, y in DataLoader(data, 32, shuffle=True, collate_fn=to_numpy, **workers):
         weights, state, loss = step(weights, state, x, y)
-        torch.from_dlpack(weights)  # On a card, this neither copies nor waits.
+        torch.from_dlpack(weights)  # On a GPU, this neither copies nor waits.
         total += loss.item()  # finding: sync-in-loop
     for x, y in DataLoader(data, 32, collate_fn=to_jax, **workers):
         weights, state, loss = step(weights, state, x, y)

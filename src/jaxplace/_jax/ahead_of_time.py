@@ -31,7 +31,8 @@ def size_on(hardware: Hardware, jitted: Internal, args: PyTree, kwargs: PyTree) 
     for compiler in (compilers.of(hardware), compilers.of(hardware, "cpu")):
         if compiler.missing:
             continue
-        request = sizing.request_for(_lowering(jitted, args, kwargs, compiler.name))
+        computation = _lowering(jitted, args, kwargs, compiler.name)
+        request = sizing.request_for(computation)
         if request.devices > hardware.devices:
             raise TooFewDevices(request.devices)
         try:
@@ -39,5 +40,8 @@ def size_on(hardware: Hardware, jitted: Internal, args: PyTree, kwargs: PyTree) 
         except compilers.CompilerError as error:
             raise PlaceError(f"The call cannot be sized for {hardware.name}, because {error}") from None
         if result is not None:
-            return result.sizes._replace(temporaries=result.temporaries(result.sizes)), compiler.name
+            sizes = result.sizes._replace(temporaries=result.temporaries(result.sizes))
+            if compiler.name == "cpu":
+                sizes = executables.on_device_only(sizes, computation)
+            return sizes, compiler.name
     raise PlaceError(f"The call cannot be sized for {hardware.name}, because {compiler.missing}.")

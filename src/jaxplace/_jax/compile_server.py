@@ -46,7 +46,8 @@ def _answer(name: str, hardware: Hardware, request: Request) -> Result | Refusal
         return _compile(devices[: request.devices], request)
     except Exception as error:
         # For a TPU, a program that is too large is an error, which says how large.
-        if used := re.search(r"memory space hbm\. Used ([\d.]+)([KMGT])", str(error)):
+        # Despite their name, these temporaries include the arguments and outputs.
+        if used := re.search(r"(?:space hbm\. Used |HLO temporaries \()([\d.]+)([KMGT])", str(error)):
             return Result(Sizes(), total=int(float(used[1]) * _UNITS[used[2]]))
         return Refusal(_brief(error))
 
@@ -63,9 +64,9 @@ def _devices(name: str, hardware: Hardware) -> Sequence[Device]:
         return jax.devices()
     if name == "tpu":
         grid = hardware.grid if hardware.devices > 1 else (2, 2, 1)[: len(hardware.grid)]
-        return topologies.get_topology_desc(
-            f"{hardware.chip.family}:{'x'.join(map(str, grid))}", "tpu"
-        ).devices
+        options = {"chip_config_name": "megacore"} if hardware.chip.cores == 2 else {}  # One device a chip.
+        topology = f"{hardware.chip.family}:{'x'.join(map(str, grid))}"
+        return topologies.get_topology_desc(topology, "tpu", **options).devices
     jax.devices()
     hosts = -(-hardware.devices // _GPUS_A_HOST)
     topology = f"{hosts}x1x{min(hardware.devices, _GPUS_A_HOST)}"

@@ -17,7 +17,15 @@ from jaxplace._model.hardware import Hardware
 from jaxplace._runtime import forks, plugins
 from jaxplace._runtime.context import EMPTY
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; import jaxplace._jax.compile_server as s; s.serve()"
+_START = """
+import sys
+name, *sys.path[:] = sys.argv[1:]
+from jaxplace._runtime import plugins
+if name != "tpu":
+    plugins.hide_libtpu()
+from jaxplace._jax import compile_server
+compile_server.serve()
+"""
 
 
 class CompilerError(Exception):
@@ -86,7 +94,7 @@ class Compiler:
     def _start(self) -> "subprocess.Popen[bytes]":
         ignored = ("JAX_PLATFORM", "JAX_NUM_CPU", "JAX_COMPILATION_CACHE", "TPU_")
         env = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
-        command = [sys.executable, "-E", "-c", _START, *map(str, sys.path)]  # With -E it inherits nothing.
+        command = [sys.executable, "-E", "-c", _START, self.name, *map(str, sys.path)]  # -E: no inheritance.
         if self.name == "tpu":
             command, env = [*plugins.WITHOUT_NETWORK, *command], env | plugins.tpu_environment(self.hardware)
         atexit.register(self.close)

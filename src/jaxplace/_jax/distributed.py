@@ -68,7 +68,7 @@ def prepare_local_job(index: int, processes: int, coordinators: list[str]) -> Ca
         )
         _state.client = _connect(coordinators[0], index)
         _state.initialize_preemption_sync_manager()
-        jax.config.update("jax_cuda_visible_devices", str(index))  # One card each, as under Slurm.
+        jax.config.update("jax_cuda_visible_devices", str(index))  # One GPU each, as under Slurm.
 
     def make_cpu_client() -> Internal:
         return bridge.make_cpu_client(_collectives(_state.client))

@@ -7,6 +7,7 @@ argument, so those are noted then, for good, and looked up later.
 import functools
 import inspect
 import itertools
+import math
 import re
 import threading
 import time
@@ -206,6 +207,23 @@ def sizes_of(xla_executable: Internal) -> Sizes:
     )
 
 
+def on_device_only(sizes: Sizes, computation: Internal) -> Sizes:
+    """The CPU compiler counts arrays in `pinned_host` memory with the others. An accelerator's does not."""
+
+    def on_host(side: str) -> list[int]:
+        known = computation.compile_args
+        return [
+            math.prod(sharding.shard_shape(aval.shape)) * aval.dtype.itemsize
+            if getattr(sharding, "memory_kind", None) == "pinned_host"
+            else 0
+            for aval, sharding in zip(known[f"global_{side}_avals"], known[f"{side}_shardings"], strict=True)
+        ]
+
+    inputs, outputs = on_host("in"), sum(on_host("out"))
+    aliased = min(sum(itertools.compress(inputs, computation._donated_invars)), outputs, sizes.aliased)
+    return Sizes(*(max(0, a - b) for a, b in zip(sizes, (sum(inputs), outputs, aliased, 0), strict=True)))
+
+
 def _text(reference: Callable[[], Internal]) -> str:
     try:
         return str(execute.xla_executable.hlo_modules()[0].to_string()) if (execute := reference()) else ""
@@ -348,6 +366,8 @@ def _wrap_compile(original: Wrapped) -> Wrapped:
                 itertools.compress(sorted(executable.used), computation._donated_invars)
             )
             executable.reused = _reused(computation, executable)
+            if backends.is_stand_in(compiled.unsafe_call.backend):
+                executable.sizes = on_device_only(executable.sizes, computation)
             executable.contents = contents.of(thread.jaxpr) if thread.jaxpr is not None else Contents()
             executable.commits = computation.compile_args["committed"]
             if _compilations().misses > before:

@@ -23,7 +23,7 @@ class Chip:
     memory: int
     source: str  # Of the memory figure.
     capability: str = ""  # A GPU's compute capability.
-    borrows: str = ""  # The kind of GPU whose description XLA compiles with, if it has none of this one.
+    borrows: str = ""  # The kind of GPU whose description XLA compiles with, if it cannot for this one.
     family: str = ""  # A TPU's, in the name of a topology.
     cores: int = 1  # How many a TPU slice's name counts for each device.
 
@@ -37,8 +37,9 @@ def _tpu(name: str, kind: str, gibibytes: float, cores: int) -> Chip:
 
 
 _CHIPS = (
-    _gpu("v100", "Tesla V100-SXM2-16GB", "7.0", 16_935_682_048),
-    _gpu("t4", "Tesla T4", "7.5", 15_360 * _MIB, "Tesla V100-SXM2-16GB"),
+    # XLA describes the V100, but CUDA 13 no longer compiles for it.
+    Chip("v100", "gpu", "Tesla V100-SXM2-16GB", 16_935_682_048, _FROM_XLA, "7.0", "NVIDIA A100-SXM4-40GB"),
+    _gpu("t4", "Tesla T4", "7.5", 15_360 * _MIB, "NVIDIA A100-SXM4-40GB"),
     _gpu("l4", "NVIDIA L4", "8.9", 23_034 * _MIB, "NVIDIA RTX A6000"),
     _gpu("a10g", "NVIDIA A10G", "8.6", 23_028 * _MIB, "NVIDIA RTX A6000"),
     _gpu("rtx4090", "NVIDIA GeForce RTX 4090", "8.9", 24_564 * _MIB, "NVIDIA RTX A6000"),
@@ -51,7 +52,7 @@ _CHIPS = (
     _tpu("v5e", "TPU v5 lite", 15.75, cores=1),
     _tpu("v4", "TPU v4", 30.75, cores=2),
     _tpu("v6e", "TPU v6 lite", 31.24, cores=1),
-    _tpu("v5p", "TPU v5", 95.74, cores=2),
+    _tpu("v5p", "TPU v5", 95.73, cores=2),
 )
 PRESETS: Mapping[str, Chip] = {chip.name: chip for chip in _CHIPS}
 _OTHER_NAMES = {"v5litepod": "v5e", "a100-40gb": "a100-40", "a100-80gb": "a100-80", "rtx-4090": "rtx4090"}

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import shutil
 import subprocess
+import sys
 
 from jaxplace._model.hardware import Hardware
 
@@ -38,4 +39,10 @@ def tpu_environment(hardware: Hardware) -> dict[str, str]:
         "TPU_ACCELERATOR_TYPE": f"{family}-{hardware.devices * hardware.chip.cores}",
         "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
         "TPU_LOG_DIR": "disabled",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Or it takes a lock that is meant for a real TPU.
     }
+
+
+def hide_libtpu() -> None:
+    """JAX imports it wherever it is installed. Only the process that has left the network may."""
+    sys.modules.setdefault("libtpu", None)  # type: ignore[arg-type]

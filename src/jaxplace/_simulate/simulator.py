@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from jaxplace._errors import PlaceError
 from jaxplace._model.hardware import Chip, Hardware
-from jaxplace._runtime import children
+from jaxplace._runtime import children, plugins
 from jaxplace._runtime.patches import when_imported
 from jaxplace._runtime.stack import user_line
 from jaxplace._sizes import parse_size
@@ -54,6 +54,7 @@ def simulate(
     By default there are as many `devices` as the CPU has been given, usually one. What `jaxplace run`
     or pytest was told on the command line wins.
     """
+    plugins.hide_libtpu()
     import jax
 
     from jaxplace._jax import backends
@@ -139,6 +140,7 @@ def impose(settings: Settings) -> None:
 
 def _apply(settings: Settings) -> None:
     _process.settings = settings
+    plugins.hide_libtpu()
     children.hand_down(__name__, lambda: part(settings, _process.imposed))
 
     def configure(_: object) -> None:

@@ -126,8 +126,8 @@ class Session:
             )
         elif hardware.chip.borrows:
             process.caveats.append(
-                f"XLA has no description of the {hardware.chip.kind}, so this was compiled as for the "
-                f"{hardware.chip.borrows}, with the {hardware.chip.name}'s memory."
+                f"XLA cannot compile for the {hardware.chip.kind} without one, so this was compiled as for "
+                f"the {hardware.chip.borrows}, with the {hardware.chip.name}'s memory."
             )
 
     def note_exception(self, error: BaseException, traceback: TracebackType | None) -> None:

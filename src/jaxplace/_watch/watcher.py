@@ -54,6 +54,7 @@ class _Note:
     line: Line
     ends: tuple[object, object]  # The first and last input of its first call, as entries or numbers.
     next_step: int = 0  # The run of its producer at which something wants to hear of a step.
+    made_peak: bool = False  # Then its results get their names as the next call's arguments.
     visits: int = 0
     repetitions: int = -1
     last: float = 0.0
@@ -176,6 +177,7 @@ class Watcher:
         if gauge.peak >= _WORTH_NAMING and (is_new or gauge.peak > 1.02 * gauge.named_at):
             if note and note.program and note.event.jitted:
                 peaks.name_inputs(note.program, entries)
+                note.made_peak, note.next_step = True, 0
             gauge.snapshot = peaks.take(self.ledger, memory)
             gauge.named_at = gauge.peak
         gauge.site = site
@@ -229,6 +231,9 @@ class Watcher:
             if location.accelerator and self.recorders:
                 wanted.append(self._growths.sample(producer))
                 if note.program:
+                    if note.made_peak:
+                        note.made_peak = False
+                        peaks.name_inputs(note.program, entries)
                     wanted.append(self._arguments.called(producer, note.event, note.program, entries))
             note.next_step = min(wanted, default=0)
         if note.large_inputs or note.large_outputs:

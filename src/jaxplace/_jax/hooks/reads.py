@@ -71,7 +71,7 @@ def _wrap_value(original: property) -> property:
 def _wrap_dlpack(original: Wrapped) -> Wrapped:
     def dlpack(self: jax.Array, *args: object, **kwargs: object) -> object:
         capsule = original(self, *args, **kwargs)
-        # The stand-in exports host memory. A card exports its own, and PyTorch takes that where it lies.
+        # The stand-in exports host memory. A GPU exports its own, and PyTorch takes that where it lies.
         if backends.simulated() and not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
             report_read(self)
         return capsule

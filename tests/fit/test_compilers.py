@@ -1,0 +1,81 @@
+"""`jaxplace fit` with XLA's own GPU and TPU compilers, and against a real GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from jaxplace._model.hardware import PRESETS
+
+from support import ROOT, command, fit, python, real_accelerator
+
+MIB, GIB = 2**20, 2**30
+OFFLOADING = Path(__file__).parent / "programs/offloading.py"
+SQUARE = """
+import sys, jax, jax.numpy as jnp
+assert not sys.modules.get("libtpu")
+step = jax.jit(lambda x: jax.lax.optimization_barrier(x @ x.T) @ x)
+x = jnp.ones((int(sys.argv[1]), 128))
+for _ in range(3):
+    x = step(x)
+"""
+
+
+@pytest.mark.compilers
+def test_the_readme_opens_with_the_answer():
+    arguments = "fit --as h100x8 examples/decoder.py --size 8b --batch 64"
+    readme, answer = (ROOT / "README.md").read_text(), command(*arguments.split(), cwd=ROOT).stdout
+    assert f"$ jaxplace {arguments}\n" in readme
+    assert "XLA's GPU compiler" in answer
+    shown, given = (float(text.split("fits h100x8: ")[1].split()[0]) for text in (readme, answer))
+    assert given == pytest.approx(shown, rel=0.1)  # Each release of XLA plans a little differently.
+
+
+@pytest.mark.compilers
+def test_each_preset_is_sized_by_its_own_compiler(script):
+    process, _ = fit(script(SQUARE), 2**15, hardware=",".join(PRESETS))
+    for chip, result in zip(PRESETS.values(), json.loads(process.stdout)["results"], strict=True):
+        assert (result["compiler"], result["fits"]) == ({"gpu": "cuda", "tpu": "tpu"}[chip.platform], True)
+        assert 2 * GIB <= result["peak_bytes"] < 9 * GIB, "the square is 4 GiB, or half in bfloat16"
+        messages = " ".join(remark["message"] for remark in result["assumptions"])
+        assert ("rough" in messages, "compiled as for" in messages) == (False, bool(chip.borrows)), messages
+
+
+@pytest.mark.compilers
+def test_a_program_that_the_tpu_compiler_refuses_is_sized_by_the_refusal(script):
+    _, result = fit(script(SQUARE), 2**18, hardware="v5e-4")
+    assert (result["fits"], result["peak_bytes"] // GIB) == (False, 128)
+
+
+@pytest.mark.compilers
+def test_the_stand_in_does_not_start_an_installed_plugin():
+    result = python("-c", "import jaxplace; jaxplace.simulate(); import jax; jax.numpy.ones(3)")
+    assert result.stderr == ""
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize(
+    ("offloaded", "arguments", "temporaries"),
+    [("nothing", 20.25, 17.25), ("activations", 20.25, 6.5), ("parameters", 0.25, 4.75)],
+)
+def test_against_the_figures_that_jax_publishes(offloaded, arguments, temporaries):
+    program = fit(OFFLOADING, offloaded)[1]["programs"][0]
+    print(offloaded, {name: nbytes / MIB for name, nbytes in program.items() if name.endswith("_bytes")})
+    assert program["argument_bytes"] == arguments * MIB
+    published = arguments + 20 + temporaries
+    assert (arguments + 20 + program["temporary_bytes"] / MIB) == pytest.approx(published, rel=0.15)
+
+
+@pytest.mark.skipif(not real_accelerator(), reason="needs a real accelerator")
+@pytest.mark.parametrize("offloaded", ["nothing", "activations", "parameters"])
+def test_against_a_real_accelerator(offloaded, capsys):
+    kind = python("-c", "import jax; print(jax.devices()[0].device_kind)").stdout.strip()
+    name = next((chip.name for chip in PRESETS.values() if chip.kind == kind), None)
+    if name is None:
+        pytest.skip(f"there is no preset for the {kind}")
+    # The autotuner's scratch memory is freed before the program runs, and would hide its peak.
+    real = python(OFFLOADING, offloaded, env={"XLA_FLAGS": "--xla_gpu_autotune_level=0"})
+    peak, result = json.loads(real.stdout)["peak_bytes_in_use"], fit(OFFLOADING, offloaded, hardware=name)[1]
+    with capsys.disabled():
+        print(f"\n{kind}, offloading {offloaded}: {peak:,} bytes; fit says {result['peak_bytes']:,}")
+    assert result["peak_bytes"] == pytest.approx(peak, rel=0.25)
