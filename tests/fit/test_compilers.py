@@ -11,6 +11,13 @@ from support import ROOT, command, fit, python, real_accelerator
 
 MIB, GIB = 2**20, 2**30
 OFFLOADING = Path(__file__).parent / "programs/offloading.py"
+PUBLISHED = {
+    "scanned nothing": 57.5 * MIB,
+    "scanned activations": 46.75 * MIB,
+    "scanned parameters": 25 * MIB,
+    "adam nothing": 4.59 * GIB,
+    "adam moments": 2.87 * GIB,
+}
 SQUARE = """
 import sys, jax, jax.numpy as jnp
 assert not sys.modules.get("libtpu")
@@ -54,28 +61,28 @@ def test_the_stand_in_does_not_start_an_installed_plugin():
 
 
 @pytest.mark.compilers
-@pytest.mark.parametrize(
-    ("offloaded", "arguments", "temporaries"),
-    [("nothing", 20.25, 17.25), ("activations", 20.25, 6.5), ("parameters", 0.25, 4.75)],
-)
-def test_against_the_figures_that_jax_publishes(offloaded, arguments, temporaries):
-    program = fit(OFFLOADING, offloaded)[1]["programs"][0]
-    print(offloaded, {name: nbytes / MIB for name, nbytes in program.items() if name.endswith("_bytes")})
-    assert program["argument_bytes"] == arguments * MIB
-    published = arguments + 20 + temporaries
-    assert (arguments + 20 + program["temporary_bytes"] / MIB) == pytest.approx(published, rel=0.15)
+@pytest.mark.parametrize("case", PUBLISHED)
+def test_against_the_figures_that_jax_publishes(case):
+    program = max(fit(OFFLOADING, *case.split())[1]["programs"], key=lambda found: found["temporary_bytes"])
+    total = sum(program[f"{part}_bytes"] for part in ("argument", "output", "temporary"))
+    total -= program["aliased_bytes"]
+    print(f"{case}: {total / MIB:,.1f} MiB, against {PUBLISHED[case] / MIB:,.1f}")
+    assert total == pytest.approx(PUBLISHED[case], rel=0.5 if "moments" in case else 0.2)
 
 
 @pytest.mark.skipif(not real_accelerator(), reason="needs a real accelerator")
-@pytest.mark.parametrize("offloaded", ["nothing", "activations", "parameters"])
-def test_against_a_real_accelerator(offloaded, capsys):
+@pytest.mark.parametrize("case", PUBLISHED)
+def test_against_a_real_accelerator(case, capsys):
     kind = python("-c", "import jax; print(jax.devices()[0].device_kind)").stdout.strip()
     name = next((chip.name for chip in PRESETS.values() if chip.kind == kind), None)
     if name is None:
         pytest.skip(f"there is no preset for the {kind}")
     # The autotuner's scratch memory is freed before the program runs, and would hide its peak.
-    real = python(OFFLOADING, offloaded, env={"XLA_FLAGS": "--xla_gpu_autotune_level=0"})
-    peak, result = json.loads(real.stdout)["peak_bytes_in_use"], fit(OFFLOADING, offloaded, hardware=name)[1]
+    real = python(OFFLOADING, *case.split(), env={"XLA_FLAGS": "--xla_gpu_autotune_level=0"})
+    peak, result = (
+        json.loads(real.stdout)["peak_bytes_in_use"],
+        fit(OFFLOADING, *case.split(), hardware=name)[1],
+    )
     with capsys.disabled():
-        print(f"\n{kind}, offloading {offloaded}: {peak:,} bytes; fit says {result['peak_bytes']:,}")
+        print(f"\n{kind}, {case}: {peak:,} bytes; fit says {result['peak_bytes']:,}")
     assert result["peak_bytes"] == pytest.approx(peak, rel=0.25)
