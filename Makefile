@@ -37,13 +37,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/all.py $(ARGS)
 
-# Needs JAX's build for the GPU in $(VENV): see docs/limits.md.
-gpu: $(VENV)/.test
-	@cd tests && $(abspath $(BIN))/python -c 'import support, sys; sys.exit(None if support.real_accelerator() else \
-		"JAX finds no GPU or TPU here, so nothing was run. See docs/limits.md, or use `make test` for the stand-in.")'
-	$(BIN)/jaxplace doctor
-	$(BIN)/python -m pytest $(ARGS)
-	$(BIN)/python benchmarks/all.py pipelines scopes arrays checks watching
+# Installs nothing: it needs only a $(PYTHON) that has JAX's build for the GPU, NumPy and pytest.
+gpu:
+	$(PYTHON) tests/hardware/compare.py $(ARGS)
 
 docs: $(VENV)/.test
 	$(BIN)/python docs/generate.py

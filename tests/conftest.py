@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import textwrap
 
@@ -10,14 +12,18 @@ if not support.real_accelerator():
 
     plugins.hide_libtpu()
 
-import hypothesis
 import jax
 import pytest
 
 import jaxplace
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+pytest_plugins = ["scarce"]
+
+with contextlib.suppress(ModuleNotFoundError):  # As on a machine for `make gpu`.
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
 if not support.real_accelerator():
@@ -62,6 +68,26 @@ def script(tmp_path):
 @pytest.fixture(scope="session", autouse=True)
 def _absl_flags():
     """Grain reads absl's flags when it starts workers."""
-    from absl import flags
+    with contextlib.suppress(ModuleNotFoundError):
+        from absl import flags
 
-    flags.FLAGS.mark_as_parsed()
+        flags.FLAGS.mark_as_parsed()
+
+
+@pytest.fixture
+def transfer_guard(monkeypatch):
+    """Runs jaxplace's explicit calls, but not a test's own set-up, under `jax.transfer_guard("disallow")`."""
+
+    def guarded(function):
+        @functools.wraps(function)
+        def call(*args, **kwargs):
+            with jax.transfer_guard("disallow"):
+                return function(*args, **kwargs)
+
+        call.__code__ = call.__code__.replace(
+            co_filename=function.__code__.co_filename
+        )  # Not the user's line.
+        return call
+
+    for name in ("put", "get", "plan", "where", "assert_on", "flush"):
+        monkeypatch.setattr(jaxplace, name, guarded(getattr(jaxplace, name)))

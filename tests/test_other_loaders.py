@@ -82,3 +82,19 @@ def test_a_hugging_face_stream_resumes_exactly(layout, accelerator):
     resumed = iter(jaxplace.pipeline(rows()))
     resumed.set_state(iterator.get_state())
     assert [int(row["x"]) for row in resumed] == list(range(3, 12))
+
+
+def test_a_tensor_that_comes_by_dlpack_is_held_to_the_same_rules(torch):
+    from jaxplace._pipeline.tensors import _by_dlpack  # Only a GPU's tensors take this way by themselves.
+
+    grid = torch.arange(12).reshape(3, 4)
+    for sliced in (grid[:, ::2], grid[1:], grid.T):
+        assert _by_dlpack(sliced, "batch").tolist() == sliced.tolist()
+    with pytest.raises(ValueError, match=r"batch\[0\] holds 1099511627776"):
+        _by_dlpack(torch.tensor([2**40]), "batch[0]")
+
+
+def test_a_tensor_that_no_array_can_hold_is_named(torch):
+    for tensor in (torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
+        with pytest.raises(jaxplace.PlaceError, match=r"batch\['x'\] is a meta, nested or sparse"):
+            list(jaxplace.pipeline([{"x": tensor}]))

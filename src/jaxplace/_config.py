@@ -6,13 +6,15 @@ import tomllib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from jaxplace._errors import JaxplaceError
 from jaxplace._findings import RULES
 from jaxplace._model.hardware import PRESETS, Chip, Hardware, parse
 from jaxplace._sizes import parse_size
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 LINT_RULES = frozenset(name for name, rule in RULES.items() if rule.lint)
 
@@ -29,8 +31,8 @@ class Config:
 
     root: Path
     rules: frozenset[str] = LINT_RULES
-    exclude: GitIgnoreSpec = field(default_factory=lambda: GitIgnoreSpec([]))
-    per_file_ignores: tuple[tuple[GitIgnoreSpec, frozenset[str]], ...] = ()
+    exclude: "GitIgnoreSpec" = field(default_factory=lambda: _patterns([], ""))
+    per_file_ignores: tuple[tuple["GitIgnoreSpec", frozenset[str]], ...] = ()
     chips: tuple[Chip, ...] = ()
 
     def excludes(self, path: Path, is_folder: bool = False) -> bool:
@@ -139,7 +141,9 @@ def _strings(value: object, where: str) -> list[str]:
     return value
 
 
-def _patterns(value: object, where: str) -> GitIgnoreSpec:
+def _patterns(value: object, where: str) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # Only the linter needs it.
+
     patterns = [f"/{p[2:]}" if p.startswith("./") else p for p in _strings(value, where)]
     try:
         return GitIgnoreSpec.from_lines(patterns)

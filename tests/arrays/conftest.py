@@ -5,6 +5,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 
+@pytest.fixture(autouse=True)
+def _under_the_guard(transfer_guard):
+    pass
+
+
 @pytest.fixture(scope="session")
 def mesh(four_devices):
     return Mesh(np.array(four_devices), ("x",))

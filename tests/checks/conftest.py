@@ -5,7 +5,7 @@ from jaxplace._checks import flush_all_threads
 
 
 @pytest.fixture(autouse=True)
-def no_failure_left_behind():
+def no_failure_left_behind(transfer_guard):
     yield
     jaxplace.enable_checks(True)
     flush_all_threads()

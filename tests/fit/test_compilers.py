@@ -1,16 +1,15 @@
-"""`jaxplace fit` with XLA's own GPU and TPU compilers, and against a real GPU."""
+"""`jaxplace fit` with XLA's own GPU and TPU compilers."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from jaxplace._model.hardware import PRESETS
 
-from support import ROOT, command, fit, python, real_accelerator
+from support import ROOT, command, fit, python
 
 MIB, GIB = 2**20, 2**30
-OFFLOADING = Path(__file__).parent / "programs/offloading.py"
+OFFLOADING = ROOT / "tests/hardware/programs/offloading.py"
 PUBLISHED = {
     "scanned nothing": 57.5 * MIB,
     "scanned activations": 46.75 * MIB,
@@ -68,21 +67,3 @@ def test_against_the_figures_that_jax_publishes(case):
     total -= program["aliased_bytes"]
     print(f"{case}: {total / MIB:,.1f} MiB, against {PUBLISHED[case] / MIB:,.1f}")
     assert total == pytest.approx(PUBLISHED[case], rel=0.5 if "moments" in case else 0.2)
-
-
-@pytest.mark.skipif(not real_accelerator(), reason="needs a real accelerator")
-@pytest.mark.parametrize("case", PUBLISHED)
-def test_against_a_real_accelerator(case, capsys):
-    kind = python("-c", "import jax; print(jax.devices()[0].device_kind)").stdout.strip()
-    name = next((chip.name for chip in PRESETS.values() if chip.kind == kind), None)
-    if name is None:
-        pytest.skip(f"there is no preset for the {kind}")
-    # The autotuner's scratch memory is freed before the program runs, and would hide its peak.
-    real = python(OFFLOADING, *case.split(), env={"XLA_FLAGS": "--xla_gpu_autotune_level=0"})
-    peak, result = (
-        json.loads(real.stdout)["peak_bytes_in_use"],
-        fit(OFFLOADING, *case.split(), hardware=name)[1],
-    )
-    with capsys.disabled():
-        print(f"\n{kind}, {case}: {peak:,} bytes; fit says {result['peak_bytes']:,}")
-    assert result["peak_bytes"] == pytest.approx(peak, rel=0.25)

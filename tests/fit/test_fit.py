@@ -177,3 +177,11 @@ def test_bad_input(script, tmp_path, arguments, says):
     script("print('ran')")
     result = command("fit", *arguments, cwd=tmp_path, check=False)
     assert (result.returncode, says in result.stderr, "ran\n" in result.stderr) == (2, True, False)
+
+
+def test_past_the_reserved_share_it_depends_on_whether_the_allocator_grows(script):
+    from jaxplace._jax import backends
+
+    result = fit(script(LOOP), "72", flags=["--steps", "2"])[1]
+    assert (result["fits"], result["near"]) == (False, backends.allocator_grows())
+    assert ("tries to grow" in messages(result)) == result["near"]

@@ -14,6 +14,7 @@ from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.planning import Step
 from jaxplace._errors import CopyRequiredError, PlaceError
 from jaxplace._jax import internals, shards
+from jaxplace._jax.hooks.listener import shard_pointers
 from jaxplace._jax.hooks.reads import wait_for_room
 from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._sizes import format_size
@@ -164,7 +165,7 @@ def _buffers(array: jax.Array) -> set[Hashable]:
         return {id(array)}
     with internals.eagerly():
         data = jax.random.key_data(array) if is_key(array) else array
-    return {(device, shard.unsafe_buffer_pointer()) for device, shard in routes.buffers_of(data).items()}
+    return {(device, *shard_pointers(shard)) for device, shard in routes.buffers_of(data).items()}
 
 
 def _require_no_copy(leaves: Leaves, steps: list[Step]) -> None:

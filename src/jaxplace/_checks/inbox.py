@@ -9,6 +9,7 @@ import jax
 from jaxplace._checks import at_exit, switch
 from jaxplace._checks.message import describe
 from jaxplace._errors import CheckError
+from jaxplace._jax import backends, internals
 from jaxplace._jax.checks.record import Record
 from jaxplace._jax.hooks.reads import read_ready
 from jaxplace._runtime import forks
@@ -52,6 +53,11 @@ def _is_only_process() -> bool:
     return jax.process_count() == 1 and not jax.distributed.is_initialized()
 
 
+@functools.cache
+def _has_own_memory() -> bool:
+    return not all(map(backends.has_host_memory, backends.open_accelerators()))
+
+
 def _spans_processes(args: object) -> bool:
     return any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in jax.tree.leaves(args))
 
@@ -83,6 +89,9 @@ class Inbox:
     def receive(self, record: Record, function: str | None = None, call: int = 0) -> None:
         if not switch.on:
             return
+        if _has_own_memory():  # Or reading it, once it is ready, would begin a copy and wait for that.
+            with internals.explicit_get():
+                record.words.copy_to_host_async()
         if _is_only_process() or record.words.is_fully_addressable:
             with self._lock:
                 self._local.append((record, function, call))

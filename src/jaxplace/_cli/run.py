@@ -56,6 +56,8 @@ def execute(args: argparse.Namespace) -> int:
     )
     if args.hardware is not None:
         simulator.describe(args.devices, args.memory, "gpu", args.hardware)  # Before an old trace is cleared.
+    if args.processes is not None:
+        job.require_possible(args.processes, _simulates(args))
     folder.prepare(output)
     if not os.access(output, os.W_OK):
         raise JaxplaceError(f"{output} is not writable. Choose another folder with --output.")
@@ -89,11 +91,15 @@ def execute(args: argparse.Namespace) -> int:
     return status or (_verdict(recording) if args.strict else 0)
 
 
+def _simulates(args: argparse.Namespace) -> bool:
+    return bool(args.simulate or args.hardware is not None or args.devices or args.memory is not None)
+
+
 def _environment(
     args: argparse.Namespace, order: session.Order, member: children.Part | None = None
 ) -> dict[str, str]:
     base, parts = dict(os.environ), [member, session.part(order), children.REPAIR if args.repair else None]
-    if args.simulate or args.hardware is not None or args.devices or args.memory is not None:
+    if _simulates(args):
         simulator.forget_platforms(base)
         settings = simulator.describe(args.devices, args.memory, "gpu", args.hardware)
         parts.insert(0, simulator.part(settings, settings))

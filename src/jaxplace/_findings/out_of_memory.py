@@ -33,6 +33,8 @@ def detect(recording: Recording) -> Iterator[Evidence]:
         holders = tuple(
             Related.at(held.site, f"{format_size(held.nbytes)} held by") for held in failure.holders
         )
+        if failure.raised_at and failure.raised_at.location != failure.site.location:
+            holders = (Related.at(failure.raised_at, "the error came only at"), *holders)
         if process.dry:  # It went on, so the true peak is known.
             peak = max(process.memory.values(), key=lambda memory: memory.peak, default=Memory())
             advice = remedies(

@@ -51,7 +51,8 @@ RULE = Rule(
         "same, without a word, to an argument that is not where it is needed."
     ),
     remedy="Move it once, before the loop, and keep the result.",
-    bad="weights, total = jnp.ones((2048, 2048)), jax.jit(jnp.sum)\n"
+    bad='weights, total = jaxplace.numpy.ones((2048, 2048), device="accelerator:0"), jax.jit(jnp.sum)\n'
+    "total(weights)\n"
     "for _ in range(10):\n    total(jax.device_put(weights, jax.devices()[-1]))",
     good="weights, total = jaxplace.numpy.ones((2048, 2048), device=jax.devices()[-1]), jax.jit(jnp.sum)\n"
     "for _ in range(10):\n    total(weights)",

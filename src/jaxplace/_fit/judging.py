@@ -21,6 +21,12 @@ from jaxplace._text import plural
 from jaxplace._trace.doubts import doubts
 
 _NEAR = 0.1  # Of the limit.
+_GROWTH = Remark(
+    "",
+    0,
+    "The limit is the 75% that JAX reserves. This JAX tries to grow past it, so it may run if the rest of "
+    "the GPU is free.",
+)
 _ENDINGS = {
     "steady": "Stopped after {steps}, with nothing new compiled and a level peak.",
     "steps": "Stopped after {steps}, as --steps asks.",
@@ -48,6 +54,7 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
     findings = find(recording)
     # The CPU compiler's temporaries can be half or twice the hardware's.
     doubt = program.temporary_bytes if program and process.compiler == "cpu" else 0
+    margin, may_grow = _NEAR * limit, process.may_grow and limit < memory.peak < hardware.chip.memory
     return Verdict(
         hardware=hardware,
         compiler=process.compiler or "cpu",
@@ -55,7 +62,7 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
         reason=reason,
         peak_bytes=memory.peak,
         limit_bytes=limit,
-        near=not reason and -max(doubt / 2, _NEAR * limit) < limit - memory.peak < max(doubt, _NEAR * limit),
+        near=not reason and (may_grow or -max(doubt / 2, margin) < limit - memory.peak < max(doubt, margin)),
         peak_site=memory.peak_site,
         failure_site=next((tally.site for tally in process.of(events.AllocationFailure)), None),
         peak_program=program,
@@ -64,7 +71,7 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
         ),
         holders=memory.named or [Named("", *holder) for holder in memory.holders],
         ending=ending,
-        assumptions=list(dict.fromkeys(_assumptions(recording, process, trial, guarded))),
+        assumptions=[*dict.fromkeys(_assumptions(recording, process, trial, guarded)), *[_GROWTH] * may_grow],
         changes=[(change.action, change.path) for change in trial.changes],
         advice=[*_savings(findings), *_advice(hardware, memory, program, limit)]
         if memory.peak > limit

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib.metadata
 import itertools
 import os
 import re
@@ -20,6 +21,7 @@ ArrayImpl = private.lookup("array", "ArrayImpl")
 
 _STAND_IN_NAMES = {"gpu": "cuda", "tpu": "tpu"}
 _GPU_NAMES = ("cuda", "rocm", "oneapi")
+REMOTE = ("proxy", "pathways")  # Backends whose devices are on other machines.
 
 
 @dataclass
@@ -80,7 +82,33 @@ def open_accelerators() -> list[Device]:
 
 
 def could_have_accelerator() -> bool:
-    return has_accelerator() or simulated()
+    """Whether one is open, or would be if the backends started now."""
+    if simulated() or started():
+        return simulated() or has_accelerator()
+    if chosen := chosen_platforms():
+        return chosen != ["cpu"]
+    added = _bridge._backend_factories.keys() - {"cpu", "tpu", *REMOTE}
+    plugins = {plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")}
+    if not private.lookup("hardware_utils", "has_visible_nvidia_gpu")():
+        plugins = {name for name in plugins if "cuda" not in name}
+    return bool(added or plugins) or has_tpu()
+
+
+def has_tpu() -> bool:
+    """Whether this machine has one. Opens nothing."""
+    return bool(private.lookup("hardware_utils", "num_available_tpu_chips_and_device_id")()[0])
+
+
+def use_only_gpu(index: int) -> None:
+    for name in _GPU_NAMES:
+        if (option := f"jax_{name}_visible_devices") in jax.config.values:
+            jax.config.update(option, str(index))
+
+
+def allocator_grows() -> bool:
+    """Whether a GPU's pool, as the environment has it, may grow past the share that it starts with."""
+    options = private.lookup("lib", "xla_client.generate_pjrt_gpu_plugin_options")()
+    return "memory_fraction_policy" in options and options.get("preallocate", True)
 
 
 def is_local(device: Device) -> bool:
@@ -127,8 +155,13 @@ def cpu_devices_of_a_child() -> int:
 def restrict_to_cpu(denied_because: str | None = None) -> None:
     choice.cpu_only = True
     choice.denied_because = denied_because or choice.denied_because
-    jax.config.update("jax_platforms", "cpu")
+    _choose_cpu()
     _intercept_start()
+
+
+def _choose_cpu() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platform_name", "")  # Or JAX would look for a backend that it has not opened.
 
 
 def add_stand_in(platform: str, devices: int | None, capacity: int | None) -> None:
@@ -157,7 +190,7 @@ def _impose_choice() -> None:
     for prepare in choice.preparations:
         prepare()
     if choice.cpu_only:
-        jax.config.update("jax_platforms", "cpu")
+        _choose_cpu()
     elif choice.stand_in is not None:
         name = _STAND_IN_NAMES[choice.stand_in]
         _bridge.register_backend_factory(name, _make_stand_in, priority=500, fail_quietly=False)

@@ -99,7 +99,8 @@ def _compile(devices: Sequence[Device], request: Request) -> Result:
             module, *request[2:5], client, np.array(devices), request.options
         )
         targets = private.lookup("lib", "xla_client.DeviceList")(tuple(devices))
-        executable = client.compile(module, executable_devices=targets, compile_options=options)
+        build = client.compile_and_load if client.platform == "cpu" else client.compile
+        executable = build(module, executable_devices=targets, compile_options=options)
     sizes = sizes_of(executable)
     padded = (
         sizes.arguments + sizes.outputs - sizes.aliased + sizes.temporaries if client.platform == "tpu" else 0

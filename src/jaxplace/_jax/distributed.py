@@ -6,8 +6,6 @@ import socket
 import sys
 from collections.abc import Callable
 
-import jax
-
 from jaxplace._jax import private
 from jaxplace._jax.types import Internal
 from jaxplace._runtime import patches
@@ -68,7 +66,6 @@ def prepare_local_job(index: int, processes: int, coordinators: list[str]) -> Ca
         )
         _state.client = _connect(coordinators[0], index)
         _state.initialize_preemption_sync_manager()
-        jax.config.update("jax_cuda_visible_devices", str(index))  # One GPU each, as under Slurm.
 
     def make_cpu_client() -> Internal:
         return bridge.make_cpu_client(_collectives(_state.client))

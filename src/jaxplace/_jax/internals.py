@@ -16,6 +16,8 @@ _under_jit = private.lookup("core", "unsafe_am_i_under_a_jit")
 _eval_context = private.lookup("core", "eval_context")
 _convert_element_type = private.lookup("lax.lax", "_convert_element_type")
 _check_dtype = private.lookup("dtypes", "check_and_canonicalize_user_dtype")
+explicit_get = private.lookup("config", "explicit_device_get_scope")
+_explicit_put = private.lookup("config", "explicit_device_put_scope")
 _concrete_mesh = private.lookup("mesh", "get_concrete_mesh")
 private.lookup("sharding", "Sharding._device_assignment")
 
@@ -81,6 +83,9 @@ def with_jit() -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    """Operations on concrete arrays run now, whatever transformation or mesh the caller is under."""
-    with _eval_context(), without_mesh(), with_jit():
+    """Operations on concrete arrays run now, whatever transformation or mesh the caller is under.
+
+    The caller has asked for their transfers, so `jax.transfer_guard` takes them to be explicit.
+    """
+    with _eval_context(), without_mesh(), with_jit(), explicit_get(), _explicit_put():
         yield

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import jax
 
-from jaxplace._jax.hooks.listener import shard_pointers
+from jaxplace._jax.hooks.listener import is_poisoned, shard_pointers
 from jaxplace._jax.types import Device, Leaf
 from jaxplace._ledger import footprint
 from jaxplace._ledger.footprint import Footprint, Location
@@ -242,7 +242,7 @@ class Ledger:
         """Count the arrays that were there before us, and each buffer that they share only once."""
         lenders: dict[tuple[str, int], Entry] = {}
         for array in arrays:
-            if id(array) in self.entries or array.is_deleted():
+            if id(array) in self.entries or array.is_deleted() or is_poisoned(array):
                 continue
             location = footprint.of_array(array).location
             # Asking for the pointers of an array that is not ready would wait.

@@ -198,6 +198,7 @@ class AllocationFailure(Event):
     holders: tuple[Holder, ...] = ()
     program: Program | None = None  # The one that was being called.
     held: int = 0  # In all, on that device.
+    raised_at: Site | None = None  # If the error came later, at a read or a wait.
 
 
 @event

@@ -66,6 +66,7 @@ class Process:
     caveats: list[str] = field(default_factory=list)  # About that compiler.
     dry: bool = False
     capacity: int | None = None
+    may_grow: bool = False  # Whether the hardware's allocator would try to pass that.
     accelerators: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     failure: Failure | None = None

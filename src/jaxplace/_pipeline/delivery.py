@@ -13,6 +13,7 @@ from jaxplace._arrays.put_get import checksum, get, put_leaves
 from jaxplace._arrays.shardings import misfit
 from jaxplace._errors import PlaceError
 from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._pipeline import tensors
 from jaxplace._place import places, spelling
 
 
@@ -32,7 +33,8 @@ class Delivery:
         leaves = Leaves(batch, "batch")
         if torch := sys.modules.get("torch"):
             leaves.values = [
-                _from_torch(torch, v) if isinstance(v, torch.Tensor) else v for v in leaves.values
+                tensors.as_array(leaf, leaves.name(index)) if isinstance(leaf, torch.Tensor) else leaf
+                for index, leaf in enumerate(leaves.values)
             ]
         return leaves
 
@@ -72,7 +74,7 @@ class Delivery:
 
     def _to_numpy(self, leaf: Leaf) -> Leaf:
         if isinstance(leaf, jax.Array) and not is_key(leaf):
-            return np.asarray(leaf)
+            return get(leaf)
         return leaf.copy() if self._copy and isinstance(leaf, np.ndarray) else leaf
 
     def _split(self, leaf: Leaf, target: Sharding, name: str) -> Leaf:
@@ -98,12 +100,3 @@ class Delivery:
 
 def _is_share(leaf: Leaf, target: Sharding) -> bool:
     return not target.is_fully_addressable and getattr(leaf, "is_fully_addressable", True)
-
-
-def _from_torch(torch: Any, tensor: Any) -> Any:
-    tensor = tensor.detach()
-    if tensor.device.type != "cpu":
-        return jax.dlpack.from_dlpack(tensor)
-    if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own.
-        return tensor.view(torch.int16).numpy().view(jax.numpy.bfloat16)
-    return tensor.numpy(force=True)

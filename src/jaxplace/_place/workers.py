@@ -1,5 +1,6 @@
 """A scope on its way to a worker process, and what it does there."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,11 @@ _FORKED = (
     "This process was forked after JAX had started, so JAX would hang in it. Start workers with 'spawn' "
     "or 'forkserver': multiprocessing.get_context('spawn'), ProcessPoolExecutor(mp_context=...), or "
     "DataLoader(multiprocessing_context='spawn')."
+)
+_PRELOADED = (
+    "The fork server that made this process had started JAX, by importing the main module or one in "
+    "set_forkserver_preload, so JAX would hang in it. Make no array as a module is imported, or start "
+    "workers with 'spawn': multiprocessing.get_context('spawn')."
 )
 
 
@@ -52,7 +58,7 @@ def prepare_for_scope() -> None:
             was_forked = multiprocessing.get_start_method(allow_none=True) in ("fork", None)
             _process.forked_after_start = was_forked and backends.started() and forked.threads_are_gone()
     if _process.forked_after_start:
-        _refuse_work()
+        _refuse_work(_FORKED)
 
 
 def _describe_scope() -> children.Part | None:
@@ -64,13 +70,15 @@ def _describe_scope() -> children.Part | None:
     description = Description(
         place=place, settings=scope.captured().overrides, accelerator=backends.could_have_accelerator()
     )
-    variables = {"JAX_PLATFORMS": "cpu"} if place.startswith("cpu") else {}
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": ""} if place.startswith("cpu") else {}
     return children.Part(__name__, description, needs_jax=True, variables=variables, passes_on=True)
 
 
 def inherit(description: Description) -> None:
     """Make this whole process keep to the scope that it was started in."""
     install()
+    if backends.started() and forked.threads_are_gone():
+        return _refuse_work(_PRELOADED)
     name = spelling.parse(description["place"])
     if name.platform == "cpu":
         reason = (
@@ -89,14 +97,12 @@ def _after_fork() -> None:
     if current.get().scope is None:
         return
     if _process.forked_after_start:
-        _refuse_work()
+        _refuse_work(_FORKED)
     else:
         children.take_up(filter(None, [_describe_scope()]))
 
 
-@once
-def _refuse_work() -> None:
-    forked.refuse_work(_FORKED)
+_refuse_work = functools.cache(forked.refuse_work)
 
 
 @once

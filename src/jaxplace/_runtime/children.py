@@ -124,6 +124,10 @@ class _Preparation:
 def _wrap_preparation(original: Callable[..., dict[str, object]]) -> Method:
     def get_preparation_data(*args: object, **kwargs: object) -> dict[str, object]:
         data = original(*args, **kwargs)
+        if sys._getframe(1).f_globals["__name__"] == "multiprocessing.forkserver":
+            # Python 3.14's server imports the main module, with no inheritance, and all workers are forks of
+            # it. Left to them, each imports it after taking up its own.
+            data.pop("init_main_from_path", None)
         if parts := _inheritance():
             data["jaxplace"] = _Preparation(parts)
         return data

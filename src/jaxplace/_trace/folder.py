@@ -13,9 +13,12 @@ from jaxplace._trace import records
 SUFFIX = ".jaxplace.jsonl"
 _REWRITING = ".new"
 _SILENT_FOR = 60  # Seconds without a write, after which a process on another host is taken to be dead.
+# The variable with the rank, and those that name the job. `mpirun` inside Slurm leaves Slurm's rank behind,
+# the same in every process, so it comes first.
 _LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID")),
+    ("PMI_RANK", ("PMI_KVSNAME", "SLURM_JOB_ID", "SLURM_STEP_ID")),
     ("SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
-    ("OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE",)),
     ("JOB_COMPLETION_INDEX", ()),
     ("TPU_WORKER_ID", ()),
 )
@@ -58,8 +61,12 @@ def load(folder: str | os.PathLike[str], run: str | None = None) -> Recording:
 def _latest_job(processes: list[Process]) -> set[str]:
     """The runs that belong together. Under a launcher, each process of a job is a run of its own."""
     latest = max(processes, key=lambda process: (not process.worker, process.started), default=Process())
-    peers = (p for p in processes if latest.rank is not None and p.rank is not None and p.job == latest.job)
-    return {latest.run, *(peer.run for peer in peers if not peer.worker)}
+    peers = [
+        p for p in processes if None not in (latest.rank, p.rank) and p.job == latest.job and not p.worker
+    ]
+    last_start = {peer.rank: peer.started for peer in sorted(peers, key=lambda peer: peer.started)}
+    # One that had ended before another began with its rank was an earlier try.
+    return {latest.run, *(p.run for p in peers if max(p.started, p.updated) >= last_start[p.rank])}
 
 
 def workers_of(folder: Path, parent: Process) -> list[Process]:
@@ -118,7 +125,8 @@ def _modified(path: Path) -> float:
 
 def _is_peer(process: Process) -> bool:
     job, rank = launcher()
-    if job and process.job == job and process.rank != rank:
+    is_named = bool(job.partition(".")[2].strip("."))  # If not, a run with our rank was an earlier job's.
+    if job and process.job == job and (is_named or process.rank != rank):
         return True
     if process.complete or process.pid <= 0:
         return False

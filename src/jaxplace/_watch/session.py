@@ -113,11 +113,13 @@ class Session:
                     gauge.reported = {name: stats[name] for name in _REPORTED if name in stats}
 
     def _describe_hardware(self, hardware: Hardware, dry: bool) -> None:
-        from jaxplace._jax import compilers
+        from jaxplace._jax import backends, compilers
 
         process, compiler = self.recorder.process, compilers.of(hardware)
         process.hardware = hardware.name
         process.dry = dry
+        is_default = hardware.chip.platform == "gpu" and process.capacity == hardware.limit({})
+        process.may_grow = is_default and backends.allocator_grows()
         process.compiler = compiler.name
         process.caveats = []
         if compiler.missing:

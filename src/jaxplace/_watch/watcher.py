@@ -30,6 +30,7 @@ from jaxplace._runtime.shared import Shared
 from jaxplace._watch import naming, peaks, programs
 from jaxplace._watch.allowance import Allowance
 from jaxplace._watch.arguments import Arguments
+from jaxplace._watch.failures import Failures, is_out_of_memory
 from jaxplace._watch.growth import Growths
 from jaxplace._watch.new_arrays import NewArrays
 from jaxplace._watch.recorder import Gauge, Recorder
@@ -37,6 +38,9 @@ from jaxplace._watch.reshards import Reshards
 from jaxplace._watch.uploads import Uploads
 from jaxplace._watch.waits import FETCHING, Waits
 
+_REMOTE_BACKEND = (
+    "This is a Pathways backend, which jaxplace has never been tried on. Its workers' hosts are not watched."
+)
 _WORTH_NAMING = 4 * 2**20
 _MOST_PROGRAMS = 64  # Described for one function and line. Further ones are only counted.
 
@@ -81,6 +85,7 @@ class Watcher:
         self._last_line: Line | None = None
         self._unreported: list[_Note] = []
         self._described: dict[tuple[Line, str], set[int]] = collections.defaultdict(set)
+        self._failures = Failures()
         self._last_failure = 0
         # Until this time, no recorder needs to hear of a level up to these.
         self._quiet_until = 0.0
@@ -263,6 +268,7 @@ class Watcher:
                 program = programs.describe(executable, producer, dispatch, entries)
                 if producer.jitted:
                     peaks.name_inputs(program, entries)
+        self._failures.note(launch)
         number = executable.number if executable and program else None
         scoped = settings.thread_default_device() is not None
         launch.note = note = _Note(
@@ -310,7 +316,11 @@ class Watcher:
         if nbytes and (source.in_accelerator_memory or target.in_accelerator_memory):
             # Between backends JAX reads the array and uploads it, which makes the host wait.
             waits = entry is not None and source.in_accelerator_memory and not target.location.accelerator
-            self.emit(events.Move(site, source.location.memory_label, there), nbytes, syncs=waits)
+            if entry and waits:  # A GPU's array then keeps the value, so it is sent only once.
+                waits, entry.details().fetched = not entry.details().fetched, True
+                nbytes *= waits
+            if nbytes:
+                self.emit(events.Move(site, source.location.memory_label, there), nbytes, syncs=waits)
             if entry and waits:
                 self._waits.waited(site, [entry], 0.0)
             if nbytes >= LARGE and not source.location.accelerator:
@@ -418,6 +428,8 @@ class Watcher:
     def started(self, devices: int, platform: str, seconds: float) -> None:
         site = stack.here()
         self.emit(events.BackendStart(site, platform), seconds=seconds)
+        if platform in backends.REMOTE:
+            self.emit(events.Assumption(site, _REMOTE_BACKEND))
         if platform != "cpu":
             for recorder in self.recorders:
                 recorder.process.accelerators = [f"{platform}:{i}" for i in range(devices)]
@@ -426,34 +438,28 @@ class Watcher:
 
     def failed(self, error: BaseException, site: Site | None = None) -> None:
         """Note a real out-of-memory error, once however many hooks it passes through."""
-        text = str(error) if isinstance(error, jax.errors.JaxRuntimeError | ValueError) else ""
-        if (
-            "RESOURCE_EXHAUSTED" not in text
-            or bookkeeper.SIMULATED in text
-            or id(error) == self._last_failure
-        ):
+        if id(error) == self._last_failure or not (backends.has_accelerator() and is_out_of_memory(error)):
             return
         self._last_failure = id(error)
-        if backends.has_accelerator():
-            with self.books.lock:
-                self.ledger.sweep()
-                levels, first = self.ledger.level, backends.label(jax.local_devices()[0])
-                memory = max(filter(on_accelerator, levels), key=levels.__getitem__, default=first)
-                self.refused(memory, 0, None, text.splitlines()[0][:200], site)
+        with self.books.lock:
+            self.ledger.sweep()
+            levels, first = self.ledger.level, backends.label(jax.local_devices()[0])
+            memory = max(filter(on_accelerator, levels), key=levels.__getitem__, default=first)
+            here, cause = site or stack.here(), self._failures.cause(error, self.ledger)
+            held, message = holders(cause.held, memory), str(error).splitlines()[0][:200]
+            total, read_at = sum(holder.nbytes for holder in held), cause.site and here
+            self.emit(
+                events.AllocationFailure(
+                    cause.site or here, memory, message, tuple(held[:5]), None, total, read_at
+                )
+            )
+            self.settle()
 
-    def refused(
-        self,
-        memory: str,
-        nbytes: int,
-        call: bookkeeper.Pending | None,
-        message: str = "",
-        site: Site | None = None,
-    ) -> None:
-        site, largest = site or stack.here(), tuple(holders(self.ledger.held, memory)[:5])
+    def refused(self, memory: str, nbytes: int, call: bookkeeper.Pending | None) -> None:
+        site, largest = stack.here(), tuple(holders(self.ledger.held, memory)[:5])
         program = call and programs.outline(call[0], site, call[1], programs.devices_of(call[1]))
         self.emit(
-            events.AllocationFailure(site, memory, message, largest, program, self.ledger.level[memory]),
-            nbytes,
+            events.AllocationFailure(site, memory, "", largest, program, self.ledger.level[memory]), nbytes
         )
         self.settle()
 

@@ -5,7 +5,6 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.ad_checkpoint import checkpoint_name
 
 network, offloaded = sys.argv[1:]
@@ -34,6 +33,8 @@ def scanned():
 
 
 def adam():
+    import optax
+
     optimiser, home = optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)), on_device
     if offloaded == "moments":
         home = on_host
