@@ -23,7 +23,7 @@ def step(params, optimiser_state, batch):
 
 def main():
     train, test = digits.load()
-    state = digits.initial_state()
+    state = jaxplace.create(digits.initial_state, to="accelerator")
     # Test predictions by step, for an ensemble. They are kept off the accelerator.
     history = jnp.zeros((400, 360, 10), device="cpu")
 

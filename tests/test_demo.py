@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from support import ROOT, run_and_report
+from support import ROOT, command, run_and_report
 
 pytestmark = pytest.mark.integration
 
@@ -24,3 +24,16 @@ def test_the_demo_finds_each_fault_and_its_twin_has_none(tmp_path):
     assert [process["accelerators"] for process in report["processes"] if process["worker"]] == [[], []]
     assert placed.stdout == plain.stdout
     assert float(re.search(r"accuracy ([\d.]+)%", placed.stdout)[1]) > 90
+
+
+def test_a_diff_of_the_two_names_each_fix(tmp_path):
+    for name in ("plain", "placed"):
+        command("run", "--simulate", "--output", tmp_path / name, ROOT / f"examples/train_{name}.py")
+    fixed = command("diff", "plain", "placed", cwd=tmp_path).stdout
+    assert sorted(re.findall(r"^fixed .* (\S+)$", fixed, re.MULTILINE)) == [
+        "scope-lost",
+        "staged-allocation",
+        "sync-in-loop",
+        "worker-opened-accelerator",
+    ]
+    assert command("diff", "placed", "plain", cwd=tmp_path, check=False).returncode == 1

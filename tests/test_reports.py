@@ -139,3 +139,116 @@ def test_the_html_in_a_browser(trace, browser, tmp_path, scheme):
 
     page.set_content(trace._repr_html_())
     assert NAME in page.frame_locator("iframe").locator(".finding h3").inner_text()
+
+
+SHARDED = """
+import jax, jax.numpy as jnp, numpy as np
+mesh = jax.sharding.Mesh(np.array(DEVICES).reshape(2, 2), ("data", "model"))
+made = lambda *spec: jnp.ones((1024, 1024), device=jax.NamedSharding(mesh, jax.P(*spec)))
+hostile = {"<img src=x onerror=alert(1)>": made("model")}
+state = {"params": {**hostile, "bias": made(), "wide": made("data", "model")}}
+step = jax.jit(lambda state: (state, sum(x.sum() for x in jax.tree.leaves(state))), donate_argnums=0)
+for _ in range(20):
+    state, loss = step(state)
+    float(loss)
+"""
+
+
+def test_the_page_can_be_explored(browser, four_devices, tmp_path):
+    (path := tmp_path / "project/train.py").parent.mkdir()
+    path.write_text(SHARDED)
+    with jaxplace.watch() as trace:
+        exec(compile(SHARDED, path, "exec"), {"DEVICES": four_devices})
+    page, content = (
+        browser.new_page(viewport={"width": 360, "height": 700}, color_scheme="null"),
+        html.render(trace._recording),
+    )
+    page.set_content(content)
+    assert (str(tmp_path) in content, page.locator("img").count()) == (False, 0)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert ("for _ in range(20):" in page.inner_text(".finding pre"), page.inner_text("mark").strip()) == (
+        True,
+        "float(loss)",
+    )
+    meshes = {
+        f.locator("b").inner_text(): f.locator("i").all_inner_texts() for f in page.locator("figure").all()
+    }
+    assert meshes["state['params']['<img src=x onerror=alert(1)>']"] == ["0", "1", "0", "1"]
+    assert (meshes["state['params']['bias']"], meshes["state['params']['wide']"]) == (
+        ["all"] * 4,
+        list("0123"),
+    )
+    page.locator("#peak summary", has_text="state['params']").press("Enter")
+    assert page.locator("#peak .leaf", has_text="['bias']").inner_text().startswith("4.0 MiB")
+    assert "all-reduce" in page.inner_text("#programs")
+
+    plot = page.locator(".plot").first
+    assert plot.locator(".step").count() == 20
+
+    def zoom():
+        return round(plot.locator(".zoomed").bounding_box()["width"] / plot.bounding_box()["width"])
+
+    page.click("text=Zoom in")
+    plot.press("+")
+    assert zoom() == 4
+    left = plot.locator(".zoomed").bounding_box()["x"]
+    plot.press("ArrowRight")
+    assert plot.locator(".zoomed").bounding_box()["x"] < left
+    plot.press("0")
+    width = plot.bounding_box()["width"]
+    plot.drag_to(plot, source_position={"x": 0.2 * width, "y": 9}, target_position={"x": 0.4 * width, "y": 9})
+    assert zoom() == 5
+    page.fill("[aria-controls=lines]", "FLOAT(")
+    assert page.locator("#lines tbody tr:visible").count() == 1
+
+    for theme, is_light in (("false", False), ("true", True)):
+        page.set_content(f'<body data-jp-theme-light="{theme}">{trace._repr_html_()}')
+        paper = (
+            page.frame_locator("iframe").locator("body").evaluate("e => getComputedStyle(e).backgroundColor")
+        )
+        assert (luminance(paper) > 0.5) == is_light
+
+
+@pytest.mark.integration
+def test_a_hundred_thousand_steps_give_a_small_page(browser):
+    import jax
+
+    step, x = jax.jit(lambda x: x + 1), jax.numpy.zeros(())
+    with jaxplace.watch() as trace:
+        for _ in range(100_000):
+            float(x := step(x))
+    content, page = html.render(trace._recording), browser.new_page()
+    page.set_content(content)
+    print(f"{len(content):,} characters, shown after {page.evaluate('performance.now()'):.0f} ms")
+    assert len(content.encode()) < 5_000_000
+    assert 64 <= page.locator(".plot").first.locator(".step").count() <= 128
+
+
+@pytest.mark.integration
+def test_the_cell_magic_in_a_real_kernel(tmp_path, monkeypatch):
+    from jupyter_client import KernelManager
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    manager, outputs = KernelManager(ip="127.0.0.1"), []
+    manager.start_kernel(cwd=tmp_path)
+    client = manager.client()
+
+    def run(cell):
+        outputs.clear()
+        return client.execute_interactive(
+            cell, output_hook=lambda m: outputs.append(m["content"]), timeout=60
+        )
+
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        run("%load_ext jaxplace\nimport jax")
+        run("%%jaxplace\n\nfor i in range(9):\n    float(jax.numpy.ones(()) + 1)\ni + 1")
+        report, value = (output["data"] for output in outputs if "data" in output)
+        assert "Cell In[2]:4  sync-in-loop\n    float(" in report["text/plain"]
+        assert (report["text/html"][:7], value["text/plain"]) == ("<iframe", "9")
+        assert run("%%jaxplace\ni / 0")["content"]["ename"] == "ZeroDivisionError"
+        assert any("raised ZeroDivisionError" in str(output.get("data")) for output in outputs)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -45,6 +45,12 @@ _EXPORTS = {
     "numpy": "numpy",
 }
 
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext jaxplace`."""
+    importlib.import_module("jaxplace._notebook").register(shell)
+
+
 if TYPE_CHECKING:
     from jaxplace import asserts as asserts
     from jaxplace import numpy as numpy

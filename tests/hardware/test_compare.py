@@ -51,7 +51,7 @@ def test_a_rehearsal_with_only_jax_numpy_and_pytest(tmp_path):
     seen = {name: sides["stand-in"] for name, sides in report["experiments"].items()}
     assert "rehearsal" in report["accelerator"]
     assert seen["catalogue"]["sync-in-loop, bad"]["findings"] == ["sync-in-loop"]
-    assert seen["out of memory by temporary"] == {"failed": True, "findings": ["out-of-memory at fill.py:14"]}
+    assert seen["out of memory by temporary"] == {"failed": True, "findings": ["out-of-memory at fill.py:16"]}
     assert seen["a worker opens the accelerator"] == {"plain": True, "in a scope": False}
     assert seen["peak bytes, scanned nothing"]["device"] > 40 * 2**20
     assert seen["train_plain.py"] == {"skipped": "needs flax, grain, optax, sklearn"}

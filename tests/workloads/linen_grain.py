@@ -34,7 +34,7 @@ with jax.default_device("cpu"):
     batches = list(dataset.to_iter_dataset(grain.ReadOptions(2)))
 history = []
 for batch in batches:
-    state, metrics = step(state, jax.device_put(batch, rows))
+    state, metrics = step(state, jax.device_put(batch, rows))  # finding: missing-donation
     history.append(metrics)
 print("result", common_utils.stack_forest(jax.device_get(history))["loss"].mean())
 

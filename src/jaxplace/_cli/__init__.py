@@ -14,6 +14,7 @@ _COMMANDS = {
     "fit": "say whether a program fits some hardware, without having it",
     "run": "run a program and report where its work and data went",
     "report": "show the report of a recorded run",
+    "diff": "say what changed between two runs, and fail on a regression",
     "lint": "find placement faults without running anything",
     "hardware": "list the hardware that a program can be sized for",
     "explain": "explain a finding",

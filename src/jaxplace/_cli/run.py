@@ -12,7 +12,7 @@ from jaxplace._model.recording import Recording
 from jaxplace._runtime import children, supervisor
 from jaxplace._simulate import job, simulator
 from jaxplace._sizes import parse_size
-from jaxplace._trace import folder
+from jaxplace._trace import comparison, folder, summary
 from jaxplace._trace.doubts import doubts
 from jaxplace._watch import session
 
@@ -36,7 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="run N local processes as one jax.distributed job",
     )
     add("--repair", action="store_true", help="make JAX's own default_device and device= behave as ours")
-    add("--strict", action="store_true", help="exit with 1 on any finding, or 2 if nothing could be checked")
+    gate = parser.add_mutually_exclusive_group().add_argument
+    gate("--strict", action="store_true", help="exit with 1 on any finding, or 2 if nothing could be checked")
+    gate("--baseline", type=Path, metavar="FILE", help="exit with 1 only on what is new or worse than this")
     add("--output", default="jaxplace-trace", metavar="DIR", help="the trace's folder (default: %(default)s)")
     program.add_arguments(parser)
 
@@ -58,6 +60,7 @@ def execute(args: argparse.Namespace) -> int:
         simulator.describe(args.devices, args.memory, "gpu", args.hardware)  # Before an old trace is cleared.
     if args.processes is not None:
         job.require_possible(args.processes, _simulates(args))
+    known = args.baseline and summary.read(args.baseline)
     folder.prepare(output)
     if not os.access(output, os.W_OK):
         raise JaxplaceError(f"{output} is not writable. Choose another folder with --output.")
@@ -78,7 +81,7 @@ def execute(args: argparse.Namespace) -> int:
     if status:
         folder.note_exit(output, run, pid, status)
 
-    from jaxplace._report import text
+    from jaxplace._report import baseline, changes, text
 
     recording = folder.load(output, run) if output.exists() else Recording([])
     print(file=sys.stderr)
@@ -88,6 +91,10 @@ def execute(args: argparse.Namespace) -> int:
         print(f"jaxplace: no trace reached {output}. Is the disk full, or was it removed?", file=sys.stderr)
     if status < 0:
         return program.die_by(-status)
+    if known and not status:
+        result = comparison.compare(known, baseline.summarise(recording))
+        print(f"\n{changes.as_text(result)}", end="", file=sys.stderr)
+        return result.status
     return status or (_verdict(recording) if args.strict else 0)
 
 

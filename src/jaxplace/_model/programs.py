@@ -1,5 +1,8 @@
 """Compiled programs, and the steps that a loop makes by calling them."""
 
+import itertools
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +29,8 @@ class Argument(NamedTuple):
     parameter: str = ""  # Of the jitted function, which `path` does not start with if a library wraps it.
     position: int | None = None  # That parameter's, unless it came by keyword.
     made_at: Site | None = None  # Only if it has replicas.
+    mesh: tuple[tuple[str, int], ...] = ()  # Its axes and their sizes. Only for a large array on a mesh.
+    spec: tuple[tuple[str, ...], ...] = ()  # For each dimension, the axes that split it.
 
     @property
     def root(self) -> str:
@@ -90,6 +95,24 @@ class Program:
         return sum(c.nbytes for c in self.collectives if c.kind not in (OFFLOAD, RELOAD))
 
 
+class Change(NamedTuple):
+    """What was added to one tally."""
+
+    tally: int
+    count: int  # type: ignore[assignment]
+    nbytes: int
+    syncs: int
+    seconds: float
+
+
+def merged(changes: Iterable[Iterable[Change]]) -> tuple[Change, ...]:
+    sums: dict[int, Change] = {}
+    for new in itertools.chain.from_iterable(changes):
+        old = sums.get(new.tally)
+        sums[new.tally] = Change(new.tally, *map(operator.add, old[1:], new[1:])) if old else new
+    return tuple(sums.values())
+
+
 class Step(NamedTuple):
     """One call of a jitted function. A long run keeps an evenly spaced sample of them."""
 
@@ -97,3 +120,4 @@ class Step(NamedTuple):
     number: int  # From 1, among the calls of that function from that line.
     time: float
     live_bytes: int  # On the call's first device, once its outputs were there.
+    changes: tuple[Change, ...] = ()  # Since the sample before it, of whichever function.

@@ -62,6 +62,7 @@ class Process:
     jax: str = ""
     simulated: bool = False
     hardware: str = ""  # What the stand-in passed for.
+    device_kind: str = ""  # Of a real accelerator.
     compiler: str = ""  # The one that sized its large programs.
     caveats: list[str] = field(default_factory=list)  # About that compiler.
     dry: bool = False
@@ -72,6 +73,7 @@ class Process:
     failure: Failure | None = None
     status: int = 0  # As `jaxplace run` saw it end. Negative for a signal.
     complete: bool = False
+    migrated: bool = False  # From format version 1.
     updated: float = 0.0
     tallies: dict[int, Tally[Event]] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)

@@ -9,7 +9,9 @@ from jaxplace._model.programs import Program
 from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Site
 from jaxplace._report import holdings, wording
+from jaxplace._trace import windows
 from jaxplace._trace.doubts import doubts
+from jaxplace._trace.summary import PEAK
 from jaxplace._trace.totals import by_line, totals, traffic_inside
 
 _KEYS = ("rule", "file", "line", "message", "source", "remedy", "count", "nbytes", "seconds", "library")
@@ -44,12 +46,21 @@ def _place(site: Site) -> dict[str, object]:
     return {"file": site.file, "line": site.line}
 
 
+def _steady(steady: windows.Steady) -> dict[str, object]:
+    sums = {name: value for name, value in totals(steady.recording).items() if name not in (PEAK, "steps")}
+    per_step = {name: value / steady.steps for name, value in (sums | {"seconds": steady.seconds}).items()}
+    return {"first_step": steady.first, "last_step": steady.last, "per_step": per_step}
+
+
 def render(recording: Recording) -> str:
-    sums = totals(recording)
+    sums, steady = totals(recording), windows.steady(recording)
     report = {
         "version": 1,
         "findings": [describe(finding) for finding in find(recording)],
         "totals": dict(sums),
+        "start_up": steady and dict(totals(steady.start_up)),
+        "steady_state": steady and _steady(steady),
+        "notes": recording.notes,
         "complete": recording.complete,
         "simulated": recording.simulated,
         "problems": recording.problems,

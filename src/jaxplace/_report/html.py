@@ -1,13 +1,15 @@
 """The report as one HTML file that loads nothing."""
 
 import functools
+import os
 
 import jinja2
 from markupsafe import Markup, escape
 
 from jaxplace._findings import RULES, find
+from jaxplace._model.events import Event
 from jaxplace._model.recording import Recording
-from jaxplace._report import wording
+from jaxplace._report import pictures, wording
 from jaxplace._report.charts import Charts
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
@@ -15,6 +17,12 @@ from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import by_line, totals
 
 _MOST_LINES = 500
+# How JupyterLab, VS Code and Colab say which theme is on.
+_THEMES = Markup(
+    '<style>:is([data-jp-theme-light="false"], .vscode-dark, [theme="dark"]) .jaxplace {color-scheme: dark} '
+    ':is([data-jp-theme-light="true"], .vscode-light, [theme="light"]) .jaxplace {color-scheme: light}'
+    "</style>"
+)
 
 
 def render(recording: Recording) -> str:
@@ -27,15 +35,38 @@ def render(recording: Recording) -> str:
         lines=lines[:_MOST_LINES],
         lines_left_out=max(0, len(lines) - _MOST_LINES),
         charts=Charts(recording),
+        roots=_roots(recording),
     )
 
 
+def _roots(recording: Recording) -> list[str]:
+    """The folders that paths are shown relative to, longest first."""
+    sites = {tally.site for _, tally in recording.tallies(Event)}
+    roots = {
+        site.file.removesuffix(site.path) for site in sites if site.path and site.file.endswith(site.path)
+    }
+    return sorted((root for root in roots if root.count(os.sep) > 1), key=len, reverse=True)
+
+
+@jinja2.pass_context
+def _shown(context: jinja2.runtime.Context, value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    for root in context["roots"]:
+        value = value.replace(root, "")
+    return value if isinstance(value, Markup) else printable(value)
+
+
 def render_embedded(recording: Recording) -> str:
-    """For a notebook. The frame keeps our styles and the notebook's apart."""
-    return Markup(
-        '<iframe title="jaxplace report" sandbox="allow-scripts" style="width:100%;height:40em;border:0" '
-        'srcdoc="{}"></iframe>'
-    ).format(render(recording))
+    """For a notebook. The frame keeps our styles and the notebook's apart, and takes its theme."""
+    return (
+        Markup(
+            '<iframe class="jaxplace" title="jaxplace report" sandbox="allow-scripts" '
+            'style="width:100%;height:40em;border:0" '
+            'srcdoc="{}"></iframe>'
+        ).format(render(recording))
+        + _THEMES
+    )
 
 
 def _prose(text: str) -> Markup:
@@ -50,10 +81,10 @@ def _template() -> jinja2.Template:
         loader=jinja2.PackageLoader("jaxplace._report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=_shown,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(size=format_size, duration=wording.duration, prose=_prose, plural=plural)
-    environment.globals.update(wording=wording, rules=RULES)
+    environment.globals.update(wording=wording, pictures=pictures, rules=RULES)
     return environment.get_template("report.html")

@@ -33,7 +33,13 @@ def show(recording: Recording, file: IO[str], *, folder: str | None = None) -> N
 
 
 def print_blocks(blocks: Iterable[RenderableType], file: IO[str]) -> None:
-    console = Console(file=file, highlight=False, force_jupyter=False, width=None if file.isatty() else 100)
+    console = Console(
+        file=file,
+        highlight=False,
+        force_jupyter=False,
+        force_terminal=False if isinstance(file, io.StringIO) else None,  # A kernel sets FORCE_COLOR.
+        width=None if file.isatty() else 100,
+    )
     with console.capture() as captured:
         for block in blocks:
             console.print(block, soft_wrap=isinstance(block, Text))  # A path must stay whole to be clickable.
@@ -132,7 +138,7 @@ def _totals(recording: Recording) -> Iterator[RenderableType]:
     if sums.compiles:
         rows["compiles"] = f"{sums.compiles:,}, taking {wording.duration(sums.compile_seconds)}"
     if sums.steps:
-        rows["steps"] = f"{sums.steps:,}"
+        rows |= {"steps": f"{sums.steps:,}", **wording.phases(recording)}
     fullest = wording.fullest(recording)
     if fullest:
         rows["peak memory"] = (

@@ -9,7 +9,18 @@ from jaxplace._model.recording import Process, Recording
 from jaxplace._model.sites import installed_path
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
+from jaxplace._trace import windows
 from jaxplace._trace.doubts import doubts
+from jaxplace._trace.totals import Totals, totals
+
+_RATES = {
+    "compiles": "compiles",
+    "syncs": "syncs",
+    "to_device_bytes": "up",
+    "to_host_bytes": "down",
+    "between_devices_bytes": "between devices",
+    "collective_bytes": "in collectives",
+}
 
 
 def location(file: str, line: int) -> str:
@@ -78,6 +89,28 @@ def fullest(recording: Recording) -> tuple[str, Memory, Process] | None:
         if on_accelerator(device)
     ]
     return max(candidates, key=lambda pair: pair[1].peak, default=None)
+
+
+def phases(recording: Recording) -> dict[str, str]:
+    """Start-up and the steady state, in a line each."""
+    steady = windows.steady(recording)
+    if steady is None:
+        return {}
+
+    def listed(sums: Totals, steps: int) -> list[str]:
+        return [
+            f"{format_size(rate) if name.endswith('_bytes') else f'{round(rate, 2):,g}'} "
+            + words.removesuffix("s" * (rate == 1 and not name.endswith("_bytes")))
+            for name, words in _RATES.items()
+            if (rate := sums[name] / steps) >= (1 if name.endswith("_bytes") else 0.005)
+        ]
+
+    timed = [] if any(p.dry for p in recording.processes) else [duration(steady.seconds / steady.steps)]
+    each = [*timed, *listed(totals(steady.recording), steady.steps)] or ["no traffic"]
+    return {
+        "start-up": ", ".join([f"to step {steady.first - 1}", *listed(totals(steady.start_up), 1)]),
+        "then a step": ", ".join(each),
+    }
 
 
 def own_figure(memory: Memory) -> str:

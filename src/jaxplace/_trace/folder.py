@@ -128,7 +128,11 @@ def _is_peer(process: Process) -> bool:
     is_named = bool(job.partition(".")[2].strip("."))  # If not, a run with our rank was an earlier job's.
     if job and process.job == job and (is_named or process.rank != rank):
         return True
-    if process.complete or process.pid <= 0:
+    return is_running(process)
+
+
+def is_running(process: Process) -> bool:
+    if process.complete or process.status or process.pid <= 0:
         return False
     if process.host != socket.gethostname() or os.name != "posix":
         return time.time() - process.updated < _SILENT_FOR

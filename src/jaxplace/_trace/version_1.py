@@ -14,6 +14,11 @@ from jaxplace._model.suppressions import names_in
 
 Record = dict[str, Any]
 
+# The findings that its events can show.
+RULES = (
+    *("scope-lost", "worker-opened-accelerator", "import-time-array", "remote-device", "staged-allocation"),
+    *("sync-in-loop", "repeated-upload", "round-trip", "step-on-host", "out-of-memory"),
+)
 _HELD = "held"  # Stands for the message of a failure that is only one holder of another.
 
 
@@ -30,7 +35,7 @@ def upgrade_record(record: Record) -> Record:
 
 def upgrade_process(process: Process) -> None:
     """What held the memory had tallies of its own, and is now part of the failure."""
-    holders = collections.defaultdict(list)
+    process.migrated, holders = True, collections.defaultdict(list)
     for number, tally in list(process.tallies.items()):
         if isinstance(tally.event, AllocationFailure) and tally.event.message == _HELD:
             del process.tallies[number]

@@ -118,6 +118,8 @@ def _argument(value: Leaf) -> Argument:
             "", kind.shape, str(kind.dtype), kind.weak_type, nbytes=kind.size * kind.dtype.itemsize
         )
     where, sharding = footprint.of_array(value), shards.describe(value.sharding)
+    is_drawn = where.nbytes >= events.LARGE and value.sharding.num_devices > 1
+    mesh = getattr(value.sharding, "mesh", None) if is_drawn else None
     replicas = where.shard_bytes * value.sharding.num_devices // max(where.nbytes, 1) or 1
     return Argument(
         "",
@@ -128,6 +130,8 @@ def _argument(value: Leaf) -> Argument:
         value.committed,
         where.shard_bytes,
         replicas=replicas,
+        mesh=tuple((str(name), size) for name, size in mesh.shape.items()) if mesh else (),
+        spec=tuple(tuple(map(str, jax.tree.leaves(axes))) for axes in value.sharding.spec) if mesh else (),
     )
 
 

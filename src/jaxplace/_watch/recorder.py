@@ -18,11 +18,12 @@ from jaxplace._model.events import (
 )
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.memory import Memory
-from jaxplace._model.programs import Program, Step
+from jaxplace._model.programs import Change, Program, Step, merged
 from jaxplace._model.recording import Process, Span, Tally
 from jaxplace._model.sites import UNKNOWN, Site
 from jaxplace._trace import records
 from jaxplace._trace.folder import Journal
+from jaxplace._trace.windows import WARM_UP
 
 if TYPE_CHECKING:
     from jaxplace._ledger.ledger import Account, Ledger, Producer
@@ -32,6 +33,8 @@ _MOST_TALLIES = 20_000
 _MOST_ARGUMENTS = 200_000
 _MOST_SPANS = 4096
 _MOST_STEPS = 1024
+_FIRST_STEPS = 64
+_MOST_CHANGES = 16_384  # In all the steps.
 _MOST_POINTS = 512
 _MOST_DEVICES = 32
 _MOST_HOLDERS = 20
@@ -100,6 +103,10 @@ class Recorder:
         self._arguments = 0
         self._runs_before: dict[Producer, int] = {}
         self._step_stride = 1
+        self._since_step: dict[int, Tally[Event]] = {}
+        self._at_step: dict[int, tuple[int, int, int, float]] = {}
+        self._unplaced: tuple[Change, ...] = ()
+        self._changes = 0
         self._timed_events = 0
         self._span_stride = 1
         self._spans_written = 0
@@ -116,7 +123,7 @@ class Recorder:
         tally.last = max(tally.last, now)
         if number == _DROPPED:
             return number
-        self._changed[number] = tally
+        self._changed[number] = self._since_step[number] = tally
         if nbytes or syncs or seconds:
             tally.nbytes += nbytes
             tally.syncs += syncs
@@ -182,12 +189,33 @@ class Recorder:
         now: float,
         ledger: "Ledger",
     ) -> None:
-        steps, level = self.process.steps, ledger.level[producer.location.memories[0]]
-        steps.append(Step(self.add_calls(call, program, now, 0), number, now, level))
-        if len(steps) >= _MOST_STEPS:
-            self._step_stride *= 2
-            steps[:] = [step for step in steps if step.number % self._step_stride == 0]
-            self._thinned = True
+        tally, changes = self.add_calls(call, program, now, 0), []
+        for key, sums in self._since_step.items():
+            count, nbytes, syncs, seconds = self._at_step.get(key, (0, 0, 0, 0.0))
+            self._at_step[key] = sums.count, sums.nbytes, sums.syncs, sums.seconds
+            added = sums.count - count, sums.nbytes - nbytes, sums.syncs - syncs
+            changes.append(Change(key, *added, round(sums.seconds - seconds, 6)))
+        self._since_step.clear()
+        level = ledger.level[producer.location.memories[0]]
+        self.process.steps.append(Step(tally, number, now, level, (*self._unplaced, *changes)))
+        self._changes += len(changes)
+        self._unplaced = ()
+        if len(self.process.steps) >= _MOST_STEPS or self._changes > _MOST_CHANGES + 4 * len(self._tallies):
+            self._thin_steps()
+
+    def _thin_steps(self) -> None:
+        """Keep every other one, and the first few. The changes of the rest pass to the next that is kept."""
+        self._step_stride *= 2
+        kept, dropped = list[Step](), []
+        for step in self.process.steps:
+            dropped.append(step.changes)
+            if step.number % self._step_stride == 0 or (step.number <= WARM_UP and len(kept) < _FIRST_STEPS):
+                kept.append(step._replace(changes=merged(dropped)))
+                dropped.clear()
+        self.process.steps[:] = kept
+        self._unplaced = merged(dropped)
+        self._changes = sum(len(step.changes) for step in kept if step.number > WARM_UP)
+        self._thinned = True
 
     def measure(self, memories: Sequence[str], ledger: "Ledger", now: float) -> str | None:
         """Returns the fullest of `memories`, if that is at a new peak."""

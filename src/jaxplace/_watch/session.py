@@ -109,6 +109,7 @@ class Session:
             devices = {backends.label(device): device for device in backends.open_accelerators()}
             process.accelerators = list(devices) or process.accelerators
             for label, device in devices.items() if not process.simulated else ():
+                process.device_kind = device.device_kind
                 if (gauge := self.recorder.gauges.get(label)) and (stats := device.memory_stats()):
                     gauge.reported = {name: stats[name] for name in _REPORTED if name in stats}
 

@@ -232,6 +232,7 @@ class Watcher:
         elif producer.jitted:
             self._ran_on_cpu(note, dispatch, entries)
         if producer.jitted and producer.runs >= note.next_step and location.memories:
+            self.flush()
             wanted = [r.stepped(note.event, note.program, producer, now, self.ledger) for r in self.recorders]
             if location.accelerator and self.recorders:
                 wanted.append(self._growths.sample(producer))

@@ -1,0 +1,130 @@
+"""What the HTML report draws besides time: the peak as a tree, shardings, programs, and source."""
+
+import collections
+import itertools
+import linecache
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxplace._model.events import LARGE, Call, Compile
+from jaxplace._model.memory import Memory, Named, group_of_path
+from jaxplace._model.programs import Argument, Program
+from jaxplace._model.recording import Process, Recording
+from jaxplace._model.sites import Site
+from jaxplace._report import holdings, wording
+
+_MOST_SHARDINGS = 24
+_MOST_DEVICES = 256  # Drawn for one array.
+_MOST_PROGRAMS = 200
+_AROUND = 3  # Lines of source.
+_PATH_PART = re.compile(r"\[[^\]]*\]|\.?[^.\[]+")
+
+
+@dataclass
+class Node:
+    name: str
+    nbytes: int = 0
+    children: dict[str, "Node"] = field(default_factory=dict)
+
+    def add(self, names: Sequence[str], nbytes: int) -> None:
+        self.nbytes += nbytes
+        if names:
+            self.children.setdefault(names[0], Node(names[0])).add(names[1:], nbytes)
+
+    def branches(self) -> Iterator["Node"]:
+        """Largest first. A chain with no fork is one node."""
+        for node in sorted(self.children.values(), key=lambda node: -node.nbytes):
+            while self.name and len(node.children) == 1:
+                (only,) = node.children.values()
+                node = Node(node.name + only.name, node.nbytes, only.children)
+            yield node
+
+
+def peak_tree(memory: Memory, process: Process) -> Node:
+    root, program = Node(""), process.programs.get(memory.peak_program or 0)
+    for holder in memory.named or [Named("", *holder) for holder in memory.holders]:
+        group, left = holdings.group_of(holder), holder.nbytes
+        for site, nbytes, shape in program.largest_temporaries if program and holder.temporaries else ():
+            if nbytes <= left:  # They need not all be alive at once.
+                root.add([group, f"{shape} at {wording.location(*site.location)}"], nbytes)
+                left -= nbytes
+        names = _PATH_PART.findall(holder.name)[:20] or [f"from {wording.location(*holder.site.location)}"]
+        if left:
+            root.add([group, *names], left)
+    return root
+
+
+class Picture(NamedTuple):
+    """The devices of a mesh, each with the number of the part that it holds."""
+
+    argument: Argument
+    others: int  # Leaves with the same shape and sharding.
+    columns: int
+    parts: list[int]
+    distinct: int
+
+
+def shardings(recording: Recording) -> list[Picture]:
+    alike = collections.defaultdict[object, dict[str, Argument]](dict)
+    for program in (program for process in recording.processes for program in process.programs.values()):
+        for leaf in program.arguments:
+            if leaf.mesh and leaf.path and all(size > 0 for _, size in leaf.mesh):
+                alike[group_of_path(leaf.path), leaf.shape, leaf.mesh, leaf.spec].setdefault(leaf.path, leaf)
+    groups = sorted((list(group.values()) for group in alike.values()), key=lambda g: -g[0].nbytes * len(g))
+    return [_picture(group[0], len(group) - 1) for group in groups[:_MOST_SHARDINGS]]
+
+
+def _picture(leaf: Argument, others: int) -> Picture:
+    sizes = dict(leaf.mesh)
+    used = [axis for axes in leaf.spec for axis in axes if axis in sizes]
+    parts = []
+    for coordinates in itertools.islice(itertools.product(*map(range, sizes.values())), _MOST_DEVICES):
+        position, part = dict(zip(sizes, coordinates, strict=True)), 0
+        for axis in used:
+            part = part * sizes[axis] + position[axis]
+        parts.append(part)
+    return Picture(leaf, others, min(leaf.mesh[-1][1], 16), parts, math.prod(sizes[axis] for axis in used))
+
+
+class Row(NamedTuple):
+    program: Program  # The largest, of those for one function and line.
+    calls: int
+    compiles: int
+    seconds: float
+
+
+def programs(recording: Recording) -> list[Row]:
+    rows: dict[object, Row] = {}
+    for process, tally in recording.tallies(Call):
+        program = process.programs.get(tally.event.program or 0)
+        if program and (tally.event.jitted or _size(program) >= LARGE):
+            row = rows.get(key := (tally.event.function, tally.site.location), Row(program, 0, 0, 0.0))
+            rows[key] = row._replace(
+                program=max(row.program, program, key=_size), calls=row.calls + tally.count
+            )
+    for _, compiled in recording.tallies(Compile):
+        if known := rows.get(key := (compiled.event.function, compiled.site.location)):
+            rows[key] = Row(*known[:2], known.compiles + compiled.count, known.seconds + compiled.seconds)
+    return sorted(rows.values(), key=lambda row: -row.calls * _size(row.program))[:_MOST_PROGRAMS]
+
+
+def _size(program: Program) -> int:
+    return program.argument_bytes + program.output_bytes + program.temporary_bytes
+
+
+def source_around(site: Site) -> list[tuple[int, str]]:
+    """From the file, if it is here and still has that line. A trace stores only the line itself."""
+    is_source = site.file.endswith(".py") and os.path.isfile(site.file)
+    lines = linecache.getlines(site.file) if is_source else []
+    if (
+        not site.source
+        or not 0 < site.line <= len(lines)
+        or lines[site.line - 1].strip()[:500] != site.source
+    ):
+        return [(site.line, site.source)] if site.source else []
+    numbers = range(max(1, site.line - _AROUND), min(len(lines), site.line + _AROUND) + 1)
+    return [(number, lines[number - 1].rstrip().expandtabs()[:500]) for number in numbers]

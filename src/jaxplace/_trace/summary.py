@@ -1,0 +1,183 @@
+"""What of a run is worth comparing with another. A baseline is one of these in a file."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxplace._errors import TraceError
+from jaxplace._model.events import Call, Compile, Traffic
+from jaxplace._model.findings import Finding
+from jaxplace._model.labels import on_accelerator
+from jaxplace._model.recording import Recording
+from jaxplace._model.sites import Line, Site
+from jaxplace._trace import version_1, windows
+from jaxplace._trace.doubts import doubts
+from jaxplace._trace.schema import DAMAGE, typed
+from jaxplace._trace.totals import by_line, totals
+
+FORMAT = "jaxplace-baseline"
+VERSION = 1
+PEAK = "peak_accelerator_bytes"
+RATES = ("syncs", "to_device_bytes", "to_host_bytes", "between_devices_bytes", "collective_bytes", "compiles")
+_MOST_LINES = 8  # For each figure.
+_LARGEST = 2**24  # Bytes in a baseline.
+_WRITE_ONE = "Write one with `jaxplace report DIR --format baseline --output FILE`."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line, by what survives a moved checkout and a line inserted above it."""
+
+    path: str
+    function: str
+    code: str
+    occurrence: int = 0
+    rule: str = ""  # Of a finding on it.
+    figures: dict[str, float] = field(default_factory=dict)
+    # A baseline leaves these out, as they change with every edit and every run.
+    line: int = 0
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    hardware: str
+    checked: list[str]  # The findings that it could have had.
+    steps: int  # In the steady state. If 0, the rates are for the whole run.
+    figures: dict[str, float]
+    findings: list[Entry]
+    lines: list[Entry]
+    # For each rate, what the lines that do not run at every step add when they do.
+    bursts: dict[str, float] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+
+
+def of(recording: Recording, findings: Sequence[Finding], rules: Iterable[str]) -> Summary:
+    steady = windows.steady(recording)
+    counted, steps = (steady.recording, steady.steps) if steady else (recording, 1)
+    sums, lines = totals(counted), dict[Line, Entry]()
+
+    def put(figure: str, amounts: list[tuple[Site, float]]) -> None:
+        for site, amount in sorted(amounts, key=lambda pair: -pair[1])[:_MOST_LINES]:
+            if amount and site.file:
+                lines.setdefault(site.location, _entry(site)).figures[figure] = _rounded(amount)
+
+    own = by_line(counted)
+    for name in RATES:
+        put(name, [(site, amounts[name] / steps) for site, amounts in own])
+    put(PEAK, [(site, amounts[PEAK]) for site, amounts in by_line(recording)])
+    is_old = any(process.migrated for process in recording.processes)
+    return Summary(
+        hardware=_hardware(recording),
+        checked=sorted(version_1.RULES if is_old else rules),
+        steps=steady.steps if steady else 0,
+        figures={PEAK: totals(recording)[PEAK]} | {name: _rounded(sums[name] / steps) for name in RATES},
+        findings=[_entry(f.site, f.rule, f.message) for f in findings],
+        lines=list(lines.values()),
+        bursts=_bursts(steady) if steady else {},
+        doubts=doubts(recording),
+    )
+
+
+def _entry(site: Site, rule: str = "", message: str = "") -> Entry:
+    code = site.source.rpartition("  #")[0].rstrip() or site.source
+    return Entry(
+        site.path or Path(site.file).name, site.function, code, site.occurrence, rule, {}, site.line, message
+    )
+
+
+def _rounded(amount: float) -> float:
+    return round(amount) if amount >= 100 or amount == int(amount) else round(amount, 3)
+
+
+def _hardware(recording: Recording) -> str:
+    main = max(recording.processes, key=lambda process: len(process.accelerators), default=None)
+    if main is None or not main.accelerators:
+        return "no accelerator"
+    name = (
+        main.hardware
+        or f"{main.device_kind or main.accelerators[0].partition(':')[0]}x{len(main.accelerators)}"
+    )
+    sized = f", sized by the {main.compiler} compiler" if main.compiler else ""
+    return f"{'simulated ' * main.simulated}{name}{sized}"
+
+
+def _bursts(steady: windows.Steady) -> dict[str, float]:
+    """A log line at every 100th step is no steady rate: a short run may have one more or one fewer."""
+    occasions = collections.defaultdict[Line, set[int]](set)
+    counts, intervals = collections.Counter[Line](), 0
+    for process in steady.recording.processes:
+        ends, interval = set(windows.marks(process).values()), 0
+        for index, step in enumerate(process.steps):
+            for change in step.changes:
+                tally = process.tallies.get(change.tally)
+                event = tally and tally.event
+                if isinstance(event, Traffic | Compile) or (
+                    isinstance(event, Call) and event.program and on_accelerator(event.devices)
+                ):
+                    occasions[event.site.location].add(interval)
+                    counts[event.site.location] += change.count
+            interval += index in ends
+        intervals = max(intervals, interval)
+    bursts = dict.fromkeys(RATES, 0.0)
+    for site, amounts in by_line(steady.recording):
+        seen, count = len(occasions[site.location]), counts[site.location]
+        if seen and (seen < intervals or count < steady.steps):
+            for name in RATES:
+                bursts[name] += amounts[name] / (seen if seen < intervals else count)
+    return {name: _rounded(amount) for name, amount in bursts.items() if amount}
+
+
+def encode(summary: Summary) -> str:
+    if summary.doubts:
+        raise TraceError(f"This run cannot be a baseline. {summary.doubts[0]} Record a whole run.")
+
+    def entries(found: list[Entry]) -> list[dict[str, object]]:
+        ordered = sorted(found, key=lambda e: (e.path, e.function, e.code, e.occurrence, e.rule))
+        return [
+            {
+                name: value
+                for name, value in vars(entry).items()
+                if name in ("path", "function", "code") or (value and name not in ("line", "message"))
+            }
+            for entry in ordered
+        ]
+
+    content = dataclasses.asdict(summary) | {
+        "findings": entries(summary.findings),
+        "lines": entries(summary.lines),
+    }
+    del content["doubts"]
+    return json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=2) + "\n"
+
+
+def read(path: Path) -> Summary:
+    if not path.is_file():
+        raise TraceError(
+            f"{path} is {'a folder' if path.is_dir() else 'not there'}, so it is no baseline. {_WRITE_ONE}"
+        )
+    if path.stat().st_size > _LARGEST:
+        raise TraceError(f"{path} is over 16 MiB, so it is no baseline. {_WRITE_ONE}")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise TraceError(
+            f"{path} is not JSON ({error}). Is it cut short, or has it a merge conflict? {_WRITE_ONE}"
+        ) from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise TraceError(f"{path} is not a jaxplace baseline. {_WRITE_ONE}")
+    if content.get("version") != VERSION:
+        raise TraceError(
+            f"{path} is in baseline format version {content.get('version')}, and this jaxplace reads up to "
+            f"version {VERSION}. Upgrade jaxplace to open it."
+        )
+    try:
+        summary = typed(Summary, content)
+        if missing := {PEAK, *RATES} - summary.figures.keys():
+            raise ValueError(f"it lacks {min(missing)}")
+    except DAMAGE as error:
+        raise TraceError(f"{path} is damaged: a field is missing or wrong ({error}). {_WRITE_ONE}") from None
+    return summary
