@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socket
 import sys
 
@@ -153,3 +154,39 @@ def test_under_a_launcher_the_processes_share_one_folder(script, tmp_path):
     report = json.loads(command("report", tmp_path / "shared", "--format", "json").stdout)
     assert [process["name"] for process in report["processes"]] == ["process 0", "process 1"]
     assert report["totals"]["syncs"] == 2
+
+
+def test_a_fatal_read_of_other_hosts_data_is_explained_and_the_remedy_works(script):
+    source = """
+        import jax, jaxplace
+        split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+        tokens = jax.jit(lambda: jax.numpy.arange(4), out_shardings=split)()
+        print(jaxplace.get(tokens), flush=True)
+        print(jax.device_get(tokens))  # finding: remote-device
+    """
+    result, report = run_and_report(program := script(source), "--simulate", "--processes", 2, check=False)
+    assert blamed_lines(report) == marked_lines(program)
+    assert ("jaxplace.get" in report["findings"][0]["remedy"], "[0 1 2 3]" in result.stdout) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("notice", "status"), [("False", -signal.SIGTERM), ("reached_preemption_sync_point(step)", 0)]
+)
+def test_sigterm_ends_a_job_unless_it_asks_for_notices(script, tmp_path, notice, status):
+    program = script(f"""
+        import itertools, time, jax
+        from jax.experimental.multihost_utils import reached_preemption_sync_point
+        jax.numpy.ones(2)
+        for step in itertools.count():
+            if {notice}:
+                break
+            step or print("ready")
+            time.sleep(0.02)
+    """)
+    with start_python("-m", "jaxplace", "run", "--simulate", "--processes", 2, program, cwd=tmp_path) as job:
+        try:
+            assert all("ready" in job.stdout.readline() for _ in range(2))
+            job.terminate()
+            assert ("Totals" in job.communicate(timeout=30)[1], job.returncode) == (True, status)
+        finally:
+            job.kill()

@@ -14,13 +14,19 @@ from jaxplace._sizes import format_size, parse_size
         ("1_000 bytes", 1000),
         ("0", 0),
         (512, 512),
+        ("16e9", 16 * 10**9),
+        (16e9, 16 * 10**9),
+        (0.75 * 2**34, 3 * 2**32),
+        (0.9 * 2**20, 943718),
     ],
 )
 def test_sizes_read_as_people_type_them(text, nbytes):
     assert parse_size(text) == nbytes
 
 
-@pytest.mark.parametrize("text", ["", "lots", "-1GB", "1,5GB", "16 GiBs", -1, True, None, 1.5])
+@pytest.mark.parametrize(
+    "text", ["", "lots", "-1GB", "1,5GB", "16 GiBs", -1, True, None, 1.5, "0.75", float("nan"), "1e999"]
+)
 def test_anything_else_is_refused_with_examples(text):
     with pytest.raises(ValueError, match=r"is not a size.*16GiB"):
         parse_size(text)

@@ -2,24 +2,28 @@
 
 import re
 from decimal import Decimal
-from numbers import Integral
+from numbers import Real
 
-_SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?", re.IGNORECASE)
+_SIZE = re.compile(
+    r"((?:\d[\d_]*\.?\d*|\.\d+)(?:e\+?\d\d?)?)\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?", re.IGNORECASE
+)
+_SMALLEST_ROUNDED = 1024  # Bytes. A smaller number with a fraction is a share, or lacks its unit.
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: float | str) -> int:
     """Bytes in `size`: `16GB` is decimal, while `16GiB` and a bare `16g` are binary."""
-    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
-        return int(size)
-    match = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
-    if match is None:
-        raise ValueError(
-            f"{size!r} is not a size. Give a whole number of bytes, or text like '16GiB', '16 GB' or '1.5g'."
+    is_number = isinstance(size, Real) and not isinstance(size, bool)
+    if match := _SIZE.fullmatch(str(size).strip()) if is_number or isinstance(size, str) else None:
+        number, prefix, binary, suffix = match.groups()
+        base = 1000 if suffix and not binary else 1024
+        nbytes = Decimal(number.replace("_", "")) * base ** (
+            "kmgtp".index(prefix.lower()) + 1 if prefix else 0
         )
-    number, prefix, binary, suffix = match.groups()
-    base = 1000 if suffix and not binary else 1024
-    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
-    return int(Decimal(number.replace("_", "")) * base**power)
+        if prefix or nbytes >= _SMALLEST_ROUNDED or nbytes == int(nbytes):
+            return int(nbytes)
+    raise ValueError(
+        f"{size!r} is not a size. Give a whole number of bytes, or text like '16GiB', '16 GB' or '1.5g'."
+    )
 
 
 def format_size(nbytes: float) -> str:

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from jaxplace._findings.rule import Evidence, Rule, groups
 from jaxplace._model.events import (
     RemoteDeviceUse,
+    RemoteRead,
 )
 from jaxplace._model.recording import Recording
 
@@ -11,6 +12,11 @@ def detect(recording: Recording) -> Iterator[Evidence]:
     for group in groups(recording.tallies(RemoteDeviceUse)):
         users = ", ".join(process.label for process in group.processes[:4])
         yield group.evidence(f"{group.first.device} was used as a local device by {users}.")
+    for reads in groups(recording.tallies(RemoteRead)):
+        remedy = "Read it with `jaxplace.get`, at the same point in every process."
+        yield reads.evidence("Part of this array is on other hosts, so JAX cannot read it.")._replace(
+            remedy=remedy
+        )
 
 
 RULE = Rule(

@@ -65,7 +65,7 @@ def prepare_local_job(index: int, processes: int, coordinators: list[str]) -> Ca
             processes,
         )
         _state.client = _connect(coordinators[0], index)
-        _state.initialize_preemption_sync_manager()
+        _state.preemption_sync_manager = _PreemptionOnDemand()
 
     def make_cpu_client() -> Internal:
         return bridge.make_cpu_client(_collectives(_state.client))
@@ -75,6 +75,18 @@ def prepare_local_job(index: int, processes: int, coordinators: list[str]) -> Ca
     bridge.register_backend_factory("cpu", make_cpu_client, priority=0, fail_quietly=False)
     atexit.register(_finish)
     return join
+
+
+class _PreemptionOnDemand:
+    """JAX's own takes SIGTERM for a notice and carries on. Only a program that asks for notices does."""
+
+    def reached_sync_point(self, step: int) -> bool:
+        _state.preemption_sync_manager = None
+        _state.initialize_preemption_sync_manager()
+        return bool(_state.preemption_sync_manager.reached_sync_point(step))
+
+    def shutdown(self) -> None:
+        """Nothing was started."""
 
 
 def _finish() -> None:

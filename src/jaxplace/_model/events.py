@@ -191,6 +191,13 @@ class RemoteDeviceUse(Event):
 
 
 @event
+class RemoteRead(Event):
+    """The program died of reading an array that has parts on other processes."""
+
+    kind = "spanning"
+
+
+@event
 class AllocationFailure(Event):
     kind = "full"
     device: str

@@ -34,7 +34,7 @@ _process = _ThisProcess()
 
 def simulate(
     devices: int | None = None,
-    memory: int | str | None = None,
+    memory: float | str | None = None,
     *,
     platform: Literal["gpu", "tpu"] = "gpu",
     hardware: str | None = None,
@@ -85,7 +85,7 @@ def simulate(
 
 def describe(
     devices: int | None,
-    memory: int | str | None,
+    memory: float | str | None,
     platform: str,
     hardware: str | None = None,
     dry: bool = False,

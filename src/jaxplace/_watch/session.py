@@ -16,6 +16,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
+from jaxplace._model.events import RemoteRead
 from jaxplace._model.hardware import Hardware
 from jaxplace._model.recording import Failure, Process, Recording
 from jaxplace._runtime import children, forks, patches, stack
@@ -140,6 +141,9 @@ class Session:
         self.recorder.process.failure = Failure(type(error).__name__, site)
         if self.watcher is not None:  # A warm call that runs out of memory passes no hook.
             self.watcher.failed(error, site)
+            if isinstance(error, RuntimeError) and "spans non-addressable" in str(error):
+                with self._locked():
+                    self.watcher.emit(RemoteRead(site))
 
     def stop(self) -> None:
         if self not in _open:
