@@ -50,7 +50,8 @@ def reads_at_each_step():
         loss.item()  # finding: sync-in-loop
         np.asarray(weights)  # finding: sync-in-loop
         weights.block_until_ready()  # finding: sync-in-loop
-        jax.device_put(weights, cpu())  # finding: sync-in-loop
+        jax.device_put(weights, cpu())  # Cached by now, as on a GPU.
+        jax.device_put(weights + 1, cpu())  # finding: sync-in-loop
         float(loss)  # Cached by now.
         bool(loss > 0)  # jaxplace: ignore[sync-in-loop]
         bool(loss > 0)  # jaxplace: ignore[round-trip]  # finding: sync-in-loop

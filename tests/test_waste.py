@@ -468,3 +468,18 @@ def test_the_peak_is_listed_by_name_and_group():
         step(model, optimiser)
     assert re.search(r"32.0 MiB  optimiser state\n.*16.0 MiB  optimiser.opt_state.*[mn]u.*kernel", str(trace))
     assert re.search(r"16.0 MiB  parameters\n.*16.0 MiB  model.kernel", str(trace))
+
+
+def test_a_detour_is_blamed_where_it_starts_and_a_pipeline_ends_it(host):
+    mean, scale = jax.device_put(np.ones(8, np.float32), host), jnp.ones(8)
+
+    def batches():
+        for index in range(20):
+            image = jnp.flip(np.full(8, index, np.float32))
+            yield np.asarray(image * 2 - mean)
+
+    (finding,), _ = watched(lambda: list(batches()))
+    assert (finding.rule, finding.source[:16]) == ("accelerator-detour", "image = jnp.flip")
+    findings, totals = watched(lambda: list(jaxplace.pipeline(batches(), to=None)))
+    assert (findings, totals["syncs"]) == ([], 0)
+    assert watched(lambda: [mean * scale for _ in range(20)])[0] == []  # It is fetched only once.

@@ -252,22 +252,55 @@ def test_sync_in_loop(check_marks):
         @functools.partial(jax.jit, donate_argnums=0)
         def step(state): ...
         checked = jaxplace.jit(step)
-        def every_pass(state, batches):
+        def every_pass(state, batches, model):
             for batch in batches:
                 state, (loss, metrics) = step(state)
                 assert loss < 10  #!
-                if jnp.isnan(loss) or tired:  #!
-                    break
-                total += float(loss)  #!
-                log(metrics["accuracy"].mean().item())  #!
-                np.asarray(state.weights)  #!
-                jax.device_get(metrics)  #!
-                print("loss", loss)  #!
-                note(f"{loss:.3f}")  #!
-                note("%f" % loss)  #!
+                log(metrics["accuracy"].mean().item(), float(loss))  # That step has been waited for.
+                print("loss", step(state))  #!
+                if jnp.isnan(step(state)) or tired:  #!
+                    raise ValueError
+                total += float(step(state))  #!
+                log(step(state)["accuracy"].mean().item())  #!
+                np.asarray(step(state).weights)  #!
+                log(jax.device_get({"a": step(state), "b": 1}))  #!
+                note(f"{step(state):.3f}")  #!
+                note("%f" % step(state))  #!
+                losses.append(float(step(state)))  #!
+                mean = np.mean(step(state))  #!
+                assert mean < 1
+            model.apply = jax.jit(model.apply)
+            for batch in batches:
+                log(float(model.apply(batch)))  #!
+            for batch in batches:
+                state, loss = unknown(state)
+                log(jax.device_get(loss))  #!
+            for index in range(1000):
+                log(helper(state), careful_helper(state))
+                if index > 10:
+                    print(step(state))  #!
             while True:
                 print(checked(state))  #!
             return [float(step(batch)) for batch in batches]  #!
+        def helper(state):
+            return float(step(state))  #!
+        def careful_helper(state):
+            if quiet:
+                return
+            print(step(state))
+        def needed(state, env, batches):
+            for _ in range(1000):
+                action = np.array(step(state))
+                print(step(state), env.step(action))
+            for _ in range(1000):
+                loss = step(state)
+                print(loss)
+                if float(loss) < 1e-3 or tired:
+                    break
+            for batch in batches:
+                results.append(np.asarray(step(batch)))
+            for molecule in molecules:
+                assert jnp.array_equal(molecule, state)
         class Trainer:
             def __init__(self):
                 self.update = jax.jit(update)
@@ -325,10 +358,34 @@ def test_sync_in_loop(check_marks):
     )
 
 
-@pytest.mark.parametrize("choice", ["jaxplace.cpu_only()", "os.environ['JAX_PLATFORMS'] = 'cpu'"])
+@pytest.mark.parametrize("choice", ["jaxplace.cpu_only()", "jax.config.update('jax_platforms', 'cpu')"])
 def test_nothing_waits_in_a_program_for_the_cpu(choice, check_marks):
-    check_marks("sync-in-loop", f"{choice}\nfor x in xs:\n    print(jnp.sum(x))")
-    check_marks("sync-in-loop", "for x in xs:\n    print(jnp.sum(x))  #!")
+    check_marks("sync-in-loop", f"{choice}\nfor x in batches:\n    print(jnp.sum(x))")
+    check_marks("sync-in-loop", "for x in batches:\n    print(jnp.sum(x))  #!")
+
+
+def test_a_setting_that_comes_too_late_excuses_nothing(check_marks):
+    check_marks(
+        "sync-in-loop",
+        "import jax\nos.environ['JAX_PLATFORMS'] = 'cpu'\nfor x in batches:\n    print(jnp.sum(x))  #!",
+    )
+
+
+def test_a_tree_map_at_import_and_a_device_that_is_only_described(check_marks):
+    source = "A = jax.tree.map(lambda x: jnp.array(x), T)  #!\nB = jax.tree.map(lambda x: x + 1, T)\n"
+    check_marks("import-time-array", source + "C = jax.tree.map(jnp.asarray, T)  #!")
+    check_marks(
+        "remote-device",
+        """
+        def extent(device):
+            return device.coords
+        def send(device):
+            return jax.device_put(1, device)
+        def topology():
+            extent(jax.devices()[-1])
+            send(jax.devices()[-1])  #!
+        """,
+    )
 
 
 def test_recompile(check_marks):

@@ -27,6 +27,7 @@ _MODULES = (
     "growing_memory",
     "captured_constant",
     "eager_loop",
+    "accelerator_detour",
 )
 
 RULES: dict[str, Rule] = {

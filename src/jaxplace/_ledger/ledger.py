@@ -28,6 +28,7 @@ class Producer:
     runs: int = 0
     feeds_itself: bool = False  # Whether it is jitted, and has taken one of its own results.
     feeds_a_step: bool = False  # Whether a jitted function has taken one of its results.
+    route: tuple[Site, ...] = ()  # The lines that its inputs came through, if all were eager.
 
 
 @dataclass(frozen=True, eq=False, slots=True)

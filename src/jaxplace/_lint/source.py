@@ -107,7 +107,9 @@ class PythonFile(Source):
                 "or add a coding line."
             ) from None
         except (SyntaxError, LookupError, UnicodeError) as error:
-            raise SourceError(f"its coding line cannot be used: {error}.") from None
+            raise SourceError(
+                f"its coding line cannot be used: {error}. Save it as UTF-8 (not UTF-16)."
+            ) from None
         self._raw = raw
 
     def rewrite(self, edits: Iterable[Edit]) -> bytes:

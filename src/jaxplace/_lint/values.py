@@ -1,12 +1,15 @@
 """Questions about JAX that several rules ask of a module."""
 
 import ast
+import collections
 from collections.abc import Iterator
 
 from jaxplace._lint import api
 from jaxplace._lint.module import Module, once, remembered
-from jaxplace._lint.tree import CALLABLES, FUNCTIONS, argument, run_by, start
+from jaxplace._lint.names import MAX_CANDIDATES
+from jaxplace._lint.tree import CALLABLES, FUNCTIONS, argument, last_name, run_by, start
 
+_TREE_MAPS = ("jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map")
 _PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name")
 
 
@@ -38,7 +41,22 @@ def is_jitted(module: Module, node: ast.AST) -> bool:
         on_cpu = any(names_cpu(module, argument(origin, name)) for name in ("backend", "device"))
         return wrapper(module, origin.func) in api.JITS and not on_cpu
 
+    if isinstance(node, ast.Attribute) and (stores := _attribute_stores(module).get(node.attr)):
+        rebound = [
+            s for s in stores if ast.dump(s.value) == ast.dump(node.value) and module.always_precedes(s, node)
+        ]
+        if rebound and last_name(node.value) != "self":  # As after `model.apply = jax.jit(model.apply)`.
+            return jitted(module.assigned(max(rebound, key=start)))
     return all(map(jitted, module.origins(node)))
+
+
+@once
+def _attribute_stores(module: Module) -> dict[str, list[ast.Attribute]]:
+    stores: dict[str, list[ast.Attribute]] = collections.defaultdict(list)
+    for node in module.all(ast.Attribute):
+        if isinstance(node.ctx, ast.Store) and len(stores[node.attr]) < MAX_CANDIDATES:
+            stores[node.attr].append(node)
+    return stores
 
 
 def is_traced(module: Module, node: ast.AST) -> bool:
@@ -75,6 +93,13 @@ def calls_in(module: Module, function: ast.AST) -> list[ast.Call]:
 @remembered(unknown=False)
 def starts_backend(module: Module, call: ast.Call) -> bool:
     """Whether `call` makes an array or asks about devices, itself or in a function of this module."""
+    if module.callee(call) in _TREE_MAPS and len(call.args) > 1:
+        function = module.origin(call.args[0])
+        if isinstance(function, ast.Lambda):
+            return any(
+                not module.branches(c) and starts_backend(module, c) for c in calls_in(module, function)
+            )
+        return api.starts_backend(module.qualified(function)) or _always_starts_backend(module, function)
     if name := module.callee(call):
         return api.starts_backend(name)
     return is_jitted(module, call.func) or _always_starts_backend(module, module.origin(call.func))

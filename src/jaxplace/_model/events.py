@@ -183,6 +183,14 @@ class StepOnCpu(Event):
 
 
 @event
+class Detour(Event):
+    """An operation on the CPU had to wait for an input that eager operations had made on the accelerator."""
+
+    kind = "detour"
+    route: tuple[Site, ...]  # The last few lines that it came through, earliest first.
+
+
+@event
 class RemoteDeviceUse(Event):
     """Uncommitted data, or a `jax.default_device` block, was given a device of another process."""
 

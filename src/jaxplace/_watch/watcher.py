@@ -41,6 +41,7 @@ from jaxplace._watch.waits import FETCHING, Waits
 _REMOTE_BACKEND = (
     "This is a Pathways backend, which jaxplace has never been tried on. Its workers' hosts are not watched."
 )
+_LONGEST_ROUTE = 6
 _WORTH_NAMING = 4 * 2**20
 _MOST_PROGRAMS = 64  # Described for one function and line. Further ones are only counted.
 
@@ -270,6 +271,9 @@ class Watcher:
                 if producer.jitted:
                     peaks.name_inputs(program, entries)
         self._failures.note(launch)
+        if not producer.jitted and all(routes := [_route(entry) for entry in entries if entry]):
+            sites = {site.location: site for route in (*routes, [producer.site]) for site in route}
+            producer.route = tuple(sites.values())[-_LONGEST_ROUTE:]
         number = executable.number if executable and program else None
         scoped = settings.thread_default_device() is not None
         launch.note = note = _Note(
@@ -324,6 +328,8 @@ class Watcher:
                 self.emit(events.Move(site, source.location.memory_label, there), nbytes, syncs=waits)
             if entry and waits:
                 self._waits.waited(site, [entry], 0.0)
+                if by_jit and not current.get().request and (route := _route(entry)):
+                    self.emit(events.Detour(site, route), nbytes)
             if nbytes >= LARGE and not source.location.accelerator:
                 self._uploads.uploaded(site, value, there, nbytes)
         if entry and whole and not kept and target.location.devices and source.in_accelerator_memory:
@@ -463,6 +469,12 @@ class Watcher:
             events.AllocationFailure(site, memory, "", largest, program, self.ledger.level[memory]), nbytes
         )
         self.settle()
+
+
+def _route(entry: Entry) -> tuple[Site, ...]:
+    """Nothing for what a jitted function had a part in, or what was there before the watch."""
+    origin = entry.origin
+    return origin.producer.route if origin.producer else (origin.site,) * bool(origin.site.file)
 
 
 def _identity(entries: Sequence[Entry | None], dispatch: Dispatch, position: int) -> object:

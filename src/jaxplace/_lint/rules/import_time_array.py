@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from jaxplace._lint import api
 from jaxplace._lint.module import Module
 from jaxplace._lint.outcomes import Match
+from jaxplace._lint.rules import late_platform_setting
 from jaxplace._lint.tree import LOOPS, last_name
 from jaxplace._lint.values import calls_in, chooses_cpu, is_test_file, platform_choices, starts_backend
 
@@ -23,6 +24,7 @@ def check(module: Module) -> Iterator[Match]:
     if not found or _is_script(module):
         return
     cpu_only = [call for call in platform_choices(module) if chooses_cpu(module, call)]
+    cpu_only = [call for call in cpu_only if call not in late_platform_setting.too_late(module)]
     for node in found:
         outermost = not any(owner in found for owner, _ in module.above(node))
         if outermost and not any(module.always_precedes(call, node) for call in cpu_only):

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from jaxplace._lint import api
 from jaxplace._lint.edits import spell, statement_after
-from jaxplace._lint.module import Module
+from jaxplace._lint.module import Module, once
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.tree import end, last_name, start
 from jaxplace._lint.values import calls_in, platform_choices, platform_variables, starts_backend
@@ -37,6 +37,12 @@ def check(module: Module) -> Iterator[Match]:
                 f"JAX read `{variable}` when it was imported, so this process ignores the change.",
                 _fix(module, node, variable, value),
             )
+
+
+@once
+def too_late(module: Module) -> set[ast.AST]:
+    """The settings that have no effect, and so excuse nothing."""
+    return {match.node for match in check(module)}
 
 
 def _is_for_children(module: Module, node: ast.AST) -> bool:

@@ -13,6 +13,7 @@ _LOCAL_METHODS = {"live_buffers", "memory_stats", "transfer_from_outfeed", "tran
 _DESCRIBERS = {"getattr", "hasattr", "isinstance", "print", "repr", "str", "type"}
 _MESSAGE_METHODS = {"debug", "error", "format", "info", "log", "warn", "warning"}
 _ORDERED_COPIES = {"iter", "list", "tuple"}
+_SHARDINGS = ("SingleDeviceSharding", "make_single_device_sharding")
 _PROCESS_NAMES = {"host_id", "process_count", "process_id", "process_index"}
 
 
@@ -135,9 +136,21 @@ def _use(module: Module, device: ast.AST) -> Use:
     name, method = module.callee(call), last_name(call.func)
     if name in ("jax.default_device", "jax.config.update") or name.startswith("jaxplace."):
         return Use.LOCAL
-    if name == "jax.device_put" or method == "to_device" or keyword == "device":
+    if isinstance(function := module.origin(call.func), ast.FunctionDef) and isinstance(call.func, ast.Name):
+        parameters = [*function.args.posonlyargs, *function.args.args]
+        given = [p for p, value in zip(parameters, call.args, strict=False) if value is device]
+        given += [p for p in (*parameters, *function.args.kwonlyargs) if p.arg == keyword]
+        if given and _is_only_described(module, given[0]):
+            return Use.DESCRIBED
+    if name == "jax.device_put" or method in ("to_device", *_SHARDINGS) or keyword == "device":
         return Use.TARGET
     return Use.DESCRIBED if name in _DESCRIBERS or method in _MESSAGE_METHODS else Use.PASSED
+
+
+@remembered(unknown=False)
+def _is_only_described(module: Module, parameter: ast.AST) -> bool:
+    readers = module.names.readers(getattr(parameter, "arg", ""), parameter)
+    return bool(readers) and all(_uses(module, reader) == {Use.DESCRIBED} for reader in readers)
 
 
 def _minds_processes(module: Module, devices: ast.AST) -> bool:

@@ -1,11 +1,16 @@
 import ast
+import bisect
+import collections
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from jaxplace._lint import api
+from jaxplace._lint import api, fates
 from jaxplace._lint.edits import spell
+from jaxplace._lint.fates import Fate
 from jaxplace._lint.module import Module, once, remembered
 from jaxplace._lint.outcomes import Match
+from jaxplace._lint.rules import late_platform_setting
 from jaxplace._lint.tree import COMPREHENSIONS, LOOPS, end, last_name, run_by, start
 from jaxplace._lint.values import (
     chooses_cpu,
@@ -23,49 +28,122 @@ FEW = 8  # A loop of fewer passes than this is not worth a change.
 
 _CONVERSIONS = {"bool", "complex", "float", "int", "jax.device_get", "numpy.array", "numpy.asarray"}
 _CONVERSIONS |= {"math.isfinite", "math.isinf", "math.isnan", "numpy.isfinite", "numpy.isinf", "numpy.isnan"}
+_CONVERSIONS |= {f"numpy.{name}" for name in ("all", "allclose", "any", "max", "mean", "min", "sum")}
 _PRINTERS = {"format", "print", "repr", "str"}
 _READERS = {"item", "tolist", *(name.rpartition(".")[2] for name in _CONVERSIONS | _PRINTERS)}
 _METADATA = {"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "sharding", "size", "weak_type"}
 _ARRAY_METHODS = {"all", "any", "argmax", "argmin", "astype", "flatten", "max", "mean", "min", "ravel"}
 _ARRAY_METHODS |= {"reshape", "round", "squeeze", "std", "sum", "var"}
 _PREDICATES = {"all", "allclose", "any", "array_equal", "isclose", "isfinite"}
-_EPISODE_FLAGS = {"done", "dones", "terminated", "truncated"}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+
+
+class _Read(NamedTuple):
+    node: ast.expr | ast.stmt
+    what: str
+    place: ast.AST  # In the loop.
+    fate: Fate
 
 
 def check(module: Module) -> Iterator[Match]:
     if is_test_file(module) or _stays_on_cpu(module):
         return
-    statements = set()
-    for node, what, value in sorted(_reads(module), key=lambda read: start(read[0])):
-        loop = _repeating_loop(module, node)
-        if loop is None or module.statement(node) in statements:
-            continue
-        producer = _producer(module, value)
-        if producer and module.contains(loop, producer) and not _is_exempt(module, loop, node, producer):
-            statements.add(module.statement(node))
-            yield Match(
-                node,
-                f"{what} makes the host wait for the accelerator in every pass of the loop.",
-                _fix(module, node) if isinstance(node, ast.Assert) else None,
-            )
+    by_loop = collections.defaultdict(list)
+    for node, what, value in _reads(module):
+        for loop, place in _loops(module, node):
+            producer = _producer(module, value) or _unknown_producer(module, node, value)
+            within = loop if place is node else module.function(node)
+            if (
+                producer
+                and module.contains(within, producer)
+                and not _is_exempt(module, loop, place, producer)
+            ):
+                by_loop[loop].append(_Read(node, what, place, _fate(module, node)))
+    found = {read.node: read for loop, reads in by_loop.items() for read in _stalls(module, loop, reads)}
+    for node, what, _, _ in found.values():
+        yield Match(
+            node,
+            f"{what} makes the host wait for the accelerator in every pass of the loop.",
+            _fix(module, node) if isinstance(node, ast.Assert) else None,
+        )
+
+
+def _stalls(module: Module, loop: ast.AST, reads: list[_Read]) -> Iterator[_Read]:
+    """The first read of each step. A loop that has to wait anyway loses nothing by one more."""
+    if any(read.fate is not Fate.LOGGED for read in reads):
+        return
+    steps = sorted(end(n) for n in run_by([loop]) if isinstance(n, ast.Call) and is_jitted(module, n.func))
+    if not steps and not _counts_steps(module, loop):
+        reads = [r for r in reads if r.place is not r.node or module.callee(r.node) == "jax.device_get"]
+    firsts: dict[object, _Read] = {}
+    for read in sorted(reads, key=lambda read: (start(read.place), start(read.node))):
+        step = bisect.bisect_right(steps, end(module.statement(read.place)))
+        firsts.setdefault(step if read.place is read.node else read.place, read)
+    yield from firsts.values()
+
+
+def _counts_steps(module: Module, loop: ast.AST) -> bool:
+    """Eager operations over some other collection are a validation, a plot or a conversion."""
+    if not isinstance(loop, ast.For):
+        return isinstance(loop, ast.While)
+    names = " ".join(last_name(node) for part in (loop.target, loop.iter) for node in ast.walk(part))
+    bounds = getattr(loop.iter, "args", []) if module.callee(loop.iter) == "range" else []
+    return bool(re.search("step|iter|epoch|batch|loader", names.lower())) or any(map(module.number, bounds))
+
+
+def _fate(module: Module, node: ast.AST) -> Fate:
+    """To store numbers is to log them. To store arrays is to move results off the device."""
+    found = fates.of(module, node)
+    is_number = last_name(getattr(node, "func", node)) in ("float", "int", "item")
+    if Fate.NEEDED in found or (Fate.STORED in found and not is_number):
+        return Fate.NEEDED
+    return Fate.LOGGED
 
 
 def _stays_on_cpu(module: Module) -> bool:
-    by_variable = (names_cpu(module, value) for _, _, value in platform_variables(module))
-    return any(by_variable) or any(chooses_cpu(module, call) for call in platform_choices(module))
+    choices = [node for node, _, value in platform_variables(module) if names_cpu(module, value)]
+    choices += [call for call in platform_choices(module) if chooses_cpu(module, call)]
+    return any(choice not in late_platform_setting.too_late(module) for choice in choices)
 
 
 def _reads(module: Module) -> Iterator[tuple[ast.expr | ast.stmt, str, ast.expr]]:
-    """Everything in a loop that would wait if its value were an array, with a description and that value."""
-    loops: list[ast.expr | ast.stmt] = module.all(*LOOPS, *COMPREHENSIONS)
-    lines = {line for loop in loops for line in range(loop.lineno, end(loop)[0] + 1)}
+    """What a loop may run that would wait if its value were an array, a description, and that value."""
+    regions: list[ast.AST] = list(module.all(*LOOPS, *COMPREHENSIONS))
+    lines = {line for loop in regions for line in range(start(loop)[0], end(loop)[0] + 1)}
+    for function in module.all(ast.FunctionDef) if lines else ():
+        if any(call.lineno in lines for call in module.calls_named(function.name)):
+            regions.append(function)
+    lines = {line for region in regions for line in range(start(region)[0], end(region)[0] + 1)}
     nodes: list[ast.expr | ast.stmt] = module.all(ast.Assert, ast.If, ast.IfExp, ast.JoinedStr)
     nodes += [node for node in module.all(ast.BinOp) if isinstance(node.op, ast.Mod)]
     nodes += [call for name in sorted(_READERS) for call in module.calls_named(name)]
     for node in (node for node in nodes if node.lineno in lines):
         what, values = _read_by(module, node)
-        yield from ((node.test if isinstance(node, ast.If) else node, what, value) for value in values)
+        is_branch = isinstance(node, ast.If | ast.IfExp)
+        yield from ((node.test if is_branch else node, what, value) for value in values)  # type: ignore[union-attr]
+
+
+def _loops(module: Module, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """The loops that run `node` in every pass, with the place in each: `node`, or its function's call."""
+    if loop := _repeating_loop(module, node):
+        yield loop, node
+    elif not module.branches(node) and not is_traced(module, node):
+        function = module.function(node)
+        exits = (start(n) for n in run_by(getattr(function, "body", [])) if isinstance(n, ast.Return))
+        if isinstance(function, ast.FunctionDef) and all(at >= start(module.statement(node)) for at in exits):
+            for call in fates.callers(module, function):
+                if loop := _repeating_loop(module, call):
+                    yield loop, call
+
+
+def _unknown_producer(module: Module, node: ast.AST, value: ast.expr) -> ast.AST | None:
+    """Whoever calls `device_get` on the result of a call says that it is on the device."""
+    if module.callee(node) != "jax.device_get":
+        return None
+    origin = module.origin(value)
+    if isinstance(origin, ast.Name) and isinstance(origin.ctx, ast.Store):  # One of several results.
+        origin = getattr(module.statement(origin), "value", origin)
+    return origin if isinstance(origin, ast.Call) and not module.callee(origin) else None
 
 
 def _read_by(module: Module, node: ast.AST) -> tuple[str, list[ast.expr]]:
@@ -80,6 +158,10 @@ def _read_by(module: Module, node: ast.AST) -> tuple[str, list[ast.expr]]:
             return "Formatting", getattr(right, "elts", [right])
         case ast.Call(func=ast.Attribute(value=value, attr="item" | "tolist" as method)):
             return f"`.{method}()`", [value]
+        case ast.Call(args=[ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.Dict(values=parts)]) if (
+            module.callee(node) == "jax.device_get"
+        ):
+            return "`jax.device_get`", parts
         case ast.Call(args=[value, *_]) if module.callee(node) in _CONVERSIONS:
             return f"`{module.callee(node)}`", [value]
         case ast.Call() if module.callee(node) in _PRINTERS or last_name(node.func) == "format":
@@ -103,7 +185,11 @@ def _repeating_loop(module: Module, node: ast.AST) -> ast.AST | None:
         if isinstance(owner, COMPREHENSIONS) and field != "generators":
             return None if any(clause.ifs for clause in owner.generators) else owner
         if (
-            (isinstance(owner, ast.If | ast.IfExp) and field != "test")
+            (
+                isinstance(owner, ast.If | ast.IfExp)
+                and field != "test"
+                and not _past_warm_up(module, owner, field)
+            )
             or (isinstance(owner, ast.BoolOp) and child is not owner.values[0])
             or isinstance(owner, ast.ExceptHandler | ast.match_case | ast.Raise | ast.Return)
             or field == "msg"
@@ -111,6 +197,17 @@ def _repeating_loop(module: Module, node: ast.AST) -> ast.AST | None:
             return None
         child = owner
     return None
+
+
+def _past_warm_up(module: Module, branch: ast.If | ast.IfExp, field: str) -> bool:
+    """Whether this is the body of `if step > 10`, which nearly always holds."""
+    match branch.test:
+        case ast.Compare(left=ast.Name() as counter, ops=[ast.Gt() | ast.GtE()], comparators=[first]):
+            loop = module.parent(module.origin(counter))
+            counts = isinstance(loop, ast.For) and module.callee(loop.iter) == "range"
+            is_early = module.number(first) is not None or "warm" in last_name(first).lower()
+            return field == "body" and counts and is_early
+    return False
 
 
 def _may_skip(module: Module, loop: ast.AST, node: ast.AST) -> bool:
@@ -171,7 +268,6 @@ def _is_exempt(module: Module, loop: ast.AST, node: ast.AST, producer: ast.AST) 
         or _is_rare(module, loop)
         or _has_inner_steps(module, loop)
         or _only_inspects(module, loop, node, producer)
-        or _ends_episode(module, node)
         # A comprehension of eager operations is a small conversion, not a series of steps.
         or (isinstance(loop, COMPREHENSIONS) and bool(module.callee(producer)))
     )
@@ -187,14 +283,6 @@ def _only_inspects(module: Module, loop: ast.AST, node: ast.AST, producer: ast.A
     )
     computed = (s for s in sources if isinstance(s, ast.Assign | ast.AnnAssign | ast.AugAssign) and s.value)
     return not any(module.contains(loop, s) and not isinstance(s.value, ast.Subscript) for s in computed)
-
-
-def _ends_episode(module: Module, node: ast.AST) -> bool:
-    """Whether this is `if done: break`. An environment must not be stepped past its end."""
-    branch = module.parent(node)
-    if not (isinstance(branch, ast.If) and isinstance(branch.body[-1], ast.Break)):
-        return False
-    return last_name(node.value if isinstance(node, ast.Subscript) else node) in _EPISODE_FLAGS
 
 
 def _is_rare(module: Module, loop: ast.AST) -> bool:
