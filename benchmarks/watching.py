@@ -46,7 +46,8 @@ def looping(context, step, state, count):
 def five_ms_step():
     for batch_size in (2**power * eighths // 8 for power in range(5, 20) for eighths in (8, 10, 12, 14)):
         step, state = flax_step(batch_size)
-        if interleaved({0: looping(contextlib.nullcontext, step, state, 10)}, 7)[0] >= 10 * 0.005:
+        run = looping(contextlib.nullcontext, step, state, 10)
+        if all(interleaved({0: run}, 15)[0] >= 10 * 0.005 for _ in range(3)):  # One slow spell must not do.
             break
     return step, state
 

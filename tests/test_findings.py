@@ -535,3 +535,24 @@ def test_the_catalogues_examples(name, script):
         return {f.rule for f in found_in(lambda: exec(code, globals() | names))}
 
     assert (rules(RULES[name].bad), rules(RULES[name].good)) == ({name}, set())
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("import-time-array", []),
+        ("remote-device", ["--processes", 2]),
+        ("out-of-memory", ["--memory", "64MiB"]),
+    ],
+)
+def test_the_catalogues_examples_that_need_a_process(name, flags, script):
+    def rules(example):
+        source = f"import jax, jax.numpy as jnp, numpy as np, jaxplace\n{example}\n"
+        if name == "import-time-array":
+            script(source, "constants.py")
+            source = "import constants, jax\njax.numpy.ones(1)"
+        _, report = run_and_report(script(source), "--simulate", *flags, check=False)
+        return {finding["rule"] for finding in report["findings"]}
+
+    assert (rules(RULES[name].bad), rules(RULES[name].good)) == ({name}, set())

@@ -12,7 +12,10 @@ def detect(recording: Recording) -> Iterator[Evidence]:
     for group in groups(recording.tallies(RemoteDeviceUse)):
         users = ", ".join(process.label for process in group.processes[:4])
         yield group.evidence(f"{group.first.device} was used as a local device by {users}.")
-    for reads in groups(recording.tallies(RemoteRead)):
+    # An array on another process's device is wholly remote, and the read is only how that showed.
+    for reads in groups(
+        pair for pair in recording.tallies(RemoteRead) if not any(pair[0].of(RemoteDeviceUse))
+    ):
         remedy = "Read it with `jaxplace.get`, at the same point in every process."
         yield reads.evidence("Part of this array is on other hosts, so JAX cannot read it.")._replace(
             remedy=remedy
