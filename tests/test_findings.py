@@ -278,7 +278,7 @@ def uploads_different_arrays_of_zeros():
 def uploads_a_table_that_jax_converts_first():
     table = np.random.default_rng(0).random(BIG)
     for _ in range(5):
-        jnp.asarray(table)  # finding: repeated-upload
+        step(jnp.asarray(table))  # finding: repeated-upload
 
 
 @case
@@ -498,6 +498,7 @@ def test_a_child_that_is_meant_to_train_gets_findings_of_its_own(script):
     assert blamed_lines(run_and_report(program, "--simulate")[1]) == marked_lines(program)
 
 
+@pytest.mark.integration
 def test_a_transform_that_cloudpickle_took_to_grains_workers(script):
     program = script("""
         import grain, jax, jax.numpy as jnp, numpy as np

@@ -109,12 +109,15 @@ def test_a_remote_device_is_blamed_and_the_others_are_ended(script):
     ("ending", "status", "says"),
     [
         ("sys.exit(5)", 5, "exited with status 5"),
-        ("os.abort()", 134, "SIGABRT"),
+        pytest.param("os.abort()", 134, "SIGABRT", marks=pytest.mark.integration),
         pytest.param(
             "os.kill(os.getpid(), 40)",
             168,
             "killed by signal 40",
-            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals"),
+            marks=[
+                pytest.mark.integration,
+                pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals"),
+            ],
         ),
     ],
 )

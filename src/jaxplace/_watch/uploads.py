@@ -80,7 +80,9 @@ class Uploads:
             self._seen.popitem(last=False)
         if last is None or abs(steps - last.steps) > _LATELY:
             return False
-        if last.owner() is not owner and not (by_content and last.owner() is None):
+        # Twins that go up together are two arrays. But JAX may hold its last copy for a while after a step.
+        is_copy = by_content and (last.owner() is None or steps != last.steps)
+        if last.owner() is not owner and not is_copy:
             return False
         this.checksum = last.checksum
         if mutable and (last.matches < 4 or last.matches % 8 == 0):  # A sample can miss a change.
