@@ -27,9 +27,8 @@ optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
 options = ocp.CheckpointManagerOptions(save_interval_steps=10, max_to_keep=2)
 with tempfile.TemporaryDirectory() as folder, ocp.CheckpointManager(folder, options=options) as manager:
     for index in range(41):
-        step(
-            model, optimizer, metrics, rng.normal(size=(8, 1024)).astype(np.float32)
-        )  # finding: missing-donation
+        batch = rng.normal(size=(8, 1024)).astype(np.float32)
+        step(model, optimizer, metrics, batch)  # finding: missing-donation
         manager.save(index, args=ocp.args.StandardSave(nnx.state(model)))
     manager.wait_until_finished()
 

@@ -6,8 +6,10 @@ from jaxplace._model.events import Call, Detour, Upload
 from jaxplace._model.findings import Related
 from jaxplace._model.recording import Recording, Tally
 from jaxplace._model.sites import Line, Site
+from jaxplace._model.steps import count_steps
 
 _FEWEST = 8
+_SHARE_OF_STEPS = 0.25  # Less is an evaluation or a log.
 _SECONDS_A_DETOUR = 2e-4  # For ranking only.
 
 
@@ -22,7 +24,8 @@ def _by_start(recording: Recording) -> dict[Site, list[Tally[Detour]]]:
     for _, detour in recording.tallies(Detour):
         start = next((s for s in detour.event.route if 2 * runs[s.location] >= detour.count), detour.site)
         found[starts.setdefault(start.location, start)].append(detour)
-    return {start: tallies for start, tallies in found.items() if sum(t.count for t in tallies) >= _FEWEST}
+    fewest = max(_FEWEST, _SHARE_OF_STEPS * count_steps(recording))
+    return {start: tallies for start, tallies in found.items() if sum(t.count for t in tallies) >= fewest}
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
