@@ -22,7 +22,7 @@ _KeyArray = private.lookup(
     "random.prng" if importlib.util.find_spec("jax._src.prng") is None else "prng", "PRNGKeyArray"
 )
 _WRAPPERS = (_KeyArray, private.lookup("core", "Ref"))
-_wait = private.lookup("array", "ArrayImpl.block_until_ready")
+unwatched_wait = private.lookup("array", "ArrayImpl.block_until_ready")
 private.hide_frames(__file__)
 
 Arrival = tuple[Leaf, jax.Array]  # What was passed in, and the array that it became.
@@ -137,7 +137,7 @@ def is_poisoned(array: Internal) -> bool:
     """Whether the array holds an error in place of a value. Never waits."""
     try:
         if not array.is_deleted() and array.is_ready():
-            _wait(array)
+            unwatched_wait(array)
     except jax.errors.JaxRuntimeError:
         return True
     return False
@@ -145,7 +145,7 @@ def is_poisoned(array: Internal) -> bool:
 
 def shard_pointers(array: Internal) -> list[int]:
     """Waits. Asked for the pointer of an array that holds an error, XLA aborts, so that is raised first."""
-    _wait(array)
+    unwatched_wait(array)
     # For one device, `_arrays` would tie the array into a reference cycle, and so delay its release.
     shards = [array] if array.sharding.num_devices == 1 else array._arrays
     return [shard.unsafe_buffer_pointer() for shard in shards]

@@ -8,13 +8,11 @@ import jax
 import numpy as np
 
 from jaxplace._jax import backends, private
-from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.hooks.listener import host_listener, quietly, thread
+from jaxplace._jax.hooks.listener import host_listener, quietly, thread, unwatched_wait
 from jaxplace._jax.private import Wrapped
 from jaxplace._jax.types import HostArray, Internal
 from jaxplace._runtime.patches import Patch
 
-_wait = ArrayImpl.block_until_ready
 private.hide_frames(__file__)
 
 
@@ -45,7 +43,7 @@ def wait_for_room(array: jax.Array) -> jax.Array:
         thread.pacing = False
 
 
-def report_read(array: Internal, fetch: Wrapped = _wait) -> object:
+def report_read(array: Internal, fetch: Wrapped = unwatched_wait) -> object:
     """Call `fetch(array)`, and report it as a read of `array`."""
     listener = host_listener()
     if listener is None:
