@@ -177,5 +177,6 @@ def test_ten_times_the_events_take_no_more_room_and_counts_stay_exact(events, tm
         return peak, sum(path.stat().st_size for path in output.iterdir())
 
     (few_memory, _), (many_memory, many_disk) = record(events), record(10 * events)
-    assert many_memory < 1.25 * few_memory < 4 * 2**20
+    # The sample of spans swings between half full and full, so the peak depends on when a rewrite falls.
+    assert many_memory < 2 * few_memory < 4 * 2**20
     assert many_disk < 2**20
