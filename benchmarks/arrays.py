@@ -16,6 +16,7 @@ LARGE = {"full": (GIB, 1, "uint8"), "eye": (2**14,), "arange": (GIB // 4,)}
 def rows():
     yield from in_a_fresh_process("large")
     yield from in_a_fresh_process("small")
+    yield from in_a_fresh_process("directions")
 
 
 def in_a_fresh_process(part):
@@ -114,9 +115,58 @@ def small():
     yield Row("`plan`: time a leaf at 10,000 leaves / at 1,000", each_many / each_few, detail, at_most=1.5)
 
 
+def directions():
+    """Each call gets new sources, as an array keeps the value that the host has once read."""
+    use_accelerator(devices=2)
+    import jax
+    import numpy as np
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    import jaxplace
+
+    devices = jaxplace.devices()[:2]
+    mesh, first = Mesh(np.array(devices), "x"), jax.sharding.make_single_device_sharding(devices[0])
+    places = {
+        "NumPy": None,
+        "CPU": jaxplace.device("cpu"),
+        "accelerator": devices[0],
+        "another accelerator": devices[-1],
+        "split": NamedSharding(mesh, PartitionSpec("x")),
+        "replicated": NamedSharding(mesh, PartitionSpec()),
+        "`pinned_host`": first.with_memory_kind("pinned_host"),
+    }
+
+    def ratio(source, target, rounds=21):
+        def tree():
+            leaves = [np.ones(256, "f") for _ in range(200)]
+            return jax.block_until_ready(leaves if source is None else jax.device_put(leaves, source))
+
+        def mover(put):
+            trees = [tree() for _ in range(rounds + 1)]
+            unused = iter(trees)
+            return lambda: jax.block_until_ready(put(next(unused), target))
+
+        seconds = interleaved({"ours": mover(jaxplace.put), "jax": mover(jax.device_put)}, rounds)
+        return seconds["ours"] / seconds["jax"]
+
+    for name, source in places.items():
+        if name == "`pinned_host`":  # `device_put` takes it back only to the same device, as a sharding.
+            targets = {"accelerator": first}
+        else:
+            targets = {to: place for to, place in places.items() if place is not None and to != name}
+            if name != "accelerator":
+                del targets["`pinned_host`"]
+                targets.pop("another accelerator", None)
+        if name != "another accelerator":
+            ratios = {to: ratio(source, place) for to, place in targets.items()}
+            detail = ", ".join(f"{figure:.2f} to {to}" for to, figure in ratios.items())
+            what = f"`put` of 200 leaves from {name} / `device_put`, at worst"
+            yield Row(what, max(ratios.values()), detail, at_most=1.2)
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
-        for row in {"large": large, "small": small}[sys.argv[1]]():
+        for row in {"large": large, "small": small, "directions": directions}[sys.argv[1]]():
             print(json.dumps(vars(row)))
     else:
         show(rows())

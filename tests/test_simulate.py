@@ -125,3 +125,18 @@ def test_a_failure_of_the_real_allocator_is_a_finding_too(script):
     _, report = run_and_report(program, "--simulate", check=False)
     assert blamed_lines(report) == marked_lines(program)
     assert "RESOURCE_EXHAUSTED" in report["findings"][0]["message"]
+
+
+def test_a_donated_replica_needs_no_room_and_frees_the_other_devices(script):
+    source = """
+        import jax, numpy as np, jaxplace
+        jaxplace.simulate(devices=2, memory="12MiB")
+        everywhere = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P())
+        for here, there in (jax.devices(), jax.devices()[::-1]):
+            x = jax.jit(lambda: jax.numpy.ones(2**21), out_shardings=everywhere)()
+            y = jaxplace.put(x, here, donate=True)
+            z = jax.device_put(np.ones(2**21, "f"), there)
+            print(y[0], x.is_deleted())
+            del x, y, z
+    """
+    assert python(script(source)).stdout == "1.0 True\n" * 2

@@ -121,6 +121,18 @@ def test_donated_replicas_are_freed_unless_a_copy_is_forbidden(four_devices, eve
     assert x.is_deleted()
 
 
+@pytest.mark.parametrize("number", [0, 2])
+@pytest.mark.parametrize("tied", [1, 2])
+def test_donation_hands_over_the_replica_that_is_in_place(number, tied, four_devices, everywhere):
+    x, device = jax.device_put(np.ones(4, "f"), everywhere) + 1, four_devices[number]
+    replicas = {shard.device: shard.data for shard in x.addressable_shards}
+    address = replicas[device].unsafe_buffer_pointer()
+    assert not jaxplace.plan(x, device).copies
+    results = jaxplace.put([x] * tied, device, donate=True)
+    assert [(y.unsafe_buffer_pointer(), y.sum()) for y in results] == [(address, 8)] * tied
+    assert [replica.is_deleted() for replica in replicas.values()] == [tied == 1] * 4
+
+
 def test_a_transfer_that_fails_part_way_loses_nothing(before_each_move):
     tree = model()
 

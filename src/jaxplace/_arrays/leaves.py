@@ -13,6 +13,8 @@ from jaxplace._errors import PlaceError
 from jaxplace._jax.types import DType, Leaf, PyTree
 from jaxplace._text import printable
 
+_NUMPY = (np.ndarray, np.generic)
+
 
 class Leaves:
     """A flattened pytree. Paths are worked out only when asked for, as they cost more than the rest."""
@@ -103,7 +105,7 @@ def is_array(leaf: Leaf) -> bool:
 
 
 def is_numpy(leaf: Leaf) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic)
+    return isinstance(leaf, _NUMPY)
 
 
 def is_key(leaf: Leaf) -> bool:
@@ -112,9 +114,10 @@ def is_key(leaf: Leaf) -> bool:
 
 def device_dtype(leaf: Leaf) -> Leaf:
     """The dtype that `leaf` has as a JAX array."""
-    if isinstance(leaf, jax.Array) or is_key(leaf):
-        return leaf.dtype
-    return jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))
+    dtype = leaf.dtype
+    if not is_numpy(leaf) and (isinstance(leaf, jax.Array) or is_key(leaf)):
+        return dtype
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
 
 
 def size_of(shape: tuple[int, ...], dtype: DType) -> int:

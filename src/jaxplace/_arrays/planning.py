@@ -1,7 +1,7 @@
 """Works out what a `put` would copy, from shapes and shardings alone."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -123,20 +123,33 @@ def whereabouts(leaf: Leaf) -> str:
 
 def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool) -> Iterator[Step]:
     """A step for each array that has a place. Raises for whatever is wrong with a leaf or its place."""
-    last_place = target = None
+    last_place = last_source = target = None
+    follows_source = False  # Whether the place is a kind of memory, which keeps each leaf's sharding.
+    judged: dict[Hashable, tuple[int, str]] = {}  # Most trees have few kinds of leaf.
     for index, (leaf, place) in enumerate(zip(leaves.values, leaves.places(to), strict=True)):
         concrete = type(leaf) is backends.ArrayImpl and not leaf.is_deleted()
         if place is None or not (concrete or is_array(leaf)):
             continue
-        if not concrete:
+        plain_numpy = type(leaf) is np.ndarray
+        if not concrete and not plain_numpy:
             leaves.require_data(index, "move", shape_will_do=shape_will_do)
         if target is None or place is not last_place:
             target = target_for(leaves, index, place)
-            last_place = None if spelling.memory_kind(place) else place
+            last_place, last_source = place, shardings.sharding_of(leaf)
+            follows_source = bool(spelling.memory_kind(place))
+        elif follows_source and (source := shardings.sharding_of(leaf)) != last_source:
+            target, last_source = target_for(leaves, index, place), source
         if concrete and skip_placed and leaf.committed and leaf.sharding == target:
             continue
-        require_divisible(leaves, index, target)
-        yield Step(index, target, *_judge(leaves, index, target))
+        kind: Hashable = index
+        if concrete:
+            kind = leaf.sharding, leaf.committed, leaf.shape, leaf.dtype, target
+        elif plain_numpy:
+            kind = leaf.ctypes.data % ALIGNMENT, leaf.strides, leaf.shape, leaf.dtype, target
+        if (verdict := judged.get(kind)) is None:
+            require_divisible(leaves, index, target)
+            verdict = judged[kind] = _judge(leaves, index, target)
+        yield Step(index, target, *verdict)
 
 
 def target_for(leaves: Leaves, index: int, place: PyTree) -> Sharding:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplace._arrays import planning, routes
+from jaxplace._arrays import batch, planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_key, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.planning import Step
@@ -16,7 +16,7 @@ from jaxplace._errors import CopyRequiredError, PlaceError
 from jaxplace._jax import internals, shards
 from jaxplace._jax.hooks.listener import shard_pointers
 from jaxplace._jax.hooks.reads import wait_for_room
-from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._jax.types import Device, Leaf, PyTree
 from jaxplace._sizes import format_size
 from jaxplace._text import listing, plural
 
@@ -39,9 +39,11 @@ def put(tree: PyTree, to: PyTree, *, copy: bool | None = None, donate: bool = Fa
             source afterwards. `False` shares every buffer, or raises. `True` shares none, and a NumPy source
             may be overwritten as soon as `put` returns.
         donate: Wait for each array to arrive and delete its source before moving the next, so that only one
-            array exists twice. Do not use the sources afterwards. NumPy arrays, and sources whose buffers
-            live on in the result, are not deleted. If a transfer fails part-way, as when memory runs out,
-            the exception's `partial_result` is the whole tree, with each array either moved or as it was.
+            array exists twice. Do not use the sources afterwards. A buffer that is in place, such as the
+            replica on the target's own device, is handed over and not copied. NumPy arrays, and sources that
+            still share a buffer with the result, are not deleted. If a transfer fails part-way, as when
+            memory runs out, the exception's `partial_result` is the whole tree, with each array either moved
+            or as it was.
 
     Raises:
         CopyRequiredError: `copy=False`, and a leaf needs a copy. `plan` says so without raising.
@@ -90,14 +92,14 @@ def put_leaves(leaves: Leaves, to: PyTree, *, copy: bool | None, donate: bool = 
     if copy is False:
         _require_no_copy(leaves, steps)
     for step in steps:
-        if is_numpy(leaf := leaves.values[step.leaf]):
+        if is_numpy(leaf := leaves.values[step.leaf]) and leaf.dtype.itemsize == 8:  # Names cost time.
             require_fit(leaf, leaves.name(step.leaf))
     _require_agreement(leaves, steps)
     values = list(leaves.values)
     if donate and copy is not False:
         _deliver_and_free(leaves, steps, values, copy)
     else:
-        for step in steps:
+        for step in batch.deliver(values, steps, fresh=bool(copy)):
             values[step.leaf] = _deliver(values[step.leaf], step, fresh=bool(copy))
     return leaves.rebuild(values)
 
@@ -120,7 +122,6 @@ def _deliver(leaf: Leaf, step: Step, *, fresh: bool) -> jax.Array:
 
 def _deliver_and_free(leaves: Leaves, steps: list[Step], values: list[Leaf], copy: bool | None) -> None:
     """JAX's own donation often frees nothing and has crashed, so sources are copied and then deleted."""
-    # Deleting an array deletes all its buffers, so one that is to be freed can lend none to the result.
     freed = {s.leaf for s in steps if not is_numpy(values[s.leaf]) and (copy or _strands(values[s.leaf], s))}
     buffers = {
         index: _buffers(leaf)
@@ -132,8 +133,15 @@ def _deliver_and_free(leaves: Leaves, steps: list[Step], values: list[Leaf], cop
     waiting: list[int] = []
     try:
         for step in steps:
-            fresh = bool(copy) or step.leaf in freed
-            moved = _deliver(values[step.leaf], step, fresh=fresh)
+            source = values[step.leaf]
+            # Deleting an array deletes all its buffers, and JAX 0.10 crashes on one that has lost only some.
+            # So the result takes over those that it shares, or, in the host's memory, copies them.
+            fresh = bool(copy) or (step.leaf in freed and shardings.is_offloaded(step.target))
+            moved = values[step.leaf] = _deliver(source, step, fresh=fresh)
+            if step.leaf in freed and not fresh and (lenders := _lenders(source, step)):
+                if any(users[buffer] > 1 for buffer in buffers[step.leaf]):
+                    continue
+                moved = routes.take_over(wait_for_room(moved), source, lenders)
             values[step.leaf] = wait_for_room(moved) if step.leaf in freed else moved
             if step.leaf in freed:
                 users.subtract(buffers[step.leaf])
@@ -158,6 +166,13 @@ def _strands(array: jax.Array, step: Step) -> bool:
     if not array.size or (source.is_fully_addressable and not step.target.is_fully_addressable):
         return True
     return len(shards.overlap(source, step.target, array.shape).held) < source.num_devices
+
+
+def _lenders(array: jax.Array, step: Step) -> frozenset[Device]:
+    """The devices on which the result has the very buffer of `array`."""
+    if not array.size or (array.sharding.is_fully_addressable and not step.target.is_fully_addressable):
+        return frozenset()
+    return shards.overlap(array.sharding, step.target, array.shape).held
 
 
 def _buffers(array: jax.Array) -> set[Hashable]:

@@ -6,7 +6,7 @@ route here is one on which the sharing is known.
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 import numpy as np
@@ -18,6 +18,8 @@ from jaxplace._arrays.planning import ALIGNMENT
 from jaxplace._jax import backends, hollow, internals, shards
 from jaxplace._jax.types import Device, DType, HostArray
 
+_WORTH_ALIGNING = 32 * 2**10  # Bytes. To copy less than this twice is quicker than to align it.
+
 
 def move(array: jax.Array, target: Sharding, *, share: bool = True) -> jax.Array:
     """`array` at `target`. With `share`, it keeps each buffer that is in place; without, none."""
@@ -25,20 +27,40 @@ def move(array: jax.Array, target: Sharding, *, share: bool = True) -> jax.Array
         if is_key(array):
             data = move(jax.random.key_data(array), target, share=share)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-        moved = _move(array, target, share)
-        if moved.weak_type == array.weak_type and moved.sharding == target:
-            return moved
-        return _assemble(array, target, buffers_of(moved))
+        return labelled(_move(array, target, share), array, target)
+
+
+def take_over(array: jax.Array, source: jax.Array, devices: Collection[Device]) -> jax.Array:
+    """`array` as the only owner of the buffers that it shares with `source` on `devices`. Frees the rest."""
+    with internals.eagerly(), _keeping_64_bits(array):
+        if is_key(array):
+            data = take_over(jax.random.key_data(array), jax.random.key_data(source), devices)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        for device, part in buffers_of(source).items():
+            if device not in devices:
+                part.delete()
+        parts = {d: _donated(part) if d in devices else part for d, part in buffers_of(array).items()}
+        return _assemble(array, array.sharding, parts)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _donated(part: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier(part)  # type: ignore[no-any-return]
+
+
+def labelled(moved: jax.Array, source: jax.Array, target: Sharding) -> jax.Array:
+    """`moved`, with the very sharding that was asked for, and as weakly typed as its source."""
+    if moved.weak_type == source.weak_type and moved.sharding == target:
+        return moved
+    return _assemble(source, target, buffers_of(moved))
 
 
 def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
     """A NumPy array at `target`. With `detach`, JAX never sees `value`'s memory, so later writes are safe."""
-    dtype = device_dtype(value)
 
     @functools.cache
     def part(region: shards.Region) -> HostArray:
-        view = shardings.cut(value, region)
-        return snapshot(view, dtype) if detach or view.dtype != dtype else view
+        return for_upload(shardings.cut(value, region), detach=detach)
 
     with internals.eagerly():
         if target.is_fully_addressable:
@@ -48,6 +70,14 @@ def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
         return jax.make_array_from_callback(
             value.shape, target, lambda index: part(shards.region_of(index or (), value.shape))
         )
+
+
+def for_upload(value: HostArray, *, detach: bool) -> HostArray:
+    """`value` with JAX's dtype, and with `detach`, in new memory."""
+    dtype = device_dtype(value)
+    if not detach and value.dtype == dtype:
+        return value
+    return value.astype(dtype, order="C") if value.nbytes < _WORTH_ALIGNING else snapshot(value, dtype)
 
 
 def download(array: jax.Array) -> HostArray:
@@ -106,7 +136,7 @@ def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
         if common.shards_at_hand:
             return _assemble(array, target, _send_shards(array, target, kept))
         offloaded = shardings.is_offloaded(source) or shardings.is_offloaded(target)
-        if _can_exchange(source, target) and not (offloaded and source.is_fully_addressable):
+        if can_exchange(source, target) and not (offloaded and source.is_fully_addressable):
             return _assemble(array, target, buffers_of(_exchange(array, target)) | kept)
         if source.is_fully_replicated and target.is_fully_addressable and not offloaded:
             device, whole = next(iter(buffers_of(array).items()))
@@ -119,8 +149,12 @@ def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
         return _move(arrived, target, share=not adopts_numpy(source))
     if hollow.is_hollow(array):  # A dry run has no data to take through the host.
         return jax.device_put(array, target)  # type: ignore[no-any-return]
-    views_source = adopts_numpy(source) and source.is_fully_replicated
-    return upload(download(array), target, detach=views_source and adopts_numpy(target))
+    return upload(download(array), target, detach=would_alias(source, target))
+
+
+def would_alias(source: Sharding, target: Sharding) -> bool:
+    """Whether an array that went by way of NumPy would still be in its old memory."""
+    return source.is_fully_replicated and adopts_numpy(source) and adopts_numpy(target)
 
 
 def _send_shards(
@@ -146,7 +180,7 @@ def _comes_home(source: Sharding, target: Sharding) -> bool:
     return shardings.on_accelerator(source) and not backends.is_accelerator(shardings.first_device(target))
 
 
-def _can_exchange(source: Sharding, target: Sharding) -> bool:
+def can_exchange(source: Sharding, target: Sharding) -> bool:
     named = isinstance(source, NamedSharding) and isinstance(target, NamedSharding)
     return named and source.device_set == target.device_set
 
@@ -156,14 +190,14 @@ def _exchange(array: jax.Array, target: Sharding) -> jax.Array:
     array = _move(array, shardings.in_device_memory(array.sharding), share=True)
     working = shardings.in_device_memory(target)
     if internals.device_order(array.sharding) == internals.device_order(working):
-        array = _resharder(working)(array)
+        array = resharder(working)(array)
     else:
         array = jax.device_put(array, working)
     return _move(array, target, share=True)
 
 
 @functools.lru_cache(maxsize=256)
-def _resharder(target: Sharding) -> Callable[[jax.Array], jax.Array]:
+def resharder(target: Sharding) -> Callable[[jax.Array], jax.Array]:
     def reshard(array: jax.Array) -> jax.Array:
         return array
 

@@ -1,6 +1,7 @@
 """The parts of arrays, shardings and tracing that JAX has no public name for."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.sharding import Sharding
 
 from jaxplace._jax import private
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.types import Device, DType, Internal
+from jaxplace._jax.types import Device, DType, Internal, Leaf
 
 _update_aval_with_sharding = private.lookup("core", "update_aval_with_sharding")
 _under_jit = private.lookup("core", "unsafe_am_i_under_a_jit")
@@ -19,6 +20,10 @@ _check_dtype = private.lookup("dtypes", "check_and_canonicalize_user_dtype")
 explicit_get = private.lookup("config", "explicit_device_get_scope")
 _explicit_put = private.lookup("config", "explicit_device_put_scope")
 _concrete_mesh = private.lookup("mesh", "get_concrete_mesh")
+_update_aval = private.lookup("dispatch", "update_dp_aval")
+_dispatch = private.lookup("dispatch")
+_Semantics = private.lookup("dispatch", "ArrayCopySemantics")
+private.lookup("dispatch", "_batched_device_put_impl")
 private.lookup("sharding", "Sharding._device_assignment")
 
 
@@ -36,6 +41,33 @@ def assemble(
         _update_aval_with_sharding(aval, sharding), sharding, list(shards), committed=committed
     )
     return array
+
+
+def device_put(
+    values: Sequence[Leaf], targets: Sequence[Sharding], copies: Sequence[bool]
+) -> list[jax.Array]:
+    """`jax.device_put` of arrays, outside any trace, without the checks that the caller has made already."""
+    arrivals = [
+        _arrival(value.aval if type(value) is ArrayImpl else (value.shape, value.dtype), target)
+        for value, target in zip(values, targets, strict=True)
+    ]
+    copy, reuse = _Semantics.ALWAYS_COPY, _Semantics.REUSE_INPUT
+    results: list[jax.Array] = _dispatch._batched_device_put_impl(  # Not bound once, as a watch replaces it.
+        *values,
+        devices=[place for _, place in arrivals],
+        srcs=[None] * len(values),
+        copy_semantics=[copy if wanted else reuse for wanted in copies],
+        dst_avals=[aval for aval, _ in arrivals],
+    )
+    return results
+
+
+@functools.lru_cache(maxsize=4096)
+def _arrival(kind: Internal, target: Sharding) -> tuple[Internal, Sharding | Device]:
+    """The type of an array at `target`, and the quickest spelling of that place."""
+    aval = _update_aval(jax.core.ShapedArray(*kind) if isinstance(kind, tuple) else kind, target)
+    device = device_order(target)[0]
+    return aval, device if target == jax.sharding.make_single_device_sharding(device) else target
 
 
 def device_order(sharding: Sharding) -> tuple[Any, ...]:
