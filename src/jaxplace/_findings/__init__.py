@@ -28,6 +28,10 @@ _MODULES = (
     "captured_constant",
     "eager_loop",
     "accelerator_detour",
+    "incompatible_devices",
+    "offloaded_operand",
+    "missing_cpu_backend",
+    "absent_device",
 )
 
 RULES: dict[str, Rule] = {

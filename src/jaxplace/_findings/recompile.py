@@ -7,6 +7,7 @@ from jaxplace._model.events import Call, Compile
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.programs import Argument, Program
 from jaxplace._model.recording import Process, Recording
+from jaxplace._model.sites import installed_path
 from jaxplace._text import plural
 
 _MANY = 8  # Compilations for different shapes or static values, each hardly used.
@@ -74,9 +75,23 @@ def _of_jit(process: Process) -> Iterator[Evidence]:
                     f"{function} was compiled {plural(count + undescribed, 'more time')}, because {why}."
                 )
                 yield Evidence(
-                    program.site, message, count + undescribed, seconds=seconds, remedy=_REMEDIES[cause]
+                    program.site,
+                    message,
+                    count + undescribed,
+                    seconds=seconds,
+                    remedy=_remedy(cause, program),
                 )
                 break
+
+
+def _remedy(cause: str, program: Program) -> str:
+    if (
+        cause in ("object", "function")
+        and (frame := program.site.library)
+        and frame.function == "fori_collect"
+    ):
+        return "Make one `MCMC(..., jit_model_args=True)`, and call its `run` for each fit."
+    return _REMEDIES[cause]
 
 
 def _is_needless(cause: str, compilations: int, uses: float, program: Program) -> bool:
@@ -89,7 +104,8 @@ def _is_needless(cause: str, compilations: int, uses: float, program: Program) -
     )
     if cause in ("type", "sharding"):  # A first call whose result differs from its own argument.
         return uses <= 1 and (is_large or compilations >= _MANY)
-    if cause == "function" and program.site.library and compilations < _MANY:
+    is_librarys = cause == "function" or installed_path(program.definition)
+    if is_librarys and program.site.library and compilations < _MANY:
         return False  # A library may build a few for each run of it, which is not the caller's choice.
     return compilations >= _MANY_OF_THE_SAME or (is_large and (cause == "object" or compilations > 2))
 

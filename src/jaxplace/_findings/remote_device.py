@@ -1,10 +1,7 @@
 from collections.abc import Iterator
 
-from jaxplace._findings.rule import Evidence, Rule, groups
-from jaxplace._model.events import (
-    RemoteDeviceUse,
-    RemoteRead,
-)
+from jaxplace._findings.rule import Evidence, Rule, crashes, groups
+from jaxplace._model.events import Crash, RemoteDeviceUse
 from jaxplace._model.recording import Recording
 
 
@@ -13,12 +10,10 @@ def detect(recording: Recording) -> Iterator[Evidence]:
         users = ", ".join(process.label for process in group.processes[:4])
         yield group.evidence(f"{group.first.device} was used as a local device by {users}.")
     # An array on another process's device is wholly remote, and the read is only how that showed.
-    for reads in groups(
-        pair for pair in recording.tallies(RemoteRead) if not any(pair[0].of(RemoteDeviceUse))
-    ):
+    for crash in () if any(recording.tallies(RemoteDeviceUse)) else crashes(recording, Crash.SPANS_HOSTS):
         remedy = "Read it with `jaxplace.get`, at the same point in every process."
-        yield reads.evidence("Part of this array is on other hosts, so JAX cannot read it.")._replace(
-            remedy=remedy
+        yield Evidence(
+            crash.site, "Part of this array is on other hosts, so JAX cannot read it.", remedy=remedy
         )
 
 

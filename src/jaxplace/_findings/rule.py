@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from jaxplace._model.events import Event
+from jaxplace._model.events import Crash, Event
 from jaxplace._model.findings import Finding, Related
 from jaxplace._model.recording import Process, Recording, Tally
 from jaxplace._model.sites import Frame, Line, Site, installed_path
@@ -102,6 +102,12 @@ def groups(
     for process, tally in members:
         grouped[key(tally.event)].append((process, tally))
     return [Group(group) for group in grouped.values()]
+
+
+def crashes(recording: Recording, cause: str) -> list[Crash]:
+    """One for each line, however many processes died there."""
+    deaths = (pair for pair in recording.tallies(Crash) if pair[1].event.cause == cause)
+    return [group.first for group in groups(deaths)]
 
 
 def held_cost(finding: Finding) -> float:

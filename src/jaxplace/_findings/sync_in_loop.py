@@ -16,6 +16,8 @@ _SHARE_OF_STEPS = 0.05  # Below this, the stalls were a warm-up and not the loop
 # Waits in a row that make a loop. Fewer are a short validation, a few metrics, or a library's set-up.
 _SHORTEST_LOOP = 3
 _SHORTEST_EAGER_LOOP = 8
+_COMPILED_LOOPS = {"scan", "while"}
+_PROGRESS_BARS = ("run", "fori_collect")  # NumPyro's.
 _SECONDS_A_STALL = 1e-4  # For ranking only.
 
 _CHECK = (
@@ -29,9 +31,15 @@ _ANY_LIBRARY = (
 
 def detect(recording: Recording) -> Iterator[Evidence]:
     runs = collections.Counter[tuple[str, Line]]()
+    compiled: set[Line] = set()
     for _, call in recording.tallies(Call):
         runs[call.event.function, call.site.location] += call.count
-    for group in groups(pair for pair in recording.tallies(WaitForLatest) if _stalls(pair[1])):
+        if call.event.jitted or call.event.function in _COMPILED_LOOPS:
+            compiled.add(call.site.location)
+    waits = recording.tallies(WaitForLatest)
+    for group in groups(
+        pair for pair in waits if _stalls(pair[1]) and not _is_set_up(pair[1].event, compiled)
+    ):
         # Several reads below one line, as in a library's logging call, still stall a step only once.
         by_frame = collections.Counter[Site]()
         by_work = collections.Counter[tuple[str, Site]]()
@@ -48,6 +56,15 @@ def detect(recording: Recording) -> Iterator[Evidence]:
         ):
             message = f"The host waited for the accelerator here at {plural(count, 'step')}."
             yield Evidence(site, message, count, seconds=seconds, remedy=_remedy(site, called_at))
+
+
+def _is_set_up(wait: WaitForLatest, compiled: set[Line]) -> bool:
+    """A library goes over a model's parts eagerly, and then runs its compiled loop in the same call."""
+    entrance, frame = wait.entered_at, wait.site.library
+    if entrance is None or frame is None or entrance.location not in compiled:
+        return False
+    # With a whole chain as its step, NumPyro's only loop that waits is the one with a progress bar.
+    return not wait.jitted or (frame.module.startswith("numpyro.") and frame.function not in _PROGRESS_BARS)
 
 
 def _stalls(tally: Tally[WaitForLatest]) -> int:
@@ -83,12 +100,12 @@ def _library_remedy(frame: Frame) -> str:
                 "or `train_on_batch`. Give one call more batches, use epoch hooks, or compile with "
                 "`steps_per_execution`."
             )
-        case ["numpyro", *_] if frame.function in ("run", "fori_collect"):
+        case ["numpyro", *_] if frame.function in _PROGRESS_BARS:
             return "Pass `progress_bar=False` to keep the loop on the device."
         case ["numpyro", "distributions", *_]:
             return (
-                "Outside `jax.jit`, NumPyro waits to validate each distribution. Compile the step, as in "
-                "`jax.jit(svi.update)`."
+                "Outside `jax.jit`, NumPyro waits to validate each distribution. Put the loop's body inside "
+                "`jax.jit`, or call `numpyro.enable_validation(False)`."
             )
         case ["scipy", "optimize", *_]:
             return (

@@ -10,6 +10,11 @@ from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line
 from jaxplace._text import plural
 
+_KERAS = (
+    "Give Keras `jaxplace.pipeline(dataset)` in place of the dataset. A scope around `fit` would move the "
+    "training to the CPU too."
+)
+
 
 def detect(recording: Recording) -> Iterator[Evidence]:
     opened = (
@@ -19,8 +24,10 @@ def detect(recording: Recording) -> Iterator[Evidence]:
     )
     for group in groups(opened):
         workers = plural(len(group.processes), "worker process", "worker processes")
-        site = users_line(group.first.site, group.processes[0].started_at)
-        yield group.evidence(f"{workers} opened the {group.first.platform}.")._replace(site=site)
+        start = group.processes[0].started_at
+        by_keras = start and start.library and start.library.module.endswith("py_dataset_adapter")
+        evidence = group.evidence(f"{workers} opened the {group.first.platform}.")
+        yield evidence._replace(site=users_line(group.first.site, start), remedy=_KERAS if by_keras else "")
 
 
 def misplaced(recording: Recording, is_reported: bool) -> Iterator[Line]:

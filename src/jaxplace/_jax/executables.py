@@ -141,9 +141,9 @@ class _Tables:
 
 
 thread, tables = _Thread(), _Tables()
-trace_listeners: list[
-    Callable[[object], None]
-] = []  # Given each Python function that `jit` traces or finds traced.
+# Given each Python function that `jit` traces or finds traced.
+trace_listeners: list[Callable[[object], None]] = []
+refusal_listeners: list[Callable[[Exception, Miss], None]] = []  # Given a call that JAX would not make.
 compile_listeners: list[Callable[[str, bool, float], None]] = []  # Given a name, `jitted`, and the seconds.
 
 
@@ -322,9 +322,14 @@ def _wrap_miss(original: Wrapped) -> Wrapped:
         traced, thread.traced = thread.traced, None
         if traced is None or not _not_tracing():
             return original(params, flat, fun, args, kwargs)
-        outer, thread.miss = thread.miss, Miss(_of_python(fun, traced[0]), args, kwargs, traced[1])
+        miss = Miss(_of_python(fun, traced[0]), args, kwargs, traced[1])
+        outer, thread.miss = thread.miss, miss
         try:
             return original(params, flat, fun, args, kwargs)
+        except ValueError as error:
+            for listener in refusal_listeners:
+                listener(error, miss)
+            raise
         finally:
             thread.miss = outer
 

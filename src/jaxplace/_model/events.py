@@ -5,7 +5,7 @@ quantities belong in the tally, and a field that counts something has a ceiling.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar, dataclass_transform
+from typing import ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 from jaxplace._model.memory import Holder
 from jaxplace._model.programs import Program
@@ -152,6 +152,7 @@ class WaitForLatest(Event):
     jitted: bool
     passes: int  # How often that ran since this line last waited, up to MOST_PASSES.
     in_a_row: int  # Which wait this is, of a series with fewer passes than that; up to MOST_IN_A_ROW.
+    entered_at: Site | None = None  # For a wait in a library, the outermost call of that library.
 
 
 @event
@@ -198,11 +199,26 @@ class RemoteDeviceUse(Event):
     device: str
 
 
-@event
-class RemoteRead(Event):
-    """The program died of reading an array that has parts on other processes."""
+class Operand(NamedTuple):
+    name: str
+    place: str
+    made_at: Site
 
-    kind = "spanning"
+
+@event
+class Crash(Event):
+    """The program died here, of one of these errors."""
+
+    SPANS_HOSTS = "spans hosts"
+    NO_CPU = "no cpu"  # The detail is the platforms that there are.
+    INCOMPATIBLE_DEVICES = "incompatible devices"  # It is what else named devices, besides the operands.
+    MIXED_MEMORY = "mixed memory"  # It is the operation.
+    ABSENT_DEVICES = "absent devices"
+
+    kind = "crash"
+    cause: str
+    detail: str = ""
+    operands: tuple[Operand, ...] = ()
 
 
 @event

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, Self, TypeVar
 
 from jaxplace._jax.types import PyTree
-from jaxplace._pipeline import loaders
+from jaxplace._pipeline import keras, loaders
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.iterator import PipelineIterator
 from jaxplace._place.on import on as _on
@@ -79,7 +79,8 @@ def pipeline(
 
     Args:
         source: A Grain dataset or `DataLoader`, a PyTorch `DataLoader`, a Hugging Face dataset, or any
-            iterable. Its order and random stream do not change.
+            iterable. Its order and random stream do not change. Over a Keras `PyDataset`, the result
+            is one too, for `fit`; Keras then does the prefetching and places the batches.
         on: Where its JAX work runs, in all its threads and workers. With `"cpu"`, no worker opens the
             accelerator.
         to: A place, or a pytree prefix of places. With a sharding that spans hosts, each process's batch is
@@ -94,4 +95,5 @@ def pipeline(
     if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
         hint = " Call it, and pass what it returns." if callable(source) else ""
         raise TypeError(f"A pipeline's source must be iterable, and {source!r} is not.{hint}")
-    return Pipeline(source, on, to, prefetch)
+    kind: type[Pipeline[T]] = keras.as_dataset(Pipeline) if keras.is_dataset(source) else Pipeline
+    return kind(source, on, to, prefetch)

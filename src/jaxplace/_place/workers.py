@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 _FORKED = (
     "This process was forked after JAX had started, so JAX would hang in it. Start workers with 'spawn' "
-    "or 'forkserver': multiprocessing.get_context('spawn'), ProcessPoolExecutor(mp_context=...), or "
-    "DataLoader(multiprocessing_context='spawn')."
+    "or 'forkserver': multiprocessing.get_context('spawn'), ProcessPoolExecutor(mp_context=...), "
+    "DataLoader(multiprocessing_context='spawn'), or for Keras multiprocessing.set_start_method('spawn')."
 )
 _PRELOADED = (
     "The fork server that made this process had started JAX, by importing the main module or one in "
@@ -45,7 +45,7 @@ _process = _ThisProcess()
 
 @once
 def install() -> None:
-    children.hand_down(__name__, _describe_scope)
+    children.hand_down(__name__, describe_scope)
     forks.in_repaired_child(_after_fork)
 
 
@@ -61,7 +61,7 @@ def prepare_for_scope() -> None:
         _refuse_work(_FORKED)
 
 
-def _describe_scope() -> children.Part | None:
+def describe_scope() -> children.Part | None:
     """The scope in force, for a child. Raises `PlaceError` if a child could not follow it."""
     scope = cast("Scope | None", current.get().scope)
     if scope is None:
@@ -99,7 +99,7 @@ def _after_fork() -> None:
     if _process.forked_after_start:
         _refuse_work(_FORKED)
     else:
-        children.take_up(filter(None, [_describe_scope()]))
+        children.take_up(filter(None, [describe_scope()]))
 
 
 _refuse_work = functools.cache(forked.refuse_work)

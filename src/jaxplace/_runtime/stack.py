@@ -96,6 +96,21 @@ def here(frame: FrameType | None = None) -> Site:
     return UNKNOWN if library is None else site_of(library)
 
 
+def entrance(site: Site) -> Site | None:
+    """The outermost call on this stack of the library that `site` is in, which may have called back."""
+    package = site.library and site.library.module.partition(".")[0]
+    inside = (
+        [
+            frame
+            for frame in frames(_LIBRARY)
+            if (found := _describe(frame)) and found.module.partition(".")[0] == package
+        ]
+        if package
+        else []
+    )
+    return here(inside[-1]) if inside else None
+
+
 def user_line() -> str:
     """`file:line`, for an error message."""
     site = here()

@@ -1,6 +1,6 @@
 """Why the absence of findings in a recording would prove nothing."""
 
-from jaxplace._model.events import Call, StepOnCpu, Traffic
+from jaxplace._model.events import Call, Move, StepOnCpu, Traffic
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Process, Recording
 from jaxplace._model.steps import main_loop
@@ -45,6 +45,12 @@ def _ending(process: Process) -> str:
     return f"{who} {how}, so only what ran before that was checked."
 
 
+def _scoped_to_cpu(process: Process) -> Call | None:
+    fetched = {move.site.location for move in process.of(Move) if not on_accelerator(move.event.target)}
+    calls = (call for call in process.of(Call) if call.count > 1 and call.site.location in fetched)
+    return next((c.event for c in calls if c.event.jitted and c.event.scoped), None)
+
+
 def _unchecked(recording: Recording) -> str:
     if not recording.saw_accelerator:
         if any(process.simulated for process in recording.processes):
@@ -68,4 +74,10 @@ def _unchecked(recording: Recording) -> str:
             if tally.count > 1 or not any(call.jitted and on_accelerator(call.devices) for call in calls):
                 ran = f"{tally.event.function} ran on the CPU"
                 return f"Little was checked: {ran}, and no loop ran on the accelerator.{hint}"
+        if main_loop(process) is None and (step := _scoped_to_cpu(process)):
+            return (
+                f"Little was checked: a scope took {step.function} and its state from the accelerator to the "
+                "CPU, and no loop ran on the accelerator. If the scope is meant for the loader, put it "
+                "around that alone, or use `jaxplace.pipeline`."
+            )
     return ""

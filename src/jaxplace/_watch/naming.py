@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from jaxplace._jax import pmap
-from jaxplace._jax.executables import Function, flatten
+from jaxplace._jax.executables import Function, Miss, flatten
 from jaxplace._jax.hooks.listener import Dispatch, physical
 from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._model.programs import Static
@@ -26,7 +26,7 @@ _KERAS_STATE = {
 }
 
 
-def arguments(dispatch: Dispatch) -> dict[str, PyTree]:
+def arguments(dispatch: Dispatch | Miss) -> dict[str, PyTree]:
     """By the names of the function's parameters, where it has a signature."""
     named = {f"args[{position}]": value for position, value in enumerate(dispatch.args)}
     if signature := dispatch.function.signature:

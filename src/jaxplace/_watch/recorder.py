@@ -12,9 +12,9 @@ from jaxplace._model.events import (
     BackendStart,
     Call,
     Compile,
+    Crash,
     Event,
     RemoteDeviceUse,
-    RemoteRead,
     Traffic,
 )
 from jaxplace._model.labels import on_accelerator
@@ -40,7 +40,7 @@ _MOST_POINTS = 512
 _MOST_DEVICES = 32
 _MOST_HOLDERS = 20
 _DROPPED = -1
-_URGENT = (AllocationFailure, BackendStart, RemoteDeviceUse, RemoteRead)  # A crash often follows.
+_URGENT = (AllocationFailure, BackendStart, Crash, RemoteDeviceUse)  # A crash often follows.
 _TIMED = (Traffic, BackendStart, Compile)
 
 

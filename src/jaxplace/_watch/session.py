@@ -16,9 +16,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxplace._model.events import RemoteRead
 from jaxplace._model.hardware import Hardware
 from jaxplace._model.recording import Failure, Process, Recording
+from jaxplace._model.sites import Frame
 from jaxplace._runtime import children, forks, patches, stack
 from jaxplace._trace import folder as trace_folder
 from jaxplace._watch.recorder import Recorder
@@ -37,6 +37,7 @@ class Order(NamedTuple):
     run: str
     rank: int | None = None
     started_at: tuple[str, int, str] | None = None  # For a worker, the file, line and function.
+    started_by: Frame | None = None  # And the library below that line.
 
 
 _open: list["Session"] = []
@@ -53,7 +54,9 @@ class Session:
         if order and order.started_at:
             # A worker writes each event at once, so its file is always whole.
             process.worker = process.complete = True
-            process.started_at = stack.at(*order.started_at)
+            process.started_at = stack.at(*order.started_at)._replace(
+                library=order.started_by and Frame(*order.started_by)
+            )
         self.recorder = Recorder(process, folder)
         self.watcher: Watcher | None = None
         self._folder = folder
@@ -141,9 +144,9 @@ class Session:
         self.recorder.process.failure = Failure(type(error).__name__, site)
         if self.watcher is not None:  # A warm call that runs out of memory passes no hook.
             self.watcher.failed(error, site)
-            if isinstance(error, RuntimeError) and "spans non-addressable" in str(error):
-                with self._locked():
-                    self.watcher.emit(RemoteRead(site))
+            with self._locked():
+                if crash := self.watcher.crashes.recognise(error, site):
+                    self.watcher.emit(crash)
 
     def stop(self) -> None:
         if self not in _open:
@@ -181,11 +184,11 @@ class Session:
     def order_for_child(self) -> Order:
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="jaxplace-"))
         site = stack.here()
+        library = site.library
         if not site.is_users:  # Grain starts its workers from a thread, while the user's loop waits.
             site = stack.here(sys._current_frames().get(threading.main_thread().ident or 0))
-        return Order(
-            str(self._folder), self.recorder.process.run, None, (site.file, site.line, site.function)
-        )
+        line = site.file, site.line, site.function
+        return Order(str(self._folder), self.recorder.process.run, None, line, library)
 
 
 def stop_all() -> None:

@@ -10,6 +10,7 @@ from typing import cast
 from jaxplace._ledger.ledger import Entry, Producer
 from jaxplace._model.events import MOST_IN_A_ROW, MOST_PASSES, WaitForLatest
 from jaxplace._model.sites import Site
+from jaxplace._runtime import stack
 from jaxplace._runtime.context import Assignment, current
 
 # Eager operations that only pick out or convert what is about to be read.
@@ -80,4 +81,5 @@ class Waits:
         passes = min(passes, MOST_PASSES)
         in_a_row = min(history.in_a_row.get(site, 0) + 1, MOST_IN_A_ROW) if passes < MOST_PASSES else 0
         history.in_a_row[site] = in_a_row
-        self._emit(WaitForLatest(site, work.name, work.site, work.jitted, passes, in_a_row), seconds=seconds)
+        wait = WaitForLatest(site, work.name, work.site, work.jitted, passes, in_a_row, stack.entrance(site))
+        self._emit(wait, seconds=seconds)

@@ -15,7 +15,7 @@ from jaxplace._jax.hooks.listener import Dispatch, thread
 from jaxplace._jax.types import Device, Leaf
 from jaxplace._ledger import bookkeeper
 from jaxplace._ledger.bookkeeper import guarded
-from jaxplace._ledger.footprint import Footprint, Location
+from jaxplace._ledger.footprint import Footprint
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, holders
 from jaxplace._ledger.transfers import Transfer
@@ -25,16 +25,17 @@ from jaxplace._model.labels import HOST, on_accelerator
 from jaxplace._model.programs import Program
 from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import context, patches, stack, threads
-from jaxplace._runtime.context import Request, current
+from jaxplace._runtime.context import current
 from jaxplace._runtime.shared import Shared
-from jaxplace._watch import naming, peaks, programs
+from jaxplace._watch import naming, peaks, programs, requests
 from jaxplace._watch.allowance import Allowance
 from jaxplace._watch.arguments import Arguments
+from jaxplace._watch.crashes import Crashes
 from jaxplace._watch.failures import Failures, is_out_of_memory
 from jaxplace._watch.growth import Growths
+from jaxplace._watch.moves import Moves, route_of
 from jaxplace._watch.new_arrays import NewArrays
 from jaxplace._watch.recorder import Gauge, Recorder
-from jaxplace._watch.reshards import Reshards
 from jaxplace._watch.uploads import Uploads
 from jaxplace._watch.waits import FETCHING, Waits
 
@@ -81,7 +82,6 @@ class Watcher:
         self._thread = self._waits.thread
         self._new_arrays = NewArrays(self.emit)
         self._uploads = Uploads(self.emit, self._waits)
-        self._reshards = Reshards(self.emit, self._waits)
         self._arguments = Arguments(self.emit)
         self._last_line: Line | None = None
         self._unreported: list[_Note] = []
@@ -98,6 +98,12 @@ class Watcher:
             self.books = installed.enter_context(bookkeeper.shared.used())
             self.ledger = self.books.ledger
             self._growths = Growths(self.emit, self.ledger)
+            self._moves = Moves(
+                self.emit, self.ledger, self._waits, self._uploads, self._new_arrays, self._arguments
+            )
+            self.crashes = Crashes(self.ledger)
+            executables.refusal_listeners.append(self._call_failed)
+            installed.callback(executables.refusal_listeners.remove, self._call_failed)
             installed.enter_context(hooks.install_for_host(self))
             installed.enter_context(settings.follow_default_device(self.follow_request))
             installed.enter_context(patches.apply([patches.Patch(Future, "result", self._wrap_result)]))
@@ -248,7 +254,9 @@ class Watcher:
             made = [self.ledger.entries[id(dispatch.outputs[position])] for position in note.large_outputs]
             self._new_arrays.computed(producer, dispatch.inputs, large, made)
         if current.get().requests and dispatch.outputs and not dispatch.outputs[0].committed:
-            self._check_request(producer.site, location, sum(o.footprint.nbytes for o in launch.origins))
+            requests.check(
+                self.emit, producer.site, location, sum(o.footprint.nbytes for o in launch.origins)
+            )
         memory = note.only_memory
         if now >= self._quiet_until or self.ledger.level.get(memory, 0) > self._highs.get(memory, -1):
             self._running = note, entries
@@ -271,7 +279,7 @@ class Watcher:
                 if producer.jitted:
                     peaks.name_inputs(program, entries)
         self._failures.note(launch)
-        if not producer.jitted and all(routes := [_route(entry) for entry in entries if entry]):
+        if not producer.jitted and all(routes := [route_of(entry) for entry in entries if entry]):
             sites = {site.location: site for route in (*routes, [producer.site]) for site in route}
             producer.route = tuple(sites.values())[-_LONGEST_ROUTE:]
         number = executable.number if executable and program else None
@@ -301,46 +309,14 @@ class Watcher:
             self.emit(note.on_cpu)
 
     def transferring(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool) -> None:
-        """`whole` is false if a copy of the same array stays where it is."""
-        value, source, target, kept, nbytes = transfer
-        there = target.location.memory_label
-        # A committed array may be sent to another host on purpose. A default_device block is blamed itself.
-        if not target.location.devices and not (source and value.committed) and not current.get().request:
-            self.emit(events.RemoteDeviceUse(site, backends.label(next(iter(target.sharding.device_set)))))
-        if source is None:
-            if target.in_accelerator_memory:
-                self.emit(events.Upload(site, HOST, there), nbytes)
-                if target.nbytes >= LARGE:
-                    self._uploads.uploaded(site, value, there, nbytes)
-            return
-        entry = self.ledger.entries.get(id(value))
-        if self._arguments.open and not by_jit:
-            self._arguments.used([entry])
-        if entry and nbytes and source.in_accelerator_memory and target.in_accelerator_memory:
-            self._reshards.moved(site, transfer, entry, by_jit)
-        if nbytes and (source.in_accelerator_memory or target.in_accelerator_memory):
-            # Between backends JAX reads the array and uploads it, which makes the host wait.
-            waits = entry is not None and source.in_accelerator_memory and not target.location.accelerator
-            if entry and waits:  # A GPU's array then keeps the value, so it is sent only once.
-                waits, entry.details().fetched = not entry.details().fetched, True
-                nbytes *= waits
-            if nbytes:
-                self.emit(events.Move(site, source.location.memory_label, there), nbytes, syncs=waits)
-            if entry and waits:
-                self._waits.waited(site, [entry], 0.0)
-                if by_jit and not current.get().request and (route := _route(entry)):
-                    self.emit(events.Detour(site, route), nbytes)
-            if nbytes >= LARGE and not source.location.accelerator:
-                self._uploads.uploaded(site, value, there, nbytes)
-        if entry and whole and not kept and target.location.devices and source.in_accelerator_memory:
-            self._new_arrays.moved(entry, target, site)
+        self._moves.transferring(transfer, site, whole, by_jit)
 
     def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool) -> None:
         where = entry.footprint
         if not array.committed:
             if uploaded and where.nbytes >= LARGE:
                 self._new_arrays.uploaded(entry)
-            self._check_request(site, where.location, where.nbytes)
+            requests.check(self.emit, site, where.location, where.nbytes)
         self.measure(where.location.memories, time.time())
 
     def follow_request(self, device: Device) -> Callable[[], None]:
@@ -349,19 +325,7 @@ class Watcher:
             if not backends.is_local(device):
                 self._chose_remote(device)
             device = backends.label(device)
-        request = Request(device, stack.here()._replace(library=None)) if isinstance(device, str) else None
-        current.set(current.get()._replace(requests=(*current.get().requests, request)))
-
-        def end() -> None:
-            current.set(current.get()._replace(requests=context.without(current.get().requests, request)))
-
-        return end
-
-    def _check_request(self, site: Site, location: Location, nbytes: int) -> None:
-        if (request := current.get().request) and settings.thread_default_device() is None:
-            wanted = request.device if ":" in request.device else f"{request.device}:0"
-            if location.label != wanted:
-                self.emit(events.WorkOutsideScope(site, request.site, request.device, location.label), nbytes)
+        return requests.begin(device)
 
     @guarded
     def _chose_remote(self, device: Device) -> None:
@@ -443,6 +407,10 @@ class Watcher:
             if chain := stack.import_chain():
                 self.emit(events.StartDuringImport(site, platform, chain))
 
+    @guarded
+    def _call_failed(self, error: Exception, call: executables.Miss) -> None:
+        self.crashes.call_failed(error, call)
+
     def failed(self, error: BaseException, site: Site | None = None) -> None:
         """Note a real out-of-memory error, once however many hooks it passes through."""
         if id(error) == self._last_failure or not (backends.has_accelerator() and is_out_of_memory(error)):
@@ -469,12 +437,6 @@ class Watcher:
             events.AllocationFailure(site, memory, "", largest, program, self.ledger.level[memory]), nbytes
         )
         self.settle()
-
-
-def _route(entry: Entry) -> tuple[Site, ...]:
-    """Nothing for what a jitted function had a part in, or what was there before the watch."""
-    origin = entry.origin
-    return origin.producer.route if origin.producer else (origin.site,) * bool(origin.site.file)
 
 
 def _identity(entries: Sequence[Entry | None], dispatch: Dispatch, position: int) -> object:

@@ -1,0 +1,73 @@
+"""Recognises the errors that misplaced arrays cause, and gathers what JAX's own message leaves out."""
+
+import re
+
+import jax
+
+from jaxplace._jax import backends, shards
+from jaxplace._jax.executables import Miss
+from jaxplace._jax.hooks.listener import physical
+from jaxplace._ledger.ledger import Ledger
+from jaxplace._model.events import Crash, Operand
+from jaxplace._model.labels import PINNED
+from jaxplace._model.sites import UNKNOWN, Site
+from jaxplace._watch import naming
+
+_INCOMPATIBLE = "Received incompatible devices"
+_SIGNS = {
+    Crash.SPANS_HOSTS: re.compile("spans non-addressable"),
+    Crash.NO_CPU: re.compile("failed to find a local CPU device|Unknown backend:? '?cpu"),
+    Crash.INCOMPATIBLE_DEVICES: re.compile(_INCOMPATIBLE),
+    Crash.MIXED_MEMORY: re.compile(
+        r"memory_space of all inputs passed to `(\w+)`.*?<host>\[([\d,]*)", re.DOTALL
+    ),
+    Crash.ABSENT_DEVICES: re.compile(
+        "Topology mismatch detected|sharding passed to deserialization.*Got None"
+    ),
+}
+_MOST_OPERANDS = 4
+
+
+class Crashes:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._refused: tuple[str, tuple[Operand, ...]] = ("", ())
+
+    def call_failed(self, error: Exception, call: Miss) -> None:
+        """By the time that the error ends the program, the call's arguments are out of reach."""
+        if _INCOMPATIBLE not in str(error):
+            return
+        by_devices: dict[frozenset[object], Operand] = {}
+        for name, argument in naming.arguments(call).items():
+            for path, leaf in jax.tree.leaves_with_path(argument):
+                if type(array := physical(leaf)) is backends.ArrayImpl and array.committed:
+                    entry = self._ledger.entries.get(id(array))
+                    place, site = shards.describe(array.sharding), entry.origin.site if entry else UNKNOWN
+                    shown = name + jax.tree_util.keystr(path) if call.function.jitted else ""
+                    by_devices.setdefault(frozenset(array.devices()), Operand(shown, place, site))
+        self._refused = str(error), tuple(by_devices.values())[:_MOST_OPERANDS]
+
+    def recognise(self, error: BaseException, site: Site) -> Crash | None:
+        """Goes by the message, as libraries such as Keras raise an error of their own around JAX's."""
+        text = str(error) if isinstance(error, RuntimeError | ValueError | TypeError) else ""
+        cause, match = next(((c, m) for c, sign in _SIGNS.items() if (m := sign.search(text))), ("", None))
+        if match is None or (cause == Crash.NO_CPU and "cpu" in backends.clients()):
+            return None
+        if cause == Crash.NO_CPU:
+            return Crash(site, cause, ",".join(backends.clients()))
+        if cause == Crash.MIXED_MEMORY:
+            return Crash(site, cause, match[1], self._pinned(tuple(map(int, re.findall(r"\d+", match[2])))))
+        if cause == Crash.INCOMPATIBLE_DEVICES:
+            message, operands = self._refused
+            other = next((words for words in ("context mesh", "output sharding") if words in text), "")
+            return Crash(site, cause, other, operands if message in text else ())
+        return Crash(site, cause)
+
+    def _pinned(self, shape: tuple[int, ...]) -> tuple[Operand, ...]:
+        """The error comes while tracing, so only a shape says which array it was."""
+        operands = (
+            Operand("", shards.describe(entry.footprint.sharding), entry.origin.site)
+            for entry in list(self._ledger.entries.values())
+            if entry.footprint.location.memory_label == PINNED and entry.footprint.shape == shape
+        )
+        return tuple(dict.fromkeys(operands))[:_MOST_OPERANDS]
