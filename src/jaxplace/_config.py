@@ -31,6 +31,7 @@ class Config:
 
     root: Path
     rules: frozenset[str] = LINT_RULES
+    selects: bool = False  # Whether it has a `select` of its own.
     exclude: "GitIgnoreSpec" = field(default_factory=lambda: _patterns([], ""))
     per_file_ignores: tuple[tuple["GitIgnoreSpec", frozenset[str]], ...] = ()
     chips: tuple[Chip, ...] = ()
@@ -94,6 +95,7 @@ def load(folder: Path) -> Config | None:
     return Config(
         root=folder,
         rules=selected - rules(table.get("ignore", []), "ignore"),
+        selects="select" in table,
         exclude=_patterns(table.get("exclude", []), f"{path}: exclude"),
         per_file_ignores=tuple(
             (_patterns([pattern], f"{path}: per-file-ignores"), rules(names, f"per-file-ignores.{pattern!r}"))

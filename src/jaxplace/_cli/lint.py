@@ -22,7 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--unsafe-fixes", action="store_true", help="with --fix or --diff, also those that need a review")
     add("--diff", action="store_true", help="print the fixes as a patch, and write nothing")
     add("--format", choices=list(FORMATS), default="text", help="default: text")
-    add("--select", action="append", metavar="RULES", help="check only these, separated by commas, or ALL")
+    add(
+        "--select",
+        action="append",
+        metavar="RULES",
+        help="only these, with their doubtful parts too: names with commas, or ALL",
+    )
     add("--ignore", action="append", metavar="RULES", help="do not check these")
     add("--force-exclude", action="store_true", help="apply `exclude` even to the paths that are named")
     parser.epilog = "Exits with 0 if clean, 1 with findings, and 2 if anything could not be checked."
@@ -37,7 +42,8 @@ def execute(args: argparse.Namespace) -> int:
     for path in finder.find(args.paths, args.force_exclude):
         config = finder.config(path.parent)
         rules = (selected if args.select else config.rules) - ignored - config.ignored_in(path)
-        jobs.append(Job(path, _shown(path), rules, args.fix, args.unsafe_fixes, args.diff))
+        is_selected = bool(args.select) or config.selects
+        jobs.append(Job(path, _shown(path), rules, args.fix, args.unsafe_fixes, args.diff, is_selected))
     outcomes = check_all(jobs) + [Outcome(_shown(p), error=why) for p, why in finder.unreadable.items()]
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -33,6 +33,7 @@ class Job:
     fix: bool = False
     unsafe: bool = False
     diff: bool = False
+    with_doubtful: bool = False
 
 
 def check(job: Job) -> Outcome:
@@ -78,7 +79,8 @@ def _analyse(job: Job, raw: bytes) -> tuple[Source, list[Finding], list[str]]:
     findings = [
         _finding(job, source, rule, match)
         for rule, match in matches
-        if not silences(suppressions.at(start(match.node)[0], end(match.node)[0]), rule)
+        if (job.with_doubtful or not match.doubtful)
+        and not silences(suppressions.at(start(match.node)[0], end(match.node)[0]), rule)
     ]
     mistakes = [
         f"{source.describe(line)}: {unknown('rule', name, RULES)}"

@@ -18,6 +18,7 @@ class Match(NamedTuple):
     node: ast.expr | ast.stmt
     message: str
     fix: Fix | None = None
+    doubtful: bool = False  # Too often wrong in others' code, so reported only if its rule is selected.
 
 
 @dataclass

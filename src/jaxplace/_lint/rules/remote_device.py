@@ -42,7 +42,10 @@ def check(module: Module) -> Iterator[Match]:
         # Where the list also serves another purpose, such as a mesh, the call has to stay.
         fix = _fix(module, call, faults) if faults and len(faults) == len(consumers) else None
         for fault in faults:
-            yield Match(fault, "`jax.devices()` lists every host's devices, so this may not be local.", fix)
+            # A computed index is often a rank, among processes that are each a JAX job of their own.
+            is_computed = isinstance(fault, ast.Subscript) and module.number(fault.slice) is None
+            message = "`jax.devices()` lists every host's devices, so this may not be local."
+            yield Match(fault, message, fix, is_computed)
 
 
 def _consumers(module: Module, devices: ast.AST) -> Iterator[ast.AST]:

@@ -38,6 +38,7 @@ def check(module: Module) -> Iterator[Match]:
                 f"`{name.rpartition('.')[2]}` builds the whole array on the default device before it "
                 "applies `device=`.",
                 rename(module, call, name.replace("jax", "jaxplace", 1)),
+                _may_be_small(module, call, target),
             )
     for call in module.calls("jax.device_put"):
         value, target = argument(call, "x", 0), argument(call, "device", 1)
@@ -49,6 +50,7 @@ def check(module: Module) -> Iterator[Match]:
                 call,
                 "This array is built whole on the default device, only for `device_put` to move it.",
                 None if module.callee(creation) in _UPLOADS else _fix(module, call, value, target),
+                _may_be_small(module, creation, target),
             )
 
 
@@ -62,6 +64,11 @@ def _is_staged(module: Module, creation: ast.Call, target: ast.expr) -> bool:
         or _is_in_scope_for(module, creation, target)
         or is_traced(module, creation)
     )
+
+
+def _may_be_small(module: Module, creation: ast.Call, target: ast.expr) -> bool:
+    """One who asks for the CPU by name has a reason, which is usually the size."""
+    return _size(module, creation) is None and not names_cpu(module, target)
 
 
 def _is_tally(module: Module, creation: ast.Call) -> bool:
