@@ -60,9 +60,9 @@ def fixed(lint, tmp_path):
     """`source` after fixing, which a second run must leave alone."""
 
     def run(source, *flags, name="module.py"):
-        assert lint("--fix", *flags, files={name: source}).err == ""
+        assert lint("--fix", "--select", "ALL", *flags, files={name: source}).err == ""
         once = (tmp_path / name).read_bytes()
-        lint("--fix", *flags)
+        lint("--fix", "--select", "ALL", *flags)
         assert (tmp_path / name).read_bytes() == once
         return once if isinstance(source, bytes) else once.decode()
 

@@ -32,6 +32,10 @@ HEAD = "import jax\nimport jax.numpy as jnp\n{}def f(x, shape, d):\n    "
             "f'{jax.devices(\"cpu\")[0].memory_stats()}'",
             "f'{jax.local_devices(backend=\"cpu\")[0].memory_stats()}'",
         ),
+        (
+            'return jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])',
+            'return jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])',
+        ),
     ],
 )
 def test_safe_fixes(before, after, fixed):
@@ -81,7 +85,7 @@ def test_unsafe_fixes_wait_to_be_asked_for(before, after, fixed):
 )
 def test_what_has_no_right_fix_is_reported_and_left(line, fixed, findings):
     assert fixed(HEAD.format("") + line, "--unsafe-fixes") == HEAD.format("") + line
-    assert [found["fix"] for found in findings()] == [None]
+    assert [found["fix"] for found in findings("--select", "ALL")] == [None]
 
 
 @pytest.mark.parametrize(

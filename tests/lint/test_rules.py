@@ -436,3 +436,77 @@ def test_unchecked_copy(check_marks):
 @pytest.mark.parametrize("name", ["scope-lost", "staged-allocation", "unchecked-copy"])
 def test_repair_makes_jaxs_own_spellings_right(name, check_marks):
     check_marks(name, f"jaxplace.repair()\n{RULES[name].bad}")
+
+
+def test_a_loop_that_waits_anyway_or_takes_many_steps_in_a_pass_is_no_stall(check_marks):
+    check_marks(
+        "sync-in-loop",
+        """
+        step = jax.jit(update)
+        @jax.jit
+        def epoch(state):
+            return jax.lax.scan(update, state)
+        def newton(state, steps):
+            error = 1.0
+            while error > 1e-6:
+                state, error = step(state)
+                print(error)
+            count = 0
+            while count < steps:
+                state, error = step(state)
+                print(error)  #!
+                count += 1
+        def epochs(state):
+            for _ in range(100):
+                state, losses = epoch(state)
+                print(losses.mean())
+            for _ in range(100):
+                state, _ = jax.lax.scan(update, state)
+                print(step(state))
+        """,
+    )
+
+
+def test_a_platform_that_is_set_for_one_child_and_put_back_is_not_late(check_marks):
+    check_marks(
+        "late-platform-setting",
+        """
+        def start(context):
+            before = os.environ.get("JAX_PLATFORMS")
+            os.environ["JAX_PLATFORMS"] = "cpu"
+            context.Process(target=work).start()
+            os.environ["JAX_PLATFORMS"] = before
+        def late():
+            os.environ["JAX_PLATFORMS"] = "cpu"  #!
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    ("rule", "sure", "doubtful"),
+    [
+        ("remote-device", "jax.device_put(x, jax.devices()[0])", "jax.device_put(x, jax.devices()[rank])"),
+        ("staged-allocation", "jnp.zeros(shape, device=cpu)", "jnp.zeros(shape, device=there)"),
+        ("staged-allocation", "jnp.zeros(2**20, device=there)", "jax.device_put(jnp.ones(shape), there)"),
+        (
+            "sync-in-loop",
+            "for batch in x: print(jax.jit(update)(batch))",
+            "for batch in x: print(jnp.sum(batch))",
+        ),
+        (
+            "late-platform-setting",
+            "jax.devices(); jax.config.update('jax_platforms', 'cpu')",
+            "try: jax.devices(); jax.config.update('jax_platforms', 'cpu')\n    finally: pass",
+        ),
+    ],
+)
+def test_a_rules_doubtful_parts_are_off_until_it_is_selected(rule, sure, doubtful, findings):
+    source = f"import jax, jax.numpy as jnp\ndef f(x):\n    {sure}\ndef g(x):\n    {doubtful}\n"
+
+    def lines(*flags, **files):
+        return [f["line"] for f in findings(*flags, files={"module.py": source} | files) if f["rule"] == rule]
+
+    assert lines() == [3]
+    assert lines("--select", rule) == [3, 5]
+    assert lines(**{"pyproject.toml": '[tool.jaxplace]\nexclude = ["old"]'}) == [3]
+    assert lines(**{"pyproject.toml": '[tool.jaxplace]\nselect = ["ALL"]'}) == [3, 5]

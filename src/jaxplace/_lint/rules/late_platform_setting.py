@@ -20,9 +20,10 @@ def check(module: Module) -> Iterator[Match]:
     if choices and "clear_backends" not in module.source.code:
         for call in choices:
             if _backend_has_started(module, call):
-                yield Match(
-                    call, "JAX's backend has started by now, so it is too late to choose the platform."
-                )
+                message = "JAX's backend has started by now, so it is too late to choose the platform."
+                # Code that probes for a platform and then names it expects no more than it has found.
+                probes = any(isinstance(owner, ast.Try) for owner, _ in module.around(call))
+                yield Match(call, message, doubtful=probes)
     for node, variable, value in platform_variables(module):
         imports = (
             a for a in module.all(ast.alias) if module.imported(a).partition(".")[0] in api.JAX_PACKAGES
@@ -31,6 +32,7 @@ def check(module: Module) -> Iterator[Match]:
             any(module.always_precedes(alias, node) for alias in imports)
             and not any(module.function(call) in (module.function(node), module.root) for call in choices)
             and not _is_for_children(module, node)
+            and module.callee(module.origin(value)) not in ("os.environ.get", "os.getenv")  # Put back.
         ):
             yield Match(
                 node,
@@ -53,7 +55,10 @@ def _is_for_children(module: Module, node: ast.AST) -> bool:
     calls = module.all(ast.Call) if function is module.root else calls_in(module, function)
     return any(
         start(call) > start(node)
-        and (module.callee(call).startswith(_CHILD_STARTERS) or last_name(call.func) == "mp_prefetch")
+        and (
+            module.callee(call).startswith(_CHILD_STARTERS)
+            or last_name(call.func) in ("mp_prefetch", "Process", "Pool")
+        )
         for call in calls
     )
 

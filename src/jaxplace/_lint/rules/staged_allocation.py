@@ -68,7 +68,8 @@ def _is_staged(module: Module, creation: ast.Call, target: ast.expr) -> bool:
 
 def _may_be_small(module: Module, creation: ast.Call, target: ast.expr) -> bool:
     """One who asks for the CPU by name has a reason, which is usually the size."""
-    return _size(module, creation) is None and not names_cpu(module, target)
+    is_for_cpu = names_cpu(module, target) or "cpu" in last_name(target).lower()
+    return _size(module, creation) is None and not is_for_cpu
 
 
 def _is_tally(module: Module, creation: ast.Call) -> bool:

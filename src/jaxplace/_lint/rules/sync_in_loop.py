@@ -2,7 +2,7 @@ import ast
 import bisect
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxplace._lint import api, fates
@@ -35,6 +35,7 @@ _METADATA = {"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "sharding
 _ARRAY_METHODS = {"all", "any", "argmax", "argmin", "astype", "flatten", "max", "mean", "min", "ravel"}
 _ARRAY_METHODS |= {"reshape", "round", "squeeze", "std", "sum", "var"}
 _PREDICATES = {"all", "allclose", "any", "array_equal", "isclose", "isfinite"}
+_COMPILED_LOOPS = {"jax.lax.scan", "jax.lax.fori_loop", "jax.lax.while_loop"}
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -43,6 +44,7 @@ class _Read(NamedTuple):
     what: str
     place: ast.AST  # In the loop.
     fate: Fate
+    producer: ast.AST
 
 
 def check(module: Module) -> Iterator[Match]:
@@ -58,13 +60,17 @@ def check(module: Module) -> Iterator[Match]:
                 and module.contains(within, producer)
                 and not _is_exempt(module, loop, place, producer)
             ):
-                by_loop[loop].append(_Read(node, what, place, _fate(module, node)))
-    found = {read.node: read for loop, reads in by_loop.items() for read in _stalls(module, loop, reads)}
-    for node, what, _, _ in found.values():
+                by_loop[loop].append(_Read(node, what, place, _fate(module, node), producer))
+    found = {
+        read.node: (read, loop) for loop, reads in by_loop.items() for read in _stalls(module, loop, reads)
+    }
+    for node, (read, loop) in found.items():
         yield Match(
             node,
-            f"{what} makes the host wait for the accelerator in every pass of the loop.",
+            f"{read.what} makes the host wait for the accelerator in every pass of the loop.",
             _fix(module, node) if isinstance(node, ast.Assert) else None,
+            # With no compiled step in sight, this is more often a loop over leaves or chunks than over steps.
+            doubtful=api.returns_array(module.callee(read.producer)) and not _steps(module, loop),
         )
 
 
@@ -72,7 +78,7 @@ def _stalls(module: Module, loop: ast.AST, reads: list[_Read]) -> Iterator[_Read
     """The first read of each step. A loop that has to wait anyway loses nothing by one more."""
     if any(read.fate is not Fate.LOGGED for read in reads):
         return
-    steps = sorted(end(n) for n in run_by([loop]) if isinstance(n, ast.Call) and is_jitted(module, n.func))
+    steps = sorted(map(end, _steps(module, loop)))
     if not steps and not _counts_steps(module, loop):
         reads = [r for r in reads if r.place is not r.node or module.callee(r.node) == "jax.device_get"]
     firsts: dict[object, _Read] = {}
@@ -80,6 +86,11 @@ def _stalls(module: Module, loop: ast.AST, reads: list[_Read]) -> Iterator[_Read
         step = bisect.bisect_right(steps, end(module.statement(read.place)))
         firsts.setdefault(step if read.place is read.node else read.place, read)
     yield from firsts.values()
+
+
+@remembered(unknown=())
+def _steps(module: Module, loop: ast.AST) -> Sequence[ast.Call]:
+    return [node for node in run_by([loop]) if isinstance(node, ast.Call) and is_jitted(module, node.func)]
 
 
 def _counts_steps(module: Module, loop: ast.AST) -> bool:
@@ -267,6 +278,8 @@ def _is_exempt(module: Module, loop: ast.AST, node: ast.AST, producer: ast.AST) 
         or _is_paced(module, loop)
         or _is_rare(module, loop)
         or _has_inner_steps(module, loop)
+        or _has_compiled_loop(module, loop)
+        or _tests_a_result(module, loop)
         or _only_inspects(module, loop, node, producer)
         # A comprehension of eager operations is a small conversion, not a series of steps.
         or (isinstance(loop, COMPREHENSIONS) and bool(module.callee(producer)))
@@ -283,6 +296,24 @@ def _only_inspects(module: Module, loop: ast.AST, node: ast.AST, producer: ast.A
     )
     computed = (s for s in sources if isinstance(s, ast.Assign | ast.AnnAssign | ast.AugAssign) and s.value)
     return not any(module.contains(loop, s) and not isinstance(s.value, ast.Subscript) for s in computed)
+
+
+@remembered(unknown=False)
+def _tests_a_result(module: Module, loop: ast.AST) -> bool:
+    """Whether this is a `while` that has to wait for each pass in any case, to know whether to go on."""
+    names = ast.walk(loop.test) if isinstance(loop, ast.While) else ()
+    origins = (origin for name in names if isinstance(name, ast.Name) for origin in module.origins(name))
+    return any(module.contains(loop, origin) and _producer(module, origin) for origin in origins)
+
+
+@remembered(unknown=False)
+def _has_compiled_loop(module: Module, loop: ast.AST) -> bool:
+    """Whether a pass is a `scan` over many steps, in the loop's body or in that of its jitted function."""
+    functions = (module.origin(call.func) for call in _steps(module, loop))
+    bodies = (
+        part for function in functions if isinstance(function, ast.FunctionDef) for part in function.body
+    )
+    return any(module.callee(node) in _COMPILED_LOOPS for node in run_by([loop, *bodies]))
 
 
 def _is_rare(module: Module, loop: ast.AST) -> bool:
