@@ -523,6 +523,7 @@ def test_a_transform_that_cloudpickle_took_to_grains_workers(script):
 
 # These need a process of their own, and have their tests beside the features that they concern.
 ELSEWHERE = {"import-time-array", "remote-device", "out-of-memory", "captured-constant"}
+ELSEWHERE |= {"incompatible-devices", "offloaded-operand", "missing-cpu-backend", "absent-device"}
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if RULES[name].run and name not in ELSEWHERE])

@@ -25,6 +25,11 @@ print("result", fitted.losses[-1])
 for scale in np.linspace(1, 2, 10):
     prior = dist.Normal(0, fitted.losses[0] ** 2 * scale)  # finding: sync-in-loop
 
+numpyro.enable_validation(False)
+for scale in np.linspace(1, 2, 10):
+    prior = dist.Normal(0, fitted.losses[0] ** 2 * scale)
+numpyro.enable_validation(True)
+
 mcmc = MCMC(NUTS(model), num_warmup=50, num_samples=50)
 mcmc.run(jax.random.key(1), x, y)  # finding: sync-in-loop
 mcmc.print_summary()

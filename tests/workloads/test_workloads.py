@@ -37,8 +37,8 @@ def test_a_workload_is_unchanged_and_its_findings_are_the_marked_ones(name, tmp_
     assert expected
 
     marked = marked_lines(program)
-    mended = {line for line in marked if line[2] == "scope-lost"}
-    for flags, findings in (([], marked), (["--repair"], marked - mended)):
+    repaired = {line for line in marked if line[2] == "scope-lost"}
+    for flags, findings in (([], marked), (["--repair"], marked - repaired)):
         process, report = run_and_report(program, "--simulate", *flags, env=env)
         assert results(process) == expected
         assert blamed_lines(report) == findings

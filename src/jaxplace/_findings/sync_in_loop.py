@@ -17,7 +17,6 @@ _SHARE_OF_STEPS = 0.05  # Below this, the stalls were a warm-up and not the loop
 _SHORTEST_LOOP = 3
 _SHORTEST_EAGER_LOOP = 8
 _COMPILED_LOOPS = {"scan", "while"}
-_PROGRESS_BARS = ("run", "fori_collect")  # NumPyro's.
 _SECONDS_A_STALL = 1e-4  # For ranking only.
 
 _CHECK = (
@@ -63,8 +62,8 @@ def _is_set_up(wait: WaitForLatest, compiled: set[Line]) -> bool:
     entrance, frame = wait.entered_at, wait.site.library
     if entrance is None or frame is None or entrance.location not in compiled:
         return False
-    # With a whole chain as its step, NumPyro's only loop that waits is the one with a progress bar.
-    return not wait.jitted or (frame.module.startswith("numpyro.") and frame.function not in _PROGRESS_BARS)
+    # In a series of NumPyro's fits, each one's set-up also waits for the whole chain before it.
+    return not wait.jitted or frame.module.startswith(("numpyro.distributions", "numpyro.infer.util"))
 
 
 def _stalls(tally: Tally[WaitForLatest]) -> int:
@@ -100,7 +99,7 @@ def _library_remedy(frame: Frame) -> str:
                 "or `train_on_batch`. Give one call more batches, use epoch hooks, or compile with "
                 "`steps_per_execution`."
             )
-        case ["numpyro", *_] if frame.function in _PROGRESS_BARS:
+        case ["numpyro", *_] if frame.function in ("run", "fori_collect"):
             return "Pass `progress_bar=False` to keep the loop on the device."
         case ["numpyro", "distributions", *_]:
             return (

@@ -15,6 +15,7 @@ from jaxplace._findings import RULES
 NAMES = {"jax": jax, "jnp": jnp, "np": np, "jaxplace": jaxplace}
 NAMES |= {"ThreadPoolExecutor": ThreadPoolExecutor, "get_context": multiprocessing.get_context}
 NEED_A_PROCESS = {"import-time-array", "remote-device", "out-of-memory", "worker-opened-accelerator"}
+NEED_A_PROCESS |= {"incompatible-devices", "offloaded-operand", "missing-cpu-backend", "absent-device"}
 EXACT = ("syncs", "to_host_bytes", "to_device_bytes", "between_devices_bytes", "accelerator_computations")
 
 results = {}

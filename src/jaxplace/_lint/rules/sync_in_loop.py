@@ -301,9 +301,11 @@ def _only_inspects(module: Module, loop: ast.AST, node: ast.AST, producer: ast.A
 @remembered(unknown=False)
 def _tests_a_result(module: Module, loop: ast.AST) -> bool:
     """Whether this is a `while` that has to wait for each pass in any case, to know whether to go on."""
-    names = ast.walk(loop.test) if isinstance(loop, ast.While) else ()
-    origins = (origin for name in names if isinstance(name, ast.Name) for origin in module.origins(name))
-    return any(module.contains(loop, origin) and _producer(module, origin) for origin in origins)
+    if not isinstance(loop, ast.While):
+        return False
+    tested = {node.id for node in ast.walk(loop.test) if isinstance(node, ast.Name)}
+    names = (node for node in run_by(loop.body) if isinstance(node, ast.Name) and node.id in tested)
+    return any(isinstance(name.ctx, ast.Store) and _producer(module, name) for name in names)
 
 
 @remembered(unknown=False)
