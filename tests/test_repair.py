@@ -60,7 +60,7 @@ def test_conversions_follow_our_rules_only_with_a_device(host, accelerator):
         assert jax.jit(lambda x: x + jnp.ones(4, device=host))(committed).tolist() == [2] * 4
 
 
-def test_the_flag_mends_an_unchanged_program_whatever_it_imports_first(script):
+def test_the_flag_repairs_an_unchanged_program_whatever_it_imports_first(script):
     program = script("""
         import jaxplace.numpy
         import grain, jax

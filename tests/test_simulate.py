@@ -27,16 +27,16 @@ def test_the_stand_in_is_the_default_in_children_too_whatever_the_environment_sa
     assert result.stdout == "True 3 True\n" * 3
 
 
-def test_a_real_card_is_never_opened():
+def test_a_real_gpu_is_never_opened():
     program = """
 import jax, jax.extend.backend, jaxplace
-def card(): raise SystemExit("opened the card")
+def gpu(): raise SystemExit("opened the gpu")
 for name in ("cuda", "rocm", "tpu"):
-    jax.extend.backend.register_backend_factory(name, card, priority=900)
+    jax.extend.backend.register_backend_factory(name, gpu, priority=900)
 {}
 print(len(jax.devices()))
 """
-    assert "opened the card" in python("-c", program.format(""), check=False).stderr
+    assert "opened the gpu" in python("-c", program.format(""), check=False).stderr
     asks_for_it = "jaxplace.simulate(2); jax.config.update('jax_platforms', 'tpu,cuda,cpu')"
     assert python("-c", program.format(asks_for_it)).stdout == "2\n"
 
@@ -66,7 +66,7 @@ def test_too_late_and_bad_arguments(accelerator):
         jaxplace.simulate(platform="npu")
 
 
-def test_the_stand_in_fails_where_a_card_of_its_size_would():
+def test_the_stand_in_fails_where_a_gpu_of_its_size_would():
     program = """
 import jax, jax.numpy as jnp, numpy as np, jaxplace
 jaxplace.simulate(2, memory="10MiB")

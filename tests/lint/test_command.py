@@ -33,7 +33,7 @@ def test_text_shows_the_line_and_the_remedy(lint):
         "    |              ^^^^^^^^^^^^^^^^^^^^^\n"
         "    = Use `jax.local_devices(backend=...)` or `jaxplace.device(...)`.\n"
         "    = Fix: Use `jax.local_devices`.\n\n"
-        "1 finding in 2 files. --fix mends 1.\n"
+        "1 finding in 2 files. 1 fixable with --fix.\n"
     )
     assert lint("clean.py").status == 0
 

@@ -494,6 +494,11 @@ def test_a_platform_that_is_set_for_one_child_and_put_back_is_not_late(check_mar
             "for batch in x: print(jnp.sum(batch))",
         ),
         (
+            "sync-in-loop",
+            "for batch in x: log({'loss': float(jax.jit(update)(batch))})",
+            "for i in x: table[i] = float(jax.jit(update)(i))",
+        ),
+        (
             "late-platform-setting",
             "jax.devices(); jax.config.update('jax_platforms', 'cpu')",
             "try: jax.devices(); jax.config.update('jax_platforms', 'cpu')\n    finally: pass",

@@ -104,33 +104,31 @@ NUMPYRO = """
             mean = numpyro.sample(f"x{{index}}", dist.Normal(mean, jax.numpy.ones(())))
         numpyro.sample("y", dist.Normal(mean, 1), obs=y)
 
-    def new(**options):
-        return MCMC(HMC(model), num_warmup=2, num_samples=2, progress_bar=False, **options)
+    {decorator}
+    def fit(key, y):
+        mcmc = MCMC(HMC(model), num_warmup=2, num_samples=2, progress_bar=False)
+        mcmc.run(key, y)
+        return mcmc.get_samples()
 
-    kept = new(jit_model_args=True)
     for seed in range({fits}):
-        mcmc = {mcmc}
-        mcmc.run(jax.random.key(seed), np.float32(seed))
-    print(Predictive(model, mcmc.get_samples())(jax.random.key(2))["y"].mean())
+        samples = fit(jax.random.key(seed), np.float32(seed))
+    print(Predictive(model, samples)(jax.random.key(2))["y"].mean())
 """
 
 
 def test_two_fits_and_a_prediction_are_no_loop(script):
-    _, report = run_and_report(script(NUMPYRO.format(sites=6, fits=2, mcmc="new()")), "--simulate")
+    _, report = run_and_report(script(NUMPYRO.format(sites=6, fits=2, decorator="")), "--simulate")
     assert report["totals"]["syncs"] > 30  # The waits are there, in NumPyro's set-up.
     assert report["findings"] == []
 
 
-def test_many_fits_compile_once_with_one_sampler(script):
-    def recompiles(mcmc):
-        _, report = run_and_report(script(NUMPYRO.format(sites=1, fits=8, mcmc=mcmc)), "--simulate")
-        assert "sync-in-loop" not in [finding["rule"] for finding in report["findings"]]
-        return [f["remedy"] for f in report["findings"] if f["rule"] == "recompile"], report["totals"][
-            "compiles"
-        ]
+def test_many_fits_compile_once_inside_jit(script):
+    def report(decorator):
+        return run_and_report(script(NUMPYRO.format(sites=1, fits=8, decorator=decorator)), "--simulate")[1]
 
-    (remedy,), before = recompiles("new()")
-    assert "jit_model_args=True" in remedy
-    remedies, after = recompiles("kept")
-    assert remedies == []
-    assert after <= before - 5
+    before, after = report(""), report("@jax.jit")
+    remedies = {finding["rule"]: finding["remedy"] for finding in before["findings"]}
+    assert "sync-in-loop" not in remedies
+    assert "in one function for `jax.jit`" in remedies["recompile"]
+    assert after["findings"] == []
+    assert after["totals"]["compiles"] <= before["totals"]["compiles"] - 7

@@ -90,7 +90,10 @@ def _remedy(cause: str, program: Program) -> str:
         and (frame := program.site.library)
         and frame.function == "fori_collect"
     ):
-        return "Make one `MCMC(..., jit_model_args=True)`, and call its `run` for each fit."
+        return (
+            "Put the whole fit, from `MCMC(..., progress_bar=False)` to `get_samples()`, in one function "
+            "for `jax.jit`."
+        )
     return _REMEDIES[cause]
 
 

@@ -64,8 +64,8 @@ def _summary(outcomes: list[Outcome]) -> str:
     sentences = [
         fixed and f"Fixed {fixed:,}.",
         f"{count}{' left' if fixed else ''} in {plural(len(outcomes) - failed, 'file')}.",
-        safe and f"--fix mends {safe:,}.",
-        unsafe and f"--fix --unsafe-fixes mends {unsafe:,}{' more' if safe else ''}.",
+        safe and f"{safe:,} fixable with --fix.",
+        unsafe and f"{unsafe:,}{' more' if safe else ''} fixable with --fix --unsafe-fixes.",
         failed and f"{plural(failed, 'file')} had an error.",
     ]
     return " ".join(sentence for sentence in sentences if sentence)

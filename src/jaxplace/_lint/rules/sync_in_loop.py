@@ -69,9 +69,23 @@ def check(module: Module) -> Iterator[Match]:
             node,
             f"{read.what} makes the host wait for the accelerator in every pass of the loop.",
             _fix(module, node) if isinstance(node, ast.Assert) else None,
-            # With no compiled step in sight, this is more often a loop over leaves or chunks than over steps.
-            doubtful=api.returns_array(module.callee(read.producer)) and not _steps(module, loop),
+            _is_doubtful(module, loop, read),
         )
+
+
+def _is_doubtful(module: Module, loop: ast.AST, read: _Read) -> bool:
+    if api.returns_array(module.callee(read.producer)) and not _steps(module, loop):
+        return True  # With no compiled step in sight, this is more often a loop over leaves or chunks.
+    return any(_goes_in_a_table(module, use) for use in module.uses(read.node))
+
+
+def _goes_in_a_table(module: Module, value: ast.AST) -> bool:
+    """A matrix that is filled in, or a record that is kept, is mostly the host's own computation."""
+    statement, owner = module.statement(value), module.parent(value)
+    if isinstance(owner, ast.Dict):
+        call = module.parent(owner)
+        return not isinstance(call, ast.Call) or last_name(call.func) == "append"
+    return isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Subscript)
 
 
 def _stalls(module: Module, loop: ast.AST, reads: list[_Read]) -> Iterator[_Read]:
