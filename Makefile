@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The tests start hundreds of interpreters, each of which would compile jaxplace again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test integration compilers lint bench gpu docs
+.PHONY: demo test integration compilers coverage lint bench gpu docs
 
 demo: $(VENV)/.demo
 	$(BIN)/jaxplace fit --as h100x8 examples/decoder.py --size 8b --batch 64
@@ -28,6 +28,12 @@ $(VENV)-compilers/.ready: pyproject.toml
 	$(VENV)-compilers/bin/python -m pip install --quiet --editable ".[test,fit-cuda,fit-tpu]"
 	@touch $@
 
+coverage: $(VENV)/.test $(VENV)/.integration
+	rm -rf build/coverage && mkdir -p build/coverage
+	$(BIN)/coverage run -m pytest -n 2 --dist worksteal -m "not compilers" --timeout 900 $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,8 +47,12 @@ bench: $(VENV)/.test
 gpu:
 	$(PYTHON) tests/hardware/compare.py $(ARGS)
 
-docs: $(VENV)/.test
+# The pages link to files all over the repository, so the site is built from a copy that has its layout.
+docs: $(VENV)/.docs
 	$(BIN)/python docs/generate.py
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md benchmarks docs examples build/manual
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

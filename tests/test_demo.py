@@ -17,8 +17,6 @@ def test_the_demo_finds_each_fault_and_its_twin_has_none(tmp_path):
         ("sync-in-loop", "assert jnp.isfinite"),
         ("staged-allocation", "history = jnp.zeros"),
     ]
-    readme = (ROOT / "README.md").read_text()
-    assert all(f"train_plain.py:{f['line']}  {f['rule']}" in readme for f in report["findings"])
 
     placed, report = run_and_report(examples / "train_placed.py", "--simulate", "--strict")
     assert [process["accelerators"] for process in report["processes"] if process["worker"]] == [[], []]

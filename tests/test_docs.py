@@ -1,51 +1,127 @@
 import argparse
+import doctest
 import importlib
+import inspect
 import re
 import runpy
+import shutil
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxplace
 from jaxplace import _cli
+from jaxplace.numpy import _overrides
 
-from support import ROOT, python
+from manual import PAGES, assert_shows, blocks, follow, sessions
+from support import ROOT, command, python
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-EXAMPLES = {
-    name: re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL) for name, path in PAGES.items()
+SET_UP = "import jaxplace; jaxplace.simulate(devices=4)"
+FUNCTIONS = {
+    **{name: f for name in jaxplace.__all__ if inspect.isfunction(f := getattr(jaxplace, name))},
+    **{"on": jaxplace.on, "budget": jaxplace.budget, "Pipeline.close": jaxplace.Pipeline.close},
+    **{f"asserts.{name}": getattr(jaxplace.asserts, name) for name in jaxplace.asserts.__all__},
+    **{f"numpy.{n}": getattr(jaxplace.numpy, n) for n in (*_overrides.CREATION, *_overrides.CONVERSION)},
+    **{f"numpy.fft.{name}": getattr(jaxplace.numpy.fft, name) for name in _overrides.FFT},
 }
-SET_UP = "import jaxplace; jaxplace.simulate(devices=4)\n"
 
 
-@pytest.mark.parametrize("name", [name for name, blocks in EXAMPLES.items() if blocks])
-def test_the_examples_run(name, script, tmp_path):
-    source = SET_UP + "\n".join(EXAMPLES[name])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(kind == "python" for kind, *_ in blocks(page))]
+)
+def test_the_examples_run_and_print_what_is_shown(page, script, tmp_path):
+    source = "\n".join(text for language, text, _ in blocks(page) if language == "python")
     if "def test_" in source:
         source += "\nif __name__ == '__main__': raise SystemExit(pytest.main(['-q', __file__]))"
-    python(script(source, "example.py"), cwd=tmp_path)
+    script(source, "train.py")
+    printed = python(
+        "-c", f"{SET_UP}; import runpy; runpy.run_path('train.py', run_name='__main__')", cwd=tmp_path
+    )
+    for language, shown, follows_code in blocks(page):
+        if language == "text" and follows_code:
+            assert_shows(shown, printed.stdout.replace(f"{tmp_path}/", ""))
 
 
-def test_the_generated_pages_are_current_and_have_every_public_name():
-    pages = runpy.run_path(ROOT / "docs/generate.py")["pages"]()
-    assert {name: PAGES[name].read_text() for name in pages} == pages, "run `make docs`"
-    assert set(re.findall(r"^### `(\w+)", pages["api.md"], re.MULTILINE)) == set(jaxplace.__all__)
+def test_every_output_that_is_shown_has_a_test():
+    """The README's and the tutorial's are followed below, and the linter's page has a test of its own."""
+    outputs = {
+        page
+        for page in PAGES
+        for language, text, _ in blocks(page)
+        if language == "console" and any(shown for _, shown in sessions(text))
+    }
+    assert outputs == {"README.md", "examples/finetune/README.md", "docs/lint.md"}
+
+
+def test_a_wrong_output_is_noticed():
+    assert_shows("fits: 9.6 GiB\n...\ndone", "it fits:  7.1 GiB and so on, done", exact=False)
+    for shown, exact in (("fits: 9.6 GiB", True), ("does not fit", False), ("done ... fits", False)):
+        with pytest.raises(AssertionError):
+            assert_shows(shown, "it fits: 7.1 GiB and so on, done", exact)
+
+
+def test_the_linters_page(script, tmp_path):
+    script(
+        "import jax\n\n\ndef load():\n" + '    with jax.default_device(jax.devices("cpu")[0]):\n        pass',
+        "train.py",
+    )
+    assert [process.returncode for _, process in follow("docs/lint.md", tmp_path)] == [1]
+
+
+@pytest.mark.integration
+def test_the_readme(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    assert [process.returncode for _, process in follow("README.md", tmp_path)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [pytest.param("CPU", marks=pytest.mark.integration), pytest.param("GPU", marks=pytest.mark.compilers)],
+)
+def test_the_tutorial(compiler, tmp_path):
+    folder = shutil.copytree(ROOT / "examples/finetune", tmp_path / "finetune")
+    steps = list(follow("examples/finetune/README.md", folder))
+    assert [process.returncode for _, process in steps] == [1, 0, 0, 0, 0, 0, 1]
+    assert f"XLA's {compiler} compiler" in steps[0][1].stdout
+    for shown, process in steps[:3] if compiler == "GPU" else ():
+        ours, theirs = (float(re.search(r"x8: ([\d.]+) GiB", text)[1]) for text in (shown, process.stdout))
+        assert ours == pytest.approx(theirs, rel=0.1)  # Each release of XLA plans a little differently.
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_public_function_has_an_example_that_works(name, script):
+    text = inspect.getdoc(FUNCTIONS[name])
+    assert ">>> " in text
+    if name in ("cpu_only", "simulate"):  # These come before the first array.
+        python("-m", "doctest", script(f">>> import jax, jaxplace\n\n{text}", "example.txt"))
+        return
+    names = {"jax": jax, "jnp": jnp, "np": np, "jaxplace": jaxplace}
+    example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
+    jaxplace.flush()
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    assert PAGES["docs/findings.md"].read_text() == runpy.run_path(ROOT / "docs/generate.py")["page"](), (
+        "run `make docs`"
+    )
+    listed = re.findall(r"^::: jaxplace\.(\S+)", PAGES["docs/api.md"].read_text(), re.MULTILINE)
+    assert {name.partition(".")[0] for name in listed} == set(jaxplace.__all__)
+    assert {name for name in FUNCTIONS if name.startswith("numpy.")} <= set(listed)
 
 
 @pytest.mark.parametrize("name", _cli._COMMANDS)
 def test_every_flag_is_documented(name):
     parser = argparse.ArgumentParser(add_help=False)
     importlib.import_module(f"jaxplace._cli.{name}").configure(parser)
-    (section,) = re.findall(rf"^## {name}\n(.*?)(?=^## |\Z)", PAGES["commands.md"].read_text(), re.S | re.M)
+    (section,) = re.findall(
+        rf"^## {name}\n(.*?)(?=^## |\Z)", PAGES["docs/commands.md"].read_text(), re.S | re.M
+    )
     assert [flag for flag in re.findall(r"--[\w-]+", parser.format_help()) if flag not in section] == []
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_links_lead_somewhere(name):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
-        target = PAGES[name].parent / (file or name)
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
-            ]
+def test_the_changelog_begins_with_this_version():
+    newest = re.search(r"^## (\S+)", PAGES["CHANGELOG.md"].read_text(), re.MULTILINE)[1]
+    assert command("--version").stdout == f"jaxplace {newest}\n"

@@ -90,7 +90,7 @@ def unplaced_state(fixed):
         x = step(x)
 
 
-@waste("missing-donation", "peak_accelerator_bytes", "saves 16.0 MiB", "`donate_argnums=(0, 2)`")
+@waste("missing-donation", "peak_accelerator_bytes", "saves up to 16.0 MiB", "`donate_argnums=(0, 2)`")
 def undonated(fixed):
     step = jax.jit(lambda a, x, b: (a + x, b * 2), donate_argnums=(0, 2) if fixed else 0)
     a, b = jnp.ones(4), jnp.ones(BIG)

@@ -50,6 +50,10 @@ def repair() -> Repair:
     `jax.default_device` reaches threads and workers as `on` does. `jax.numpy`'s creation functions, `astype`,
     `asarray` and `array` follow `jaxplace.numpy` when they are given `device=`. No value changes, and
     `jax.devices` is left alone. A function that was imported by name before this call is not reached.
+
+    Examples:
+        >>> with jaxplace.repair(), jaxplace.budget(memory="1KiB"):  # Plain JAX would use 4 MiB there.
+        ...     buffer = jnp.zeros(2**20, device=jaxplace.device("cpu"))
     """
     with _lock:
         if not _active:

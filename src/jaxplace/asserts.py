@@ -38,37 +38,65 @@ _structure: Callable[[Any], Any] = jax.tree.structure
 
 
 def equal(x: PyTree, y: PyTree) -> None:
-    """Check that `x == y` everywhere."""
+    """Check that `x == y` everywhere.
+
+    Examples:
+        >>> jaxplace.asserts.equal(jnp.arange(3) * 0, 0)
+    """
     _check_leaves(lambda xp, x, y: compare(operator.eq, x, y), "expected {x} == {y}", x=x, y=y)
 
 
 def not_equal(x: PyTree, y: PyTree) -> None:
-    """Check that `x != y` everywhere: no element may be equal."""
+    """Check that `x != y` everywhere: no element may be equal.
+
+    Examples:
+        >>> jaxplace.asserts.not_equal(jnp.arange(1, 4), 0)
+    """
     _check_leaves(lambda xp, x, y: compare(operator.ne, x, y), "expected {x} != {y}", x=x, y=y)
 
 
 def less(x: PyTree, y: PyTree) -> None:
-    """Check that `x < y` everywhere."""
+    """Check that `x < y` everywhere.
+
+    Examples:
+        >>> jaxplace.asserts.less(jnp.arange(3), 3)
+    """
     _check_leaves(lambda xp, x, y: compare(operator.lt, x, y), "expected {x} < {y}", x=x, y=y)
 
 
 def less_equal(x: PyTree, y: PyTree) -> None:
-    """Check that `x <= y` everywhere."""
+    """Check that `x <= y` everywhere.
+
+    Examples:
+        >>> jaxplace.asserts.less_equal({"w": jnp.ones(2), "b": jnp.zeros(2)}, 1)
+    """
     _check_leaves(lambda xp, x, y: compare(operator.le, x, y), "expected {x} <= {y}", x=x, y=y)
 
 
 def greater(x: PyTree, y: PyTree) -> None:
-    """Check that `x > y` everywhere."""
+    """Check that `x > y` everywhere.
+
+    Examples:
+        >>> jaxplace.asserts.greater(jnp.ones(3), 0)
+    """
     _check_leaves(lambda xp, x, y: compare(operator.gt, x, y), "expected {x} > {y}", x=x, y=y)
 
 
 def greater_equal(x: PyTree, y: PyTree) -> None:
-    """Check that `x >= y` everywhere."""
+    """Check that `x >= y` everywhere.
+
+    Examples:
+        >>> jaxplace.asserts.greater_equal(jnp.arange(3), 0)
+    """
     _check_leaves(lambda xp, x, y: compare(operator.ge, x, y), "expected {x} >= {y}", x=x, y=y)
 
 
 def close(x: PyTree, y: PyTree, *, rtol: float = 1e-5, atol: float = 1e-8) -> None:
-    """Check that `abs(x - y) <= atol + rtol * abs(y)` everywhere, as `numpy.isclose` does."""
+    """Check that `abs(x - y) <= atol + rtol * abs(y)` everywhere, as `numpy.isclose` does.
+
+    Examples:
+        >>> jaxplace.asserts.close(jax.nn.softmax(jnp.arange(3.0)).sum(), 1)
+    """
     _check_leaves(
         lambda xp, x, y, rtol, atol: xp.isclose(_inexact(x), _inexact(y), rtol, atol),
         "expected {x} to be close to {y} (rtol={rtol}, atol={atol})",
@@ -80,7 +108,11 @@ def close(x: PyTree, y: PyTree, *, rtol: float = 1e-5, atol: float = 1e-8) -> No
 
 
 def in_range(x: PyTree, low: PyTree, high: PyTree) -> None:
-    """Check that `low <= x <= high` everywhere. Both ends are included, so an index takes `n - 1`."""
+    """Check that `low <= x <= high` everywhere. Both ends are included, so an index takes `n - 1`.
+
+    Examples:
+        >>> jaxplace.asserts.in_range(jnp.array([0, 9]), 0, 9)
+    """
     _check_leaves(
         lambda xp, x, low, high: compare(operator.ge, x, low) & compare(operator.le, x, high),
         "expected {low} <= {x} <= {high}",
@@ -91,7 +123,11 @@ def in_range(x: PyTree, low: PyTree, high: PyTree) -> None:
 
 
 def finite(x: PyTree) -> None:
-    """Check that `x` holds no NaN and no infinity. Leaves that are not numbers, such as keys, are skipped."""
+    """Check that `x` holds no NaN and no infinity. Leaves that are not numbers, such as keys, are skipped.
+
+    Examples:
+        >>> jaxplace.asserts.finite({"loss": jnp.ones(()), "gradients": [jnp.ones(8)]})
+    """
     if switch.on:
         numbers = jax.tree.map(lambda leaf: leaf if _is_number(leaf) else None, x)
         _check_leaves(lambda xp, x: xp.isfinite(x), "expected a finite value, got {x}", x=numbers)

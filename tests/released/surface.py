@@ -1,6 +1,6 @@
 """Prints jaxplace's public names, signatures, flags and JSON keys, one on each line.
 
-`0.1.0.txt` is its output for that release. Every line there must still be printed.
+Each `.txt` file here is its output for a release. Every line there must still be printed.
 """
 
 import argparse

@@ -6,6 +6,6 @@ FOLDER = Path(__file__).parent
 
 
 def test_all_that_was_released_is_still_there():
-    released = set((FOLDER / "0.1.0.txt").read_text().splitlines())
+    released = {line for file in FOLDER.glob("*.txt") for line in file.read_text().splitlines()}
     assert len(released) > 400
     assert released - set(python(FOLDER / "surface.py").stdout.splitlines()) == set()

@@ -43,6 +43,10 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
     Raises:
         PlaceError: `to` does not match the result, names no place in this process, or does not divide a leaf.
         ValueError: An argument has been deleted, or holds a 64-bit integer that JAX would wrap round.
+
+    Examples:
+        >>> weights = jaxplace.create(jax.random.normal, jax.random.key(0), (512, 512), to="cpu")
+        >>> jaxplace.assert_on(weights, "cpu")
     """
     if not callable(fn):
         raise TypeError(

@@ -24,6 +24,12 @@ def where(tree: PyTree) -> None:
 
     Raises:
         TypeError: A leaf is a tracer.
+
+    Examples:
+        >>> jaxplace.where({"w": jnp.ones(256)})
+        path   shape           bytes  devices  committed  memory
+        ['w']  float32[256]  1.0 KiB  gpu:0    no         device
+        ...
     """
     from rich.console import Console
 
@@ -60,6 +66,9 @@ def assert_on(tree: PyTree, place: PyTree) -> None:
         PlaceError: `place` does not match the tree, or names no place in this process.
         TypeError: A leaf is a tracer, or `tree` is an object that is neither an array nor a pytree.
         ValueError: A leaf has been deleted.
+
+    Examples:
+        >>> jaxplace.assert_on({"w": jnp.ones(8), "batch": np.ones(8)}, {"w": "accelerator", "batch": "cpu"})
     """
     leaves = Leaves(tree)
     if leaves.structure.num_nodes == len(leaves.values) == 1 and not is_array(tree):

@@ -104,6 +104,11 @@ def plan(tree: PyTree, to: PyTree) -> Plan:
         PlaceError: `to` does not match the tree, names no place in this process, or does not divide a leaf.
         TypeError: A leaf is a tracer.
         ValueError: A leaf has been deleted.
+
+    Examples:
+        >>> weights = jnp.ones(256)
+        >>> jaxplace.plan(weights, "cpu").nbytes, jaxplace.plan(weights, "accelerator").copies
+        (1024, False)
     """
     leaves = Leaves(tree)
     found = steps(leaves, to, shape_will_do=True, skip_placed=False)

@@ -50,6 +50,11 @@ def put(tree: PyTree, to: PyTree, *, copy: bool | None = None, donate: bool = Fa
         PlaceError: `to` does not match the tree, names no place in this process, or does not divide a leaf.
         TypeError: A leaf is a tracer or a `ShapeDtypeStruct`.
         ValueError: A leaf has been deleted, or holds a 64-bit integer that JAX would wrap round.
+
+    Examples:
+        >>> state = {"weights": np.ones(8), "moments": np.zeros(8)}
+        >>> state = jaxplace.put(state, {"weights": "accelerator", "moments": "cpu"})
+        >>> jaxplace.assert_on(state["moments"], "cpu")
     """
     return put_leaves(Leaves(tree), to, copy=copy, donate=donate)
 
@@ -67,6 +72,10 @@ def get(tree: PyTree) -> PyTree:
         PlaceError: A leaf is wholly on another process's devices.
         TypeError: A leaf is a tracer or a `ShapeDtypeStruct`.
         ValueError: A leaf has been deleted.
+
+    Examples:
+        >>> jaxplace.get({"counts": jnp.arange(3), "name": "run"})
+        {'counts': array([0, 1, 2], dtype=int32), 'name': 'run'}
     """
     leaves = Leaves(tree)
     values = list(leaves.values)

@@ -34,6 +34,15 @@ def check(predicate: ArrayLike, message: str, **values: Leaf) -> None:
         CheckError: An earlier check of this thread has failed.
         TypeError: The predicate is not boolean.
         ValueError: A placeholder has no value, or a format that does not suit it.
+
+    Examples:
+        >>> @jaxplace.jit
+        ... def log(x):
+        ...     jaxplace.check(x > 0, "cannot take the log of {x}", x=x)
+        ...     return jnp.log(x)
+        >>> log(-1.0), jaxplace.flush()
+        Traceback (most recent call last):
+        jaxplace._errors.CheckError: ... cannot take the log of -1.0...
     """
     if not switch.on:
         return

@@ -83,6 +83,14 @@ def jit(fun: Callable[..., PyTree] | None = None, /, **options: Option) -> Any:
     Args:
         fun: The function or method. Leave it out to get a decorator.
         **options: Any argument of `jax.jit`, such as `static_argnames`, `donate_argnums` or `out_shardings`.
+
+    Examples:
+        >>> @jaxplace.jit(donate_argnums=0)
+        ... def step(weights):
+        ...     jaxplace.asserts.finite(weights)
+        ...     return weights / 2
+        >>> step(jnp.ones(2))
+        Array([0.5, 0.5], dtype=float32)
     """
     if fun is None:
         return lambda fun: Jitted(fun, options)

@@ -183,6 +183,10 @@ def flush() -> None:
     Call it before anything that must not follow a failure, such as saving a checkpoint, and at the end of
     a run. The checks made after the one that is raised are forgotten, so the next call starts afresh.
     In a job of several processes, call it at the same point in all of them.
+
+    Examples:
+        >>> jaxplace.asserts.finite(jnp.ones(8))
+        >>> jaxplace.flush()  # Every check so far has passed, so a checkpoint is safe to save.
     """
     failure = inbox().collect()
     if failure is not None:

@@ -25,6 +25,12 @@ def enable_checks(enabled: bool = True) -> None:
 
     A change clears JAX's caches, so that functions compiled already obey it: each compiles again on its
     next call. A program from `.lower().compile()` cannot be changed, and its checks are ignored while off.
+
+    Examples:
+        >>> jaxplace.enable_checks(False)
+        >>> jaxplace.asserts.finite(jnp.array(jnp.nan))
+        >>> jaxplace.flush()
+        >>> jaxplace.enable_checks()
     """
     global on
     if not isinstance(enabled, bool):

@@ -49,7 +49,7 @@ def _missing(program: Program, fates: list[Tally[ArgumentFate]]) -> Evidence | N
     names = " and ".join(f"`{name}`" for name in dict.fromkeys(_users_name(program, leaf) for leaf in leaves))
     message = (
         f"{program.function} returns a new {names}, and the old is never used again, yet both are held "
-        f"during the call. Donating saves {format_size(nbytes)} on each device."
+        f"during the call. Donating saves up to {format_size(nbytes)} on each device."
     )
     if program.inner_donors:
         message += f" {program.inner_donors[0]} donates, but that counts for nothing inside another `jit`."

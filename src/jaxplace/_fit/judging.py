@@ -142,7 +142,7 @@ def _savings(findings: list[Finding]) -> Iterator[str]:
     for finding in findings:
         if RULES[finding.rule].cost is held_cost:
             yield (
-                f"Fixing {finding.rule} at {finding.site.path}:{finding.line} saves "
+                f"Fixing {finding.rule} at {finding.site.path}:{finding.line} saves up to "
                 f"{format_size(finding.nbytes)}."
             )
 

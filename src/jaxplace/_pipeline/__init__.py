@@ -50,7 +50,15 @@ class Pipeline(Generic[T]):
         return iterator
 
     def close(self) -> None:
-        """End the threads and workers of every pass that is under way. Iterating again starts afresh."""
+        """End the threads and workers of every pass that is under way. Iterating again starts afresh.
+
+        Examples:
+            >>> batches = jaxplace.pipeline([np.ones(8)] * 100)
+            >>> iterator = iter(batches)
+            >>> batches.close()
+            >>> list(iterator)
+            []
+        """
         for iterator in list(self._iterators):
             iterator.close()
         self._loader.release(self._source)
@@ -89,6 +97,11 @@ def pipeline(
 
     Its iterators have `get_state`, `set_state` and `close`. They close themselves at the end of the data, on
     an error, and when they are dropped, as by `break`.
+
+    Examples:
+        >>> images = (jnp.full((8, 8), seed) for seed in range(3))  # Made on the CPU.
+        >>> for batch in jaxplace.pipeline(images):
+        ...     jaxplace.assert_on(batch, "accelerator")
     """
     if not isinstance(prefetch, int) or isinstance(prefetch, bool) or prefetch < 0:
         raise ValueError(f"prefetch must be a whole number of batches, 0 or more, not {prefetch!r}.")

@@ -31,6 +31,12 @@ class on:
 
     It decorates functions, methods, generators and coroutines, and pickles if the function does. Use the
     decorator for a generator: a `with` block around a `yield` would also cover the caller.
+
+    Examples:
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> with jaxplace.on("cpu"), ThreadPoolExecutor() as pool:
+        ...     image = pool.submit(jnp.ones, (8, 8)).result()
+        >>> jaxplace.assert_on(image, "cpu")
     """
 
     __slots__ = ("place",)

@@ -16,7 +16,12 @@ Place: TypeAlias = str | Device | Sharding
 
 
 def devices(place: Place = "accelerator") -> list[Device]:
-    """This process's devices at `place`. Unlike `jax.devices`, never another host's."""
+    """This process's devices at `place`. Unlike `jax.devices`, never another host's.
+
+    Examples:
+        >>> all(device.process_index == jax.process_index() for device in jaxplace.devices("cpu"))
+        True
+    """
     if isinstance(place, str):
         return _named_devices(spelling.parse(place))
     if isinstance(place, Sharding):
@@ -35,7 +40,12 @@ def devices(place: Place = "accelerator") -> list[Device]:
 
 
 def device(place: Place = "accelerator") -> Device:
-    """This process's first device at `place`. Unlike `jax.devices(...)[0]`, never another host's."""
+    """This process's first device at `place`. Unlike `jax.devices(...)[0]`, never another host's.
+
+    Examples:
+        >>> jaxplace.device("cpu") == jax.local_devices(backend="cpu")[0]
+        True
+    """
     found = devices(place)
     if not found:
         raise PlaceError(f"{place} has no device in this process. Use a sharding that includes one.")
@@ -46,6 +56,11 @@ def cpu_only() -> None:
     """Keep this process from ever opening an accelerator. Unlike `JAX_PLATFORMS`, works after `import jax`.
 
     Raises `PlaceError` if an accelerator is open already.
+
+    Examples:
+        >>> jaxplace.cpu_only()
+        >>> jax.default_backend()
+        'cpu'
     """
     if backends.has_accelerator():
         raise PlaceError(

@@ -132,10 +132,12 @@ def _summary(verdict: Verdict) -> Iterator[RenderableType]:
             if search.largest is None
             else f"The largest that fits is {search.largest}."
         )
+        if search.largest is not None and search.largest == max(search.trials):
+            found += " That is the top of the range, so a larger one may fit too."
         if search.fixed_bytes is not None and search.item_bytes is not None:
             found += (
                 f" It takes about {format_size(search.fixed_bytes)}, and {format_size(search.item_bytes)} "
-                "more for each 1."
+                "more each time the number goes up by one."
             )
         yield paragraph(found)
     failure = verdict.failure_site

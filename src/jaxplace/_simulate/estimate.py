@@ -47,9 +47,6 @@ def estimate(
 ) -> Estimate:
     """Say how much memory `function(*args, **kwargs)` needs on each device, by compiling it. Runs nothing.
 
-        batch = jax.ShapeDtypeStruct((256, 1024), "float32")
-        if jaxplace.estimate(step, state, batch).fits: ...
-
     Args:
         function: A jitted function, whose donation and shardings count, or a plain one.
         *args: Its arguments. A `jax.ShapeDtypeStruct` will do for an array, and its sharding may be on a
@@ -58,6 +55,11 @@ def estimate(
 
     Raises:
         PlaceError: The hardware is unknown, or has fewer devices than the call uses.
+
+    Examples:
+        >>> tokens = jax.ShapeDtypeStruct((200_000, 128), "float32")
+        >>> jaxplace.estimate(lambda x: x @ x.T, tokens, hardware="h100").fits
+        False
     """
     jitted = function if hasattr(function, "trace") else jax.jit(function)
     if hardware is None:

@@ -53,6 +53,11 @@ def simulate(
 
     By default there are as many `devices` as the CPU has been given, usually one. What `jaxplace run`
     or pytest was told on the command line wins.
+
+    Examples:
+        >>> jaxplace.simulate(hardware="h100x8")
+        >>> jax.device_count(), jax.devices()[0].device_kind
+        (8, 'NVIDIA H100 80GB HBM3')
     """
     plugins.hide_libtpu()
     import jax

@@ -31,6 +31,12 @@ class budget:
     Threads and pool tasks that are started inside are covered, and traffic between NumPy and the CPU is free.
     An error that the code inside swallows is raised again at the end. With no accelerator to watch, entering
     is a `PlaceError`.
+
+    Examples:
+        >>> with jaxplace.budget(syncs=0):
+        ...     float(jnp.ones(8).sum())
+        Traceback (most recent call last):
+        jaxplace._errors.BudgetError: Over budget at ...: syncs is 1, and the limit is 0...
     """
 
     def __init__(

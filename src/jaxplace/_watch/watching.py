@@ -53,6 +53,15 @@ def watch(*, output: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
     """Record every read, upload, move, wait and computation, in all threads and in children started inside.
 
     With `output`, the trace is also written to that folder as the block runs, for `jaxplace report`.
+
+    Examples:
+        >>> step, loss = jax.jit(jnp.cos), jnp.ones(())
+        >>> with jaxplace.watch() as trace:
+        ...     for _ in range(20):
+        ...         loss = step(loss)
+        ...         assert loss < 2
+        >>> trace.totals.syncs, [finding.rule for finding in trace.findings]
+        (20, ['sync-in-loop'])
     """
     __tracebackhide__ = True
     path = None if output is None else Path(output).absolute()

@@ -1,4 +1,4 @@
-"""All of `jax.numpy`, with `device=` and `copy=` kept to the letter: `from jaxplace import numpy as jnp`.
+"""All of `jax.numpy`, with `device=` and `copy=` strictly obeyed: `from jaxplace import numpy as jnp`.
 
 Every function that takes `device=` accepts any place (a string such as `"cpu"`, a `jax.Device` or a
 `Sharding`), builds its result there and nowhere else, and commits it. Every other name is JAX's own.

@@ -43,6 +43,10 @@ def asarray(
 
     `copy=None` copies only what it must, and `copy=True` shares no buffer with `a`. `copy=False` shares them
     all or raises `CopyRequiredError`, a `ValueError`; a change of dtype is a copy. See `jaxplace.plan`.
+
+    Examples:
+        >>> jaxplace.numpy.asarray(jnp.ones(2), "bfloat16", device="cpu")
+        Array([1, 1], dtype=bfloat16)
     """
     return array(a, dtype, copy=copy, order=order, device=device, out_sharding=out_sharding)
 
@@ -60,6 +64,10 @@ def array(
     """`jax.numpy.array`: as `asarray`, but it copies by default, and pads the shape to `ndmin` axes.
 
     As in NumPy 2, `copy=False` raises where a copy is needed. For "only if needed", pass `copy=None`.
+
+    Examples:
+        >>> jaxplace.numpy.array([1, 2], ndmin=2, device="cpu")
+        Array([[1, 2]], dtype=int32)
     """
     copy = checked_copy(copy)
     source = object.__jax_array__() if getattr(object, "__jax_array__", None) else object
@@ -99,6 +107,10 @@ def astype(
     The cast happens on the side that `asarray` would choose. A new dtype always makes a new array. With the
     same dtype, `copy=None` copies only what must move, `copy=True` shares no buffer with `x`, and
     `copy=False` shares them all or raises `CopyRequiredError`.
+
+    Examples:
+        >>> jaxplace.numpy.astype(jnp.ones(2), "int8", device="cpu")
+        Array([1, 1], dtype=int8)
     """
     copy = checked_copy(copy)
     source: Leaf = x.__jax_array__() if getattr(x, "__jax_array__", None) else x  # type: ignore[union-attr]
@@ -135,6 +147,10 @@ def from_dlpack(x: Leaf, /, *, device: Place | None = None, copy: bool | None = 
     """`jax.numpy.from_dlpack`: another library's array, committed to the place `device` or to its own device.
 
     `copy` is as for `asarray`. Narrowing a 64-bit dtype is a copy. Do not write to `x` while it is shared.
+
+    Examples:
+        >>> jaxplace.numpy.from_dlpack(np.ones(2, "float32"), device="accelerator")
+        Array([1., 1.], dtype=float32)
     """
     copy = checked_copy(copy)
     if hasattr(device, "layout") or not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):

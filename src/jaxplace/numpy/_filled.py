@@ -26,7 +26,12 @@ def zeros(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.zeros`: an array of zeros, built on and committed to the place `device`."""
+    """`jax.numpy.zeros`: an array of zeros, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.zeros(2, device="cpu")
+        Array([0., 0.], dtype=float32)
+    """
     return _constant("zeros", shape, dtype, device, out_sharding)
 
 
@@ -37,7 +42,12 @@ def ones(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.ones`: an array of ones, built on and committed to the place `device`."""
+    """`jax.numpy.ones`: an array of ones, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.ones(2, device="cpu")
+        Array([1., 1.], dtype=float32)
+    """
     return _constant("ones", shape, dtype, device, out_sharding)
 
 
@@ -48,7 +58,12 @@ def empty(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.empty`: an array of unspecified values, built on and committed to the place `device`."""
+    """`jax.numpy.empty`: an array of unspecified values, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.empty((2, 3), device="cpu").shape
+        (2, 3)
+    """
     return _constant("empty", shape, dtype, device, out_sharding)
 
 
@@ -63,6 +78,10 @@ def full(
     """`jax.numpy.full`: an array of `fill_value`, built on and committed to the place `device`.
 
     `fill_value` may be an array that broadcasts to `shape`, on any device. A new value compiles nothing.
+
+    Examples:
+        >>> jaxplace.numpy.full(2, 7, "uint8", device="cpu")
+        Array([7, 7], dtype=uint8)
     """
     if left_to_jax(device, out_sharding):
         return original["full"](shape, fill_value, dtype, device=device, **_given(out_sharding))
@@ -82,6 +101,10 @@ def zeros_like(
     """`jax.numpy.zeros_like`: zeros like `a`, built at the place `device`, or else where `a` is.
 
     See `full_like` for what "where `a` is" means.
+
+    Examples:
+        >>> jaxplace.numpy.zeros_like(jnp.arange(2), device="cpu")
+        Array([0, 0], dtype=int32)
     """
     return _like("zeros_like", a, (), dtype, shape, device, out_sharding)
 
@@ -97,6 +120,10 @@ def ones_like(
     """`jax.numpy.ones_like`: ones like `a`, built at the place `device`, or else where `a` is.
 
     See `full_like` for what "where `a` is" means.
+
+    Examples:
+        >>> jaxplace.numpy.ones_like(jnp.arange(2), device="cpu")
+        Array([1, 1], dtype=int32)
     """
     return _like("ones_like", a, (), dtype, shape, device, out_sharding)
 
@@ -107,6 +134,10 @@ def empty_like(
     """`jax.numpy.empty_like`: unspecified values, built at the place `device`, or else where `prototype` is.
 
     See `full_like` for what "where it is" means.
+
+    Examples:
+        >>> jaxplace.numpy.empty_like(jnp.arange(2), device="cpu").shape
+        (2,)
     """
     return _like("empty_like", prototype, (), dtype, shape, device, None)
 
@@ -125,6 +156,10 @@ def full_like(
     Without `device`, the result has the sharding and kind of memory of `a`, and is committed if `a` is. If a
     new `shape` does not fit that sharding, it is replicated over the same devices. `device="pinned_host"`
     takes the sharding of `a` and changes the kind of memory.
+
+    Examples:
+        >>> jaxplace.numpy.full_like(jnp.arange(2), 7, device="cpu")
+        Array([7, 7], dtype=int32)
     """
     return _like("full_like", a, (fill_value,), dtype, shape, device, out_sharding)
 

@@ -25,19 +25,34 @@ def eye(
     *,
     device: Place | None = None,
 ) -> jax.Array:
-    """`jax.numpy.eye`: ones on the `k`th diagonal, built on and committed to the place `device`."""
+    """`jax.numpy.eye`: ones on the `k`th diagonal, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.eye(2, k=1, device="cpu").tolist()
+        [[0.0, 1.0], [0.0, 0.0]]
+    """
     return _with_diagonal("eye", N, M, k, dtype, device)
 
 
 def identity(n: int, dtype: DTypeLike | None = None, *, device: Place | None = None) -> jax.Array:
-    """`jax.numpy.identity`, built on and committed to the place `device`, which JAX's does not take."""
+    """`jax.numpy.identity`, built on and committed to the place `device`, which JAX's does not take.
+
+    Examples:
+        >>> jaxplace.numpy.identity(2, device="cpu").tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
     return _with_diagonal("eye", n, None, 0, dtype, device)
 
 
 def tri(
     N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None, *, device: Place | None = None
 ) -> jax.Array:
-    """`jax.numpy.tri`, built on and committed to the place `device`, which JAX's does not take."""
+    """`jax.numpy.tri`, built on and committed to the place `device`, which JAX's does not take.
+
+    Examples:
+        >>> jaxplace.numpy.tri(2, device="cpu").tolist()
+        [[1.0, 0.0], [1.0, 1.0]]
+    """
     return _with_diagonal("tri", N, M, k, dtype, device)
 
 
@@ -50,7 +65,12 @@ def arange(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.arange`: values a `step` apart, built on and committed to the place `device`."""
+    """`jax.numpy.arange`: values a `step` apart, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.arange(0, 6, 2, device="cpu")
+        Array([0, 2, 4], dtype=int32)
+    """
     if left_to_jax(device, out_sharding):
         return original["arange"](start, stop, step, dtype, device=device, out_sharding=out_sharding)
     return build("arange", _arange, target_of(device), (start, stop, step, dtype), (_ZERO,))
@@ -107,6 +127,10 @@ def linspace(
 
     With `retstep`, the step is replicated on the same devices. Split over several devices, a few values may
     round differently in the last bit, as may those of `logspace` and `geomspace`.
+
+    Examples:
+        >>> jaxplace.numpy.linspace(0, 1, 3, device="cpu").tolist()
+        [0.0, 0.5, 1.0]
     """
     return _spaced(_linspace, (num, endpoint, retstep, dtype, axis), (start, stop), device)
 
@@ -122,7 +146,12 @@ def logspace(
     *,
     device: Place | None = None,
 ) -> jax.Array:
-    """`jax.numpy.logspace`: evenly spaced powers of `base`, built on and committed to the place `device`."""
+    """`jax.numpy.logspace`: evenly spaced powers of `base`, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.logspace(0, 2, 3, device="cpu").round().tolist()
+        [1.0, 10.0, 100.0]
+    """
     result: jax.Array = _spaced(_logspace, (num, endpoint, dtype, axis), (start, stop, base), device)
     return result
 
@@ -137,7 +166,12 @@ def geomspace(
     *,
     device: Place | None = None,
 ) -> jax.Array:
-    """`jax.numpy.geomspace`: a geometric progression, built on and committed to the place `device`."""
+    """`jax.numpy.geomspace`: a geometric progression, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.geomspace(1, 4, 3, device="cpu").round().tolist()
+        [1.0, 2.0, 4.0]
+    """
     result: jax.Array = _spaced(_geomspace, (num, endpoint, dtype, axis), (start, stop), device)
     return result
 
@@ -145,14 +179,24 @@ def geomspace(
 def fftfreq(
     n: int, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: Place | None = None
 ) -> jax.Array:
-    """`jax.numpy.fft.fftfreq`: sample frequencies, built on and committed to the place `device`."""
+    """`jax.numpy.fft.fftfreq`: sample frequencies, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.fft.fftfreq(4, device="cpu").tolist()
+        [0.0, 0.25, -0.5, -0.25]
+    """
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
 def rfftfreq(
     n: int, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: Place | None = None
 ) -> jax.Array:
-    """`jax.numpy.fft.rfftfreq`: those of a real signal, built on and committed to the place `device`."""
+    """`jax.numpy.fft.rfftfreq`: those of a real signal, built on and committed to the place `device`.
+
+    Examples:
+        >>> jaxplace.numpy.fft.rfftfreq(4, device="cpu").tolist()
+        [0.0, 0.25, 0.5]
+    """
     return _frequencies("rfftfreq", n, d, dtype, device)
 
 

@@ -1,4 +1,4 @@
-"""All of `jax.numpy.fft`, with `device=` kept to the letter."""
+"""All of `jax.numpy.fft`, with `device=` strictly obeyed."""
 
 # ruff: noqa: F403, I001
 from typing import TYPE_CHECKING

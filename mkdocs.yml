@@ -1,0 +1,63 @@
+# `make docs` fills docs_dir, and builds the site.
+site_name: jaxplace
+docs_dir: build/manual
+site_dir: build/site
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false  # The site asks nothing of the network.
+  features: [content.code.copy, navigation.sections]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  absolute_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true
+            filters: ["!^_"]
+
+nav:
+  - Overview: README.md
+  - Tutorial: examples/finetune/README.md
+  - Guides:
+      - docs/fit.md
+      - docs/memory.md
+      - docs/stalls.md
+      - docs/checks.md
+      - docs/workers.md
+      - docs/creating-arrays.md
+      - docs/copies.md
+      - docs/hosts.md
+      - docs/repair.md
+      - docs/ci.md
+      - docs/lint.md
+  - Reference:
+      - docs/api.md
+      - docs/commands.md
+      - docs/findings.md
+      - docs/reports.md
+      - docs/trace-format.md
+      - docs/benchmarks.md
+      - docs/limits.md
+  - Project:
+      - CHANGELOG.md
+      - CONTRIBUTING.md
+      - docs/architecture.md
