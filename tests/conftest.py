@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import textwrap
 
@@ -28,6 +29,13 @@ with contextlib.suppress(ModuleNotFoundError):  # As on a machine for `make gpu`
 jax.config.update("jax_num_cpu_devices", 4)
 if not support.real_accelerator():
     jaxplace.simulate(devices=4)
+
+
+def pytest_collection_finish():
+    """Every collection would otherwise go over JAX, Flax and the rest again, at half a second a time."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_report_header():

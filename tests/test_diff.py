@@ -52,7 +52,7 @@ def cli(capsys):
 
 @pytest.mark.parametrize("last_line", ["    pass", STALL])
 def test_runs_of_other_lengths_from_other_folders_agree(record, cli, last_line):
-    runs = [record(f"n{n}", n, last_line=last_line, above="\n" * (n % 7)) for n in (12, 60, 2500)]
+    runs = [record(f"n{n}", n, 2**14, last_line=last_line, above="\n" * (n % 7)) for n in (12, 60, 2500)]
     assert [cli("diff", old, new)[0] for old in runs for new in runs] == [0] * 9
 
 

@@ -18,7 +18,6 @@ from jaxplace.numpy import _overrides
 from manual import PAGES, assert_shows, blocks, follow, sessions
 from support import ROOT, command, python
 
-SET_UP = "import jaxplace; jaxplace.simulate(devices=4)"
 FUNCTIONS = {
     **{name: f for name in jaxplace.__all__ if inspect.isfunction(f := getattr(jaxplace, name))},
     **{"on": jaxplace.on, "budget": jaxplace.budget, "Pipeline.close": jaxplace.Pipeline.close},
@@ -31,17 +30,22 @@ FUNCTIONS = {
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(kind == "python" for kind, *_ in blocks(page))]
 )
-def test_the_examples_run_and_print_what_is_shown(page, script, tmp_path):
+def test_the_examples_run_and_print_what_is_shown(page, script, tmp_path, monkeypatch, capsys):
     source = "\n".join(text for language, text, _ in blocks(page) if language == "python")
+    if jax.local_device_count() < 4:
+        pytest.skip("the manual assumes four accelerators")
+    monkeypatch.chdir(tmp_path)
     if "def test_" in source:
-        source += "\nif __name__ == '__main__': raise SystemExit(pytest.main(['-q', __file__]))"
-    script(source, "train.py")
-    printed = python(
-        "-c", f"{SET_UP}; import runpy; runpy.run_path('train.py', run_name='__main__')", cwd=tmp_path
-    )
+        script(source, "train.py")
+        printed = python("-m", "pytest", "-qs", "--jaxplace-devices", 4, "train.py").stdout
+    elif "__main__" in source:  # Its workers import it.
+        printed = command("run", "--devices", 4, script(source, "train.py")).stdout
+    else:
+        runpy.run_path(str(script(source, "train.py")))
+        printed = capsys.readouterr().out
     for language, shown, follows_code in blocks(page):
         if language == "text" and follows_code:
-            assert_shows(shown, printed.stdout.replace(f"{tmp_path}/", ""))
+            assert_shows(shown, printed.replace(f"{tmp_path}/", ""))
 
 
 def test_every_output_that_is_shown_has_a_test():
