@@ -83,6 +83,7 @@ def test_markdown_keeps_a_users_text_as_text():
 
 
 def test_a_baseline_is_stable_and_opens_however_it_was_saved(record, cli, tmp_path):
+    record("warm-up", 30)  # Only the first run in a process compiles the eager operations.
     trace, file = record("old", 30, last_line=STALL), tmp_path / "baseline.json"
     written = cli("report", trace, "--format", "baseline")[1]
     assert (
