@@ -28,8 +28,10 @@ $(VENV)-compilers/.ready: pyproject.toml
 	$(VENV)-compilers/bin/python -m pip install --quiet --editable ".[test,fit-cuda,fit-tpu]"
 	@touch $@
 
+# A dry run may write only under /dev, so that is where its coverage has to go.
+coverage: export COVERAGE_FILE := /dev/shm/jaxplace-coverage/data
 coverage: $(VENV)/.test $(VENV)/.integration
-	rm -rf build/coverage && mkdir -p build/coverage
+	rm -rf $(dir $(COVERAGE_FILE)) && mkdir $(dir $(COVERAGE_FILE))
 	$(BIN)/coverage run -m pytest -n 2 --dist worksteal -m "not compilers" --timeout 900 $(ARGS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report

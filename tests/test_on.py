@@ -279,3 +279,25 @@ def test_ending_a_suspended_generator_leaves_the_scope_around_it_alone(end, thei
     with jaxplace.repair(), ThreadPoolExecutor(1) as fresh:
         afterwards = fresh.submit(run).result()
     assert afterwards == "accelerator" or theirs is not jaxplace.on
+
+
+def test_an_async_generator_cleans_up_and_handles_errors_inside_its_scope():
+    seen = []
+
+    @jaxplace.on("cpu")
+    async def stream():
+        try:
+            yield
+        except KeyError:
+            yield side(jnp.ones(1))
+        finally:
+            seen.append(side(jnp.ones(1)))
+
+    async def main():
+        items = stream()
+        await anext(items)
+        seen.extend([await items.athrow(KeyError()), side(jnp.ones(1))])
+        await items.aclose()
+
+    asyncio.run(main())
+    assert seen == ["host", "accelerator", "host"]

@@ -20,6 +20,10 @@ def test_trace(jaxplace_trace):
 
 def test_leaves_a_check(): jaxplace.check(jnp.zeros(()) > 1, "left behind")
 
+def test_skips_after_a_check(): jaxplace.check(jnp.zeros(()) > 1, "hidden"), pytest.skip()
+
+def test_raises_after_a_check(): jaxplace.check(jnp.zeros(()) > 1, "the first cause"), 1 / 0
+
 def test_the_next_one_is_innocent():
     jaxplace.check(jnp.zeros(()) < 1, "fine")
     jaxplace.flush()
@@ -40,9 +44,10 @@ def test_the_marker_the_fixture_and_checks(script, flags):
     seen, result = outcomes(script(SUITE, "test_it.py").parent, *flags)
     assert seen == {
         **dict.fromkeys(["within", "trace", "the_next_one_is_innocent"], "PASSED"),
-        **dict.fromkeys(["over", "leaves_a_check"], "FAILED"),
+        **dict.fromkeys(["over", "leaves_a_check", "skips_after_a_check", "raises_after_a_check"], "FAILED"),
     }
     assert "syncs is 2, and the limit is 1" in result.stdout
+    assert re.search("A check had also failed: .*the first cause", result.stdout)
     assert "left behind" in result.stdout
 
 

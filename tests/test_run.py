@@ -154,7 +154,8 @@ def test_after_sigkill_the_trace_opens_and_is_marked_incomplete(script, tmp_path
     assert re.search(r"incomplete.*sync-in-loop", shown, re.DOTALL)
 
 
-def test_a_full_disk_does_not_break_the_program(script):
+def test_a_full_disk_does_not_break_the_program(script, monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # Its own data would not fit either.
     limit = "import resource, signal\nsignal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
     limit += "resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))\n"
     result, report = run_and_report(script(f"{limit}{STALLS}print(x)"), "--simulate")

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplace
+from jaxplace._model import events as model
 from jaxplace._model.events import Event, Read
 from jaxplace._model.recording import Process, Recording
 from jaxplace._model.sites import Site
@@ -180,3 +181,20 @@ def test_ten_times_the_events_take_no_more_room_and_counts_stay_exact(events, tm
     # The sample of spans swings between half full and full, so the peak depends on when a rewrite falls.
     assert many_memory < 2 * few_memory < 4 * 2**20
     assert many_disk < 2**20
+
+
+def test_a_recorder_with_too_many_lines_keeps_exact_totals(monkeypatch):
+    monkeypatch.setattr("jaxplace._watch.recorder._MOST_TALLIES", 4)
+    taking = Recorder(Process(), None)
+    for site in (Site("train.py", line) for line in range(1, 11)):
+        taking.add(model.Read(site, "gpu:0", "host"), 0.0, 1, 4, syncs=1)
+        for event in (model.Call(site, "f", "gpu:0"), model.Compile(site, "f"), model.Visit(site)):
+            taking.add(event, 0.0, 1)
+    sums = totals(Recording([taking.process]))
+    assert (sums.syncs, sums.accelerator_computations, sums.compiles, len(taking.process.tallies)) == (
+        10,
+        10,
+        10,
+        7,
+    )
+    assert "too many different lines" in taking.process.problems[0]

@@ -1,6 +1,7 @@
 """Each waste, the same program with the printed remedy applied, and the good practice that looks like it."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -88,6 +89,25 @@ def unplaced_state(fixed):
     )
     for _ in range(3):
         x = step(x)
+
+
+@waste("recompile", "compiles", "`x` was uncommitted and then committed")
+def uncommitted_state(fixed):
+    device = jax.local_devices()[0]
+    step, offset = jax.jit(lambda x, offset: long_program(x) + offset), jax.device_put(np.ones(4), device)
+    x = jax.device_put(np.ones(4), device if fixed else None)
+    for _ in range(3):
+        x = step(x, offset)
+
+
+@waste("recompile", "compiles", "`scan` was compiled 20 times", "given to `jax.jit` once")
+def eager_scan(fixed):
+    def rollout(x):
+        return jax.lax.scan(lambda x, _: (x * 0.5, None), x, length=2)[0]
+
+    rollout, x = jax.jit(rollout) if fixed else rollout, jnp.ones(4)
+    for _ in range(20):
+        x = rollout(x)
 
 
 @waste("missing-donation", "peak_accelerator_bytes", "saves up to 16.0 MiB", "`donate_argnums=(0, 2)`")
@@ -229,17 +249,68 @@ def kept_by_jit(fixed):
         total(result if fixed else Logger(result))  # jaxplace: ignore[recompile]
 
 
+@contextlib.contextmanager
+def constants_built_in():
+    before = jax.config.jax_use_simplified_jaxpr_constants
+    jax.config.update("jax_use_simplified_jaxpr_constants", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_use_simplified_jaxpr_constants", before)
+
+
 @waste("captured-constant", "to_device_bytes", "8.0 MiB", "`table`")
 def closed_over(fixed):
     table = np.arange(2.0**21, dtype=np.float32)
     placed = jax.device_put(table) if fixed else None
-    before = jax.config.jax_use_simplified_jaxpr_constants
-    jax.config.update("jax_use_simplified_jaxpr_constants", False)
-    try:
+    with constants_built_in():
         step = jax.jit(lambda rows, given: jnp.take(table if given is None else given, rows))
         step(np.arange(4), placed), step(np.arange(5), placed)
-    finally:
-        jax.config.update("jax_use_simplified_jaxpr_constants", before)
+
+
+class Lookup:
+    def __init__(self):
+        self.table = np.arange(2.0**21, dtype=np.float32)
+
+    def take(self, offset, rows, given):
+        return jnp.take(self.table if given is None else given, rows + offset)
+
+
+@waste("captured-constant", "to_device_bytes", "`self.table`")
+def held_by_self(fixed):
+    lookup = Lookup()
+    placed = jax.device_put(lookup.table) if fixed else None
+    with constants_built_in():
+        step = jax.jit(functools.partial(lookup.take, 1))
+        step(np.arange(4), placed), step(np.arange(5), placed)
+
+
+@waste("eager-loop", "accelerator_computations", "decorate that with `nnx.jit`")
+def eager_nnx(fixed):
+    model = nnx.Sequential(*(nnx.LayerNorm(4, rngs=nnx.Rngs(0)) for _ in range(3)))
+    step, x = jax.jit(lambda x: x + 1), jnp.ones((2, 4))
+
+    def forward(model, x):
+        return model(x)
+
+    forward = nnx.jit(forward) if fixed else forward
+    for _ in range(10):
+        x = forward(model, step(x))
+
+
+@waste("replicated-state", "peak_accelerator_bytes", "computes it in parts and gathers them")
+def whole_cache(fixed):
+    place = ROWS if fixed else WHOLE
+
+    def decode(cache, weights, position):
+        keys = weights.sum(1)
+        cache = cache.at[:, position].set(keys)
+        return cache, (cache * keys[:, None]).sum((1, 2))
+
+    step = jax.jit(decode, donate_argnums=0, out_shardings=(place, ROWS))
+    cache, weights = ones(place, (4, 8192, 128)), ones(ROWS, (4, 4096, 128))
+    for position in range(5):
+        cache, _ = step(cache, weights, position)
 
 
 @waste("eager-loop", "accelerator_computations", "operations a step", "`optax.apply_updates`")

@@ -196,3 +196,26 @@ def test_from_dlpack_keeps_a_jax_arrays_device_and_takes_bfloat16(host, pointers
     half = jax.device_put(np.ones(64, jnp.bfloat16), host)
     assert pointers(xp.from_dlpack(Foreign(half), copy=False)) == pointers(half)
     assert pointers(xp.from_dlpack(Foreign(half), copy=True)) != pointers(half)
+
+
+class Exporter:
+    """Another library's array, as far as DLPack is concerned."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_a_type_that_numpy_lacks_comes_by_dlpack_without_a_copy(host):
+    source = jax.device_put(np.ones(64, jax.numpy.bfloat16), host) + 1
+    result = jaxplace.numpy.from_dlpack(Exporter(source), copy=False)
+    assert (result.dtype, result.unsafe_buffer_pointer()) == (source.dtype, source.unsafe_buffer_pointer())
+
+
+def test_a_kind_of_memory_applies_under_jit():
+    traced = jax.jit(lambda x: jaxplace.numpy.asarray(x, device="pinned_host")).trace(np.ones(2))
+    assert traced.jaxpr.out_avals[0].memory_space == jax.memory.Space.Host
+
+
+def test_the_callers_own_64_bit_integers_do_not_wrap():
+    with pytest.raises(ValueError, match="does not fit"), pytest.warns(UserWarning, match="int64"):
+        jaxplace.numpy.asarray(np.array([2**40], "uint64"), "int64", device="cpu")

@@ -246,3 +246,27 @@ def test_a_watch_blames_the_callers_staging_and_never_puts_own_work(four_devices
     with jaxplace.watch() as staged:
         jaxplace.put(jnp.zeros(2**20), "cpu")
     assert [finding.rule for finding in staged.findings] == ["staged-allocation"]
+
+
+def test_a_donated_key_hands_over_its_replica_too(four_devices, everywhere):
+    key = jax.jit(lambda: jax.random.key(7), out_shardings=everywhere)()
+    moved = jaxplace.put(key, four_devices[1], donate=True)
+    assert (moved.devices(), jax.random.key_data(moved).tolist()) == ({four_devices[1]}, [0, 7])
+    assert key.is_deleted()
+
+
+def test_a_mixed_tree_keeps_its_order_values_and_types(split, everywhere, host):
+    """Some of these leaves go together, and some each by a route of its own."""
+    leaves = [np.arange(4), jnp.full(4, 1.0), "text", jax.random.split(jax.random.key(0), 4), np.ones((4, 0))]
+    leaves += [np.arange(8.0)[::2], np.arange(4, dtype=">i4"), jax.device_put(np.ones(4, "f"), everywhere)]
+    expected = jaxplace.get(
+        jax.tree.map(
+            lambda x: x if isinstance(x, str) else jnp.asarray(x),
+            [x.astype("i4") if getattr(x, "dtype", None) == np.dtype(">i4") else x for x in leaves],
+        )
+    )
+    for place in (split, host, everywhere, "accelerator"):
+        leaves = jaxplace.put(leaves, place)
+        np.testing.assert_equal(jaxplace.get(leaves), expected)
+        assert leaves[1].weak_type
+        jaxplace.assert_on(leaves, place)

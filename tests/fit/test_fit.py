@@ -46,9 +46,24 @@ def test_largest_and_the_text_report(script):
     result = command("fit", "--as", "h100,h200", "--largest", "1..200", "--steps", "2", script(LOOP), "{}")
     assert [row.split()[-1] for row in result.stdout.splitlines()[:3]] == ["largest", "59", "105"]
     assert "The largest that fits is 59" in result.stdout
-    assert "1.0 GiB more for each 1" in " ".join(result.stdout.split())
+    assert "1.0 GiB more each time the number goes up" in " ".join(result.stdout.split())
     assert "too near the limit" in result.stdout
+    assert "top of the range" not in result.stdout
     assert result.stderr.count("trying") <= 8
+
+
+@pytest.mark.integration
+def test_a_search_says_when_its_range_was_too_short_or_it_could_not_tell(script):
+    def search(source):
+        result = command(
+            "fit", "--as", "h100", "--largest", "1..2", "--steps", "2", script(source), "{}", check=False
+        )
+        return result.returncode, " ".join(result.stdout.split())
+
+    status, shown = search(LOOP)
+    assert (status, "2. That is the top of the range" in shown) == (0, True)
+    status, shown = search("raise KeyError")
+    assert (status, "could not tell" in shown, "KeyError" in shown) == (2, True, True)
 
 
 @pytest.mark.parametrize("seed", range(30))

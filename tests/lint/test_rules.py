@@ -515,3 +515,23 @@ def test_a_rules_doubtful_parts_are_off_until_it_is_selected(rule, sure, doubtfu
     assert lines("--select", rule) == [3, 5]
     assert lines(**{"pyproject.toml": '[tool.jaxplace]\nexclude = ["old"]'}) == [3]
     assert lines(**{"pyproject.toml": '[tool.jaxplace]\nselect = ["ALL"]'}) == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("rule", "source"),
+    [
+        ("sync-in-loop", "step = jax.jit(f).lower(x).compile()\nfor b in data: print(step(b))  #!"),
+        ("sync-in-loop", "step = functools.partial(jax.jit(f), x)\nfor b in data: print(abs(step(b)))  #!"),
+        ("sync-in-loop", "step = jax.jit(f)\nfor i, b in enumerate([1, 2]): print(step(b))"),
+        ("sync-in-loop", "while going: print(jnp.sum(x))  #!"),
+        ("recompile", "for i, _ in enumerate(range(100)): jax.jit(lambda x: x * i)(x)  #!"),
+        ("staged-allocation", "jax.device_put(jnp.ones(shape).reshape(-1), cpu)  #!"),
+        ("staged-allocation", "jnp.zeros_like([1, 2], device=cpu), jnp.eye(len(jax.devices()), device=cpu)"),
+        ("remote-device", "first = jax.devices()[0] if fast else None  #!\njax.device_put(x, first)"),
+        ("remote-device", "jax.device_put_replicated(x, jax.devices())  #!"),
+        ("late-platform-setting", "try: work()\nfinally: os.environ['JAX_PLATFORMS'] = before"),
+        ("scope-lost", "with jax.default_device(cpu): loop.run_in_executor(None, jnp.ones, 2)  #!"),
+    ],
+)
+def test_rarer_spellings(rule, source, check_marks):
+    check_marks(rule, source)

@@ -25,7 +25,7 @@ _Route = Literal["share", "copy", "through host", "exchange"]
 def deliver(values: list[Leaf], steps: Sequence[Step], *, fresh: bool) -> list[Step]:
     """Replace those of `values` that can go together. Returns the steps that are left."""
     left, sent, sources, copies = [], [], [], []
-    has_data, wide = not backends.choice.dry, bool(jax.config.jax_enable_x64)
+    has_data, wide = not backends.choice.dry, bool(internals.config.jax_enable_x64)
     with internals.eagerly():
         for step in steps:
             leaf, target, route = values[step.leaf], step.target, None

@@ -26,7 +26,7 @@ def move(array: jax.Array, target: Sharding, *, share: bool = True) -> jax.Array
     with internals.eagerly(), _keeping_64_bits(array):
         if is_key(array):
             data = move(jax.random.key_data(array), target, share=share)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+            return _as_keys(data, array)
         return labelled(_move(array, target, share), array, target)
 
 
@@ -35,7 +35,7 @@ def take_over(array: jax.Array, source: jax.Array, devices: Collection[Device]) 
     with internals.eagerly(), _keeping_64_bits(array):
         if is_key(array):
             data = take_over(jax.random.key_data(array), jax.random.key_data(source), devices)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+            return _as_keys(data, array)
         for device, part in buffers_of(source).items():
             if device not in devices:
                 part.delete()
@@ -113,7 +113,7 @@ def relabel(array: jax.Array, *, weak_type: bool, committed: bool = True) -> jax
     """The same buffers as another array."""
     if is_key(array):
         data = relabel(jax.random.key_data(array), weak_type=False, committed=committed)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        return _as_keys(data, array)
     buffers = list(buffers_of(array).values())
     return internals.assemble(array.shape, array.sharding, buffers, weak_type=weak_type, committed=committed)
 
@@ -207,6 +207,11 @@ def resharder(target: Sharding) -> Callable[[jax.Array], jax.Array]:
 def _assemble(like: jax.Array, target: Sharding, buffers: dict[Device, jax.Array]) -> jax.Array:
     ordered = [buffers[device] for device in internals.device_order(target) if device in buffers]
     return internals.assemble(like.shape, target, ordered, weak_type=like.weak_type)
+
+
+def _as_keys(data: jax.Array, like: jax.Array) -> jax.Array:
+    keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+    return keys
 
 
 def _keeping_64_bits(array: jax.Array) -> contextlib.AbstractContextManager[object]:

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxplace._errors import PlaceError
@@ -31,7 +30,7 @@ def sharding_of(leaf: Leaf) -> Sharding | None:
 
 
 def default_device() -> Device:
-    return places.device(jax.config.jax_default_device or "accelerator")
+    return places.device(internals.config.jax_default_device or "accelerator")
 
 
 def is_abstract(sharding: object) -> bool:

@@ -36,7 +36,7 @@ def _failure(entry: _Entry) -> str | None:
         return entry
     record, function, call = entry
     try:
-        if jax.config.jax_transfer_guard_device_to_host is None:
+        if internals.config.jax_transfer_guard_device_to_host is None:
             words = read_ready(record.words)
         else:
             with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.

@@ -37,7 +37,8 @@ class _Field:
             return format(value, self.spec)
         if not self.spec:
             return str(value)  # Unlike format, which would show a float32 with a float64's digits.
-        return np.array2string(np.asarray(value), formatter={"all": lambda x: format(x.item(), self.spec)})
+        formatter: Any = {"all": lambda x: format(x.item(), self.spec)}
+        return np.array2string(np.asarray(value), formatter=formatter)
 
 
 class Site:

@@ -86,7 +86,9 @@ def _description(chip: Chip) -> str:
         middle = library.find(f'device_description_str: "{chip.borrows or chip.kind}"'.encode())
         start = library.rfind(b"gpu_device_info {", max(0, middle - 2**14), max(0, middle))
         if start < 0:
-            raise LookupError(f"its plugin has no description of the {chip.borrows or chip.kind}")
+            raise LookupError(
+                f"it has no description of the {chip.borrows or chip.kind}: upgrade JAX and its plugin"
+            )
         text = library[start : library.find(b"\0", middle)].decode()
     return re.sub(r"device_memory_size: \d+", f"device_memory_size: {chip.memory}", text)
 

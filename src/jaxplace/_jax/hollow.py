@@ -47,7 +47,8 @@ def zeros(shape: Shape, dtype: DType) -> HostArray:
 def make(aval: Internal, sharding: Sharding, committed: bool = True) -> jax.Array:
     if jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key):
         data = make(_physical_aval(aval), _physical_sharding(aval, sharding), committed)
-        return jax.random.wrap_key_data(data, impl=aval.dtype._impl)
+        keys: jax.Array = jax.random.wrap_key_data(data, impl=aval.dtype._impl)
+        return keys
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)  # type: ignore[return-value]
     devices = list(sharding._addressable_device_assignment)

@@ -12,6 +12,7 @@ from jaxplace._jax import private
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.types import Device, DType, Internal, Leaf
 
+config: Internal = jax.config  # JAX 0.10's annotations lack its options.
 _update_aval_with_sharding = private.lookup("core", "update_aval_with_sharding")
 _under_jit = private.lookup("core", "unsafe_am_i_under_a_jit")
 _eval_context = private.lookup("core", "eval_context")
@@ -110,7 +111,7 @@ def without_mesh(unless: Any = None) -> contextlib.AbstractContextManager[object
 
 def with_jit() -> contextlib.AbstractContextManager[object]:
     """Suspends `jax.disable_jit`, under which `out_shardings` is ignored."""
-    return jax.disable_jit(False) if jax.config.jax_disable_jit else contextlib.nullcontext()
+    return jax.disable_jit(False) if config.jax_disable_jit else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

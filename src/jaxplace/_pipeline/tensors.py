@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._errors import PlaceError
-from jaxplace._jax import backends
+from jaxplace._jax import backends, internals
 from jaxplace._jax.types import Leaf
 
 Tensor: TypeAlias = Any  # PyTorch is no dependency.
@@ -30,7 +30,7 @@ def as_array(tensor: Tensor, name: str) -> Leaf:
 
 
 def _by_dlpack(tensor: Tensor, name: str) -> Leaf:
-    if tensor.dtype == sys.modules["torch"].int64 and tensor.numel() and not jax.config.jax_enable_x64:
+    if tensor.dtype == sys.modules["torch"].int64 and tensor.numel() and not internals.config.jax_enable_x64:
         require_fit(np.array([int(extreme) for extreme in tensor.aminmax()]), name)
     tensor = tensor.resolve_conj().resolve_neg()
     # XLA takes neither gaps between elements nor a start that is not aligned.

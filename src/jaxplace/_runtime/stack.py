@@ -98,17 +98,15 @@ def here(frame: FrameType | None = None) -> Site:
 
 def entrance(site: Site) -> Site | None:
     """The outermost call on this stack of the library that `site` is in, which may have called back."""
-    package = site.library and site.library.module.partition(".")[0]
-    inside = (
-        [
-            frame
-            for frame in frames(_LIBRARY)
-            if (found := _describe(frame)) and found.module.partition(".")[0] == package
-        ]
-        if package
-        else []
-    )
+    if site.library is None:
+        return None
+    package = _package(site.library.file)
+    inside = [frame for frame in frames(_LIBRARY) if _package(_short_name(file_of(frame))) == package]
     return here(inside[-1]) if inside else None
+
+
+def _package(short_name: str) -> str:
+    return short_name.partition(os.sep)[0]
 
 
 def user_line() -> str:

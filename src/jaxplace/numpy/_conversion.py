@@ -156,8 +156,6 @@ def from_dlpack(x: Leaf, /, *, device: Place | None = None, copy: bool | None = 
     if hasattr(device, "layout") or not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
         return original["from_dlpack"](x, device=device, copy=copy)  # A Format, or JAX's own error.
     source: Leaf = x if isinstance(x, jax.Array | np.ndarray) else _imported(x, copy)
-    if isinstance(source, jax.core.Tracer):
-        Leaves(source, _NAME).require_data(0, "import")
     if device is None:
         device = "cpu" if is_numpy(source) else source.sharding
     narrow = None if source is x or is_numpy(source) else jax.dtypes.canonicalize_dtype(source.dtype)
