@@ -144,11 +144,12 @@ def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool)
             follows_source = bool(spelling.memory_kind(place))
         elif follows_source and (source := shardings.sharding_of(leaf)) != last_source:
             target, last_source = target_for(leaves, index, place), source
-        if concrete and skip_placed and leaf.committed and leaf.sharding == target:
-            continue
         kind: Hashable = index
         if concrete:
-            kind = leaf.sharding, leaf.committed, leaf.shape, leaf.dtype, target
+            sharding, committed = leaf.sharding, leaf.committed
+            if skip_placed and committed and sharding == target:
+                continue
+            kind = sharding, committed, leaf.aval, target
         elif plain_numpy:
             kind = leaf.ctypes.data % ALIGNMENT, leaf.strides, leaf.shape, leaf.dtype, target
         if (verdict := judged.get(kind)) is None:
