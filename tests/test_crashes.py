@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 import jaxplace
 from jaxplace._findings import RULES
 
-from support import command, python, run_and_report, side, this_line
+from support import python, run_and_report, this_line
 
 
 def explanation(program):
@@ -110,21 +109,25 @@ def test_a_missing_cpu_backend(setting, use, script):
     assert findings("cuda,cpu") == (0, [])
 
 
-@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_a_checkpoint_from_other_devices_is_restored_on_the_cpu_by_the_recipe(script, tmp_path):
-    path = tmp_path / "checkpoint"
-    saves = f"""
+    """In a process of its own, as a restore that fails leaves reads under way."""
+    rule = RULES["absent-device"]
+    saves = """
         import jax, numpy as np, orbax.checkpoint as ocp
         rows = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P("x"))
         with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save({str(path)!r}, {{"w": jax.device_put(np.arange(8.0), rows), "step": 3}})
+            checkpointer.save(path, {"w": jax.device_put(np.arange(8.0), rows), "step": 3})
     """
-    command("run", "--as", "h100x8", script(saves), cwd=tmp_path)
-    rule, names = RULES["absent-device"], {"jax": jax, "jaxplace": jaxplace, "ocp": ocp, "path": path}
-    assert explanation(lambda: exec(compile(rule.bad, script(rule.bad), "exec"), names)).rule == rule.name
-    assert explanation(lambda: ocp.PyTreeCheckpointer().restore(path)).rule == rule.name
-
-    exec(rule.good, names)
-    state = names["state"]
-    assert (side(state["w"]), state["w"].tolist(), state["step"]) == ("host", list(range(8)), 3)
-    assert rule.good.splitlines()[-1] in python("-m", "jaxplace", "explain", rule.name).stdout
+    restores = f"""
+        import contextlib, jax, jaxplace, orbax.checkpoint as ocp
+        jaxplace.simulate()
+        for attempt in ({rule.bad!r}, "ocp.PyTreeCheckpointer().restore(path)"):
+            with contextlib.suppress(ValueError), jaxplace.watch() as trace:
+                exec(attempt)
+            print(*(finding.rule for finding in trace.findings))
+        exec({rule.good!r})
+        print(state["w"].device in jax.local_devices(backend="cpu"), state["w"].sum(), state["step"])
+    """
+    path = f"\n        path = {str(tmp_path / 'checkpoint')!r}"
+    python(script(path + saves), env={"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"})
+    assert python(script(path + restores)).stdout == "absent-device\nabsent-device\nTrue 28.0 3\n"

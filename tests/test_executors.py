@@ -180,7 +180,7 @@ def test_a_worker_keeps_what_it_was_born_with(accelerator):
         assert pool.submit(probes.probe).result() == ("host", False)
         assert pool.submit(probes.settings).result()[0] == "float64"
         assert 'started inside on("cpu")' in pool.submit(probes.ask_for, "accelerator").result()
-        with jaxplace.on("accelerator"), pytest.raises(jaxplace.PlaceError, match="born with"):
+        with jaxplace.on("accelerator"), pytest.raises(jaxplace.PlaceError, match="started with"):
             pool.submit(probes.probe).result()
 
 

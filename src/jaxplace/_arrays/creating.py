@@ -1,4 +1,4 @@
-"""`create`: runs a function so that its results are born in place."""
+"""`create`: runs a function so that its results are built in place."""
 
 import dataclasses
 import functools

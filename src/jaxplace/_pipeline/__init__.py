@@ -108,5 +108,6 @@ def pipeline(
     if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
         hint = " Call it, and pass what it returns." if callable(source) else ""
         raise TypeError(f"A pipeline's source must be iterable, and {source!r} is not.{hint}")
-    kind: type[Pipeline[T]] = keras.as_dataset(Pipeline) if keras.is_dataset(source) else Pipeline
+    dataset = keras.dataset_class(source)
+    kind: type[Pipeline[T]] = keras.as_dataset(Pipeline, dataset) if dataset else Pipeline
     return kind(source, on, to, prefetch)

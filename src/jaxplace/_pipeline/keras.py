@@ -6,7 +6,6 @@ the dataset has to bring the scope along.
 
 import functools
 import multiprocessing.context
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +15,10 @@ from jaxplace._place import workers
 from jaxplace._place.on import on
 
 
-def is_dataset(source: object) -> bool:
-    keras = sys.modules.get("keras")
-    return keras is not None and isinstance(source, keras.utils.PyDataset)
+def dataset_class(source: object) -> type | None:
+    """Keras's `PyDataset`, if `source` is one. Keras is never imported for this."""
+    bases = (base for base in type(source).__mro__ if base.__module__.startswith("keras."))
+    return next((base for base in bases if base.__name__ == "PyDataset"), None)
 
 
 class Batches:
@@ -57,6 +57,6 @@ def _arrive(scope: workers.Description | None) -> Batches:
 
 
 @functools.cache
-def as_dataset(pipeline: type) -> type:
-    """Keras goes by the class. It is not imported unless the program has done so."""
-    return type("KerasPipeline", (pipeline, Batches, sys.modules["keras"].utils.PyDataset), {})
+def as_dataset(pipeline: type, dataset: type) -> type:
+    """Keras goes by the class."""
+    return type("KerasPipeline", (pipeline, Batches, dataset), {})

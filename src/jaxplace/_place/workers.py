@@ -82,7 +82,7 @@ def inherit(description: Description) -> None:
     name = spelling.parse(description["place"])
     if name.platform == "cpu":
         reason = (
-            'it was started inside on("cpu"), and a process keeps the platforms that it was born with. '
+            'it was started inside on("cpu"), and a process keeps the platforms that it started with. '
             "Start this work in another process, outside the scope."
         )
         backends.restrict_to_cpu(reason if description["accelerator"] else None)
