@@ -34,9 +34,8 @@ def test_two_processes_with_two_devices_each_match_one_process(script):
     alone, _ = run_and_report(program, "--simulate", env=env)
     together, report = run_and_report(program, "--processes", "2", "--devices", "2", env=env)
     expected = eval(alone.stdout)
-    for number, line in enumerate(
-        sorted(line for line in together.stdout.splitlines() if "Gloo" not in line)
-    ):
+    results = re.findall(r"^\[\d\] \[\d.*", together.stdout, re.MULTILINE)  # Gloo's threads print too.
+    for number, line in enumerate(sorted(results)):
         assert line.startswith(f"[{number}] [4, True, ")
         np.testing.assert_allclose(eval(line[4:])[2:], expected[2:], rtol=1e-4)
     assert [process["name"] for process in report["processes"]] == ["process 0", "process 1"]
