@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 from jaxplace._jax import private
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.hooks.listener import physical, shard_pointers
-from jaxplace._jax.types import DType, HostArray, Internal, Leaf, Shape
+from jaxplace._jax.types import Device, DType, HostArray, Internal, Leaf, Shape
 
 _MAPPED_BYTES = 2**42
 _ALIGNMENT = 64  # XLA's CPU client adopts memory that starts on this boundary.
@@ -51,7 +51,7 @@ def make(aval: Internal, sharding: Sharding, committed: bool = True) -> jax.Arra
         return keys
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)  # type: ignore[return-value]
-    devices = list(sharding._addressable_device_assignment)
+    devices: list[Device] = list(sharding._addressable_device_assignment)
     shard = zeros(sharding.shard_shape(aval.shape), aval.dtype)
     aval = private.lookup("core", "update_aval_with_sharding")(aval, sharding)
     array: jax.Array = _put(aval, sharding, [shard] * len(devices), devices, committed, enable_x64=True)
