@@ -1,6 +1,7 @@
 """What the tests share. Placement is judged here by JAX's own word, never by jaxplace's."""
 
 import functools
+import importlib
 import inspect
 import json
 import os
@@ -8,6 +9,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -22,6 +25,16 @@ def real_accelerator():
         return False
     probe = "import jax, sys; sys.exit(jax.default_backend() == 'cpu')"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def flax_nnx():
+    """Flax's NNX uses private names of JAX's, so a JAX that is newer than it may lack one."""
+    try:
+        return importlib.import_module("flax.nnx")
+    except ImportError as error:
+        if not str(error.name).startswith("jax._src."):
+            raise
+        pytest.skip(f"Flax's NNX cannot be imported with this JAX: {error}")
 
 
 def side(array):

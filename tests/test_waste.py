@@ -15,13 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxplace
 
-from support import this_line
+from support import flax_nnx, this_line
 
 MIB = 2**20
 BIG = (2048, 2048)  # 16 MiB.
@@ -142,6 +141,8 @@ def unusable_donation(fixed):
 
 @waste("missing-donation", "peak_accelerator_bytes", "new `model`", "`nnx.jit`", "donate_argnums=0")
 def undonated_nnx(fixed):
+    nnx = flax_nnx()
+
     def shrink(model):
         model.kernel[...] *= 0.9
 
@@ -159,12 +160,15 @@ def undonated_equinox(fixed):
         model = step(model)
 
 
-@waste("missing-donation", "peak_accelerator_bytes", "jax.pmap", "donate_argnums=0")
+@waste("missing-donation", "peak_accelerator_bytes", "jax.pmap", "scale", "`weights`", "donate_argnums=1")
 def undonated_pmap(fixed):
-    step = jax.pmap(lambda x: x * 2, donate_argnums=0 if fixed else ())
+    def scale(factor, weights):
+        return weights * factor
+
+    step = jax.pmap(scale, static_broadcasted_argnums=0, donate_argnums=1 if fixed else ())
     state = jax.pmap(lambda _: jnp.ones(BIG))(np.arange(4))
     for _ in range(5):
-        state = step(state)
+        state = step(2, state)
 
 
 @waste("missing-donation", "peak_accelerator_bytes", "donate_argnums=0")
@@ -287,6 +291,7 @@ def held_by_self(fixed):
 
 @waste("eager-loop", "accelerator_computations", "decorate that with `nnx.jit`")
 def eager_nnx(fixed):
+    nnx = flax_nnx()
     model = nnx.Sequential(*(nnx.LayerNorm(4, rngs=nnx.Rngs(0)) for _ in range(3)))
     step, x = jax.jit(lambda x: x + 1), jnp.ones((2, 4))
 
@@ -531,7 +536,16 @@ def test_a_donating_put_is_no_stall():
     assert watched(offload)[0] == []
 
 
+def test_a_pmap_whose_variables_jax_has_renamed_still_runs_and_the_report_says_so(monkeypatch):
+    monkeypatch.setattr("jaxplace._runtime.stack.variables", lambda frame: {})
+    with jaxplace.watch() as trace:
+        undonated_pmap(False)
+    assert trace.findings == []
+    assert "has no variable 'infer_params'" in " ".join(str(trace).split())
+
+
 def test_the_peak_is_listed_by_name_and_group():
+    nnx = flax_nnx()
     model = nnx.Linear(*BIG, rngs=nnx.Rngs(0))
     optimiser = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
     step = nnx.jit(lambda m, o: o.update(m, nnx.state(m)))

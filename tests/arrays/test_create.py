@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax.sharding import PartitionSpec as P
 
 import jaxplace
@@ -32,11 +32,16 @@ def test_random_arrays_keep_their_stream_wherever_the_key_is(either_split, accel
     assert sharded.tolist() == on_host.tolist() == jax.random.bits(key, (8, 2)).tolist()
 
 
+def nnx_layer(key):
+    nnx = support.flax_nnx()
+    return nnx.Linear(8, 4, rngs=nnx.Rngs(key))
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda key: linen.Dense(4).init(key, jnp.ones(8)),
-        lambda key: nnx.Linear(8, 4, rngs=nnx.Rngs(key)),
+        nnx_layer,
         lambda key: eqx.nn.MLP(8, 4, 4, 0, key=key),
     ],
     ids=["linen", "nnx", "equinox"],

@@ -128,13 +128,18 @@ def verdict(tool, case):
         return "error"
 
 
+def for_this_jax(cell):
+    result, _, fixed_in = cell.partition(" before JAX ")
+    return "yes" if fixed_in and jax.__version_info__ >= tuple(map(int, fixed_in.split("."))) else result
+
+
 def documented():
     text = (ROOT / "docs" / "checks.md").read_text()
     table = re.search(r"^\| Under \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0]
     (_, *tools), _, *rows = (
         [cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().split("\n")
     )
-    return {tool: {row[0]: row[column] for row in rows} for column, tool in enumerate(tools, 1)}
+    return {tool: {row[0]: for_this_jax(row[column]) for row in rows} for column, tool in enumerate(tools, 1)}
 
 
 @pytest.mark.parametrize("tool", TOOLS)

@@ -1,5 +1,6 @@
 """`jaxplace.jit` means what `jax.jit` means, and other compilers carry checks too."""
 
+import contextlib
 import functools
 import pickle
 
@@ -9,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxplace
 from jaxplace import check
 
-from support import python
+from support import flax_nnx, python
 
 
 def double(x):
@@ -230,19 +230,23 @@ def test_a_tracer_error_names_the_argument():
         jaxplace.jit(lambda count: 1 if count + 1 else 0)(3)
 
 
-def test_other_libraries_compilers(failure):
-    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+def under_nnx():
+    nnx = flax_nnx()
+    return nnx.jit(lambda layer, x: layer(double(x))), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
 
-    @nnx.jit
-    def flax_step(layer, x):
-        return layer(double(x))
 
-    for step in functools.partial(flax_step, layer), eqx.filter_jit(double), jax.pmap(double):
-        assert failure(step, jnp.ones((1, 2))) is None
-        assert "-1.0 is not positive\n  in call 2 of " in failure(step, -jnp.ones((1, 2)))
-    x = -jnp.ones((1, 2))
-    assert "not positive" in failure(flax_step.lower(layer, x).compile(), layer, x)
-    assert "not positive" in failure(eqx.filter_jit(double).lower(x).compile(), x)
+@pytest.mark.parametrize(
+    ("make", "lowers"),
+    [(under_nnx, True), (lambda: [eqx.filter_jit(double)], True), (lambda: [jax.pmap(double)], False)],
+    ids=["nnx", "equinox", "pmap"],
+)
+def test_other_libraries_compilers(make, lowers, failure):
+    step, *state = make()
+    x = jnp.ones((1, 2))
+    assert failure(step, *state, x) is None
+    assert "-1.0 is not positive\n  in call 2 of " in failure(step, *state, -x)
+    with contextlib.nullcontext() if lowers else pytest.raises(AttributeError, match="enable_checks"):
+        assert "not positive" in failure(step.lower(*state, x).compile(), *state, -x)
 
 
 def test_turning_checks_off_reaches_compiled_functions_and_leaves_nothing(script):

@@ -11,7 +11,7 @@ from jaxplace._fit import search
 from jaxplace._model.hardware import parse
 from jaxplace._model.verdict import Verdict
 
-from support import command, fit, marked_lines, run_and_report
+from support import command, fit, flax_nnx, marked_lines, run_and_report
 
 GIB = 2**30
 LOOP = """
@@ -173,6 +173,8 @@ def test_a_dry_run_has_the_peak_of_a_real_one(script, seed):
 @pytest.mark.integration
 @pytest.mark.parametrize("name", ["nnx_orbax", "linen_grain", "equinox_mlp", "keras_fit"])
 def test_a_librarys_program_gets_a_verdict_at_a_size_that_could_not_be_allocated(name, tmp_path):
+    if "nnx" in name:
+        flax_nnx()
     process, result = fit(Path(__file__).parent / f"programs/{name}.py", hardware="h100x8", cwd=tmp_path)
     assert result["fits"] is not None, process.stderr
     assert result["peak_bytes"] * (8 if name in ("nnx_orbax", "keras_fit") else 1) > 40 * GIB

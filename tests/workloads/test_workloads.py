@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import blamed_lines, marked_lines, python, run_and_report
+from support import blamed_lines, flax_nnx, marked_lines, python, run_and_report
 
 pytestmark = pytest.mark.integration
 
@@ -30,6 +30,8 @@ def test_a_workload_is_unchanged_and_its_findings_are_the_marked_ones(name, tmp_
         monkeypatch.delenv(variable, raising=False)
     if "torch" in name:
         pytest.importorskip("torch")
+    if "nnx" in name:
+        flax_nnx()
     program = Path(shutil.copy(Path(__file__).with_name(f"{name}.py"), tmp_path))
     # NumPyro sums over a set of names, so its last digits follow the hash seed.
     env = {"PYTHONHASHSEED": "0", "KERAS_HOME": str(tmp_path)}

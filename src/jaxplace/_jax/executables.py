@@ -276,13 +276,13 @@ def _of_python(original: object, info: Internal) -> Function:
     variants, options = _variants(original), tuple(getattr(info, name) for name in _JIT_OPTIONS)
     if options not in variants:
         package = (getattr(original, "__module__", None) or "").partition(".")[0]
-        mapped = pmap.current_call() if getattr(original, "__module__", "") == pmap.MODULE else None
+        is_pmap = getattr(original, "__module__", "") == pmap.MODULE
         variants[options] = Function(
-            mapped.name
-            if mapped
+            pmap.current_name()
+            if is_pmap
             else getattr(getattr(original, "func", original), "__name__", type(original).__name__),
-            jitted=mapped is not None or package not in ("jax", "jaxplace"),
-            is_pmap=mapped is not None,
+            jitted=is_pmap or package not in ("jax", "jaxplace"),
+            is_pmap=is_pmap,
             may_donate=bool(info.donate_argnums or info.donate_argnames),
             signature=info.fun_signature,
             static_positions=info.static_argnums,
