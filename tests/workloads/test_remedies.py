@@ -21,7 +21,7 @@ KERAS = """
             on_accelerator = set(xla_bridge._backends) != {"cpu"}
         with open("places", "a") as file:
             file.write("accelerator\\n" if on_accelerator else "host\\n")
-        return np.asarray(x) if "grain" in os.environ["HOW"] else x, np.full((8, 1), index % 2, np.float32)
+        return np.asarray(x) if "loader" in os.environ["HOW"] else x, np.full((8, 1), index % 2, np.float32)
 
     class Data(keras.utils.PyDataset):
         epochs = 0
@@ -32,8 +32,14 @@ KERAS = """
         def on_epoch_end(self):
             self.epochs += 1
 
-    def keep_to_cpu(index, count):
+    def keep_to_cpu(*worker):
         jaxplace.cpu_only()
+
+    class Batches:
+        def __len__(self):
+            return 6
+        def __getitem__(self, index):
+            return batch(index)
 
     if __name__ == "__main__":
         how = os.environ["HOW"].split()
@@ -44,12 +50,16 @@ KERAS = """
         source = data = Data(workers=2, use_multiprocessing="threads" not in how)
         if "pipeline" in how:
             data = jaxplace.pipeline(source)
+        init = keep_to_cpu if "init" in how else None
+        if "torch" in how:
+            import torch
+            data = torch.utils.data.DataLoader(Batches(), None, num_workers=1, worker_init_fn=init)
         if "grain" in how:
             from absl import flags
             flags.FLAGS.mark_as_parsed()
             data = grain.MapDataset.range(6).map(batch).to_iter_dataset()
-            data = data.mp_prefetch(grain.MultiprocessingOptions(1), worker_init_fn=keep_to_cpu)
-        options = {} if "grain" in how else {"class_weight": {0: 1, 1: 3}}
+            data = data.mp_prefetch(grain.MultiprocessingOptions(1), worker_init_fn=init)
+        options = {} if "loader" in how else {"class_weight": {0: 1, 1: 3}}
         with jaxplace.on("cpu") if "scope" in how else contextlib.nullcontext():
             losses = model.fit(data, epochs=2, shuffle=False, verbose=0, **options).history["loss"]
         trained_on_cpu = model.weights[0].value.device.client is jax.local_devices(backend="cpu")[0].client
@@ -89,9 +99,15 @@ def test_forked_workers_get_an_error_and_not_a_hang(fit_keras):
     assert "set_start_method('spawn')" in fit_keras("pipeline fork", check=False)[0]
 
 
-def test_grains_workers_under_keras_keep_to_the_cpu_by_their_init_function(fit_keras):
-    (_, _, trained_on_cpu, places), report = fit_keras("grain")
-    assert (trained_on_cpu, places, report["findings"]) == (False, ["host"], [])
+@pytest.mark.parametrize("library", ["grain", "torch"])
+def test_another_loaders_workers_under_keras_keep_to_the_cpu_by_their_init_function(library, fit_keras):
+    pytest.importorskip(library)
+    (losses, _, _, places), report = fit_keras(f"{library} loader")
+    (finding,) = report["findings"]
+    assert (finding["rule"], places) == ("worker-opened-accelerator", ["accelerator"])
+    assert "`worker_init_fn` that calls `jaxplace.cpu_only()`" in finding["remedy"]
+    result, report = fit_keras(f"{library} loader init")
+    assert (result, report["findings"]) == ([losses, 0, False, ["host"]], [])
 
 
 NUMPYRO = """

@@ -1,18 +1,19 @@
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, groups, users_line
-from jaxplace._model.events import (
-    BackendStart,
-    Event,
-)
+from jaxplace._model.events import BackendStart, Call, Event
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
-from jaxplace._model.sites import Line
+from jaxplace._model.sites import Line, Site
 from jaxplace._text import plural
 
 _KERAS = (
     "Give Keras `jaxplace.pipeline(dataset)` in place of the dataset. A scope around `fit` would move the "
     "training to the CPU too."
+)
+_UNDER_KERAS = (
+    "Give the loader a `worker_init_fn` that calls `jaxplace.cpu_only()`. Keras takes no pipeline over this "
+    "loader, and a scope around `fit` would move the training to the CPU too."
 )
 
 
@@ -25,9 +26,20 @@ def detect(recording: Recording) -> Iterator[Evidence]:
     for group in groups(opened):
         workers = plural(len(group.processes), "worker process", "worker processes")
         start = group.processes[0].started_at
-        by_keras = start and start.library and start.library.module.endswith("py_dataset_adapter")
         evidence = group.evidence(f"{workers} opened the {group.first.platform}.")
-        yield evidence._replace(site=users_line(group.first.site, start), remedy=_KERAS if by_keras else "")
+        yield evidence._replace(site=users_line(group.first.site, start), remedy=_remedy(recording, start))
+
+
+def _remedy(recording: Recording, start: Site | None) -> str:
+    """Nothing for the usual one, which fails where Keras runs the loader."""
+    if start is None:
+        return ""
+    if start.library and start.library.module.endswith("py_dataset_adapter"):
+        return _KERAS
+    libraries = (t.site.library for _, t in recording.tallies(Call) if t.site.location == start.location)
+    return (
+        _UNDER_KERAS if any(library and library.module.startswith("keras.") for library in libraries) else ""
+    )
 
 
 def misplaced(recording: Recording, is_reported: bool) -> Iterator[Line]:
