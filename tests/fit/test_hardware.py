@@ -49,6 +49,20 @@ def test_a_project_adds_its_own(tmp_path):
     assert "Compiler for GPUs" in listed
 
 
+@pytest.mark.parametrize(
+    ("library", "says"),
+    [
+        (b"code", "describes no GPU"),
+        (b'gpu_device_info {} device_description_str: "NVIDIA H100 80GB HBM3"\0', "cuda, installed"),
+    ],
+)
+def test_a_cuda_plugin_counts_only_if_it_describes_gpus(library, says, script, tmp_path):
+    for name in ("jax_cuda13_pjrt", "jax_cuda13_plugin", "nvidia_cuda_nvcc"):
+        script(f"Name: {name}\nVersion: 1\n", f"{name}-1.dist-info/METADATA")
+    script("", "jax_plugins/xla_cuda13/xla_cuda_plugin.so").write_bytes(library)
+    assert says in command("hardware", env={"PYTHONPATH": str(tmp_path)}).stdout
+
+
 BELIEVABLE = """
 import os
 import chex, jax, jax.numpy as jnp, numpy as np, pytest

@@ -2,14 +2,11 @@
 
 import contextlib
 import functools
-import importlib.util
-import mmap
 import os
 import pickle
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,6 +17,7 @@ from jaxplace._jax.compilers import Refusal, Request, Result
 from jaxplace._jax.executables import Sizes, sizes_of
 from jaxplace._jax.types import Device
 from jaxplace._model.hardware import Chip, Hardware
+from jaxplace._runtime import plugins
 
 _GPUS_A_HOST = 8
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -76,20 +74,10 @@ def _devices(name: str, hardware: Hardware) -> Sequence[Device]:
 
 
 def _description(chip: Chip) -> str:
-    """The plugin has one, as text, of each GPU that XLA knows. XLA rematerialises by the memory in it."""
-    package = importlib.util.find_spec("jax_plugins.xla_cuda13")
-    assert package
-    assert package.origin
-    with Path(package.origin).with_name("xla_cuda_plugin.so").open("rb") as file:
-        library = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    with library:
-        middle = library.find(f'device_description_str: "{chip.borrows or chip.kind}"'.encode())
-        start = library.rfind(b"gpu_device_info {", max(0, middle - 2**14), max(0, middle))
-        if start < 0:
-            raise LookupError(
-                f"it has no description of the {chip.borrows or chip.kind}: upgrade JAX and its plugin"
-            )
-        text = library[start : library.find(b"\0", middle)].decode()
+    """XLA rematerialises by the memory in it."""
+    kind = chip.borrows or chip.kind
+    if not (text := plugins.gpu_description(kind)):
+        raise LookupError(f"it has no description of the {kind}: upgrade JAX and its plugin")
     return re.sub(r"device_memory_size: \d+", f"device_memory_size: {chip.memory}", text)
 
 

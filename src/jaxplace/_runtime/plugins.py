@@ -2,15 +2,17 @@
 
 import functools
 import importlib.metadata
+import mmap
 import shutil
 import subprocess
 import sys
 
-from jaxplace._model.hardware import Hardware
+from jaxplace._model.hardware import PRESETS, Hardware
 
 COMPILERS = {"gpu": "cuda", "tpu": "tpu"}
 EXTRAS = {"gpu": "jaxplace[fit-cuda]", "tpu": "jaxplace[fit-tpu]"}
 WITHOUT_NETWORK = ("unshare", "--map-root-user", "--net")
+_CUDA_LIBRARY = "jax_plugins/xla_cuda13/xla_cuda_plugin.so"
 
 
 @functools.cache
@@ -21,7 +23,18 @@ def why_not(platform: str) -> str:
         return f"{EXTRAS[platform]} is not installed (it exists only for Linux)"
     if platform == "tpu" and not _can_leave_network():
         return "libtpu is only run with no network, and `unshare --net` is not allowed here"
+    if platform == "gpu" and not gpu_description(PRESETS["h100"].kind):
+        return "this JAX's CUDA plugin describes no GPU (a newer one does, on Python 3.12 or later)"
     return ""
+
+
+def gpu_description(kind: str) -> str:
+    """The CUDA plugin has one, as text, of each GPU that XLA knows. Nothing for any other."""
+    path = importlib.metadata.distribution("jax-cuda13-pjrt").locate_file(_CUDA_LIBRARY)
+    with open(str(path), "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as library:
+        middle = library.find(f'device_description_str: "{kind}"'.encode())
+        start = library.rfind(b"gpu_device_info {", max(0, middle - 2**14), max(0, middle))
+        return library[start : library.find(b"\0", middle)].decode() if start >= 0 else ""
 
 
 def _can_leave_network() -> bool:
