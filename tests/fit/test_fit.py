@@ -41,6 +41,26 @@ def test_an_endless_program_ends_and_gets_a_verdict_for_each_hardware(script):
     assert ("fit-cuda" in messages(result)) == (result["compiler"] == "cpu")
 
 
+REPLICATED = """
+import jax, jax.numpy as jnp
+mesh = jax.sharding.Mesh(jax.devices(), "x")
+rows, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P()))
+params = jax.jit(lambda: jnp.ones((2**16, 2**15)), out_shardings=rows)()
+opt_state = jax.jit(lambda: [jnp.ones((2**16, 2**15))] * 2, out_shardings=whole)()
+step = jax.jit(lambda params, opt_state: (params + 1, [m + 1 for m in opt_state]))
+while True:
+    params, opt_state = step(params, opt_state)
+"""
+
+
+def test_an_array_is_listed_once_and_a_saving_is_advised_once(script):
+    text = command("fit", "--as", "t4x4", script(REPLICATED), check=False).stdout
+    peak, advice = text.split("\n\n")[1:3]
+    assert [row.split()[:2] for row in peak.splitlines() if "opt_state[0]" in row] == [["16.0", "GiB"]]
+    assert "Fixing replicated-state" in advice
+    assert "whole on every device" not in advice
+
+
 @pytest.mark.integration
 def test_largest_and_the_text_report(script):
     result = command("fit", "--as", "h100,h200", "--largest", "1..200", "--steps", "2", script(LOOP), "{}")

@@ -70,8 +70,10 @@ def _remedies_at(failure: AllocationFailure, wanted: int, process: Process) -> I
         yield from remedies(needed, process.capacity, failure.holders, program)
 
 
-def remedies(needed: int, limit: int, holders: Sequence[Holder], program: Program | None) -> Iterator[str]:
-    """What would free enough to matter, with figures."""
+def remedies(
+    needed: int, limit: int, holders: Sequence[Holder], program: Program | None, advised: int = 0
+) -> Iterator[str]:
+    """What would free enough to matter, with figures. Other advice already saves `advised` by sharding."""
     excess, temporaries = needed - limit, program.temporary_bytes if program else 0
     if program and temporaries >= _LARGE_SHARE * needed:
         advice = f"{format_size(temporaries)} is the temporaries of {program.function}."
@@ -85,7 +87,7 @@ def remedies(needed: int, limit: int, holders: Sequence[Holder], program: Progra
             "`jax.checkpoint`."
         )
     whole = sum(a.nbytes for a in program.arguments if a.replicas == program.devices > 1) if program else 0
-    if program and whole >= _LARGE_SHARE * needed:
+    if program and whole - advised >= _LARGE_SHARE * needed:
         saved = format_size(whole - whole / program.devices)
         yield (
             f"{format_size(whole)} of its arguments is whole on every device. Sharding that would save "

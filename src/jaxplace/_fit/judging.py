@@ -73,9 +73,7 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
         ending=ending,
         assumptions=[*dict.fromkeys(_assumptions(recording, process, trial, guarded)), *[_GROWTH] * may_grow],
         changes=[(change.action, change.path) for change in trial.changes],
-        advice=[*_savings(findings), *_advice(hardware, memory, program, limit)]
-        if memory.peak > limit
-        else [],
+        advice=list(_advice(hardware, memory, program, limit, findings)) if memory.peak > limit else [],
         findings=findings,
     )
 
@@ -147,8 +145,12 @@ def _savings(findings: list[Finding]) -> Iterator[str]:
             )
 
 
-def _advice(hardware: Hardware, memory: Memory, program: Program | None, limit: int) -> Iterator[str]:
-    yield from out_of_memory.remedies(memory.peak, limit, memory.holders, program)
+def _advice(
+    hardware: Hardware, memory: Memory, program: Program | None, limit: int, findings: list[Finding]
+) -> Iterator[str]:
+    yield from _savings(findings)
+    advised = sum(finding.nbytes for finding in findings if finding.rule == "replicated-state")
+    yield from out_of_memory.remedies(memory.peak, limit, memory.holders, program, advised)
     if program and program.devices == 1 < hardware.devices:
         share = format_size(
             (program.argument_bytes + program.output_bytes - program.aliased_bytes) / hardware.devices

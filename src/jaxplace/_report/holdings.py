@@ -29,7 +29,10 @@ def rows(holders: Sequence[Named], program: Program | None) -> Iterator[str]:
     for name, nbytes in sums.most_common():
         if 100 * nbytes < sums.total():
             break
-        members = [(h.nbytes, h.name or f"from {wording.location(*h.site.location)}") for h in groups[name]]
+        by_label = collections.Counter[str]()  # A step's old and new state have one name, but two sites.
+        for holder in groups[name]:
+            by_label[holder.name or f"from {wording.location(*holder.site.location)}"] += holder.nbytes
+        members = [(size, label) for label, size in by_label.most_common()]
         if name == "temporaries" and program and program.largest_temporaries:
             name = f"temporaries of {program.function}"
             members = [
