@@ -30,8 +30,7 @@ def deliver(values: list[Leaf], steps: Sequence[Step], *, fresh: bool) -> list[S
         for step in steps:
             leaf, target, route = values[step.leaf], step.target, None
             if type(leaf) is np.ndarray and target.is_fully_addressable:
-                detach = fresh or (step.nbytes > 0 and routes.adopts_numpy(target))
-                leaf, route = routes.for_upload(leaf, detach=detach), "share"
+                leaf, route = routes.for_upload(leaf, detach=fresh or routes.must_detach(step)), "share"
             elif type(leaf) is backends.ArrayImpl and has_data:
                 route = _route(leaf.sharding, target, leaf.aval, fresh, wide)
             if route is None:
@@ -60,7 +59,7 @@ def _route(
     if is_narrowed or not aval.size or not (source.is_fully_addressable and target.is_fully_addressable):
         return None
     common = shards.overlap(source, target, aval.shape)
-    same_backend = shardings.first_device(source).client is shardings.first_device(target).client
+    same_backend = shardings.same_backend(source, target)
     if shardings.is_offloaded(source) or shardings.is_offloaded(target):
         same_parts = same_backend and source.with_memory_kind(target.memory_kind or "device") == target
         return "copy" if same_parts and not common.held else None

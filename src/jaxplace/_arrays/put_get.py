@@ -121,8 +121,7 @@ def checked_copy(copy: Any) -> bool | None:
 
 def _deliver(leaf: Leaf, step: Step, *, fresh: bool) -> jax.Array:
     if is_numpy(leaf):
-        detach = fresh or (step.nbytes > 0 and routes.adopts_numpy(step.target))
-        return routes.upload(np.asarray(leaf), step.target, detach=detach)
+        return routes.upload(np.asarray(leaf), step.target, detach=fresh or routes.must_detach(step))
     if not fresh and leaf.committed and leaf.sharding == step.target:
         placed: jax.Array = leaf
         return placed

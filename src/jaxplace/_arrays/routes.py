@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from jaxplace._arrays import shardings
 from jaxplace._arrays.leaves import device_dtype, is_key
-from jaxplace._arrays.planning import ALIGNMENT
+from jaxplace._arrays.planning import ALIGNMENT, Step
 from jaxplace._jax import backends, hollow, internals, shards
 from jaxplace._jax.types import Device, DType, HostArray
 
@@ -109,6 +109,11 @@ def adopts_numpy(sharding: Sharding) -> bool:
     return backends.has_host_memory(shardings.first_device(sharding))
 
 
+def must_detach(step: Step) -> bool:
+    """Whether the plan says that a NumPy leaf is copied, where JAX might adopt its memory."""
+    return step.nbytes > 0 and adopts_numpy(step.target)
+
+
 def relabel(array: jax.Array, *, weak_type: bool, committed: bool = True) -> jax.Array:
     """The same buffers as another array."""
     if is_key(array):
@@ -129,7 +134,7 @@ def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
     source = array.sharding
     if not array.size:
         return upload(np.empty(array.shape, array.dtype), target, detach=False)
-    same_backend = shardings.first_device(source).client is shardings.first_device(target).client
+    same_backend = shardings.same_backend(source, target)
     if same_backend and (target.is_fully_addressable or not source.is_fully_addressable):
         common = shards.overlap(source, target, array.shape)
         kept = {d: shard for d, shard in buffers_of(array).items() if share and d in common.held}

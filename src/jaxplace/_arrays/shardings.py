@@ -41,6 +41,10 @@ def first_device(sharding: Sharding) -> Device:
     return internals.device_order(sharding)[0]
 
 
+def same_backend(first: Sharding, second: Sharding) -> bool:
+    return first_device(first).client is first_device(second).client
+
+
 def on_accelerator(sharding: Sharding) -> bool:
     """Whether `sharding` takes up an accelerator's own memory."""
     return backends.is_accelerator(first_device(sharding)) and not is_offloaded(sharding)

@@ -14,6 +14,8 @@ from jaxplace._pipeline.delivery import Delivery
 from jaxplace._place import workers
 from jaxplace._place.on import on
 
+_AS_NUMPY = Delivery(None, copy=False)
+
 
 def dataset_class(source: object) -> type | None:
     """Keras's `PyDataset`, if `source` is one. Keras is never imported for this."""
@@ -29,8 +31,7 @@ class Batches:
 
     def __getitem__(self, index: int) -> PyTree:
         with self._block:
-            delivery = Delivery(None, copy=False)
-            return delivery.deliver(delivery.prepare(self._source[index]))
+            return _AS_NUMPY.deliver(_AS_NUMPY.prepare(self._source[index]))
 
     def on_epoch_begin(self) -> None:
         self._block(self._source.on_epoch_begin)()
