@@ -1,3 +1,4 @@
+import jaxlib
 import pytest
 
 import jaxplace
@@ -49,16 +50,21 @@ def test_a_project_adds_its_own(tmp_path):
     assert "Compiler for GPUs" in listed
 
 
+DESCRIPTION = b'gpu_device_info {} device_description_str: "NVIDIA H100 80GB HBM3"\0'
+
+
 @pytest.mark.parametrize(
-    ("library", "says"),
+    ("version", "library", "says"),
     [
-        (b"code", "describes no GPU"),
-        (b'gpu_device_info {} device_description_str: "NVIDIA H100 80GB HBM3"\0', "cuda, installed"),
+        (jaxlib.__version__, DESCRIPTION, "cuda, installed"),
+        (jaxlib.__version__, b"code", "describes no GPU"),
+        ("0.9.2", DESCRIPTION, "the CUDA plugin is for jaxlib 0.9.2"),
     ],
+    ids=["usable", "too old", "mismatched"],
 )
-def test_a_cuda_plugin_counts_only_if_it_describes_gpus(library, says, script, tmp_path):
+def test_a_cuda_plugin_counts_only_if_it_can_compile(version, library, says, script, tmp_path):
     for name in ("jax_cuda13_pjrt", "jax_cuda13_plugin", "nvidia_cuda_nvcc"):
-        script(f"Name: {name}\nVersion: 1\n", f"{name}-1.dist-info/METADATA")
+        script(f"Name: {name}\nVersion: {version}\n", f"{name}-{version}.dist-info/METADATA")
     script("", "jax_plugins/xla_cuda13/xla_cuda_plugin.so").write_bytes(library)
     assert says in command("hardware", env={"PYTHONPATH": str(tmp_path)}).stdout
 

@@ -23,7 +23,14 @@ def why_not(platform: str) -> str:
         return f"{EXTRAS[platform]} is not installed (it exists only for Linux)"
     if platform == "tpu" and not _can_leave_network():
         return "libtpu is only run with no network, and `unshare --net` is not allowed here"
-    if platform == "gpu" and not gpu_description(PRESETS["h100"].kind):
+    return _why_not_cuda() if platform == "gpu" else ""
+
+
+def _why_not_cuda() -> str:
+    plugin, jaxlib = map(importlib.metadata.version, ("jax-cuda13-plugin", "jaxlib"))
+    if plugin.split(".")[:3] != jaxlib.split(".")[:3]:
+        return f"the CUDA plugin is for jaxlib {plugin}, not {jaxlib} (install {EXTRAS['gpu']} again)"
+    if not gpu_description(PRESETS["h100"].kind):
         return "this JAX's CUDA plugin describes no GPU (a newer one does, on Python 3.12 or later)"
     return ""
 
