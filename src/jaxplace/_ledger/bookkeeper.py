@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -35,7 +34,6 @@ P = ParamSpec("P")
 SIMULATED = "jaxplace's simulated"  # In the message of each refusal.
 _MOST_LAUNCHES = 4096  # For each function.
 _MOST_PRODUCERS = 50_000
-_origin_of = operator.attrgetter("origin")
 _is_deleted = ArrayImpl.is_deleted
 hooks.hide_frames(__file__)
 
@@ -159,18 +157,18 @@ class Bookkeeper:
     def called(self, dispatch: Dispatch, caller: FrameType) -> None:
         function, executable, inputs, rest, outputs, arrivals, _, _ = dispatch
         ledger, site = self.ledger, stack.here(caller)
-        entries = list(map(ledger.entries.get, map(id, inputs)))
-        if all_known := all(entries):
-            kinds = map(_origin_of, entries)
-        else:
+        known = ledger.entries
+        entries = [known.get(id(value)) for value in inputs]  # Comprehensions start quicker than `map`.
+        kinds: list[object] = [entry.origin for entry in entries if entry is not None]
+        if not (all_known := len(kinds) == len(inputs)):
             entries = [entry or self._entry_of(value) for entry, value in zip(entries, inputs, strict=True)]
-            kinds = map(_kind, entries, inputs)
+            kinds = list(map(_kind, entries, inputs))
         if executable is not None:  # C++ returns nothing but arrays; Python may add a token.
             outputs = [array for array in outputs if type(array) is ArrayImpl]
             dispatch = dispatch._replace(outputs=outputs)
         # The launch keeps the site alive. The last output tells programs apart that only a setting does.
         key = (
-            (id(site), executable, rest, footprint.of_array(outputs[-1]), len(outputs), *kinds)
+            (id(site), executable, rest, footprint.of_array(outputs[-1]), len(outputs), tuple(kinds))
             if outputs
             else None
         )

@@ -142,8 +142,11 @@ class Recorder:
         if is_new and call.program and program and self._arguments < _MOST_ARGUMENTS:
             self.process.programs[call.program] = self._new_programs[call.program] = program
             self._arguments += len(program.arguments) + 16
-        self.add(call, since, count)
-        return self.add(call, last, 0)
+        number = self.add(call, since, count)
+        if number != _DROPPED:
+            tally = self.process.tallies[number]
+            tally.last = max(tally.last, last)
+        return number
 
     def _new_tally(self, event: Event, now: float) -> tuple[int, Tally[Event]]:
         if len(self._tallies) >= _MOST_TALLIES:  # Totals stay exact; only the line is lost.
