@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 
 import flax.linen as nn
 import jax
@@ -14,6 +15,8 @@ import optax
 import jaxplace
 
 from measure import Row, interleaved, show, use_accelerator
+
+FOLDERS = tempfile.TemporaryDirectory()
 
 
 def flax_step(batch_size):
@@ -52,10 +55,9 @@ def five_ms_step():
     return step, state
 
 
-@contextlib.contextmanager
 def in_a_folder(recorder):
-    with tempfile.TemporaryDirectory() as folder, recorder(folder):
-        yield
+    """A new folder each time. They are removed at exit, as that is no part of what watching costs."""
+    return recorder(f"{FOLDERS.name}/{uuid.uuid4()}")
 
 
 def watched():
