@@ -255,6 +255,8 @@ def kept_by_jit(fixed):
 
 @contextlib.contextmanager
 def constants_built_in():
+    if not hasattr(jax.config, "jax_use_simplified_jaxpr_constants"):
+        pytest.skip("this JAX always passes constants as arguments")
     before = jax.config.jax_use_simplified_jaxpr_constants
     jax.config.update("jax_use_simplified_jaxpr_constants", False)
     try:
@@ -534,6 +536,17 @@ def test_a_donating_put_is_no_stall():
             x = step(jaxplace.put(jaxplace.put(x, "pinned_host", donate=True), "device", donate=True))
 
     assert watched(offload)[0] == []
+
+
+@pytest.mark.skipif(
+    not getattr(jax.config, "jax_use_simplified_jaxpr_constants", True), reason="this JAX builds constants in"
+)
+def test_a_constant_that_jax_passes_as_an_argument_is_no_finding():
+    table = np.arange(2.0**21, dtype=np.float32)
+    step = jax.jit(lambda rows: jnp.take(table, rows))
+    findings, totals = watched(lambda: [step(np.arange(4)) for _ in range(5)])
+    assert findings == []
+    assert totals["peak_accelerator_bytes"] >= table.nbytes
 
 
 def test_a_pmap_whose_variables_jax_has_renamed_still_runs_and_the_report_says_so(monkeypatch):

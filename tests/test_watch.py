@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import threading
+import warnings
 import weakref
 
 import equinox
@@ -269,6 +270,10 @@ def test_memory_counts_release_deletion_donation_and_sharing(accelerator):
 
     assert memory(lambda: chain(jax.jit(lambda x: x + 1))) == (2, 1)
     assert memory(lambda: chain(jax.jit(lambda x: x + 1, donate_argnums=0))) == (1, 1)
+    halve = jax.jit(lambda x: x[::2], donate_argnums=0)
+    with warnings.catch_warnings(action="ignore"):  # Only some releases warn that it cannot be used.
+        for _ in ("first", "warm"):
+            assert memory(lambda: halve(mib(2))) == (3, 1)
     assert memory(deleted) == (2, 1)
     assert memory(shared) == (1, 1)
     assert memory(lambda: jax.device_put(mib(1), may_alias=False)) == (2, 1)

@@ -151,6 +151,19 @@ def test_a_dry_run_covers_what_jax_can_do():
     assert "rough, because it" not in messages(result)
 
 
+def test_a_donation_that_cannot_be_used_is_held_and_then_deleted_as_in_a_real_run(script):
+    source = """
+        import jax, jax.numpy as jnp
+        weights = jnp.ones((2048, 2048))
+        half = jax.jit(lambda x: x.astype(jnp.bfloat16), donate_argnums=0)(weights)
+        print("deleted:", weights.is_deleted())
+    """
+    real, report = run_and_report(script(source), "--as", "h100")
+    dry, result = fit(script(source))
+    assert real.stdout in dry.stderr
+    assert result["peak_bytes"] >> 20 == report["totals"]["peak_accelerator_bytes"] >> 20 == 24
+
+
 RANDOM = """
 import random, sys, jax, jax.numpy as jnp, numpy as np
 draw = random.Random(int(sys.argv[1]))

@@ -25,8 +25,7 @@ RULE = Rule(
     name="captured-constant",
     summary="Large arrays were built into a compiled program, in place of being its arguments.",
     why=(
-        "Unless `jax_use_simplified_jaxpr_constants` is on, as it is from JAX 0.12, an array that a jitted "
-        "function "
+        "Before JAX 0.12, or with `jax_use_simplified_jaxpr_constants` off, an array that a jitted function "
         "closes over becomes part of the program. That slows compiling, and the array cannot be sharded or "
         "freed."
     ),

@@ -17,6 +17,11 @@ from jaxplace._runtime.patches import Patch
 _abstract = private.lookup("core", "shaped_abstractify")
 _delete = inspect.unwrap(ArrayImpl.delete)  # Without the ledger's hook: it hears of donation with the call.
 private.hide_frames(__file__)
+_DELETES_EVERY_DONATION = jax.__version_info__ >= (
+    0,
+    12,
+    2,
+)  # Used or not. That is in C++, so no name shows it.
 
 
 def patches() -> Iterator[Patch]:
@@ -50,7 +55,7 @@ def _wrap_execute(original: Wrapped) -> Wrapped:
             else jax.lax.create_token()
             for aval, sharding in zip(handler.out_avals, handler.out_shardings, strict=True)
         ]
-        for position in executable.reused:
+        for position in executable.donated if _DELETES_EVERY_DONATION else executable.reused:
             if type(array := physical(inputs[position])) is ArrayImpl:
                 _delete(array)
         if self.mut is None:

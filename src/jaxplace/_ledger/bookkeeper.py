@@ -181,20 +181,34 @@ class Bookkeeper:
         passing = launch.temporary_bytes
         if arrivals or launch.travellers:
             passing += self._bring_inputs(launch, dispatch)
-        if function.may_donate:
-            arrays = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
-            ledger.release(itertools.compress(filter(None, entries), map(_is_deleted, arrays)), deleted=True)
+        held = self._free_donated(launch, inputs, entries, all_known) if function.may_donate else ()
         if ledger.admit is not None and launch.executable is not None:
             self.pending = launch.executable, inputs
-        ledger.add_results(outputs, launch.origins, launch.totals, producer.runs)
-        if passing:
-            ledger.allocate(launch.temporaries, passing)
+        allocated = 0
         try:
+            ledger.add_results(outputs, launch.origins, launch.totals, producer.runs)
+            if passing:
+                ledger.allocate(launch.temporaries, passing)
+                allocated = passing
             if self.follower is not None:
                 self.follower.called(launch, dispatch, entries)
         finally:
-            if passing:
-                ledger.grow(launch.temporaries, -passing)
+            if allocated:
+                ledger.grow(launch.temporaries, -allocated)
+            if held:
+                ledger.release(held, deleted=True)
+
+    def _free_donated(
+        self, launch: Launch, inputs: Sequence[Leaf], entries: Sequence[Entry | None], all_known: bool
+    ) -> Sequence[Entry]:
+        """Returns those that no output took over. JAX 0.12.2 deletes them too, but the call needs them."""
+        arrays = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
+        spent = list(itertools.compress(filter(None, entries), map(_is_deleted, arrays)))
+        late = {id(inputs[position]) for position in launch.unreused}
+        self.ledger.release(
+            [entry for entry in spent if entry.key not in late] if late else spent, deleted=True
+        )
+        return [entry for entry in spent if entry.key in late] if late else ()
 
     def _entry_of(self, value: Leaf) -> Entry | None:
         array = physical(value)

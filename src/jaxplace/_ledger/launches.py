@@ -30,6 +30,7 @@ class Launch:
     origins: list[Origin]  # Of the outputs that are arrays.
     totals: dict[Account, int]
     travellers: list[int]  # The positions of the inputs that C++ has to bring to the device.
+    unreused: list[int]  # The positions of the donated inputs that no output takes over.
     temporaries: Account
     temporary_bytes: int
     note: Note | None = None
@@ -74,6 +75,14 @@ def prepare(
         origins,
         totals,
         travellers,
+        _unreused(executable, len(entries)) if executable else [],
         temporaries,
         executable.sizes.temporaries if executable else 0,
     )
+
+
+def _unreused(executable: Executable, inputs: int) -> list[int]:
+    if executable.sizes.aliased and not executable.reused:  # The backend does not say which.
+        return []
+    ahead = executable.arity - inputs  # The closed-over arrays, which a warm call does not show.
+    return [position - ahead for position in executable.donated - executable.reused if position >= ahead]
