@@ -15,6 +15,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", targets: test, pin: "jax==0.10.*" }
+          - { python: "3.11", targets: "integration ARGS='-k nnx'", pin: "jax==0.10.*" }
           - { python: "3.14", targets: test }
           - { python: "3.12", targets: integration }
           - { python: "3.12", targets: compilers }
