@@ -16,6 +16,7 @@ jobs:
         include:
           - { python: "3.11", targets: test, pin: "jax==0.10.*" }
           - { python: "3.11", targets: "integration ARGS='-k nnx'", pin: "jax==0.10.*" }
+          - { python: "3.13", targets: test }
           - { python: "3.14", targets: test }
           - { python: "3.12", targets: integration }
           - { python: "3.12", targets: compilers }

@@ -3,6 +3,8 @@
 import builtins
 import contextlib
 import errno
+import glob
+import inspect
 import io
 import os
 import shutil
@@ -79,6 +81,11 @@ class Redirection(threading.local):
         yield from (Patch(os, name, self._two_paths(self._move)) for name in ("rename", "replace"))
         yield Patch(os, "link", self._two_paths(self._hard_link))
         yield Patch(os, "symlink", self._two_paths(self._soft_link))
+        # Python 3.13's `Path.glob` keeps its own references to these, from before any patch.
+        globber = getattr(glob, "_StringGlobber", None)
+        for name in ("lstat", "scandir"):
+            if inspect.isbuiltin(getattr(globber, name, None)):
+                yield Patch(globber, name, self._one_path(handlers[name]))
 
     def _one_path(self, handler: Operation) -> Callable[[Operation], Operation]:
         def operation(original: Operation, *args: object, **kwargs: object) -> object:
