@@ -17,11 +17,8 @@ from jaxplace._runtime.patches import Patch
 _abstract = private.lookup("core", "shaped_abstractify")
 _delete = inspect.unwrap(ArrayImpl.delete)  # Without the ledger's hook: it hears of donation with the call.
 private.hide_frames(__file__)
-_DELETES_EVERY_DONATION = jax.__version_info__ >= (
-    0,
-    12,
-    2,
-)  # Used or not. That is in C++, so no name shows it.
+# Used or not. That is in C++, so no name shows it.
+_DELETES_EVERY_DONATION = jax.__version_info__ >= (0, 12, 2)
 
 
 def patches() -> Iterator[Patch]:

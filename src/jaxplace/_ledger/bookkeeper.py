@@ -204,11 +204,12 @@ class Bookkeeper:
         """Returns those that no output took over. JAX 0.12.2 deletes them too, but the call needs them."""
         arrays = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
         spent = list(itertools.compress(filter(None, entries), map(_is_deleted, arrays)))
-        late = {id(inputs[position]) for position in launch.unreused}
-        self.ledger.release(
-            [entry for entry in spent if entry.key not in late] if late else spent, deleted=True
-        )
-        return [entry for entry in spent if entry.key in late] if late else ()
+        held = []
+        if late := {id(inputs[position]) for position in launch.unreused}:
+            held = [entry for entry in spent if entry.key in late]
+            spent = [entry for entry in spent if entry.key not in late]
+        self.ledger.release(spent, deleted=True)
+        return held
 
     def _entry_of(self, value: Leaf) -> Entry | None:
         array = physical(value)
