@@ -131,3 +131,4 @@ def test_a_checkpoint_from_other_devices_is_restored_on_the_cpu_by_the_recipe(sc
     path = f"\n        path = {str(tmp_path / 'checkpoint')!r}"
     python(script(path + saves), env={"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"})
     assert python(script(path + restores)).stdout == "absent-device\nabsent-device\nTrue 28.0 3\n"
+    assert rule.good.splitlines()[-1] in python("-m", "jaxplace", "explain", rule.name).stdout
