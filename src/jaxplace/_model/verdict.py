@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxplace._hardware.chips import Hardware
+from jaxplace._model.causes import Cause
 from jaxplace._model.findings import Finding
+from jaxplace._model.fixes import Fix, Patch
 from jaxplace._model.memory import Named
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Process
@@ -67,6 +69,9 @@ class Verdict:
     changes: list[tuple[str, str]] = field(
         default_factory=list
     )  # The action and path of each that was not made.
+    causes: list[Cause] = field(default_factory=list)  # Largest first. They add up to the peak.
+    fixes: list[Fix] = field(default_factory=list)
+    patch: Patch | None = None  # With `--diff` or `--fix`.
     advice: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     search: Search | None = None
