@@ -1,25 +1,20 @@
 """Checks one file, and fixes it."""
 
-import difflib
-import io
-import os
 import stat
-import tempfile
-from bisect import bisect_left, insort
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxplace._config import unknown
+from jaxplace._edits import patches
+from jaxplace._edits.module import Module
+from jaxplace._edits.source import MAX_CODE_BYTES, PythonFile, Source, SourceError
+from jaxplace._edits.tree import end, start
 from jaxplace._findings import RULES
 from jaxplace._lint.api import JAX_PACKAGES
-from jaxplace._lint.module import Module
 from jaxplace._lint.notebook import MAX_NOTEBOOK_BYTES, Notebook
-from jaxplace._lint.outcomes import Match, Outcome, SourceError
+from jaxplace._lint.outcomes import Match, Outcome
 from jaxplace._lint.rules import CHECKS
-from jaxplace._lint.source import MAX_CODE_BYTES, PythonFile, Source
-from jaxplace._lint.tree import end, start
-from jaxplace._model.findings import Edit, Extent, Finding, Fix
+from jaxplace._model.findings import Extent, Finding
 from jaxplace._model.suppressions import EVERYTHING, Suppressions, silences
 
 _MAX_ROUNDS = 10  # Fixes that overlap take a round each.
@@ -109,7 +104,7 @@ def _finding(job: Job, source: Source, rule: str, match: Match) -> Finding:
 def _fix(job: Job, original: bytes, source: Source, outcome: Outcome) -> None:
     raw, findings = original, outcome.findings
     for _ in range(_MAX_ROUNDS):
-        edits = _compatible([f.fix for f in findings if f.fix and (f.fix.safe or job.unsafe)])
+        edits = patches.compatible([f.fix for f in findings if f.fix and (f.fix.safe or job.unsafe)])
         if not edits:
             break
         raw = source.rewrite(edits)
@@ -120,52 +115,7 @@ def _fix(job: Job, original: bytes, source: Source, outcome: Outcome) -> None:
     if raw == original:
         return
     if job.diff:
-        outcome.diff = _diff(job.shown, original, raw)
+        outcome.diff = patches.unified_diff(original, raw, job.shown, job.shown)
     else:
-        _replace(job.path, original, raw)
+        patches.replace(job.path, original, raw)
     outcome.fixed, outcome.findings = len(outcome.findings) - len(findings), findings
-
-
-def _compatible(fixes: list[Fix]) -> list[Edit]:
-    """The edits of as many whole fixes as do not overlap. Fixes may share an edit, such as an import."""
-    taken: list[Edit] = []
-
-    def neighbours(edit: Edit) -> list[Edit]:
-        index = bisect_left(taken, edit)
-        return taken[max(index - 1, 0) : index + 1]
-
-    for fix in fixes:
-        new = [edit for edit in fix.edits if edit not in neighbours(edit)]
-        if not any(edit.start < old.end and old.start < edit.end for edit in new for old in neighbours(edit)):
-            for edit in new:
-                insort(taken, edit)
-    return taken
-
-
-def _diff(name: str, before: bytes, after: bytes) -> bytes:
-    label, old, new = os.fsencode(name), io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
-    lines = difflib.diff_bytes(difflib.unified_diff, old, new, label, label)
-    return b"".join(
-        line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
-    )
-
-
-def _replace(path: Path, original: bytes, content: bytes) -> None:
-    path = path.resolve()  # A link stays a link.
-    if not os.access(path, os.W_OK):
-        raise SourceError("it is read-only.")
-    status = path.stat()
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".jaxplace-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        with suppress(OSError, AttributeError):  # Only root may give a file away, and Windows cannot.
-            os.chown(temporary, status.st_uid, status.st_gid)
-        os.chmod(temporary, stat.S_IMODE(status.st_mode))
-        if path.read_bytes() != original:
-            raise SourceError("it changed while it was being checked. Run the command again.")
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)

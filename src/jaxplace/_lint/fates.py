@@ -4,8 +4,8 @@ import ast
 import re
 from enum import Enum, auto
 
-from jaxplace._lint.module import Module, remembered
-from jaxplace._lint.tree import COMPREHENSIONS, FUNCTIONS, last_name
+from jaxplace._edits.module import Module, remembered
+from jaxplace._edits.tree import COMPREHENSIONS, FUNCTIONS, last_name
 from jaxplace._lint.values import TREE_MAPS
 
 _LOGGER = re.compile(

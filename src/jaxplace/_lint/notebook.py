@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from jaxplace._lint.outcomes import SourceError
-from jaxplace._lint.source import MAX_CODE_BYTES, Source, check_size, splice, split_lines
+from jaxplace._edits.source import MAX_CODE_BYTES, Source, SourceError, check_size, splice, split_lines
 from jaxplace._model.findings import Edit, Position
 
 MAX_NOTEBOOK_BYTES = 64 * 2**20

@@ -4,12 +4,7 @@ import ast
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxplace._errors import JaxplaceError
 from jaxplace._model.findings import Finding, Fix
-
-
-class SourceError(JaxplaceError):
-    """A file cannot be checked or fixed."""
 
 
 class Match(NamedTuple):

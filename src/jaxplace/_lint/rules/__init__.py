@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from jaxplace._lint.module import Module
+from jaxplace._edits.module import Module
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.rules import (
     import_time_array,

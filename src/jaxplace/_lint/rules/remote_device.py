@@ -2,10 +2,10 @@ import ast
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from jaxplace._lint.edits import rename
-from jaxplace._lint.module import Module, remembered
+from jaxplace._edits.module import Module, remembered
+from jaxplace._edits.tree import FUNCTIONS, argument, end, last_name, run_by, start
+from jaxplace._edits.writing import rename
 from jaxplace._lint.outcomes import Match
-from jaxplace._lint.tree import FUNCTIONS, argument, end, last_name, run_by, start
 from jaxplace._lint.values import is_test_file, names_cpu
 from jaxplace._model.findings import Edit, Fix
 

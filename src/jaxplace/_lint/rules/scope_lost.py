@@ -2,10 +2,10 @@ import ast
 import sys
 from collections.abc import Iterator
 
-from jaxplace._lint.edits import rename
-from jaxplace._lint.module import Module, remembered
+from jaxplace._edits.module import Module, remembered
+from jaxplace._edits.tree import CALLABLES, FUNCTIONS, argument, last_name, start
+from jaxplace._edits.writing import rename
 from jaxplace._lint.outcomes import Match
-from jaxplace._lint.tree import CALLABLES, FUNCTIONS, argument, last_name, start
 from jaxplace._lint.values import calls_in, is_repaired, wrapper
 
 _SCOPES = ("jax.default_device", "jaxplace.on")

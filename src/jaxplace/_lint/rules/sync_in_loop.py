@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxplace._edits.module import Module, once, remembered
+from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, end, last_name, run_by, start
+from jaxplace._edits.writing import spell
 from jaxplace._lint import api, fates
-from jaxplace._lint.edits import spell
 from jaxplace._lint.fates import Fate
-from jaxplace._lint.module import Module, once, remembered
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.rules import late_platform_setting
-from jaxplace._lint.tree import COMPREHENSIONS, LOOPS, end, last_name, run_by, start
 from jaxplace._lint.values import (
     TREE_MAPS,
     chooses_cpu,

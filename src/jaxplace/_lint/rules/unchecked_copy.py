@@ -1,11 +1,11 @@
 import ast
 from collections.abc import Iterator
 
+from jaxplace._edits.module import Module
+from jaxplace._edits.tree import argument
+from jaxplace._edits.writing import rename
 from jaxplace._lint.api import returns_array
-from jaxplace._lint.edits import rename
-from jaxplace._lint.module import Module
 from jaxplace._lint.outcomes import Match
-from jaxplace._lint.tree import argument
 from jaxplace._lint.values import is_repaired
 
 

@@ -1,9 +1,9 @@
-"""What the rules build their fixes from."""
+"""Builds the edits that fixes are made of."""
 
 import ast
 
-from jaxplace._lint.module import Module, once, remembered
-from jaxplace._lint.tree import end, start
+from jaxplace._edits.module import Module, once, remembered
+from jaxplace._edits.tree import end, start
 from jaxplace._model.findings import Edit, Fix
 
 

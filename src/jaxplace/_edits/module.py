@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxplace._lint.names import MAX_CANDIDATES, Names
-from jaxplace._lint.source import Source
-from jaxplace._lint.tree import Tree, argument, is_none, last_name
+from jaxplace._edits.names import MAX_CANDIDATES, Names
+from jaxplace._edits.source import Source
+from jaxplace._edits.tree import Tree, argument, is_none, last_name
 
 Answer = TypeVar("Answer")
 Question = Callable[["Module", Any], Answer]

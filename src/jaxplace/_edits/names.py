@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from typing import Any
 
-from jaxplace._lint.tree import CALLABLES, COMPREHENSIONS, FUNCTIONS, LOOPS, Tree, end, start
+from jaxplace._edits.tree import CALLABLES, COMPREHENSIONS, FUNCTIONS, LOOPS, Tree, end, start
 from jaxplace._model.findings import Position
 
 # With more candidates than this a name counts as unknown, which keeps the work linear.

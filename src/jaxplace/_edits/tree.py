@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from jaxplace._lint.outcomes import SourceError
+from jaxplace._edits.source import SourceError
 from jaxplace._model.findings import Position
 
 MAX_DEPTH = 500

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable
 from itertools import accumulate
 
-from jaxplace._lint.outcomes import SourceError
+from jaxplace._errors import JaxplaceError
 from jaxplace._model.findings import Edit, Position
 from jaxplace._sizes import format_size
 
@@ -18,6 +18,10 @@ MAX_CODE_BYTES = 2 * 2**20
 
 # Not str.splitlines, which also breaks at form feeds and other characters that Python reads as text.
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+
+
+class SourceError(JaxplaceError):
+    """A file cannot be checked or fixed."""
 
 
 def split_lines(text: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""Reads Python source and edits it by byte range, for `lint` and `fit` alike."""
