@@ -1,5 +1,6 @@
 """The answer of `jaxplace fit`, for a terminal and as JSON."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +8,7 @@ from rich.console import RenderableType
 
 from jaxplace._model.events import LARGE
 from jaxplace._model.verdict import Loop, Remark, Verdict
-from jaxplace._report import cheapest, data, holdings, text, times, wording
+from jaxplace._report import causes, cheapest, data, holdings, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, table
@@ -47,6 +48,7 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "projected_from": verdict.projected_from or None,
         "programs": [data.describe_program(program) for program in verdict.programs],
         "holders": [data.describe_holder(holder) for holder in verdict.holders],
+        "causes": [dataclasses.asdict(causes.stored(cause)) for cause in verdict.causes],
         "jax": verdict.jax or None,
         "steps": verdict.steps,
         "loops": [loop._asdict() for loop in verdict.loops],
@@ -111,10 +113,14 @@ def _details(verdict: Verdict) -> Iterator[RenderableType]:
         yield ""
         yield line(("Not sized", "bold"))
         yield from _remarks(unsized)
-    if verdict.holders and verdict.peak_bytes:
+    if (verdict.causes or verdict.holders) and verdict.peak_bytes:
         yield ""
         yield line(("At the peak", "bold"))
-        yield from (line("  ", row) for row in holdings.rows(verdict.holders, verdict.peak_program))
+        if verdict.causes:
+            rows = causes.rows([causes.stored(cause) for cause in verdict.causes], verdict.peak_bytes)
+        else:
+            rows = holdings.rows(verdict.holders, verdict.peak_program)
+        yield from (line("  ", row) for row in rows)
     yield from times.blocks(verdict.forecast if verdict.fits else None)
     if verdict.advice:
         yield ""

@@ -30,6 +30,19 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """The bytes that one line holds at the peak, for one reason."""
+
+    cause: str
+    file: str
+    line: int
+    bytes: int
+    name: str = ""
+    shape: str = ""
+    arrays: int = 1
+
+
+@dataclass(frozen=True)
 class Result:
     """The keys of an entry of `fit --format json` that a report shows, and the folder of its trace."""
 
@@ -52,6 +65,7 @@ class Result:
     assumptions: list[Remark] = field(default_factory=list)
     unsized: list[Remark] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
     step_seconds: float | None = None
     run_seconds: float | None = None
     run_cost: float | None = None
