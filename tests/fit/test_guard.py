@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxplace._fit import guard, mounts
-from jaxplace._fit.overlay import Overlay
+from jaxplace._fit.isolation import guard, mounts
+from jaxplace._fit.isolation.overlay import Overlay
 
 from support import command, fit, python
 
@@ -26,7 +26,7 @@ def contents(folder):
 GUARDED = """
 import ctypes, os, sys
 from pathlib import Path
-from jaxplace._fit import guard, mounts
+from jaxplace._fit.isolation import guard, mounts
 from jaxplace._runtime import children
 
 system, scratch, program = sys.argv[1:]
@@ -226,7 +226,8 @@ print(ArrayRecordReader("records").read())
 
 
 def test_a_guard_that_cannot_start_stops_the_program(tmp_path):
-    program = f"from jaxplace._fit import guard\nguard.inherit([{str(tmp_path / 'missing')!r}])\nprint('ran')"
+    folders = [str(tmp_path / "missing")]
+    program = f"from jaxplace._fit.isolation import guard\nguard.inherit({folders!r})\nprint('ran')"
     process = python("-c", program, check=False)
     assert (process.returncode, process.stdout, "--allow-writes" in process.stderr) == (2, "", True)
 
@@ -247,7 +248,7 @@ def test_libraries_that_write_in_native_code(system, tmp_path):
 
 def test_large_files_are_spared_whatever_is_imported_first(tmp_path):
     source = "from safetensors import safe_open\nprint(safe_open.__globals__['__name__'])"
-    assert run_guarded("python", make_project(tmp_path / "dry", source))[0] == "jaxplace._fit.weights\n"
+    assert run_guarded("python", make_project(tmp_path / "dry", source))[0] == "jaxplace._fit.data.weights\n"
 
 
 def test_allow_writes_lifts_the_guard(script, tmp_path):

@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 
-from jaxplace._fit.loops import guards, policy, rewriting, runtime, state
+from jaxplace._fit.loops import conditions, policy, rewriting, runtime, state
 from jaxplace._fit.loops.doubts import doubts
 from jaxplace._fit.loops.history import CALLS, Effect, History, Iteration
 from jaxplace._fit.source.flow import Kind
@@ -469,9 +469,9 @@ def test_a_guards_firings_are_those_of_a_loop_that_is_run(seed):
     draw = random.Random(seed)
     first, slope, modulus = draw.randrange(-99, 99), draw.choice([-6, -1, 1, 4, 32]), draw.randrange(33, 200)
     remainder = draw.choice([0, 1, modulus - 1])
-    guard = guards.Guard("%")
+    guard = conditions.Condition("%")
     for index in range(3):
-        guard.observe(index, guards.Operands(first + slope * index, modulus, remainder), after_skip=False)
+        guard.observe(index, conditions.Operands(first + slope * index, modulus, remainder), after_skip=False)
     fired = [index for index in range(3, 2000) if (first + slope * index) % modulus == remainder]
     assert (guard.next_change(3), guard.firings(3, 2000)) == (min(fired, default=None), len(fired))
 

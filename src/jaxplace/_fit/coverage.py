@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator
 
-from jaxplace._fit import guard, network
+from jaxplace._fit.isolation import guard, network
 from jaxplace._fit.trial import Trial
 from jaxplace._model import events, steps
 from jaxplace._model.labels import on_accelerator

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import jax
 
-from jaxplace._fit import network, progress, unseen
+from jaxplace._fit import progress, unseen
+from jaxplace._fit.isolation import network
 from jaxplace._fit.loops import loading
 from jaxplace._fit.loops.doubts import doubts
 from jaxplace._fit.loops.history import CALLS, COMPILES, Effect, History

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxplace._compile import cache
-from jaxplace._fit import guard, hosts, supervision
+from jaxplace._fit import hosts, supervision
+from jaxplace._fit.isolation import guard
+from jaxplace._fit.isolation.overlay import Change, Overlay
 from jaxplace._fit.loops import loading
-from jaxplace._fit.overlay import Change, Overlay
 from jaxplace._fit.progress import StatusLine
 from jaxplace._fit.settings import Settings
 from jaxplace._hardware.chips import Hardware

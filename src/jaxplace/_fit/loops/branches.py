@@ -7,11 +7,11 @@ import ast
 import builtins
 from types import FrameType
 
-from jaxplace._fit.loops import places
+from jaxplace._fit.loops import keys
+from jaxplace._fit.loops.conditions import Condition
 from jaxplace._fit.loops.doubts import doubts
-from jaxplace._fit.loops.guards import Guard
 from jaxplace._fit.loops.history import History
-from jaxplace._fit.loops.places import Key
+from jaxplace._fit.loops.keys import Key
 from jaxplace._fit.loops.state import process, thread
 from jaxplace._fit.source import modules, work
 from jaxplace._model.events import Assumption
@@ -23,12 +23,14 @@ _FORCED = "This branch was taken once by force, as a dry run cannot tell when th
 def unreachable(loop: Key, history: History) -> dict[Key, bool]:
     """Return the branches in a loop with a side that is not yet taken and that no skip would reach."""
     found = {}
-    for key, guard_keys in history.branches.items():
-        guards = [history.guards[guard] for guard in guard_keys if guard in history.guards]
+    for key, condition_keys in history.branches.items():
+        conditions = [
+            history.conditions[condition] for condition in condition_keys if condition in history.conditions
+        ]
         if exit_side(loop, key) is not None:
             continue
         for side in (True, False):
-            if (key, side) not in process.sides_taken and _is_unpredictable(loop, key, guards, history):
+            if (key, side) not in process.sides_taken and _is_unpredictable(loop, key, conditions, history):
                 found[key] = side
     return found
 
@@ -36,37 +38,45 @@ def unreachable(loop: Key, history: History) -> dict[Key, bool]:
 def unreachable_exits(loop: Key, history: History, frame: FrameType) -> dict[Key, bool]:
     """Return the ways out of a loop that no skip would reach, and that use the accelerator as they leave."""
     found = {}
-    for key, guard_keys in history.branches.items():
-        guards = [history.guards[guard] for guard in guard_keys if guard in history.guards]
+    for key, condition_keys in history.branches.items():
+        conditions = [
+            history.conditions[condition] for condition in condition_keys if condition in history.conditions
+        ]
         side = exit_side(loop, key)
-        node = places.node(key)
-        if side is not None and isinstance(node, ast.If) and _is_unpredictable(loop, key, guards, history):
+        node = keys.node(key)
+        if (
+            side is not None
+            and isinstance(node, ast.If)
+            and _is_unpredictable(loop, key, conditions, history)
+        ):
             block = node.body if side else node.orelse
             if (key, side) not in process.sides_taken and work.uses_accelerator(block, stack.visible(frame)):
                 found[key] = side
     return found
 
 
-def _is_unpredictable(loop: Key, key: Key, guards: list[Guard], history: History) -> bool:
+def _is_unpredictable(loop: Key, key: Key, conditions: list[Condition], history: History) -> bool:
     is_doubtful = doubts.source_of_test(key)
-    for guard in guards:
-        modulus = guard.latest.right
-        if guard.is_stuck:
-            change = guard.next_change(history.index)
-            if guard.visits or (change is not None and change < (history.length or change + 1)):
+    for condition in conditions:
+        modulus = condition.latest.right
+        if condition.is_stuck:
+            change = condition.next_change(history.index)
+            if condition.visits or (change is not None and change < (history.length or change + 1)):
                 return True
-        elif guard.is_periodic and (guard.latest.left is None or (is_doubtful and not guard.period)):
+        elif condition.is_periodic and (
+            condition.latest.left is None or (is_doubtful and not condition.period)
+        ):
             if history.length is None or not isinstance(modulus, int) or modulus <= history.length:
                 return True
-        elif not is_doubtful and (guard.latest.left is None or guard.regularity < 0):
+        elif not is_doubtful and (condition.latest.left is None or condition.regularity < 0):
             return True
-    return not guards and not is_doubtful and _asks_other_code(loop, key)
+    return not conditions and not is_doubtful and _asks_other_code(loop, key)
 
 
 def _asks_other_code(loop: Key, key: Key) -> bool:
     """Whether the test passes a variable of the loop to code that was not rewritten."""
-    branch = places.node(key)
-    loop_node = places.node(loop)
+    branch = keys.node(key)
+    loop_node = keys.node(loop)
     if not isinstance(branch, ast.If) or loop_node is None:
         return False
     changing = {name.id for name in modules.stored_names(loop_node)}
@@ -77,12 +87,12 @@ def _asks_other_code(loop: Key, key: Key) -> bool:
 
 def exit_side(loop: Key, key: Key) -> bool | None:
     """Return the side of a branch that leaves this very loop, if it has one."""
-    branch = places.node(key)
-    if branch is places.node(loop):
+    branch = keys.node(key)
+    if branch is keys.node(loop):
         return False
-    if not isinstance(branch, ast.If) or modules.of_file(places.place(key).file).loop_of(
+    if not isinstance(branch, ast.If) or modules.of_file(keys.parse(key).file).loop_of(
         branch
-    ) is not places.node(loop):
+    ) is not keys.node(loop):
         return None
     if work.leaves_loop(branch.body):
         return True
@@ -92,16 +102,16 @@ def exit_side(loop: Key, key: Key) -> bool | None:
 def force(key: Key, side: bool, frame: FrameType) -> bool:
     """Return the forced side of a branch, if that leaves the loop or would use the accelerator."""
     wanted = thread.forced.pop(key)
-    node = places.node(key)
+    node = keys.node(key)
     if wanted == side or not isinstance(node, ast.If | ast.While | ast.IfExp):
         return side
-    block = modules.of_file(places.place(key).file).side_of(node, wanted)
+    block = modules.of_file(keys.parse(key).file).side_of(node, wanted)
     if isinstance(node, ast.While) or work.leaves_loop(block):
         return wanted
-    is_users = stack.owner(places.place(key).file) is stack.Owner.USER
+    is_users = stack.owner(keys.parse(key).file) is stack.Owner.USER
     if not is_users or work.ends_abruptly(block) or not work.uses_accelerator(block, stack.visible(frame)):
         return side
     if process.accelerator is not None:
-        process.accelerator.record(Assumption(places.site(key), _FORCED))
+        process.accelerator.record(Assumption(keys.site(key), _FORCED))
     thread.iteration.is_unusual = True
     return wanted

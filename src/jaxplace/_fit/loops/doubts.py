@@ -10,8 +10,8 @@ from traceback import walk_stack
 from types import FrameType
 from typing import NamedTuple
 
-from jaxplace._fit.loops import places
-from jaxplace._fit.loops.places import Key
+from jaxplace._fit.loops import keys
+from jaxplace._fit.loops.keys import Key
 from jaxplace._fit.loops.state import process
 from jaxplace._fit.source import flow, modules, work
 from jaxplace._fit.source.flow import Kind, Reach
@@ -65,9 +65,9 @@ class Doubts:
         """Follow the variables that a loop assigns, which its skipped iterations would have changed."""
         if loop not in self._followed:
             self._followed.add(loop)
-            source = Source(places.site(loop), is_made_up=False)
+            source = Source(keys.site(loop), is_made_up=False)
             reach = reach_of_loop(loop, frame)
-            self._note(places.place(loop).file, reach, source)
+            self._note(keys.parse(loop).file, reach, source)
             self._follow_outwards(list(_callers(frame))[1:], reach, source)
 
     def _follow_outwards(self, frames: list[FrameType], reach: Reach, source: Source) -> None:
@@ -100,22 +100,22 @@ class Doubts:
 
     def source_of_test(self, key: Key) -> Source | None:
         """Return where the doubtful value in a test came from, or None if it has none."""
-        _, file, span = places.place(key)
+        _, file, span = keys.parse(key)
         return self.tests.get((file, span))
 
     def waives(self, key: Key) -> bool:
         """Whether a check that has failed is to pass, because it checks a doubtful value."""
         if source := self.source_of_test(key):
-            _record(Assumption(places.site(key), f"This check was taken to pass, as it depends on {source}."))
+            _record(Assumption(keys.site(key), f"This check was taken to pass, as it depends on {source}."))
         return source is not None
 
     def side_to_take(self, key: Key, side: bool, frame: FrameType) -> bool:
         """Return the side of a branch to take, and remember any work on the other."""
         source = self.source_of_test(key)
-        node = places.node(key) if source else None
+        node = keys.node(key) if source else None
         if not isinstance(node, ast.If | ast.While | ast.IfExp):
             return side
-        file = places.place(key).file
+        file = keys.parse(key).file
         module = modules.of_file(file)
         if isinstance(node, ast.If) and self._is_overruled(key, node.body if side else node.orelse):
             side = not side
@@ -123,14 +123,14 @@ class Doubts:
             other = module.side_of(node, not side)
             is_work = not work.raises(other) and work.uses_accelerator(other, stack.visible(frame))
             message = f"Work on the accelerator here did not run, because of {source}. {_TO_TAKE}"
-            self._untaken[key, not side] = Unsized(places.site(key), message, True) if is_work else None
+            self._untaken[key, not side] = Unsized(keys.site(key), message, True) if is_work else None
         return side
 
     def _is_overruled(self, key: Key, block: list[ast.stmt]) -> bool:
         """Whether a doubtful value is about to end the program or a loop, which it may not."""
         if work.ends_abruptly(block):
             return self.waives(key)
-        module = modules.of_file(places.place(key).file)
+        module = modules.of_file(keys.parse(key).file)
         if not work.leaves_loop(block) or (loop := module.loop_of(block[-1])) is None:
             return False
         if isinstance(block[-1], ast.Return) and isinstance(loop, ast.For) and not module.what_follows(loop):
@@ -141,13 +141,13 @@ class Doubts:
     def waits_in_vain(self, loop: Key) -> bool:
         """Whether a `while` loop that does no work has a doubtful test, which its body does not change."""
         source = self.source_of_test(loop)
-        node = places.node(loop) if source else None
+        node = keys.node(loop) if source else None
         if not isinstance(node, ast.While):
             return False
         tested = {name.id for name in ast.walk(node.test) if isinstance(name, ast.Name)}
         if tested & {name.id for name in modules.stored_names(node)}:
             return False
-        _record(Unsized(places.site(loop), f"This loop waits for {source} to change, so it was left.", True))
+        _record(Unsized(keys.site(loop), f"This loop waits for {source} to change, so it was left.", True))
         return True
 
     def conclude(self) -> None:
@@ -159,7 +159,7 @@ class Doubts:
 
 def reach_of_loop(loop: Key, frame: FrameType) -> Reach:
     """Return where the variables go that a loop assigns, other than its counters, which stay right."""
-    node = places.node(loop)
+    node = keys.node(loop)
     if not isinstance(node, modules.Loop):
         return Reach()
     exact = {ast.unparse(step.target) for step in ast.walk(node) if isinstance(step, ast.AugAssign)}
@@ -172,7 +172,7 @@ def reach_of_loop(loop: Key, frame: FrameType) -> Reach:
             dtype.startswith("int") and not getattr(values[name], "ndim", 1)
         )
         kinds[name] = Kind.INTEGER if is_integer else Kind.FLOAT
-    return flow.from_names(modules.of_file(places.place(loop).file), node, kinds)
+    return flow.from_names(modules.of_file(keys.parse(loop).file), node, kinds)
 
 
 def _callers(frame: FrameType) -> Iterator[FrameType]:

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxplace._fit.loops import places
-from jaxplace._fit.loops.guards import Guard, Operands
-from jaxplace._fit.loops.places import Key
+from jaxplace._fit.loops import keys
+from jaxplace._fit.loops.conditions import Condition, Operands
+from jaxplace._fit.loops.keys import Key
 
 _MOST_KEPT = 64  # Iterations.
 
@@ -39,12 +39,16 @@ class Iteration:
     has_skipped: bool = False  # Whether an inner loop was shortened.
     is_unusual: bool = False  # Counters caught up in it, or a branch was forced. It is no sample of the rest.
     operands: dict[Key, Operands] = field(default_factory=dict)
-    inner_guards: set[Key] = field(default_factory=set)
-    branches: dict[Key, tuple[Key, ...]] = field(default_factory=dict)  # With the guards in each one's test.
+    inner_conditions: set[Key] = field(default_factory=set)
+    branches: dict[Key, tuple[Key, ...]] = field(
+        default_factory=dict
+    )  # With the conditions in each one's test.
     counters: dict[Key, float] = field(default_factory=dict)  # Their values, and the lengths of lists.
     bounds: dict[Key, tuple[int, int]] = field(default_factory=dict)  # A deque's room, and an item's bytes.
     inputs: set[int] = field(default_factory=set)  # The large arrays that its calls took.
-    following: Effects = field(default_factory=dict)  # Those of the next iteration, if a guard fired in this.
+    following: Effects = field(
+        default_factory=dict
+    )  # Those of the next iteration, if a condition fired in this.
     effects: Effects = field(default_factory=lambda: collections.defaultdict(float))
 
     def absorb(self, inner: "Iteration") -> None:
@@ -55,7 +59,7 @@ class Iteration:
         self.is_new |= inner.is_new
         self.has_skipped |= inner.has_skipped
         self.operands.update(inner.operands)
-        self.inner_guards.update(inner.operands)
+        self.inner_conditions.update(inner.operands)
         self.branches.update(inner.branches)
         self.counters.update(inner.counters)
         self.bounds.update(inner.bounds)
@@ -76,8 +80,10 @@ class History:
     work: int = 0
     did_something_new: bool = False
     steady: list[Iteration] = field(default_factory=list)  # The latest, since anything new happened.
-    guards: dict[Key, Guard] = field(default_factory=dict)
-    firings: dict[Key, list[Iteration]] = field(default_factory=dict)  # The latest of each periodic guard.
+    conditions: dict[Key, Condition] = field(default_factory=dict)
+    firings: dict[Key, list[Iteration]] = field(
+        default_factory=dict
+    )  # The latest of each periodic condition.
     times_fired: collections.Counter[Key] = field(default_factory=collections.Counter)
     branches: dict[Key, tuple[Key, ...]] = field(default_factory=dict)
     counters: dict[Key, list[float]] = field(default_factory=dict)  # The latest values of each.
@@ -97,20 +103,20 @@ class History:
             if len(values) == 3 and (values[1] - values[0]) * (values[2] - values[1]) <= 0:
                 self.reset_counters.add(key)
         for key, operands in iteration.operands.items():
-            guard = self.guards.setdefault(key, Guard(places.place(key).kind))
-            guard.in_inner_loop = key in iteration.inner_guards
-            is_first_since_skip = bool(guard.samples) and guard.samples[-1][0] < self.last_skip
-            guard.observe(iteration.index, operands, is_first_since_skip)
+            condition = self.conditions.setdefault(key, Condition(keys.parse(key).kind))
+            condition.in_inner_loop = key in iteration.inner_conditions
+            is_first_since_skip = bool(condition.samples) and condition.samples[-1][0] < self.last_skip
+            condition.observe(iteration.index, operands, is_first_since_skip)
         for firings in self.firings.values():
             if firings[-1].index == iteration.index - 1:
                 firings[-1].following = iteration.effects
         fired = self.fired_in(iteration.index)
-        longest = max((self.guards[key].period or 0 for key in fired), default=0)
+        longest = max((self.conditions[key].period or 0 for key in fired), default=0)
         for key in fired:
             self.times_fired[key] += 1
             if (
-                self.guards[key].period == longest
-            ):  # Otherwise a rarer guard's work would be taken for its own.
+                self.conditions[key].period == longest
+            ):  # Otherwise a rarer condition's work would be taken for its own.
                 self.firings[key] = [*self.firings.get(key, [])[-1:], iteration]
         if not iteration.is_new:
             self.steady = [*self.steady[1 - _MOST_KEPT :], iteration]
@@ -127,21 +133,23 @@ class History:
         return len(values) > 1 and values[-1] != values[-2] and key not in self.reset_counters
 
     def note_visit(self, key: Key) -> None:
-        """Note that the loop is being taken to where a guard changes."""
-        guard = self.guards[key]
-        guard.visits += 1
-        if not guard.is_periodic and guard.visits == 1:
-            # Past this point a periodic guard may open another branch, as in `i % 100 == 0 and i > 5000`.
+        """Note that the loop is being taken to where a condition changes."""
+        condition = self.conditions[key]
+        condition.visits += 1
+        if not condition.is_periodic and condition.visits == 1:
+            # Past this point a periodic condition may open another branch, as in `i % 100 == 0 and i > 5000`.
             self.times_fired.clear()
 
     def fired_in(self, index: int) -> list[Key]:
-        """Return the periodic guards that fire in an iteration."""
+        """Return the periodic conditions that fire in an iteration."""
         return [
-            key for key, guard in self.guards.items() if guard.period and guard.next_change(index) == index
+            key
+            for key, condition in self.conditions.items()
+            if condition.period and condition.next_change(index) == index
         ]
 
     def usual(self) -> Effects:
-        """Return the mean effects of an iteration in which no periodic guard fires, nor has just fired."""
+        """Return the mean effects of an iteration in which no periodic condition fires or just fired."""
         by_firings = collections.defaultdict(list)
         for iteration in self.steady:
             by_firings[len(self.fired_in(iteration.index)), len(self.fired_in(iteration.index - 1))].append(
@@ -155,11 +163,11 @@ class History:
         return {e: total / len(plain) for e, total in sums.items() if e.kind != BYTES or _grows(e, plain)}
 
     def extras(self, usual: Mapping[Effect, float]) -> dict[Key, Effects]:
-        """Return what each periodic guard adds to an iteration in which it fires."""
+        """Return what each periodic condition adds to an iteration in which it fires."""
         found: dict[Key, Effects] = {}
-        periodic = [key for key in self.firings if self.guards[key].period]
-        # A rare guard often fires together with a frequent one, so the frequent ones are worked out first.
-        for key in sorted(periodic, key=lambda key: self.guards[key].period or 0):
+        periodic = [key for key in self.firings if self.conditions[key].period]
+        # A rare condition often fires together with a frequent one, so work out the frequent ones first.
+        for key in sorted(periodic, key=lambda key: self.conditions[key].period or 0):
             samples = [self._beyond(iteration, usual, found) for iteration in self.firings[key]]
             extra = dict(samples[-1])
             for effect in [effect for effect in extra if effect.kind == BYTES]:
@@ -189,7 +197,7 @@ class History:
         for effect, amount in usual.items():
             totals[effect] += amount * (stop - self.index)
         for key, extra in self.extras(usual).items():
-            firings = self.guards[key].firings(self.index, stop)
+            firings = self.conditions[key].firings(self.index, stop)
             for effect, amount in extra.items():
                 totals[effect] += amount * firings
         return {effect: total for effect, total in totals.items() if total > 0 or effect.kind == CATCH_UP}

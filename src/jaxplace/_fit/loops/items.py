@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sized
 from typing import Any, NamedTuple, cast
 
-from jaxplace._fit.loops.guards import Number, fit_trend
+from jaxplace._fit.loops.conditions import Number, fit_trend
 
 _IN_MEMORY = (list, tuple, dict, set, frozenset, collections.deque, MappingView)
 _PROGRESS_BARS = ("tqdm", "tqdm_asyncio", "tqdm_notebook", "tqdm_rich")

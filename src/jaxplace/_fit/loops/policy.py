@@ -6,7 +6,7 @@ Every threshold counts iterations, calls or bytes. None is a time, so a slow mac
 from typing import NamedTuple
 
 from jaxplace._fit.loops.history import BYTES, COMPILES, History, total
-from jaxplace._fit.loops.places import Key
+from jaxplace._fit.loops.keys import Key
 
 STEADY_ITERATIONS = 20  # With nothing new. That is also enough for the findings about loops.
 _FEWEST_STEADY = 3  # For an outer loop, or one that has settled before. A line needs three samples.
@@ -31,7 +31,7 @@ class SkipTo(NamedTuple):
     """Go to `LEAD` iterations before `target`, and run on until just after it."""
 
     target: int
-    guard: Key | None  # The one that changes there. None for the loop's last iteration.
+    condition: Key | None  # The one that changes there. None for the loop's last iteration.
 
 
 class Leave(NamedTuple):
@@ -49,7 +49,7 @@ def decide(history: History, *, is_full: bool, is_varied: bool) -> Run | SkipTo 
     if not has_settled(history) or (not is_full and _is_worth_finishing(history, is_varied)):
         return Run()
     targets = [
-        SkipTo(index, key) for key in history.guards if (index := _next_visit(history, key)) is not None
+        SkipTo(index, key) for key in history.conditions if (index := _next_visit(history, key)) is not None
     ]
     if history.length is not None:
         targets.append(SkipTo(history.length - 1, None))
@@ -64,10 +64,10 @@ def has_settled(history: History) -> bool:
     if len(steady) < _FEWEST_STEADY:
         return history.ran >= _MOST_UNSETTLED
     if any(
-        0 < len(history.guards[key].samples) < _FEWEST_STEADY
+        0 < len(history.conditions[key].samples) < _FEWEST_STEADY
         for key in steady[-1].operands.keys() & steady[-2].operands
     ):
-        return False  # A guard has only just begun to be evaluated, as the second half of an `and` may.
+        return False  # A condition has only just begun to be evaluated, as the second half of an `and` may.
     is_outer = steady[-1].has_skipped or steady[-1].work >= _MUCH_WORK * STEADY_ITERATIONS
     is_known = history.last_skip >= 0 or (history.settled_before and not history.did_something_new)
     return is_outer or is_known or len(steady) >= STEADY_ITERATIONS or history.ran >= _MOST_UNSETTLED
@@ -98,17 +98,17 @@ def _is_worth_finishing(history: History, is_varied: bool) -> bool:
 
 
 def _next_visit(history: History, key: Key) -> int | None:
-    """Return the next iteration at which a guard changes, unless that has been seen often enough."""
-    guard = history.guards[key]
-    if not guard.is_periodic:
-        most = len(guard.latest.right) if isinstance(guard.latest.right, tuple) else _MOST_VISITS
-        return guard.next_change(history.index) if guard.visits < most else None
-    if guard.period is None or guard.is_stuck:
+    """Return the next iteration at which a condition changes, unless that has been seen often enough."""
+    condition = history.conditions[key]
+    if not condition.is_periodic:
+        most = len(condition.latest.right) if isinstance(condition.latest.right, tuple) else _MOST_VISITS
+        return condition.next_change(history.index) if condition.visits < most else None
+    if condition.period is None or condition.is_stuck:
         return None
-    # Three firings give a line to any guard inside this one's branch. Two show what each firing keeps.
+    # Three firings give a line to any condition inside this one's branch. Two show what each firing keeps.
     wanted = 2 if history.settled_before and not history.did_something_new else 3
     if total(history.extras(history.usual()).get(key, {}), BYTES) >= _NOTABLE_GROWTH:
         wanted = _FIRINGS_WHILE_GROWING
-    if history.times_fired[key] >= wanted or guard.visits >= 2 * _FIRINGS_WHILE_GROWING:
+    if history.times_fired[key] >= wanted or condition.visits >= 2 * _FIRINGS_WHILE_GROWING:
         return None
-    return guard.next_change(history.index)
+    return condition.next_change(history.index)

@@ -9,7 +9,7 @@ import re
 import warnings
 from types import CodeType
 
-from jaxplace._fit.loops import places
+from jaxplace._fit.loops import keys
 from jaxplace._fit.source.modules import walk_in_scope
 
 RUNTIME = "__jaxplace__"  # The builtin name under which rewritten code finds the runtime.
@@ -43,7 +43,7 @@ class _Rewriter(ast.NodeTransformer):
         self._left_alone = left_alone
 
     def _key(self, kind: str, node: ast.expr | ast.stmt) -> ast.expr:
-        return ast.Constant(places.key_of(kind, self._file, node))
+        return ast.Constant(keys.create(kind, self._file, node))
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in self._left_alone:
@@ -63,7 +63,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> ast.AST:
         """Make it a `for` loop, which tells the runtime when it is left, and needs no variable."""
         key = self._key(_kind_of_loop(node), node)
-        test_key = self._key(places.WHILE, node)
+        test_key = self._key(keys.WHILE, node)
         self.generic_visit(node)
         if _is_plain(node.test) and not isinstance(node.test, ast.Constant):
             node.test = _call("nonzero", node.test, self._key("!=", node.test), node.test)
@@ -74,7 +74,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(loop, node)
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
-        key = self._key(places.BRANCH, node)
+        key = self._key(keys.BRANCH, node)
         self.generic_visit(node)
         node.test = _call("branch", node.test, key, _call("mark", node.test), node.test)
         return node
@@ -93,7 +93,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        node.test = _call("holds", node.test, self._key(places.ASSERT, node), node.test)
+        node.test = _call("holds", node.test, self._key(keys.ASSERT, node), node.test)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -143,11 +143,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def _reported(self, statement: ast.stmt, function: str, *operands: ast.expr) -> list[ast.AST]:
         """Return a statement that fills a container, and then a call that reports it."""
-        report = _call(function, statement, self._key(places.APPEND, statement), *map(_loaded, operands))
+        report = _call(function, statement, self._key(keys.APPEND, statement), *map(_loaded, operands))
         return [statement, ast.copy_location(ast.Expr(report), statement)]
 
     def _counted(self, statement: ast.stmt, counter: ast.expr, amount: ast.expr) -> ast.expr:
-        return _call("count", amount, self._key(places.COUNTER, statement), _loaded(counter), amount)
+        return _call("count", amount, self._key(keys.COUNTER, statement), _loaded(counter), amount)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.AST]:
         self.generic_visit(node)
@@ -179,8 +179,8 @@ def _measure(iterable: ast.expr) -> None:
 def _kind_of_loop(loop: ast.For | ast.While) -> str:
     pauses = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
     if any(isinstance(node, pauses) for node in walk_in_scope(loop.body)):
-        return places.GENERATOR_LOOP
-    return places.LOOP
+        return keys.GENERATOR_LOOP
+    return keys.LOOP
 
 
 def _name(node: ast.expr) -> str:

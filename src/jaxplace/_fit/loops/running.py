@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sized
 from types import FrameType
 from typing import Any, cast
 
-from jaxplace._fit.loops import branches, padding, places, policy
+from jaxplace._fit.loops import branches, keys, padding, policy
 from jaxplace._fit.loops.cursor import MOST_SEARCHED, Cursor, Feed
 from jaxplace._fit.loops.doubts import doubts, reach_of_loop
 from jaxplace._fit.loops.history import BYTES, CALLS, CATCH_UP, COMPILES, Effect, History, Iteration, total
 from jaxplace._fit.loops.items import Items
-from jaxplace._fit.loops.places import Key
+from jaxplace._fit.loops.keys import Key
 from jaxplace._fit.loops.state import process, thread
 from jaxplace._model.events import Call, ShortenedLoop, SkippedCall, Unsized
 from jaxplace._model.sites import Line
@@ -124,8 +124,8 @@ class RunningLoop:
         process.settled.add(self._key)
         if isinstance(decision, policy.Leave):
             return self._leave()
-        if decision.guard is not None:
-            history.note_visit(decision.guard)
+        if decision.condition is not None:
+            history.note_visit(decision.condition)
         self._run_until = decision.target + _RUN_PAST
         self._skip(decision.target - policy.LEAD - self._cursor.index)
         return True
@@ -147,9 +147,9 @@ class RunningLoop:
         """Have the next iteration take the branches that skipping cannot reach."""
         wanted = branches.unreachable(self._key, self._history)
         for key, side in self._exits().items():
-            guards = map(self._history.guards.get, self._history.branches[key])
+            conditions = map(self._history.conditions.get, self._history.branches[key])
             if (
-                any(guard and guard.is_stuck and guard.visits for guard in guards)
+                any(condition and condition.is_stuck and condition.visits for condition in conditions)
                 and wanted.keys() <= self._forced
             ):
                 wanted[key] = side  # The loop is where it would end, but its counter is not.
@@ -244,7 +244,7 @@ class RunningLoop:
                 "Give it a length, or use --steps."
             )
         # The program's own way out may set a result that the code after the loop needs.
-        exits = {key: side for key, side in self._exits().items() if places.place(key).kind == places.BRANCH}
+        exits = {key: side for key, side in self._exits().items() if keys.parse(key).kind == keys.BRANCH}
         thread.forced.update(exits)
         self._forced.update(exits)
         return bool(exits)
@@ -258,7 +258,7 @@ class RunningLoop:
             )
 
     def _note_unsized(self, message: str, decisive: bool = True) -> None:
-        self._accelerator.record(Unsized(places.site(self._key), message, decisive))
+        self._accelerator.record(Unsized(keys.site(self._key), message, decisive))
 
     def _begin_shortening(self) -> None:
         process.shortening_thread = threading.current_thread()
@@ -278,7 +278,7 @@ class RunningLoop:
                 self._cursor.is_while and self._history.index >= self._cursor.index
             )
             length = iterations - self._overrun if self._has_known_end else None
-            event = ShortenedLoop(places.site(self._key), length, iterations - self._skipped, self._growth)
+            event = ShortenedLoop(keys.site(self._key), length, iterations - self._skipped, self._growth)
             self._accelerator.record(event)
 
 

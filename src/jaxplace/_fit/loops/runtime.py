@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
-from jaxplace._fit.loops import branches, items, padding, places
+from jaxplace._fit.loops import branches, items, keys, padding
+from jaxplace._fit.loops.conditions import Number, Operands
 from jaxplace._fit.loops.cursor import Cursor
 from jaxplace._fit.loops.doubts import doubts
-from jaxplace._fit.loops.guards import Number, Operands
 from jaxplace._fit.loops.history import CATCH_UP, Effect
 from jaxplace._fit.loops.items import measuring as measuring
-from jaxplace._fit.loops.places import Key
+from jaxplace._fit.loops.keys import Key
 from jaxplace._fit.loops.running import RunningLoop
 from jaxplace._fit.loops.state import process, thread
 
@@ -30,13 +30,13 @@ def iterate(key: Key, iterable: Iterable[T]) -> Iterator[T]:
     """Stand in for the iterable of a `for` loop."""
     description = items.describe(iterable)
     cursor = Cursor(iter(iterable), description)
-    return cursor.feed() if key.startswith(places.GENERATOR_LOOP) else _drive(key, cursor)
+    return cursor.feed() if key.startswith(keys.GENERATOR_LOOP) else _drive(key, cursor)
 
 
 def repeat(key: Key) -> Iterator[None]:
     """Stand in for `while`: go on until `ends` says that the test has failed."""
     cursor = Cursor(iter(_has_ended, True), items.Description(None), is_while=True)
-    return cursor.feed() if key.startswith(places.GENERATOR_LOOP) else _drive(key, cursor)
+    return cursor.feed() if key.startswith(keys.GENERATOR_LOOP) else _drive(key, cursor)
 
 
 def _has_ended() -> bool:
@@ -64,8 +64,8 @@ def _drive(key: Key, cursor: Cursor) -> Iterator[Any]:
 
 
 def mark() -> int:
-    """Begin a test. The guards that are seen from here to its `branch` are the test's own."""
-    return thread.guards_seen
+    """Begin a test. The conditions that are seen from here to its `branch` are the test's own."""
+    return thread.conditions_seen
 
 
 def branch(key: Key, mark: int, test: object) -> bool:
@@ -77,8 +77,8 @@ def branch(key: Key, mark: int, test: object) -> bool:
         if key in thread.forced:
             side = branches.force(key, side, sys._getframe(1))
         if key not in thread.iteration.branches:
-            own = min(thread.guards_seen - mark, len(thread.latest_guards))
-            thread.iteration.branches[key] = tuple(itertools.islice(reversed(thread.latest_guards), own))
+            own = min(thread.conditions_seen - mark, len(thread.latest_conditions))
+            thread.iteration.branches[key] = tuple(itertools.islice(reversed(thread.latest_conditions), own))
     if (key, side) not in process.sides_taken:
         process.sides_taken.add((key, side))
         thread.iteration.is_new = True
@@ -104,16 +104,16 @@ def left_operand(key: Key, value: T) -> T:
 
 
 def right_operand(key: Key, value: T) -> T:
-    """Note the other operand, which makes the two a sample of that guard."""
+    """Note the other operand, which makes the two a sample of that condition."""
     if thread.depth and key in thread.lefts:
         operand = _members(value) if key.startswith("in|") else _number(value)
         operands = Operands(thread.lefts.pop(key), operand)
-        if key.startswith(places.PERIODIC):
+        if key.startswith(keys.PERIODIC):
             moduli = process.moduli[key]
             if operand not in moduli and len(moduli) < _MOST_MODULI:
-                moduli[operand] = places.variant(key, operand)
+                moduli[operand] = keys.variant(key, operand)
             key = moduli.get(operand, key)
-        _note_guard(key, operands)
+        _note_condition(key, operands)
     return value
 
 
@@ -127,19 +127,19 @@ def matched(key: Key, subject: T, cases: tuple[int, ...]) -> T:
 def nonzero(key: Key, value: T) -> T:
     """Note the number, or the length of the collection, that a `while` loop counts down."""
     if thread.depth and type(value) in (int, list, collections.deque):
-        _note_guard(key, Operands(len(value) if isinstance(value, Sized) else _number(value), 0))
+        _note_condition(key, Operands(len(value) if isinstance(value, Sized) else _number(value), 0))
     return value
 
 
-def _note_guard(key: Key, operands: Operands) -> None:
+def _note_condition(key: Key, operands: Operands) -> None:
     thread.iteration.operands[key] = operands
-    thread.latest_guards.append(key)
-    thread.guards_seen += 1
+    thread.latest_conditions.append(key)
+    thread.conditions_seen += 1
 
 
 def remainder(key: Key, value: T) -> T:
     """Note the `c` of `a % b == c`."""
-    latest = thread.latest_guards[-1] if thread.depth and thread.latest_guards else ""
+    latest = thread.latest_conditions[-1] if thread.depth and thread.latest_conditions else ""
     if latest.startswith(key) and (operands := thread.iteration.operands.get(latest)):
         thread.iteration.operands[latest] = operands._replace(remainder=_number(value) or 0)
     return value

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
-from jaxplace._fit.loops.guards import Number
+from jaxplace._fit.loops.conditions import Number
 from jaxplace._fit.loops.history import History, Iteration
-from jaxplace._fit.loops.places import Key
+from jaxplace._fit.loops.keys import Key
 from jaxplace._model.events import Event
 from jaxplace._model.sites import Line
 
@@ -39,14 +39,14 @@ class Accelerator(Protocol):
 class _Thread(threading.local):
     calls = 0  # On the accelerator.
     depth = 0  # How many loops that use the accelerator are running.
-    guards_seen = 0
+    conditions_seen = 0
     is_ending = False  # A `while` loop's test has just failed.
     feeders: "list[Cursor] | None" = None  # The generators' loops that advanced while an item was fetched.
 
     def __init__(self) -> None:
         self.iteration = Iteration()  # Of the innermost of those loops.
         self.lefts: dict[Key, Number | None] = {}  # Left operands that wait for the right ones.
-        self.latest_guards: collections.deque[Key] = collections.deque(maxlen=16)
+        self.latest_conditions: collections.deque[Key] = collections.deque(maxlen=16)
         self.owed: dict[Key, float] = {}  # What counters and lists must catch up on.
         self.lengths: dict[Key, int] = {}  # Of each list that is appended to, or the index last stored at.
         self.lists: dict[Key, object] = {}  # Those that the innermost loop keeps appending to.

@@ -15,8 +15,8 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from jaxplace._fit import mappings, unread
-from jaxplace._fit.unread import Array, Function
+from jaxplace._fit.data import mappings, unread
+from jaxplace._fit.data.unread import Array, Function
 from jaxplace._model.events import LARGE
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
-from jaxplace._fit.loops.places import PERIODIC
+from jaxplace._fit.loops.keys import PERIODIC
 
 Number = int | float
 _COMPARE: dict[str, Callable[[Fraction, int], bool]] = {
@@ -19,7 +19,7 @@ _COMPARE: dict[str, Callable[[Fraction, int], bool]] = {
 
 
 class Operands(NamedTuple):
-    """What a guard was given in one iteration. `left` is None for anything but a number on the host."""
+    """What a condition was given in one iteration. `left` is None for anything but a number on the host."""
 
     left: Number | None
     right: Number | tuple[Number, ...] | None  # For `in`, the members.
@@ -55,7 +55,7 @@ def fit_trend(samples: Sequence[tuple[int, Number]]) -> Trend | None:
 
 
 @dataclass
-class Guard:
+class Condition:
     """One comparison, `%` or `//` that a loop evaluates, and what has been seen of it."""
 
     kind: str
@@ -150,7 +150,7 @@ class Guard:
         return start + missing // divisor * pow(slope // divisor, -1, int(period)) % int(period)
 
     def firings(self, start: int, stop: int) -> int:
-        """Count the iterations from `start` up to `stop` in which a periodic guard fires."""
+        """Count the iterations from `start` up to `stop` in which a periodic condition fires."""
         first = self.next_change(start)
         period = self.period
         if first is None or period is None or first >= stop:

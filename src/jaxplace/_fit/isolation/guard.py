@@ -13,9 +13,9 @@ import struct
 import sys
 from pathlib import Path
 
-from jaxplace._fit import libraries, mounts
-from jaxplace._fit.overlay import Overlay
-from jaxplace._fit.redirection import WRITING, Redirection
+from jaxplace._fit.isolation import libraries, mounts
+from jaxplace._fit.isolation.overlay import Overlay
+from jaxplace._fit.isolation.redirection import WRITING, Redirection
 from jaxplace._runtime import children, patches
 
 _SYSTEM_FOLDERS = ["/dev", "/proc", "/sys"]
@@ -81,7 +81,7 @@ def _install(folders: list[str]) -> None:
 
 def _spare_memory(module: object) -> None:
     # Importing `weights` may be what imports NumPy, which then calls this again.
-    if install := getattr(importlib.import_module("jaxplace._fit.weights"), "install", None):
+    if install := getattr(importlib.import_module("jaxplace._fit.data.weights"), "install", None):
         install()
 
 

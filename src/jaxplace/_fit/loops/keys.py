@@ -9,7 +9,7 @@ from jaxplace._fit.source.modules import Span, span_of
 from jaxplace._model.sites import Site
 from jaxplace._runtime import stack
 
-Key = str  # A `Place`, as the constant that rewritten code holds. It still works in a pickled function.
+Key = str  # A `Location`, as the constant that rewritten code holds. It still works in a pickled function.
 
 LOOP = "loop"
 GENERATOR_LOOP = "generator loop"  # Its body yields, so another loop takes its iterations.
@@ -21,7 +21,7 @@ APPEND = "append"
 PERIODIC = ("%", "//")  # The other kinds are the comparison operators, and "in".
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     kind: str
     file: str
     span: Span
@@ -31,7 +31,7 @@ class Place(NamedTuple):
         return self.span[0]
 
 
-def key_of(kind: str, file: str, node: ast.expr | ast.stmt) -> Key:
+def create(kind: str, file: str, node: ast.expr | ast.stmt) -> Key:
     return "|".join([kind, *map(str, span_of(node)), file])
 
 
@@ -41,17 +41,17 @@ def variant(key: Key, modulus: object) -> Key:
 
 
 @functools.cache
-def place(key: Key) -> Place:
+def parse(key: Key) -> Location:
     kind, line, column, end_line, end_column, file = key.partition("\0")[0].split("|", 5)
-    return Place(kind, file, (int(line), int(column), int(end_line), int(end_column)))
+    return Location(kind, file, (int(line), int(column), int(end_line), int(end_column)))
 
 
 def node(key: Key) -> ast.expr | ast.stmt | None:
     """Return the syntax at a place, as the user wrote it."""
-    _, file, span = place(key)
+    _, file, span = parse(key)
     return modules.of_file(file).at(span)
 
 
 @functools.cache
 def site(key: Key) -> Site:
-    return stack.at(place(key).file, place(key).line)
+    return stack.at(parse(key).file, parse(key).line)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxplace._fit import mounts
+from jaxplace._fit.isolation import mounts
 
 # A moved file is not copied. A link stands for it, whose target starts so, unlike the program's own links.
 _MOVED = "/././"

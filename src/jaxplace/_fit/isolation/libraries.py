@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from jaxplace._fit import mappings
-from jaxplace._fit.redirection import Operation, Redirection
+from jaxplace._fit.data import mappings
+from jaxplace._fit.isolation.redirection import Operation, Redirection
 from jaxplace._runtime.patches import Patch, apply_when_imported, when_imported
 
 _FILE_URL = "file://"

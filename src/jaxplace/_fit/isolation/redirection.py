@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from jaxplace._fit import mounts
-from jaxplace._fit.overlay import Change, Overlay, refusal
+from jaxplace._fit.isolation import mounts
+from jaxplace._fit.isolation.overlay import Change, Overlay, refusal
 from jaxplace._runtime import stack
 from jaxplace._runtime.patches import Patch
 
