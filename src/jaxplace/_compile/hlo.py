@@ -6,9 +6,10 @@ jaxlib's own parser shows Python no attributes, callees or source lines, which a
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from jaxplace._model.hlo import Array, Computation, Instruction, Module
-from jaxplace._model.sites import UNKNOWN, Site
+from jaxplace._model.sites import UNKNOWN, Line, Site
 from jaxplace._runtime import stack
 
 _HEADER = re.compile(r"\n(ENTRY )?%?([\w.-]+) (?:\(.*)?\{(?=\n)")
@@ -20,7 +21,6 @@ _FRAME = re.compile(r"stack_frame_id=(\d+)")
 _TABLE = re.compile(r"\n([A-Za-z]+)\n((?:\d+ .*\n)+)")
 _CALLERS = ("fusion", "while", "conditional", "call")
 _HOST_SPACE = "S(5)"
-_DEEPEST_STACK = 64
 
 
 def read(text: str) -> Module:
@@ -68,13 +68,21 @@ class _Computations(Mapping[str, Computation]):
             if opcode == "parameter":
                 attributes = rest
             frame = _FRAME.search(attributes)
-            site = self._frames.site(frame[1]) if frame else UNKNOWN
+            site, callers, library = self._frames.source(frame[1] if frame else "")
             instructions[name] = Instruction(
-                name, opcode, _arrays(shape), operands, tuple(callees), site, attributes
+                name, opcode, _arrays(shape), operands, tuple(callees), site, attributes, callers, library
             )
             if is_root:
                 root = name
         return Computation(instructions, root)
+
+
+class _Source(NamedTuple):
+    """Where an instruction came from, with the fields of `Instruction`."""
+
+    site: Site = UNKNOWN
+    callers: tuple[Line, ...] = ()
+    library_function: str = ""
 
 
 class _Frames:
@@ -85,26 +93,35 @@ class _Frames:
             title: dict(row.split(" ", 1) for row in rows.split("\n") if row)
             for title, rows in _TABLE.findall(text)
         }
-        self._sites: dict[str, Site] = {}
+        self._sources = {"": _Source()}
 
-    def site(self, number: str) -> Site:
-        """Return the innermost line of the user's in the stack that ends at this frame."""
-        if number not in self._sites:
-            self._sites[number] = self._find(number)
-        return self._sites[number]
+    def source(self, number: str) -> _Source:
+        """Return what is known of the stack that ends at this frame."""
+        inner_frames = []
+        while number not in self._sources:
+            self._sources[number] = _Source()  # So that a table with a cycle ends the loop.
+            inner_frames.append(number)
+            parent = _field("parent_frame_id", self._row("StackFrames", number))
+            number = str(int(parent) - 1) if parent else ""  # The text has it one too high.
+        source = self._sources[number]
+        for inner in reversed(inner_frames):
+            source = self._sources[inner] = self._enter(source, inner)
+        return source
 
-    def _find(self, number: str) -> Site:
-        for _ in range(_DEEPEST_STACK):
-            frame = self._row("StackFrames", number)
-            location = self._row("FileLocations", _field("file_location_id", frame))
-            file = _unquoted(self._row("FileNames", _field("file_name_id", location)))
-            if not file:
-                break
-            if stack.owner(file) is stack.Owner.USER:
-                function = _unquoted(self._row("FunctionNames", _field("function_name_id", location)))
-                return stack.at(file, int(_field("line", location) or 0), function)
-            number = str(int(_field("parent_frame_id", frame) or 1) - 1)  # The text has it one too high.
-        return UNKNOWN
+    def _enter(self, outer: _Source, number: str) -> _Source:
+        """Return a stack with one more frame."""
+        location = self._row("FileLocations", _field("file_location_id", self._row("StackFrames", number)))
+        file = _unquoted(self._row("FileNames", _field("file_name_id", location)))
+        function = _unquoted(self._row("FunctionNames", _field("function_name_id", location)))
+        owner = stack.owner(file) if file else stack.Owner.PLUMBING
+        if owner is stack.Owner.LIBRARY:
+            return outer._replace(library_function=function)
+        if owner is stack.Owner.PLUMBING:
+            return outer
+        site = stack.at(file, int(_field("line", location) or 0), function)
+        # The stack of a loop's body repeats the frames around the loop.
+        lines = dict.fromkeys([*outer.callers, outer.site.location])
+        return _Source(site, tuple(line for line in lines if line[1] and line != site.location))
 
     def _row(self, table: str, number: str) -> str:
         return self._tables.get(table, {}).get(number, "")

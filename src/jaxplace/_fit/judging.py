@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jaxplace._findings import RULES, find, out_of_memory
 from jaxplace._findings.rule import held_cost
-from jaxplace._fit import coverage, margins
+from jaxplace._fit import causes, coverage, margins
 from jaxplace._fit.trial import Trial
 from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import PRESETS, Hardware
@@ -57,6 +57,7 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
         unsized=list(dict.fromkeys(coverage.unsized(recording))),
         assumptions=list(dict.fromkeys(assumptions)),
         changes=[(change.action, change.path) for change in trial.changes],
+        causes=causes.of_peak(memory, margin.peak),
         advice=list(_advice(hardware, margin, program, findings)) if overflows else [],
         findings=findings,
     )

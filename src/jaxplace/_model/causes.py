@@ -1,5 +1,6 @@
 """Why the memory at a peak is held."""
 
+import re
 from typing import NamedTuple
 
 from jaxplace._model.sites import Line, Site
@@ -18,6 +19,25 @@ BATCH = "batch"
 NEW_STATE = "new-state"  # Results that would reuse an argument's memory if it were donated.
 KEPT_ARRAYS = "kept-arrays"  # Any other array that the program holds between calls.
 TEMPORARIES = "temporaries"  # Any other array inside a compiled program.
+
+# The first cause with a word that is in an array's pytree path gets the array.
+_WORDS = {
+    OPTIMISER_STATE: "opt optim optimiser optimizer mu nu momentum moments adam ema",
+    CACHE: "cache caches cached kv",
+    GRADIENTS: "grad grads gradient gradients",
+    PARAMETERS: "params param parameters weights weight w model net network kernel variables trainable",
+    BATCH: "batch x y xs ys data inputs images labels tokens targets",
+}
+
+
+def of_path(path: str) -> str:
+    """Return the cause that an argument's pytree path names, such as `PARAMETERS` for `state.params['w']`."""
+    words = set(re.findall(r"[a-z]+", path.lower()))
+    if "kv" in words and not words.isdisjoint(_WORDS[PARAMETERS].split()):
+        words.remove("kv")  # It names a projection's weights.
+    return next(
+        (cause for cause, known in _WORDS.items() if not words.isdisjoint(known.split())), KEPT_ARRAYS
+    )
 
 
 class Cause(NamedTuple):

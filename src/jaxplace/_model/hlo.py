@@ -5,10 +5,20 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxplace._model.sites import Site
+from jaxplace._model.sites import Line, Site
 
 COLLECTIVES = {"all-reduce", "all-gather", "reduce-scatter", "all-to-all", "ragged-all-to-all"}
 COLLECTIVES |= {"collective-permute", "collective-broadcast"}
+_TYPE_NAMES = {"float": "f", "uint": "u", "int": "s", "complex": "c", "bool": "pred", "_": ""}
+
+_OPERATION = re.compile(r'op_name="([^";]*)')  # XLA joins those of merged instructions with semicolons.
+
+
+def spell_shape(dtype: str, shape: tuple[int, ...]) -> str:
+    """Return a shape as XLA spells it, such as `bf16[8,2048]`. The type's name may be NumPy's."""
+    for numpy_name, xla_name in _TYPE_NAMES.items():
+        dtype = dtype.replace(numpy_name, xla_name)
+    return f"{dtype}[{','.join(map(str, shape))}]"
 
 
 class Array(NamedTuple):
@@ -26,7 +36,7 @@ class Array(NamedTuple):
         return -(-self.size * self.bits // 8)
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        return spell_shape(self.dtype, self.shape)
 
 
 class Instruction(NamedTuple):
@@ -37,6 +47,18 @@ class Instruction(NamedTuple):
     callees: tuple[str, ...]  # Computations: a loop's body and condition, branches, or a fusion's.
     site: Site  # The innermost line of the user's that it came from.
     attributes: str  # All that follows the operands. For a parameter, its number comes first.
+    callers: tuple[Line, ...] = ()  # The user's lines that led to `site`, outermost first.
+    library_function: str = ""  # The innermost function of a library's that `site` led to.
+
+    @property
+    def operation(self) -> str:
+        """JAX's name stack, such as `jit(step)/jvp(Model)/Dense_0/dot_general`."""
+        match = _OPERATION.search(self.attributes)
+        return match[1] if match else ""
+
+    @property
+    def parameter_number(self) -> int:
+        return int(self.attributes.partition(")")[0])
 
     @property
     def nbytes(self) -> int:

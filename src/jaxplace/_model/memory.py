@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxplace._model.causes import Cause
 from jaxplace._model.sites import Site
 
 # The first group with a word that is in an array's path gets the array.
@@ -60,3 +61,4 @@ class Memory:
     named: list[Named] = field(default_factory=list)  # From within 2% of the peak, if that is 4 MiB or more.
     peak_site: Site | None = None
     peak_program: int | None = None  # The one that was running then.
+    causes: list[Cause] = field(default_factory=list)  # Only in a dry run. From the same moment as `named`.

@@ -1,13 +1,18 @@
 """What holds a device's memory, by the names that the arrays have as arguments of a step."""
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, History, Ledger
+from jaxplace._model import causes
+from jaxplace._model.causes import Cause
 from jaxplace._model.memory import Named
 from jaxplace._model.programs import Program
 from jaxplace._model.sites import Site
+from jaxplace._watch.provenance import HeldArray, Provenance
 
 _MOST_NAMED = 2_000  # A 7B model with Adam has about 800.
 
@@ -17,6 +22,7 @@ class Snapshot(NamedTuple):
 
     arrays: list[tuple[History, Site, int]]
     temporaries: list[Named]
+    causes: Callable[[], list[Cause]] = list
 
     def named(self) -> list[Named]:
         sums = collections.Counter[tuple[str, Site]]()
@@ -35,16 +41,37 @@ def name_inputs(program: Program, entries: Sequence[Entry | None]) -> None:
             history.name = history.name or argument.path
 
 
-def take(ledger: Ledger, memory: str) -> Snapshot:
-    arrays, counted = [], set[int]()
+def take(ledger: Ledger, memory: str, provenance: Provenance | None, running: Launch | None) -> Snapshot:
+    """Return what is in a memory now, during the call `running`. Causes need a `provenance`."""
+    entries = list(_entries_in(ledger, memory))
+    arrays = [(entry.details(), entry.origin.site, entry.origin.shard_bytes) for entry in entries]
+    temporaries = [
+        Named("", account.site, nbytes, True)
+        for account, nbytes in ledger.held.items()
+        if account.temporaries and memory in account.memories
+    ]
+    if provenance is None:
+        return Snapshot(arrays, temporaries)
+    inside = provenance.temporaries(running) if running else []
+    # The ledger counts among a call's temporaries the inputs that it had to bring to the device.
+    brought = sum(holder.nbytes for holder in temporaries) - sum(cause.nbytes for cause in inside)
+    if running and brought:
+        inside.append(Cause(causes.BATCH, running.site, brought, "inputs copied for the call", arrays=0))
+    held = [provenance.hold(entry, running) for entry in entries]
+    return Snapshot(arrays, temporaries, functools.partial(_causes, provenance, held, inside))
+
+
+def _causes(provenance: Provenance, held: list[HeldArray], inside: list[Cause]) -> list[Cause]:
+    return provenance.explain(held) + inside
+
+
+def _entries_in(ledger: Ledger, memory: str) -> Iterator[Entry]:
+    """Yield the arrays in a memory, but only the first of those that share a buffer."""
+    counted: set[int] = set()
     for entry in ledger.entries.values():
-        origin = entry.origin
-        if memory in origin.account.memories:
-            history = entry.details()
-            buffers = history.buffers or {}
+        if memory in entry.origin.account.memories:
+            buffers = entry.details().buffers or {}
             shared = {id(buffer) for buffer in buffers.values() if memory in buffer.account.memories}
             if not shared & counted:
-                arrays.append((history, origin.site, origin.shard_bytes))
+                yield entry
                 counted |= shared
-    held = ((account, nbytes) for account, nbytes in ledger.held.items() if account.temporaries)
-    return Snapshot(arrays, [Named("", a.site, nbytes, True) for a, nbytes in held if memory in a.memories])

@@ -20,7 +20,7 @@ from jaxplace._model.programs import Argument, Program
 from jaxplace._model.sites import Site
 from jaxplace._predict import schedule, timing
 from jaxplace._predict.sizes import collectives, largest_temporaries
-from jaxplace._watch import naming
+from jaxplace._watch import naming, provenance
 
 _WORTH_READING = 4 * 2**20  # Bytes of temporaries, from which a program's text is searched for the largest.
 
@@ -49,6 +49,8 @@ def outline(executable: Executable, site: Site, inputs: Sequence[Leaf], devices:
     program = Program(executable.name, site, arguments, *sizes, devices, largest, traffic)
     if hardware is None or not module.entry:
         return program
+    if backends.choice.dry:
+        provenance.read_program(executable, module)
     try:
         tasks = schedule.of(module, _device_order(inputs, devices))
         predicted = timing.predict(tasks, hardware)

@@ -87,6 +87,7 @@ class Gauge:
             named,
             self.site,
             self.program,
+            self.snapshot.causes() if self.snapshot else [],
         )
 
 

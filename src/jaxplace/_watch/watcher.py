@@ -37,6 +37,7 @@ from jaxplace._watch.growth import Growths
 from jaxplace._watch.moves import Moves, route_of
 from jaxplace._watch.new_arrays import NewArrays
 from jaxplace._watch.observer import MemoryView, ObservedCall, Observer
+from jaxplace._watch.provenance import Provenance
 from jaxplace._watch.recorder import Gauge, Recorder
 from jaxplace._watch.uploads import Uploads
 from jaxplace._watch.waits import FETCHING, Waits
@@ -80,7 +81,8 @@ class Watcher:
         self.observer: Observer | None = None
         self.urgent = False
         self._notes: weakref.WeakKeyDictionary[Launch, _Note] = weakref.WeakKeyDictionary()
-        self._running: tuple[_Note, Sequence[Entry | None]] | None = None
+        self._running: tuple[Launch, _Note, Sequence[Entry | None]] | None = None
+        self._provenance = Provenance()
         self._waits = Waits(self.emit)
         self._thread = self._waits.thread
         self._new_arrays = NewArrays(self.emit)
@@ -193,14 +195,15 @@ class Watcher:
 
     def _explain_peak(self, gauge: Gauge, memory: str) -> None:
         """Naming every array takes time, so it is done for each new line at the peak, and each rise of 2%."""
-        note, entries = self._running or (None, ())
+        launch, note, entries = self._running or (None, None, ())
         site = note.event.site if note else stack.here()
         is_new = note is not None and note.event.jitted and site != gauge.site
         if gauge.peak >= _WORTH_NAMING and (is_new or gauge.peak > 1.02 * gauge.named_at):
             if note and note.program and note.event.jitted:
                 peaks.name_inputs(note.program, entries)
                 note.made_peak, note.next_step = True, 0
-            gauge.snapshot = peaks.take(self.ledger, memory)
+            provenance = self._provenance if backends.choice.dry else None
+            gauge.snapshot = peaks.take(self.ledger, memory, provenance, launch)
             gauge.named_at = gauge.peak
         gauge.site = site
         gauge.program = note.event.program if note else None
@@ -269,7 +272,7 @@ class Watcher:
             )
         memory = note.only_memory
         if now >= self._quiet_until or self.ledger.level.get(memory, 0) > self._highs.get(memory, -1):
-            self._running = note, entries
+            self._running = launch, note, entries
             self.measure(location.memories, now)
             if location.device_memories is not location.memories:
                 self.measure(location.device_memories, now)
@@ -290,6 +293,8 @@ class Watcher:
                 if producer.jitted:
                     peaks.name_inputs(program, entries)
         self._failures.note(launch)
+        if backends.choice.dry:
+            self._provenance.note(launch, program, entries, dispatch.outputs)
         if not producer.jitted and all(routes := [route_of(entry) for entry in entries if entry]):
             sites = {site.location: site for route in (*routes, [producer.site]) for site in route}
             producer.route = tuple(sites.values())[-_LONGEST_ROUTE:]

@@ -1,0 +1,230 @@
+"""Remembers what each line's arrays are for, so that a dry run's peak can be explained by cause."""
+
+import collections
+import contextlib
+import itertools
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+from jax.extend import source_info_util
+
+from jaxplace._compile import stage
+from jaxplace._jax.executables import Executable
+from jaxplace._jax.types import Leaf
+from jaxplace._ledger.launches import Launch
+from jaxplace._ledger.ledger import Entry, History, Origin
+from jaxplace._model import causes
+from jaxplace._model.causes import Cause
+from jaxplace._model.hlo import Module, spell_shape
+from jaxplace._model.programs import Program
+from jaxplace._model.recording import Scratch
+from jaxplace._model.sites import UNKNOWN, Line, Site
+from jaxplace._predict import grouping, name_stacks, program_causes
+from jaxplace._predict.program_causes import Breakdown
+from jaxplace._runtime import stack
+
+_WORTH_EXPLAINING = 2**20  # Bytes, in a program's results and temporaries.
+_MOST_ORIGINS = 100_000
+
+_breakdowns: weakref.WeakKeyDictionary[Executable, Breakdown] = weakref.WeakKeyDictionary()
+
+
+def read_program(executable: Executable, module: Module) -> None:
+    """Work out what a program's memory holds, while its HLO is parsed."""
+    sizes = executable.sizes
+    if sizes.outputs + sizes.temporaries < _WORTH_EXPLAINING:
+        return
+    workspace = stage.scratch_by_program.get(executable.number, Scratch()).estimate
+    # A form of HLO that is new must cost the explanation, and not the verdict.
+    with contextlib.suppress(LookupError, ValueError):
+        found = program_causes.of(module, sizes.temporaries - workspace)
+        temporaries = grouping.by_layer(found.temporaries)
+        if workspace:
+            library = stage.sized[executable].plan.library
+            temporaries.append(Cause(causes.WORKSPACE, UNKNOWN, workspace, library))
+        _breakdowns[executable] = Breakdown(temporaries, found.results)
+
+
+class _Caller(NamedTuple):
+    """Where in the program, and under which eager transformations, a call was made."""
+
+    site: Site
+    callers: tuple[Line, ...]
+    name_stack: str
+
+    def of(self, inner: Cause) -> Cause:
+        """Return a cause from inside the called program, as seen from the user's program."""
+        operation = "/".join(filter(None, [self.name_stack, inner.operation]))
+        cause = inner.cause
+        if cause == causes.TEMPORARIES and name_stacks.is_mapped(operation):
+            cause = causes.MAPPED_AXIS
+        site = inner.site if inner.site.file else self.site
+        # JAX keeps only the innermost frames of an operation, so this call's own may be missing.
+        lines = dict.fromkeys([*self.callers, self.site.location, *inner.callers])
+        callers = tuple(line for line in lines if line != site.location)
+        name = inner.name or name_stacks.layer(operation)
+        return inner._replace(cause=cause, site=site, name=name, callers=callers, operation=operation)
+
+
+class _Result(NamedTuple):
+    """One output of a call."""
+
+    cause: Cause
+    replaces: str = ""  # The path of the argument that it is the new value of.
+    is_in_place: bool = False  # Whether it took over that argument's memory.
+
+
+@dataclass
+class _Made:
+    """The outputs of one call that have one `Origin`, in order."""
+
+    results: list[_Result] = field(default_factory=list)
+    is_saved: bool = False  # Whether the forward pass made them, and the backward pass has read one.
+
+
+class HeldArray(NamedTuple):
+    """An array that was alive at a peak. Its name, and its use by a backward pass, may be learnt later."""
+
+    history: History
+    origin: Origin
+    shape: str
+    made: _Made | None
+    is_new: bool  # Whether the call that was running returned it.
+
+
+class Provenance:
+    """Is told of the first call of each kind, and explains the arrays that such calls return."""
+
+    def __init__(self) -> None:
+        self._made: dict[Origin, _Made] = {}
+        self._callers: weakref.WeakKeyDictionary[Launch, _Caller] = weakref.WeakKeyDictionary()
+        self._first_sites: dict[tuple[str, tuple[int, ...]], Site] = {}  # By an argument's path and shape.
+
+    def note(
+        self,
+        launch: Launch,
+        program: Program | None,
+        inputs: Sequence[Entry | None],
+        outputs: Sequence[jax.Array],
+    ) -> None:
+        """Record what a call's outputs are, and whether its inputs were saved for a gradient."""
+        callers = [stack.here(frame).location for frame in stack.frames(stack.Owner.USER)]
+        name_stack = str(source_info_util.current_name_stack())
+        caller = _Caller(launch.site, tuple(line for line in reversed(callers) if line[1]), name_stack)
+        self._callers[launch] = caller
+        if "transpose(" in name_stack:
+            self._note_saved(inputs)
+        if len(self._made) > _MOST_ORIGINS:
+            self._made.clear()
+        made = collections.defaultdict[Origin, _Made](_Made)
+        replaced = self._replaced_arguments(program if launch.producer.jitted else None, inputs, outputs)
+        for origin, cause, (path, in_place) in zip(launch.origins, _results(launch), replaced, strict=True):
+            made[origin].results.append(_Result(caller.of(cause), path, in_place))
+        for origin, new in made.items():
+            new.is_saved = origin in self._made and self._made[origin].is_saved
+        self._made |= made
+
+    def _note_saved(self, inputs: Sequence[Entry | None]) -> None:
+        for entry in filter(None, inputs):
+            if made := self._made.get(entry.origin):
+                operation = made.results[0].cause.operation
+                made.is_saved |= "jvp(" in operation and not name_stacks.is_backward(operation)
+
+    def _replaced_arguments(
+        self, program: Program | None, inputs: Sequence[Entry | None], outputs: Sequence[jax.Array]
+    ) -> Iterator[tuple[str, bool]]:
+        """Pair outputs with arguments of their shape and type, in order, as JAX does for donation."""
+        candidates = collections.defaultdict[tuple[tuple[int, ...], str], list[tuple[str, bool]]](list)
+        arguments = program.arguments if program else ()
+        for argument, entry in zip(reversed(arguments), reversed(inputs), strict=False):
+            if entry and argument.path and (argument.reused or argument.matches):
+                self._first_sites.setdefault((argument.path, argument.shape), entry.origin.site)
+                candidates[argument.shape, argument.dtype].append((argument.path, argument.reused))
+        for alike in candidates.values():
+            alike.sort(key=lambda candidate: candidate[1])  # The last is taken first.
+        for output in outputs:
+            alike = candidates[output.shape, str(output.dtype)]
+            yield alike.pop() if alike else ("", False)
+
+    def hold(self, entry: Entry, running: Launch | None) -> HeldArray:
+        """Return what must be kept of a live array to explain it later."""
+        origin = entry.origin
+        array: Leaf = entry()
+        shape = ""
+        if isinstance(array, jax.Array):
+            shape = spell_shape(array.dtype.name, _shard_shape(origin))
+        is_new = running is not None and origin.producer is running.producer
+        is_new = is_new and running is not None and entry.run == running.producer.runs
+        return HeldArray(entry.details(), origin, shape, self._made.get(origin), is_new)
+
+    def temporaries(self, launch: Launch) -> list[Cause]:
+        """Return the causes of the temporaries of a call."""
+        caller = self._callers[launch]
+        breakdown = _breakdowns.get(launch.executable) if launch.executable else None
+        if breakdown is None:
+            return [caller.of(Cause(causes.TEMPORARIES, UNKNOWN, launch.temporary_bytes, arrays=0))]
+        return [caller.of(cause) for cause in breakdown.temporaries]
+
+    def explain(self, arrays: Sequence[HeldArray]) -> list[Cause]:
+        """Return the causes of the arrays that were alive outside any program."""
+        named = []
+        unnamed = []
+        turns = collections.defaultdict[tuple[Origin, bool], Iterator[int]](itertools.count)
+        for array in arrays:
+            result = _Result(Cause(causes.KEPT_ARRAYS, array.origin.site, 0))
+            if array.made:  # The ledger lists a call's outputs in order.
+                turn = next(turns[array.origin, array.is_new])
+                result = array.made.results[turn % len(array.made.results)]
+            cause, has_path = self._cause_of(array, result)
+            cause = cause._replace(nbytes=array.origin.shard_bytes, shape=array.shape)
+            if has_path:
+                named.append(cause)
+            else:
+                unnamed.append(cause)
+        return grouping.by_variable(named) + grouping.by_layer(unnamed)
+
+    def _cause_of(self, array: HeldArray, result: _Result) -> tuple[Cause, bool]:
+        """Return an array's cause, and whether its name is a pytree path."""
+        made = result.cause
+        site = array.origin.site
+        if array.made and array.made.is_saved and not array.history.name:
+            if made.cause not in (causes.ATTENTION_SCORES, causes.LOGITS):
+                made = made._replace(cause=causes.SAVED_FOR_GRADIENT)
+            return made, False
+        is_state = result.is_in_place or made.cause not in (causes.GRADIENTS, causes.LOGITS)
+        replaced = result.replaces if is_state else ""
+        if replaced and array.is_new and not result.is_in_place:
+            if causes.of_path(replaced) != causes.BATCH:
+                return Cause(causes.NEW_STATE, site, 0, array.history.name or replaced), True
+            replaced = ""
+        if path := array.history.name or replaced:
+            cause = causes.of_path(path)
+            if replaced:  # State belongs to the line that first made it, and not to the step.
+                site = self._first_sites.get((path, array.origin.footprint.shape), site)
+            elif cause == causes.KEPT_ARRAYS and made.cause != causes.TEMPORARIES:
+                return made._replace(name=path), True
+            return Cause(cause, site, 0, path), True
+        if made.cause == causes.TEMPORARIES:
+            made = made._replace(cause=causes.KEPT_ARRAYS)
+        return made._replace(name=made.name or name_stacks.primitive(made.operation)), False
+
+
+def _shard_shape(origin: Origin) -> tuple[int, ...]:
+    return tuple(origin.footprint.sharding.shard_shape(origin.footprint.shape))
+
+
+def _results(launch: Launch) -> Iterator[Cause]:
+    """Yield the cause of each output, as the HLO has it. JAX adds and drops some, so they pair by size."""
+    breakdown = _breakdowns.get(launch.executable) if launch.executable else None
+    by_size = collections.defaultdict[int, list[Cause]](list)
+    for result in reversed(breakdown.results if breakdown else ()):
+        by_size[result.size].append(result.cause)
+    unknown = Cause(causes.TEMPORARIES, UNKNOWN, 0, operation=launch.producer.name)
+    for origin in launch.origins:
+        alike = by_size[math.prod(_shard_shape(origin))]
+        cause = alike.pop() if alike else unknown
+        yield cause if cause.operation else cause._replace(operation=unknown.operation)
