@@ -1,21 +1,28 @@
 """The page gives the verdict of `fit`, and the same figures as the text."""
 
 import html.parser
+import io
 import json
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxplace._cli import main
-from jaxplace._model import events
+from jaxplace._config import hardware
+from jaxplace._model import causes, events
+from jaxplace._model.causes import Cause
 from jaxplace._model.memory import Holder, Memory, Named
 from jaxplace._model.programs import Argument, Collective, Program, Temporary
 from jaxplace._model.recording import Process, Recording, Tally
 from jaxplace._model.sites import Site
+from jaxplace._model.verdict import Verdict
+from jaxplace._report import diffs, text, times, verdicts
 from jaxplace._report import html as page
-from jaxplace._report import text, times
+from jaxplace._sizes import parse_size
 from jaxplace._trace import answers, folder
 
 from support import command
@@ -65,7 +72,7 @@ class Shown(html.parser.HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         if dict(attributes).get("class") == "node leaf":
-            self._leaf = dict(attributes)["title"]
+            self._leaf = dict(attributes).get("title")
 
     def handle_data(self, data):
         self.text += data
@@ -92,8 +99,110 @@ def test_every_figure_of_the_text_is_on_the_page(recording):
     )
 
 
-def result(hardware, fits, peak):
-    return {"hardware": hardware, "compiler": "cuda", "fits": fits, "peak_bytes": peak, "limit_bytes": 2**30}
+KINDS = [value for name, value in vars(causes).items() if name.isupper()]
+shapes = st.sampled_from(["", "f32[8,2048]"])
+
+
+@st.composite
+def whole_verdicts(draw):
+    cause = st.builds(Cause, st.sampled_from(KINDS), sites, sizes, paths, shapes, st.integers(1, 3))
+    found = draw(st.lists(cause, min_size=1, max_size=12))
+    peak = sum(each.nbytes for each in found) + draw(st.just(0) | sizes)
+    limit = draw(sizes)
+    return Verdict(hardware("h100"), "cuda", peak <= limit, "", peak, limit, causes=found)
+
+
+def printed(verdict):
+    output = io.StringIO()
+    text.print_blocks(verdicts.blocks([verdict]), output)
+    return output.getvalue()
+
+
+def stored(verdict):
+    with tempfile.TemporaryDirectory() as name:
+        answers.save(Path(name), verdicts.as_json([verdict]), [Path(name)])
+        return answers.load(Path(name))
+
+
+def table_of_causes(report):
+    return report.partition("At the peak\n")[2].partition("\n\n")[0].splitlines()
+
+
+@settings(max_examples=40)
+@given(whole_verdicts(), recordings())
+def test_the_page_and_both_texts_of_a_fit_agree_on_its_verdict_and_causes(verdict, recording):
+    report, results = printed(verdict), stored(verdict)
+    shown = Shown(page.render(recording, results)).text
+    again = text.render(recording, results[0])
+    headline = report.splitlines()[0]
+    assert again.startswith(headline)
+    assert headline.rpartition(": ")[2] in shown
+    rest_of_page = shown.partition("Why it needs")[2]
+    for row in table_of_causes(report):
+        assert row.strip() in again
+        size, *cells = row.strip().split("  ")
+        parts = [f"{size} {cells[0]}", " ".join(cells[1:])]
+        for part in parts:  # In the same order, too.
+            assert part in rest_of_page
+            rest_of_page = rest_of_page[rest_of_page.index(part) + len(part) :]
+
+
+@settings(max_examples=40)
+@given(whole_verdicts())
+def test_the_table_of_causes_adds_up_to_the_peak(verdict):
+    totals = [parse_size(row[:12]) for row in table_of_causes(printed(verdict)) if row[:12].strip()]
+    assert sum(totals) == pytest.approx(verdict.peak_bytes, rel=0.05)  # "1.0 GiB" is within 5%.
+    (result,) = json.loads(verdicts.as_json([verdict]))["results"]
+    assert [(each["cause"], each["file"], each["line"], each["bytes"]) for each in result["causes"]] == [
+        (each.cause, *each.site.location, each.nbytes) for each in verdict.causes
+    ]
+
+
+def test_the_table_of_causes_names_the_largest_lines_and_sums_the_small_ones():
+    found = [
+        Cause(causes.SAVED_FOR_GRADIENT, Site("model.py", 4), 6 * 2**30, "Block/mlp", "bf16[8,512]", 32),
+        Cause(causes.PARAMETERS, Site("train.py", 9), 2 * 2**30, "params", "f32[512]"),
+        Cause(causes.SAVED_FOR_GRADIENT, Site("model.py", 7), 2**30, shape="f32[8]"),
+        Cause(causes.SAVED_FOR_GRADIENT, Site("model.py", 8), 2**27),
+        Cause(causes.BATCH, Site("train.py", 12), 2**20),
+    ]
+    peak = sum(each.nbytes for each in found) + 2**20
+    assert table_of_causes(printed(Verdict(hardware("l4"), "cuda", True, "", peak, peak, causes=found))) == [
+        "     7.1 GiB  saved for the gradient",
+        "                 6.0 GiB  model.py:4  Block/mlp, 32 arrays up to bf16[8,512]",
+        "                 1.0 GiB  model.py:7  f32[8]",
+        "     2.0 GiB  parameters  train.py:9  params, f32[512]",
+        "     2.0 MiB  the rest",
+    ]
+
+
+def test_a_diff_is_split_at_its_headers_and_not_at_code_that_looks_like_one():
+    first = "--- a/a.py\n+++ b/a.py\n@@ -3,2 +3,2 @@\n \tx\r\n--- y\n+++ y\n\\ No newline at end of file\n"
+    second = "diff --git a/b.py b/b.py\n--- a/b.py\n+++ b/b.py\n@@ -7 +7 @@\n-z\n"
+    assert list(diffs.rows(first + second)) == [
+        ("place", "a.py:3"),
+        ("context", "     x"),
+        ("removed", "--- y"),
+        ("added", "+++ y"),
+        ("place", "b.py:7"),
+        ("removed", "-z"),
+    ]
+
+
+def result(name, fits, peak):
+    return {"hardware": name, "compiler": "cuda", "fits": fits, "peak_bytes": peak, "limit_bytes": 2**30}
+
+
+@pytest.mark.parametrize(("cheapest_first", "detailed"), [(True, "l4x2"), (False, "t4x1")])
+def test_the_page_of_cheapest_is_about_the_winner(tmp_path, cheapest_first, detailed):
+    results = [result("l4x2", True, 5), result("h100x1", True, 9), result("t4x1", False, 2**31)]
+    results[0] |= {"step_seconds": 2.0, "step_cost": 0.004, "price": 3.6}
+    traces = [tmp_path / each["hardware"] for each in results]
+    answers.save(tmp_path, json.dumps({"results": results}), traces, cheapest_first)
+    shown = Shown(page.render(Recording([]), answers.load(tmp_path))).text
+    assert f"The rest of this page is about {detailed}." in shown
+    assert ("fits l4x2, the cheapest of those tried" in shown) == cheapest_first
+    assert "1,000 steps cost $4.00 at $3.60 a device-hour" in shown
 
 
 def test_a_verdict_lasts_only_as_long_as_its_trace_and_a_damaged_one_is_named(tmp_path, capsys):
@@ -122,9 +231,9 @@ def test_the_page_of_a_fit_has_the_figures_that_the_command_printed(script, tmp_
             x = step(x, w)
     """)
     flags = ["--as", "h100,l4", "--output", "answer"]
-    printed = command("fit", *flags, program, 8, cwd=tmp_path, check=False).stdout
+    report = command("fit", *flags, program, 8, cwd=tmp_path, check=False).stdout
     shown = Shown(command("report", "answer", "--format", "html", cwd=tmp_path).stdout).text
-    assert re.search(f"l4x1: ({SIZE} of {SIZE} a device, {SIZE} too much)", printed)[1] in shown
+    assert re.search(f"l4x1: ({SIZE} of {SIZE} a device, {SIZE} too much)", report)[1] in shown
     assert "h100x1: fits" in shown
     fitting = answers.load(tmp_path / "answer")[0]
     assert f"The run takes about {times.duration(fitting.run_seconds)} (" in shown

@@ -335,6 +335,50 @@ def test_the_page_of_a_fit_leads_with_each_verdict(browser, stalling, tmp_path, 
     assert alone.locator("#verdict .good").count() == 0
 
 
+DIFF = "--- a/train.py\n+++ b/train.py\n@@ -3,2 +3,2 @@\n import jax\n-step = jit(f)\n+step = jit(f, {})\n"
+
+
+@pytest.mark.parametrize("width", [375, 1280])
+def test_the_page_of_a_fit_has_its_fixes_as_diffs_and_then_its_causes(browser, stalling, tmp_path, width):
+    edit = DIFF.format("donate_argnums=0)  # <img src=x onerror=alert(1)> " + "x" * 200)
+    fix = {"file": "train.py", "line": 4, "message": "Donate `state`.", "diff": edit, "safe": True}
+    tried = {"tried": True, "chosen": True, "peak_bytes": 20 * 2**30, "step_seconds": 0.5}
+    patch = {"diff": edit, "fits": True, "peak_bytes": 20 * 2**30, "run_cost": 31.0, "trials": 3}
+    result = {
+        "hardware": "a100-40x8",
+        "compiler": "cuda",
+        "fits": False,
+        "peak_bytes": 50 * 2**30,
+        "limit_bytes": 30 * 2**30,
+        "fixes": [{"fix": "donate", **fix, **tried}, {"fix": "fused-attention", **fix, "safe": False}],
+        "patch": patch,
+        "causes": [{"cause": "logits", "file": "train.py", "line": n, "bytes": 10 * 2**30} for n in range(5)],
+    }
+    answers.save(tmp_path, json.dumps({"results": [result]}), [tmp_path])
+    page = open_page(browser, html.render(folder.load(stalling), answers.load(tmp_path)), width)
+    tops = [page.locator(part).bounding_box()["y"] for part in ("#verdict", "#fixes", "#patch", "#causes")]
+    assert tops == sorted(tops)
+    assert page.inner_text(".after") == "With the fixes below: fits, at 20.0 GiB, for $31."
+    assert page.locator(".trial").all_inner_texts() == [
+        "Tried: the peak is 20.0 GiB, and a step takes about 0.50 s.",
+        "Not tried.",
+    ]
+    assert page.locator(".tag").all_inner_texts() == [
+        "in the patch",
+        "not in the patch",
+        "may change results",
+    ]
+    assert "<img src=x" in page.inner_text(".fix .added")
+    colours = page.eval_on_selector_all(
+        ".fix .diff span", "rows => rows.map(row => getComputedStyle(row).backgroundColor)"
+    )
+    assert len(set(colours)) == 3
+    assert page.inner_text("#patch .figures") == "20.0 GiB of 30.0 GiB a device, 10.0 GiB to spare"
+    assert page.locator("#causes .leaf:visible").count() == 3
+    page.click("text=in 2 more")
+    assert page.locator("#causes .leaf:visible").count() == 5
+
+
 @pytest.mark.parametrize("width", [375, 900])
 def test_the_timeline_has_every_wait_and_can_be_zoomed_from_anywhere(browser, stalling, width):
     recording = folder.load(stalling)

@@ -89,7 +89,8 @@ def execute(args: argparse.Namespace) -> int:
         results = list(map(answer, targets))
     if args.output:
         ran = [result for result in results if not result.projected_from]
-        answers.save(args.output.absolute(), verdicts.as_json(ran), [traces[each.hardware] for each in ran])
+        folders = [traces[each.hardware] for each in ran]
+        answers.save(args.output.absolute(), verdicts.as_json(ran), folders, cheapest_first=args.cheapest)
     if args.format == "json":
         sys.stdout.write(verdicts.as_json(results))
     else:

@@ -1,22 +1,23 @@
 """`jaxplace report`: shows a recorded run again."""
 
 import argparse
-import importlib
 import re
 import sys
 from pathlib import Path
 
 from jaxplace._errors import JaxplaceError
+from jaxplace._model.recording import Recording
+from jaxplace._report import baseline, data, live, perfetto, text
 from jaxplace._trace import answers, folder, windows
 
-_RENDERERS = {"text": "text", "json": "data", "html": "html", "perfetto": "perfetto", "baseline": "baseline"}
+_FORMATS = ("text", "json", "html", "perfetto", "baseline")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", metavar="DIR", help="the folder that `jaxplace run` or `fit --output` wrote"
     )
-    parser.add_argument("--format", choices=_RENDERERS, default="text", help="default: text")
+    parser.add_argument("--format", choices=_FORMATS, default="text", help="default: text")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write there, not to standard output")
     parser.add_argument("--steps", type=_steps, metavar="FROM:TO", help="only these steps, counted from 1")
     parser.add_argument("--live", action="store_true", help="follow a run until it ends")
@@ -31,8 +32,6 @@ def _steps(text: str) -> tuple[int, int | None]:
 
 
 def _follow(args: argparse.Namespace) -> int:
-    from jaxplace._report import live
-
     if args.format != "text" or args.output or args.steps:
         raise JaxplaceError("--live shows the whole run as text. Leave out --format, --output and --steps.")
     try:
@@ -42,25 +41,34 @@ def _follow(args: argparse.Namespace) -> int:
     return 0
 
 
+def _render(form: str, recording: Recording, results: list[answers.Result]) -> str:
+    if form == "html":
+        from jaxplace._report import html  # Only this format needs Jinja, which is slow to import.
+
+        return html.render(recording, results)
+    if form == "text":
+        return text.render(recording, answers.detailed(results))
+    return {"json": data.render, "perfetto": perfetto.render, "baseline": baseline.render}[form](recording)
+
+
 def execute(args: argparse.Namespace) -> int:
     if args.live:
         return _follow(args)
     place = Path(args.folder)
-    if results := answers.load(place):
-        place /= answers.detailed(results).trace
-    recording = folder.load(place)
-    if len(results) > 1 and args.format != "html":
-        shown = answers.detailed(results).hardware
-        recording.notes.append(f"This is {shown}. Each other hardware has a folder in {args.folder}.")
+    results = answers.load(place)
+    shown = answers.detailed(results)
+    recording = folder.load(place / shown.trace if shown else place)
+    if shown and len(results) > 1 and (args.format != "html" or args.steps):
+        recording.notes.append(
+            f"This is {shown.hardware}. Each other hardware has a folder in {args.folder}."
+        )
     if args.steps:
         recording = windows.window(recording, *args.steps)
-    renderer = importlib.import_module(f"jaxplace._report.{_RENDERERS[args.format]}")
+        results = []  # A verdict is about the whole run.
     if args.output is None and args.format == "text":
-        renderer.show(recording, sys.stdout)
+        text.show(recording, sys.stdout, result=answers.detailed(results))
         return 0
-    leads_with_verdict = args.format == "html" and not args.steps
-    rendered = renderer.render(recording, results) if leads_with_verdict else renderer.render(recording)
-    content = rendered.encode(errors="backslashreplace")
+    content = _render(args.format, recording, results).encode(errors="backslashreplace")
     if args.output is None:
         sys.stdout.buffer.write(content)
     elif args.output.name.endswith(folder.SUFFIX):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxplace._model import causes
+from jaxplace._model.sites import Line
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
 from jaxplace._trace import answers
@@ -34,8 +35,8 @@ _WORDS = {
     causes.TEMPORARIES: ("temporaries", "Other values inside a compiled program."),
 }
 _SMALLEST_GROUP = 0.01  # Of the peak. Smaller causes go into the rest.
-_SMALLEST_LINE = 0.02  # Of the peak. The text leaves out smaller lines, unless one is its cause's largest.
-_MOST_LINES = 3  # Of each cause, in the text.
+_SMALLEST_LINE = 0.02  # Of the peak. A smaller line is shown only if it is its cause's largest.
+_MOST_LINES = 3  # Of each cause. The page folds the others away.
 
 
 class Group(NamedTuple):
@@ -81,6 +82,14 @@ def summarise(found: Sequence[answers.Cause], peak: int) -> list[Group]:
     return groups
 
 
+def by_line(found: Sequence[answers.Cause]) -> collections.Counter[Line]:
+    """Return what each line holds, for all its causes together."""
+    held = collections.Counter[Line]()
+    for member in found:
+        held[member.file, member.line] += member.bytes
+    return held
+
+
 def describe(member: answers.Cause) -> str:
     """Say which arrays a line holds, as in `params, 18 arrays up to f32[512,512]`."""
     if member.arrays == 1:
@@ -92,20 +101,26 @@ def describe(member: answers.Cause) -> str:
     return ", ".join(filter(None, [member.name, arrays]))
 
 
+def largest_members(group: Group, peak: int) -> list[answers.Cause]:
+    """Return the members of `group` that are worth a row of their own."""
+    if group.title == REST:
+        return []
+    largest, *others = group.members[:_MOST_LINES]
+    return [largest, *(member for member in others if member.bytes >= _SMALLEST_LINE * peak)]
+
+
 def rows(found: Sequence[answers.Cause], peak: int) -> Iterator[str]:
     """Yield a row of text for each cause, and below it one for each of its largest lines."""
     for group in summarise(found, peak):
         size = format_size(group.nbytes)
         heading = f"{size:>10}  {group.title}"
-        if group.title == REST:
-            yield heading
-        elif format_size(group.members[0].bytes) == size:
-            yield f"{heading}  {_place_and_arrays(group.members[0])}".rstrip()
-        else:
-            yield heading
-            largest, *others = group.members[:_MOST_LINES]
-            for member in [largest, *(each for each in others if each.bytes >= _SMALLEST_LINE * peak)]:
-                yield f"{'':10}  {format_size(member.bytes):>10}  {_place_and_arrays(member)}".rstrip()
+        members = largest_members(group, peak)
+        if members and format_size(members[0].bytes) == size:
+            yield f"{heading}  {_place_and_arrays(members[0])}".rstrip()
+            continue
+        yield heading
+        for member in members:
+            yield f"{'':10}  {format_size(member.bytes):>10}  {_place_and_arrays(member)}".rstrip()
 
 
 def _place_and_arrays(member: answers.Cause) -> str:

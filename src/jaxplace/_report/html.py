@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from jaxplace._findings import RULES, find
 from jaxplace._model.events import Event
 from jaxplace._model.recording import Recording
-from jaxplace._report import holdings, pictures, times, wording
+from jaxplace._report import causes, diffs, holdings, pictures, times, wording
 from jaxplace._report.charts import Charts
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
@@ -31,11 +31,9 @@ _THEMES = Markup(
 def render(recording: Recording, results: Sequence[answers.Result] = ()) -> str:
     """With the `results` of `fit`, the page leads with them. `recording` is then the detailed one's."""
     findings = find(recording)
-    shown = answers.detailed(results) if results else None
+    shown = answers.detailed(results)
     if shown:
-        findings = [
-            finding for finding in findings if finding.rule != "out-of-memory"
-        ]  # That is the verdict.
+        findings = wording.besides_verdict(findings)
         # The verdict's limit also allows for what the trace's cannot know beforehand, such as NCCL's buffers.
         processes = [
             dataclasses.replace(process, capacity=shown.limit_bytes) for process in recording.processes
@@ -43,6 +41,10 @@ def render(recording: Recording, results: Sequence[answers.Result] = ()) -> str:
         recording = dataclasses.replace(recording, processes=processes)
     lines = by_line(recording)
     fullest = wording.fullest(recording)
+    if shown and shown.causes:
+        held = causes.by_line(shown.causes)
+    else:
+        held = holdings.by_line(holdings.holders_of(fullest[1]) if fullest else [])
     return _template().render(
         recording=recording,
         results=results,
@@ -50,12 +52,19 @@ def render(recording: Recording, results: Sequence[answers.Result] = ()) -> str:
         findings=findings,
         doubts=doubts(recording),
         fullest=fullest,
-        held=holdings.by_line(holdings.holders_of(fullest[1]) if fullest else []),
+        held=held,
+        scale=_scale(results),
         lines=lines[:_MOST_LINES],
         lines_left_out=max(0, len(lines) - _MOST_LINES),
         charts=Charts(recording),
         roots=_roots(recording),
     )
+
+
+def _scale(results: Sequence[answers.Result]) -> float:
+    """Return the bytes that the whole width of a gauge stands for. All gauges share it."""
+    largest = max((max(result.peak_bytes, result.limit_bytes) for result in results), default=0)
+    return 1.04 * max(largest, 1)  # The line of the largest limit needs some room.
 
 
 def _roots(recording: Recording) -> list[str]:
@@ -106,5 +115,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters.update(size=format_size, duration=wording.duration, prose=_prose, plural=plural)
     environment.filters.update(compiler=wording.compiler)
-    environment.globals.update(wording=wording, pictures=pictures, times=times, rules=RULES)
+    environment.globals.update(
+        causes=causes, diffs=diffs, wording=wording, pictures=pictures, times=times, rules=RULES
+    )
     return environment.get_template("report.html")

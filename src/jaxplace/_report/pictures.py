@@ -6,7 +6,7 @@ import linecache
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,9 +32,11 @@ class Node:
     children: dict[str, "Node"] = field(default_factory=dict)
     member: holdings.Member | None = None  # Of a leaf.
 
-    def add(self, names: Sequence[str], member: holdings.Member) -> None:
+    def add(self, member: holdings.Member) -> None:
+        """Add a leaf below this node, with a node for each part of its pytree path."""
+        parts = _PATH_PART.findall(member.label)
         node = self
-        for name in names:
+        for name in [*parts[:_DEEPEST], "".join(parts[_DEEPEST:])]:
             node = node.children.setdefault(name, Node(name))
             node.nbytes += member.nbytes
         node.member = member
@@ -55,12 +57,20 @@ def peak_tree(memory: Memory, process: Process) -> list[Node]:
         tree = Node(group.name, group.nbytes)
         for index, member in enumerate(group.members):
             if member.is_path:
-                parts = _PATH_PART.findall(member.label)
-                tree.add([*parts[:_DEEPEST], "".join(parts[_DEEPEST:])], member)
+                tree.add(member)
             else:  # Two temporaries may have one label.
                 tree.children[f"#{index}"] = Node(member.label, member.nbytes, member=member)
         trees.append(tree)
     return trees
+
+
+def argument_tree(program: Program) -> list[Node]:
+    """Return a tree for each argument of `program`, which branches as its pytree does."""
+    root = Node("")
+    for leaf in program.arguments:
+        if leaf.path:
+            root.add(holdings.Member(leaf.path, leaf.nbytes, is_path=True))
+    return list(root.branches())
 
 
 def layouts(process: Process) -> dict[str, str]:

@@ -11,24 +11,33 @@ from rich.text import Text
 from jaxplace._findings import RULES, find
 from jaxplace._model.findings import Finding
 from jaxplace._model.recording import Recording
-from jaxplace._report import holdings, wording
+from jaxplace._model.verdict import Verdict
+from jaxplace._report import causes, holdings, wording
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
+from jaxplace._trace.answers import Result
 from jaxplace._trace.doubts import doubts
 
+_STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 _SHOWN_IN_FULL = 5
 _SHOWN_BY_NAME = 8
 
 
-def render(recording: Recording) -> str:
+def render(recording: Recording, result: Result | None = None) -> str:
     output = io.StringIO()
-    show(recording, output)
+    show(recording, output, result=result)
     return output.getvalue()
 
 
-def show(recording: Recording, file: IO[str], *, folder: str | None = None) -> None:
-    """With `folder`, a long list of findings is cut short, and the reader is told where the rest are."""
-    print_blocks(_blocks(recording, folder), file)
+def show(
+    recording: Recording, file: IO[str], *, folder: str | None = None, result: Result | None = None
+) -> None:
+    """Write the report to `file`.
+
+    With `folder`, a long list of findings is cut short, and the reader is told where the rest are. With the
+    `result` of `fit`, the report leads with its verdict.
+    """
+    print_blocks(_blocks(recording, folder, result), file)
 
 
 def print_blocks(blocks: Iterable[RenderableType], file: IO[str]) -> None:
@@ -55,12 +64,29 @@ def paragraph(*parts: str | tuple[str, str], indent: int = 2) -> Padding:
     return Padding(line(*parts), (0, 0, 0, indent))
 
 
-def _blocks(recording: Recording, folder: str | None) -> Iterator[RenderableType]:
+def headline(verdict: Verdict | Result, subject: str) -> Iterator[RenderableType]:
+    """Yield the verdict of `fit` on `subject`, which names the hardware, with its peak and its limit."""
+    style = _STYLES[wording.tone(verdict.fits, verdict.near)]
+    answer = ("jaxplace: ", "bold"), (wording.answer(verdict.fits, verdict.near), style)
+    sizes = f"{format_size(verdict.peak_bytes)} of {format_size(verdict.limit_bytes)}"
+    if verdict.fits is None:
+        yield line(*answer, f" for {subject}")
+        so_far = f" Until then the peak was {sizes}." if verdict.peak_bytes else ""
+        yield paragraph(verdict.reason or "", so_far)
+    else:
+        margin = wording.margin(verdict.peak_bytes, verdict.limit_bytes)
+        yield line(*answer, f" {subject}: {sizes} a device, {margin}")
+
+
+def _blocks(recording: Recording, folder: str | None, result: Result | None) -> Iterator[RenderableType]:
     findings = find(recording)
+    if result:
+        yield from headline(result, result.hardware + wording.scope(result.fits, result.number, result.steps))
+        findings = wording.besides_verdict(findings)
     reasons = doubts(recording)
     for reason in reasons:
         yield line(("jaxplace: ", "bold"), (reason, "yellow"))
-    if findings or not reasons:
+    if findings or not (reasons or result):
         verdict = (
             (plural(len(findings), "finding"), "bold red") if findings else ("no findings", "bold green")
         )
@@ -77,7 +103,7 @@ def _blocks(recording: Recording, folder: str | None) -> Iterator[RenderableType
         yield line((f"`jaxplace report {folder}` shows all {len(findings)} in full.", "dim"))
     if recording.saw_accelerator:
         yield ""
-        yield from _totals(recording)
+        yield from _totals(recording, result)
     if assumed := wording.assumptions(recording):
         yield ""
         yield line(("Assumptions", "bold"))
@@ -108,12 +134,15 @@ def finding_blocks(finding: Finding, simulated: bool) -> Iterator[RenderableType
     yield paragraph(("Fix: ", "bold green"), finding.remedy)
 
 
-def _totals(recording: Recording) -> Iterator[RenderableType]:
+def _totals(recording: Recording, result: Result | None) -> Iterator[RenderableType]:
     yield line(
         ("Totals", "bold"), " (simulated: times are not an accelerator's)" if recording.simulated else ""
     )
     for name, rows in wording.figures(recording).items():
         yield from (line((f"  {'' if index else name:<14}", "dim"), row) for index, row in enumerate(rows))
+    if result and result.causes:
+        yield from (line((f"{'':14}{row}", "dim")) for row in causes.rows(result.causes, result.peak_bytes))
+        return
     fullest = wording.fullest(recording)
     if fullest and any(holder.name for holder in fullest[1].named):
         program = fullest[2].programs.get(fullest[1].peak_program or 0)

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 
 from jaxplace._model import times
 from jaxplace._model.sites import Site
-from jaxplace._model.times import Forecast, Loop, Part, Stage
+from jaxplace._model.times import Forecast, Loop, Stage
 from jaxplace._report import wording
 from jaxplace._report.text import clipped, line, paragraph
 from jaxplace._text import plural
@@ -65,6 +65,7 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
     step, run, price = forecast.known_step, forecast.known_run, forecast.price
     return {
         "step_seconds": step,
+        "step_cost": forecast.cost(step),
         "run_seconds": run,
         "run_cost": forecast.cost(run),
         "time_range": list(forecast.spread) if forecast.parts else None,
@@ -109,12 +110,12 @@ def blocks(forecast: Forecast | None) -> Iterator[RenderableType]:
     total = sum(part.seconds for part in forecast.parts)
     by_kind: dict[str, float] = collections.defaultdict(float)
     for part in forecast.parts:
-        by_kind[_kind(part)] += part.seconds / total
+        by_kind[activity(part.kind, part.link)] += part.seconds / total
     ranked = sorted(by_kind.items(), key=lambda pair: -pair[1])
     yield paragraph(", ".join(f"{share:.0%} {kind}" for kind, share in ranked if share >= _NOTABLE) + ".")
     for part in [part for part in forecast.parts if part.site.file][:_MOST_LINES]:
         if part.seconds >= 3 * _NOTABLE * total:
-            share = f"    {part.seconds / total:4.0%}  {_kind(part)}  "
+            share = f"    {part.seconds / total:4.0%}  {activity(part.kind, part.link)}  "
             yield line(share, _location(part.site), "  ", (clipped(part.site.source), "cyan"))
     yield from map(paragraph, _stages(forecast))
     if forecast.slow_host and forecast.step and forecast.host_seconds:
@@ -133,8 +134,9 @@ def _location(site: Site) -> str:
     return wording.location(*site.location)
 
 
-def _kind(part: Part) -> str:
-    return _KINDS.get(part.kind) or f"waiting on {part.link}"
+def activity(kind: str, link: str | None) -> str:
+    """Name what a part of the time is spent on. `link` is what a collective waits on."""
+    return _KINDS.get(kind) or f"waiting on {link}"
 
 
 def _with_range(seconds: float, is_floor: bool, forecast: Forecast) -> str:

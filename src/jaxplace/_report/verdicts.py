@@ -13,7 +13,6 @@ from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, table
 
-_STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 _MOST_REMARKS = 12
 
 
@@ -72,14 +71,10 @@ def blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
 
 def cheapest_blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
     """Yield the table of `--cheapest`, and the details of its first row that had a dry run."""
-    yield from cheapest.blocks(verdicts, lambda verdict: _answer(verdict)[0])
+    yield from cheapest.blocks(verdicts, lambda verdict: wording.answer(verdict.fits, verdict.near))
     for verdict in [verdict for verdict in verdicts if not verdict.projected_from][:1]:
         yield ""
         yield from _details(verdict)
-
-
-def _answer(verdict: Verdict) -> tuple[str, str]:
-    return wording.answer(verdict.fits, verdict.near), _STYLES[wording.tone(verdict.fits, verdict.near)]
 
 
 def _table(verdicts: Sequence[Verdict]) -> str:
@@ -95,7 +90,7 @@ def _table(verdicts: Sequence[Verdict]) -> str:
     rows = [
         [
             verdict.hardware.name,
-            _answer(verdict)[0],
+            wording.answer(verdict.fits, verdict.near),
             format_size(verdict.peak_bytes),
             format_size(verdict.limit_bytes),
             *times.cells(verdict.forecast if verdict.fits else None),
@@ -126,10 +121,9 @@ def _details(verdict: Verdict) -> Iterator[RenderableType]:
         yield ""
         yield line(("What would help", "bold"))
         yield from map(paragraph, verdict.advice)
-    for finding in verdict.findings:
-        if finding.rule != "out-of-memory":  # That is the verdict.
-            yield ""
-            yield from text.finding_blocks(finding, simulated=True)
+    for finding in wording.besides_verdict(verdict.findings):
+        yield ""
+        yield from text.finding_blocks(finding, simulated=True)
     version = f", for JAX {verdict.jax}" if verdict.jax else ""
     yield ""
     yield line(
@@ -164,24 +158,11 @@ def _remarks(remarks: Sequence[Remark]) -> Iterator[RenderableType]:
 
 
 def _summary(verdict: Verdict) -> Iterator[RenderableType]:
-    peak, limit, search = verdict.peak_bytes, verdict.limit_bytes, verdict.search
-    at = f" at {search.shown}" if search else ""
-    if verdict.fits and verdict.steps:
-        at += f" for its first {plural(verdict.steps, 'step')}"
-    head = (
-        ("jaxplace: ", "bold"),
-        _answer(verdict),
-        f"{' for' if verdict.fits is None else ''} {verdict.hardware.name}{at}",
-    )
+    search = verdict.search
+    scope = wording.scope(verdict.fits, search.shown if search else None, verdict.steps)
+    yield from text.headline(verdict, verdict.hardware.name + scope)
     if verdict.fits is None:
-        yield line(*head)
-        yield paragraph(
-            verdict.reason,
-            f" Until then the peak was {format_size(peak)} of {format_size(limit)}." * bool(peak),
-        )
         return
-    margin = f"{format_size(abs(limit - peak))} {'to spare' if verdict.fits else 'too much'}"
-    yield line(*head, f": {format_size(peak)} of {format_size(limit)} a device, {margin}")
     if verdict.near:
         yield paragraph(
             f"That is too near the limit to call: a real run may take {format_size(verdict.least_bytes)} to "

@@ -1,8 +1,10 @@
 """The phrases that the text and HTML reports share."""
 
 import os
+from collections.abc import Sequence
 
 from jaxplace._model.events import Assumption, BackendStart, Event, MadeUpRead, Traffic
+from jaxplace._model.findings import Finding
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.memory import Memory
 from jaxplace._model.recording import Process, Recording
@@ -35,6 +37,26 @@ def tone(fits: bool | None, near: bool) -> str:
     if fits is None or near:
         return "warn"
     return "good" if fits else "bad"
+
+
+def scope(fits: bool | None, number: int | None, steps: int | None) -> str:
+    """Return what narrows a verdict: the number that `--largest` tried, and the steps of `--steps`."""
+    words = "" if number is None else f" at {number}"
+    if fits and steps:
+        words += f" for its first {plural(steps, 'step')}"
+    return words
+
+
+def margin(peak: int, limit: int) -> str:
+    """Say how far a peak is from its limit, as in `2.0 GiB to spare`."""
+    if peak <= limit:
+        return f"{format_size(limit - peak)} to spare"
+    return f"{format_size(peak - limit)} too much"
+
+
+def besides_verdict(findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings that a verdict does not state already, which are all but `out-of-memory`."""
+    return [finding for finding in findings if finding.rule != "out-of-memory"]
 
 
 def compiler(name: str) -> str:

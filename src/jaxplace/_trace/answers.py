@@ -43,6 +43,38 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Fix:
+    """An edit of the user's source, or advice if it has no diff, with what a dry run of it gave."""
+
+    fix: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+    diff: str | None = None
+    safe: bool = False
+    tried: bool = False
+    applied: bool = False
+    chosen: bool = False
+    peak_bytes: int | None = None
+    step_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The chosen fixes together, with what a dry run of the patched program gave."""
+
+    diff: str
+    fits: bool | None
+    peak_bytes: int
+    trials: int
+    near: bool = False
+    step_seconds: float | None = None
+    run_seconds: float | None = None
+    run_cost: float | None = None
+    cheapest: str | None = None
+
+
+@dataclass(frozen=True)
 class Result:
     """The keys of an entry of `fit --format json` that a report shows, and the folder of its trace."""
 
@@ -52,6 +84,7 @@ class Result:
     peak_bytes: int
     limit_bytes: int
     trace: str
+    is_cheapest: bool = False  # It won the search of `--cheapest`.
     near: bool = False
     reason: str | None = None
     file: str | None = None
@@ -66,7 +99,10 @@ class Result:
     unsized: list[Remark] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
+    patch: Patch | None = None
     step_seconds: float | None = None
+    step_cost: float | None = None
     run_seconds: float | None = None
     run_cost: float | None = None
     time_range: tuple[float, float] | None = None
@@ -82,9 +118,12 @@ class Result:
         return self.largest if self.largest in numbers else next(iter(numbers), None)
 
 
-def save(folder: Path, printed: str, traces: Sequence[Path]) -> None:
+def save(folder: Path, printed: str, traces: Sequence[Path], cheapest_first: bool = False) -> None:
     """Keep the JSON that `fit` prints. Each result's trace, in or below `folder`, gets its own part."""
     report = json.loads(printed)
+    winner = next((result for result in report["results"] if result["fits"]), None)
+    if cheapest_first and winner:
+        winner["is_cheapest"] = True
     results = list(zip(report["results"], traces, strict=True))
     for place in {folder, *traces}:
         own = [
@@ -111,6 +150,6 @@ def load(folder: Path) -> list[Result]:
     return results
 
 
-def detailed(results: Sequence[Result]) -> Result:
-    """Return the result whose trace a report describes: the first that does not fit, or else the first."""
-    return next((result for result in results if not result.fits), results[0])
+def detailed(results: Sequence[Result]) -> Result | None:
+    """Return the result that a report describes: the cheapest, the first that does not fit, or the first."""
+    return min(results, key=lambda result: (not result.is_cheapest, bool(result.fits)), default=None)
