@@ -21,12 +21,11 @@ from jaxplace._sizes import format_size
 _COUNTS = tuple(2**power for power in range(11))
 _ALWAYS_TRIED = 8  # Devices. More are tried only while they might be cheaper.
 _MOST_WHILE_CRASHING = 64  # Devices. A script may need a mesh of just so many.
-_CONFIRMED = 2  # The cheapest rows that get a dry run of their own, besides the fastest.
-_FEW = 4  # If no more chips than this may fit, they all do.
+_CONFIRMED = 2  # How many of the cheapest rows get a dry run of their own, besides the fastest.
+_FEW = 4  # If no more chips than this may fit, each of them gets a dry run.
 _MOST_CONFIRMATIONS = 8
-_MOST_OUTSIDE = (
-    8 * 2**30
-)  # For NCCL. A limit that is further from the usual is a fraction that the script set.
+# The most that NCCL takes off a limit. A larger difference means that the script set a memory fraction.
+_MOST_OUTSIDE_POOL = 8 * 2**30
 _SECONDS = operator.attrgetter("work_seconds")
 
 
@@ -41,30 +40,36 @@ def search(
         doubtful = next((row for row in found.leaders() if row.projected_from), None)
         if doubtful is None or not found.confirm(doubtful.hardware):
             break
-    return [
-        dataclasses.replace(row, assumptions=[*found.gaps, *row.assumptions]) if row.fits else row
-        for row in found.table()
-    ]
+    rows = found.table()
+    for index, row in enumerate(rows):
+        if row.fits:
+            rows[index] = dataclasses.replace(row, assumptions=[*found.gaps, *row.assumptions])
+    return rows
 
 
-def _order(verdict: Verdict) -> tuple[float, float]:
+def _cost_then_time(verdict: Verdict) -> tuple[float, float]:
+    """Return the key that sorts verdicts by cost, and then by time. An unknown cost comes last."""
     cost = verdict.forecast.cost(verdict.work_seconds) if verdict.forecast else None
-    return math.inf if cost is None or math.isnan(cost) else cost, verdict.work_seconds
+    if cost is None or math.isnan(cost):
+        cost = math.inf
+    return cost, verdict.work_seconds
 
 
 class _Search:
+    """The verdicts so far, by hardware. Each is from a dry run, or is projected from one on another chip."""
+
     def __init__(self, prices: Mapping[str, Price], trial: Callable[[Hardware], Verdict]) -> None:
         self._prices = prices
         self._trial = trial
         self._verdicts: dict[Hardware, Verdict] = {}
         self._first: Verdict | None = None  # Its work is what the others are compared on.
-        self.gaps: list[Remark] = []  # What it tried, and could not tell of.
+        self.gaps: list[Remark] = []  # One for each dry run that could not tell.
 
     def survey(self, chips: list[Chip]) -> None:
         """Run the program once at each count that is worth it, and project that onto all the chips."""
         previous: Verdict | None = None
         for count in _COUNTS:
-            existing = [each for chip in chips if (each := Hardware(chip, count)).exists]
+            existing = [Hardware(chip, count) for chip in chips if Hardware(chip, count).exists]
             if not existing:
                 continue
             roomiest = max(existing, key=lambda each: each.chip.memory)
@@ -86,14 +91,14 @@ class _Search:
             previous = verdict
 
     def _is_promising(self, hardware: Hardware) -> bool:
-        """Whether more of this chip might fit, and be the cheapest. More devices never cost less in all."""
+        """Return whether more of this chip might fit and be the cheapest. More devices never cost less."""
         verdict = self._verdicts[hardware]
-        best = min(map(_order, filter(Verdict.may_fit, self._verdicts.values())), default=None)
+        best = min(map(_cost_then_time, filter(Verdict.may_fit, self._verdicts.values())), default=None)
         if best is None:
             return True
         doubled = Hardware(hardware.chip, 2 * hardware.devices)
         is_slow_to_join = doubled.hosts > hardware.hosts and hardware.chip.link == "PCIe"
-        return not verdict.may_fit() and not is_slow_to_join and _order(verdict)[0] < best[0]
+        return not verdict.may_fit() and not is_slow_to_join and _cost_then_time(verdict)[0] < best[0]
 
     def confirm(self, hardware: Hardware) -> bool:
         """Replace a projection with a dry run. Return False if there was none, as after an interruption."""
@@ -120,17 +125,19 @@ class _Search:
         return [*few[:1], *sorted(feasible, key=_SECONDS)[:1], *few[1:]]
 
     def table(self) -> list[Verdict]:
+        """Return each chip's cheapest count and the fastest hardware, and then the chips that do not fit."""
         feasible = list(filter(Verdict.may_fit, self._verdicts.values()))
         rows = _best_of_each_chip(feasible)
         fastest = min(feasible, key=_SECONDS, default=None)
         if fastest and all(row is not fastest for row in rows):
-            rows = sorted([*rows, fastest], key=_order)
+            rows = sorted([*rows, fastest], key=_cost_then_time)
         # A chip that never fits is shown at the count that came nearest.
         others = [v for v in self._verdicts.values() if all(v.hardware.chip != r.hardware.chip for r in rows)]
         others.sort(
             key=lambda v: (bool(v.fits is None and not v.projected_from), v.peak_bytes / v.limit_bytes)
         )
-        return rows + list({v.hardware.chip: v for v in reversed(others)}.values())[::-1]
+        nearest = {v.hardware.chip: v for v in reversed(others)}  # The last one for a chip stays.
+        return [*rows, *reversed(nearest.values())]
 
     def _run(self, hardware: Hardware) -> Verdict:
         verdict = self._trial(hardware)
@@ -143,6 +150,7 @@ class _Search:
         return self._for_equal_work(verdict)
 
     def _project(self, verdict: Verdict, hardware: Hardware) -> Verdict:
+        """Return an unconfirmed verdict for `hardware`, from a dry run on as many of another chip."""
         forecast = None
         if verdict.process and verdict.forecast:
             forecast = runs.forecast(verdict.process, hardware, self._prices.get(hardware.chip.name))
@@ -168,12 +176,15 @@ class _Search:
 
     def _for_equal_work(self, verdict: Verdict) -> Verdict:
         """Scale the run to as many examples as the first had, if the batch grows with the devices."""
-        ours, first = verdict.forecast, self._first and self._first.forecast
+        ours = verdict.forecast
+        first = self._first and self._first.forecast
         if not (ours and first and ours.examples and first.examples) or ours.examples == first.examples:
             return verdict
-        wanted, done = first.examples, ours.examples
+        wanted = first.examples
+        done = ours.examples
         if first.steps and ours.steps:
-            wanted, done = wanted * first.steps, done * ours.steps
+            wanted *= first.steps
+            done *= ours.steps
         message = (
             f"The batch grows with the devices, so times and costs are for equal work: {wanted:,} examples."
         )
@@ -186,7 +197,7 @@ class _Search:
 def _limit(hardware: Hardware, other: Verdict) -> int:
     """Return the limit that a dry run on `hardware` would have, from one on another chip."""
     outside = other.hardware.limit(os.environ) - other.limit_bytes
-    if 0 <= outside <= _MOST_OUTSIDE:
+    if 0 <= outside <= _MOST_OUTSIDE_POOL:
         return max(hardware.limit(os.environ) - outside, 1)
     return other.limit_bytes * hardware.chip.memory // other.hardware.chip.memory
 
@@ -196,12 +207,15 @@ def _best_of_each_chip(verdicts: Sequence[Verdict]) -> list[Verdict]:
     best: dict[Chip, Verdict] = {}
     for verdict in sorted(verdicts, key=lambda each: each.work_seconds * each.hardware.devices):
         best.setdefault(verdict.hardware.chip, verdict)
-    return sorted(best.values(), key=_order)
+    return sorted(best.values(), key=_cost_then_time)
 
 
 def status(verdicts: Sequence[Verdict]) -> int:
     """Return 0 if a dry run showed that some hardware fits, 1 if none does, and 2 if that is not known."""
     if any(verdict.fits for verdict in verdicts):
         return 0
-    is_open = any(v.may_fit() if v.projected_from else v.fits is None for v in verdicts)
-    return 2 if is_open else 1
+    for verdict in verdicts:
+        is_undecided = verdict.may_fit() if verdict.projected_from else verdict.fits is None
+        if is_undecided:
+            return 2
+    return 1

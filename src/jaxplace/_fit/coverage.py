@@ -17,11 +17,12 @@ _MOST_NAMED = 3
 
 
 def early_end(recording: Recording) -> events.EarlyEnd | None:
+    """Return the event with which `fit` ended the program early, if it did."""
     return next((tally.event for _, tally in recording.tallies(events.EarlyEnd)), None)
 
 
 def why_unsure(trial: Trial, guarded: bool) -> str:
-    """Return why the dry run cannot speak for the whole program, or nothing if it can."""
+    """Return why the dry run cannot speak for the whole program, or "" if it can."""
     recording = trial.recording
     if trial.interruption:
         return f"It was stopped by {trial.interruption} before the program's end."
@@ -29,32 +30,40 @@ def why_unsure(trial: Trial, guarded: bool) -> str:
         return "The program left no trace."
     for _, tally in recording.tallies(events.Unsized):
         if tally.event.decisive:
-            return f"{_place(tally.site)}{tally.event.message}"
+            return f"{_prefix(tally.site)}{tally.event.message}"
     if not recording.saw_accelerator and not any(p.failure or p.status for p in recording.processes):
         return "The program never used the accelerator."
-    # The crash is the first of a trace's doubts.
-    if reasons := doubts.doubts(recording)[any(recording.tallies(events.HarmlessCrash)) :]:
+    reasons = doubts.doubts(recording)
+    if any(recording.tallies(events.HarmlessCrash)):
+        reasons = reasons[1:]  # The crash is the first of them.
+    if reasons:
         reason = reasons[0].replace("was checked", "was sized")
-        return reason + (_hint(recording, reason) if guarded else "")
+        if guarded:
+            reason += _hint(recording, reason)
+        return reason
     end = early_end(recording)
     if end and end.reason == end.HOST_MEMORY:
         return (
-            f"{_place(end.site)}It was stopped, as the program's own data was filling this machine's memory."
+            f"{_prefix(end.site)}It was stopped, as the program's own data was filling this machine's memory."
         )
     return "" if end else _why_no_real_work(recording)
 
 
-def _place(site: Site) -> str:
+def _prefix(site: Site) -> str:
+    """Return "file:line: " to put before a message, or "" if the site is not known."""
     return f"{site.path or site.file}:{site.line}: " if site.file else ""
 
 
 def _hint(recording: Recording, reason: str) -> str:
-    was_shortened = any(recording.tallies(events.ShortenedLoop))
-    return (network.hint(reason) if was_shortened else "") or guard.hint(reason)
+    """Return a sentence to follow a crash's reason, if a refused write or connection may be its cause."""
+    # Connections are refused only once a loop has been shortened.
+    if any(recording.tallies(events.ShortenedLoop)) and network.hint(reason):
+        return network.hint(reason)
+    return guard.hint(reason)
 
 
 def _why_no_real_work(recording: Recording) -> str:
-    """A program that only set things up, and never called the functions that it jitted, has shown nothing."""
+    """Return why the program showed nothing, if it only set things up, and otherwise ""."""
     uncalled = [t.event.function for _, t in recording.tallies(events.NeverCalled) if not t.event.on_import]
     has_calls = False
     for process in recording.processes:
@@ -73,6 +82,7 @@ def _why_no_real_work(recording: Recording) -> str:
 
 
 def shortened_loops(recording: Recording) -> list[Loop]:
+    """Return each loop that was shortened, with its longest run and its greatest growth."""
     by_line: dict[Line, list[events.ShortenedLoop]] = collections.defaultdict(list)
     for _, tally in recording.tallies(events.ShortenedLoop):
         by_line[tally.site.location].append(tally.event)
@@ -103,6 +113,8 @@ def unsized(recording: Recording) -> Iterator[Remark]:
         yield Remark(*function.site.location, message)
     if imported := [function for function in uncalled if function.on_import]:
         names = list(dict.fromkeys(function.function for function in imported))
-        listed = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+        listed = ", ".join(names[:_MOST_NAMED])
+        if len(names) > _MOST_NAMED:
+            listed += ", ..."
         message = f"{plural(len(imported), 'function')} jitted on import went uncalled: {listed}"
         yield Remark(*imported[0].site.location, message)

@@ -1,4 +1,4 @@
-"""Sizes a script that cannot run on several hosts as one process that has all the devices."""
+"""Falls back to one process with all the devices, for a script that crashes when it has several hosts."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -17,7 +17,7 @@ T = TypeVar("T", bound=_Trial)
 
 
 def run(hardware: Hardware, attempt: Callable[[int], T]) -> T:
-    """Return `attempt(hosts)` with the hardware's hosts or, if only that cures a crash, with one."""
+    """Return `attempt(hardware.hosts)`, or `attempt(1)` if the first crashes and the second does not."""
     first = attempt(hardware.hosts)
     failure = _failure(first.recording)
     is_refused = any(tally.event.decisive for _, tally in first.recording.tallies(events.Unsized))

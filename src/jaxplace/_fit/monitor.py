@@ -28,11 +28,10 @@ from jaxplace._runtime import stack
 from jaxplace._watch import session, watcher
 from jaxplace._watch.observer import ObservedCall
 
-_UNSEEN_CALLS = (
-    1_000  # Of one step, in no loop that is rewritten, after which a library's loop is looked for.
-)
-_MOST_HOST_MEMORY = 0.7
-_NOTABLE_RISE = 1.01
+# A step that is called this often was not shortened, so a library's loop that was not rewritten may drive it.
+_CALLS_BEFORE_SEARCH = 1_000
+_MOST_HOST_MEMORY = 0.7  # Of this machine's memory.
+_NOTABLE_RISE = 1.01  # Of the peak, as a factor.
 
 
 def start(settings: Settings) -> None:
@@ -40,7 +39,7 @@ def start(settings: Settings) -> None:
 
 
 class Monitor:
-    """Tells the loops' runtime of each call, and is its view of the accelerator."""
+    """Observes the accelerator's calls for the loops' runtime, and implements its `Accelerator` protocol."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -79,6 +78,7 @@ class Monitor:
         self._watcher.record(event, count)
 
     def called(self, call: ObservedCall) -> None:
+        """Add a call on the accelerator to the current iteration, and end the run if `--steps` is reached."""
         event = call.event
         iteration = thread.iteration
         thread.calls += 1
@@ -95,10 +95,11 @@ class Monitor:
             self._counted_steps.add(event)
             if call.runs >= self._settings.steps:
                 self._end(EarlyEnd(event.site, EarlyEnd.STEPS, call.runs))
-        if call.runs == _UNSEEN_CALLS and event.jitted:
+        if call.runs == _CALLS_BEFORE_SEARCH and event.jitted:
             self._look_for_a_library_loop()
 
     def _note_first_call(self, call: ObservedCall) -> None:
+        """Note a function or a program that has not been called before, which may unsettle a loop."""
         event = call.event
         iteration = thread.iteration
         is_new_function = (event.site, event.function) not in self._functions
@@ -114,16 +115,20 @@ class Monitor:
             )
 
     def made_up(self, array: jax.Array) -> None:
+        """Follow a made-up value that the program has just read to the host."""
         if jax.numpy.issubdtype(array.dtype, jax.numpy.inexact):
             kind = Kind.FLOAT
+        elif array.dtype == bool:
+            kind = Kind.MASK
         else:
-            kind = Kind.MASK if array.dtype == bool else Kind.INTEGER
+            kind = Kind.INTEGER
         doubts.note_read(sys._getframe(1), kind)
 
     def may_shorten(self, history: History) -> bool:
         latest = history.steady[-3:]
         if executables.is_tracing():  # As under an eager `grad`, which keeps something of every iteration.
             return False
+        # `--steps N` asks for N real calls of the step.
         if any(
             Effect(CALLS, step) in iteration.effects for step in self._counted_steps for iteration in latest
         ):
@@ -157,7 +162,7 @@ class Monitor:
     def _keep_watch(self) -> None:
         """Report progress, and end the run before the program's own data fills this machine."""
         host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        unit = 1 if sys.platform == "darwin" else 1024
+        unit = 1 if sys.platform == "darwin" else 1024  # Of `ru_maxrss`, in bytes.
         while True:
             time.sleep(0.2)
             if self._settings.shows_progress and not multiprocessing.parent_process():
@@ -172,6 +177,7 @@ class Monitor:
         return f"running {self._latest.path}:{self._latest.line}" if self._latest else "starting"
 
     def _conclude(self) -> None:
+        """Record the work that never ran. A forked child leaves that to its parent."""
         if os.getpid() == self._pid:
             doubts.conclude()
             self._unseen.conclude()

@@ -15,12 +15,14 @@ _ERASE_LINE = b"\r\x1b[K"
 
 
 def publish(scratch: str, activity: str, peak: int) -> None:
-    """Tell `fit`, from the program's process."""
+    """Write the dry run's activity and peak where `StatusLine`, in `fit`'s own process, reads them."""
     with contextlib.suppress(OSError):
         Path(scratch, _FILE).write_text(json.dumps([activity, peak]))
 
 
 class StatusLine:
+    """The last line of the terminal, which is redrawn as the dry run goes on."""
+
     def __init__(self, scratch: Path, hardware: str) -> None:
         self._file = scratch / _FILE
         self._hardware = hardware
@@ -37,6 +39,7 @@ class StatusLine:
         self._is_at_line_start = output.endswith(b"\n")
 
     def refresh(self) -> None:
+        """Redraw the line with what the program's process last published."""
         with contextlib.suppress(OSError, ValueError):  # It is not there yet, or is half written.
             self._activity, self._peak = json.loads(self._file.read_text())
         if self._is_at_line_start:  # Otherwise the program is drawing a progress bar of its own.

@@ -21,6 +21,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Ending(NamedTuple):
+    """How the program's main process ended."""
+
     status: int
     pid: int
     interruption: str = ""  # What stopped it, if `fit` did: "--timeout", or a signal's name.
@@ -51,11 +53,13 @@ def run(command: list[str], env: dict[str, str], deadline: float, status_line: S
                 while _relay(process, status_line, 0):
                     pass
                 status_line.erase()
-    return Ending(status, process.pid, interruptions[0] if interruptions else "")
+    interruption = interruptions[0] if interruptions else ""
+    return Ending(status, process.pid, interruption)
 
 
 @contextlib.contextmanager
 def _catching_signals() -> Iterator[list[str]]:
+    """Catch the signals that ask `fit` to stop, and add their names to the list that is yielded."""
     caught: list[str] = []
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -66,7 +70,7 @@ def _catching_signals() -> Iterator[list[str]]:
 
 
 def _wait_a_little(process: supervisor.Process, status_line: StatusLine | None) -> bool:
-    """Return whether the process has ended."""
+    """Wait briefly, pass on the program's output, and return whether the process has ended."""
     if status_line and _relay(process, status_line, _POLL_SECONDS):
         status_line.refresh()
         return process.poll() is not None
@@ -98,6 +102,7 @@ def _kill_descendants() -> None:
 
 
 def _descendants() -> set[int]:
+    """Return the ids of all processes below this one."""
     # multiprocessing's tracker ends by itself, once it has freed the others' shared memory.
     parents = {pid: parent for pid, parent, command in _processes() if b"resource_tracker" not in command}
     family = {os.getpid()}
@@ -121,6 +126,7 @@ def _processes() -> Iterator[tuple[int, int, bytes]]:
 
 
 def _reap() -> None:
+    """Collect the exit statuses of the killed descendants, so that none is left as a zombie."""
     deadline = time.monotonic() + _REAPING_SECONDS
     with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:

@@ -25,10 +25,12 @@ _MOST_REMEMBERED = 1_000
 _SENT_BY_A_PARENT = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT)
 _REFUSED = "jaxplace fit refused a connection"
 
-Method = Callable[..., Any]
+Method = Callable[..., object]
 
 
 class Unseen:
+    """Records the work that jitted functions, threads, pools and child processes have left undone."""
+
     def __init__(self, record: Callable[[Event], None]) -> None:
         self._record = record
         self._uncalled: dict[int, tuple[weakref.ref[object], NeverCalled]] = {}
@@ -48,6 +50,7 @@ class Unseen:
         )
 
     def conclude(self) -> None:
+        """Record what is still undone as the program ends."""
         for function, event in list(self._uncalled.values()):
             if function() is not None:
                 self._record(event)
@@ -56,8 +59,9 @@ class Unseen:
         for get_status, site in self._children:
             self._note_status(get_status(), site)
 
-    def _note_jitted(self, function: Any) -> None:
-        inner = getattr(function, "func", function)
+    def _note_jitted(self, function: object) -> None:
+        """Remember a newly jitted function as uncalled, unless it is a library's own helper."""
+        inner: Any = getattr(function, "func", function)
         code = getattr(inspect.unwrap(inner), "__code__", None)
         is_users = code is not None and stack.owner(code.co_filename) is stack.Owner.USER
         on_import = bool(stack.import_chain())
@@ -105,11 +109,14 @@ class Unseen:
         return wait
 
     def _note_status(self, status: int | None, site: Site) -> None:
+        """Record that a child process failed, unless its parent stopped it."""
         if status and -status not in _SENT_BY_A_PARENT:
             message = f"A child process from this line exited with status {status}, before its work was done."
             self._record(Unsized(site, message, decisive=True))
 
     def _wrap_failure(self, original: Method) -> Method:
+        """Wrap `Future.set_exception` to remember a task that failed in the user's code."""
+
         def set_exception(future: "Future[object]", error: BaseException) -> None:
             if isinstance(error, Exception) and error.__traceback__ and not _is_refusal(error):
                 crash = _crash("A task in a pool", error)
@@ -120,6 +127,8 @@ class Unseen:
         return set_exception
 
     def _wrap_retrieval(self, original: Method) -> Method:
+        """Wrap a method of `Future` that hands its error to the program, which then deals with it."""
+
         def retrieve(future: "Future[object]", *args: object, **kwargs: object) -> object:
             try:
                 return original(future, *args, **kwargs)
@@ -137,6 +146,7 @@ def _exit_status(child: multiprocessing.process.BaseProcess) -> int | None:
 
 
 def _crash(who: str, error: BaseException) -> Unsized:
+    """Return the event for a thread or a task that raised. It rules out "fits"."""
     site = stack.in_traceback(error.__traceback__) if error.__traceback__ else stack.here()
     # Other messages are left out, as they may show the program's data.
     detail = f" for {error.filename}" if isinstance(error, OSError) and error.filename else ""
@@ -148,7 +158,7 @@ def _crash(who: str, error: BaseException) -> Unsized:
 
 
 def _is_refusal(error: BaseException | None) -> bool:
-    """Whether the dry run's refusal of a connection caused an error, however a library has wrapped it."""
+    """Return whether the refusal of a connection caused an error, however a library has wrapped it."""
     for _ in range(16):
         if error is None or _REFUSED in str(error):
             break
@@ -157,7 +167,7 @@ def _is_refusal(error: BaseException | None) -> bool:
 
 
 def _has_work_left(traceback: TracebackType) -> bool:
-    """Whether the program's own code would have gone on to use the accelerator, but for a crash."""
+    """Return whether the program would have gone on to use the accelerator, had it not crashed."""
     for frame, _ in walk_tb(traceback):
         if stack.owner(frame.f_code.co_filename) is stack.Owner.USER:
             module = modules.of_file(frame.f_code.co_filename)
@@ -175,6 +185,9 @@ def _has_work_left(traceback: TracebackType) -> bool:
 
 
 def _is_a_librarys_own(function: object) -> bool:
-    """Equinox gives its wrapper the module of the user's function. A library's own helpers keep theirs."""
+    """Return whether a function was defined in a library, going by its `__module__`.
+
+    Equinox gives its wrapper the module of the user's function, so that counts as the user's.
+    """
     file = getattr(sys.modules.get(getattr(function, "__module__", None) or ""), "__file__", None)
     return file is not None and stack.owner(file) is not stack.Owner.USER

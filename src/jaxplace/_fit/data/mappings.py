@@ -4,7 +4,8 @@ import mmap
 import sys
 
 # Linux otherwise refuses a writable mapping that is larger than its memory. Python 3.13 names the flag.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_LINUX_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", _LINUX_NO_RESERVE)
 
 
 def copy_on_write(descriptor: int) -> mmap.mmap:

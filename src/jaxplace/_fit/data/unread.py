@@ -7,19 +7,20 @@ while an allowance lasts, and made up after that, so casting or stacking a model
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from jaxplace._model.events import LARGE
 from jaxplace._runtime import patches
 
 Array = NDArray[Any]
-Function = Callable[..., Any]
+Function = Callable[..., Any]  # One of NumPy's or safetensors', whose arguments are passed through.
 
-_NO_BYTES: np.dtype[Any] = np.dtype([])  # NumPy finds a result's shape with this, and moves nothing.
+# Arrays of this type have a shape and no data, so NumPy can work out a result's shape for free.
+_NO_BYTES: np.dtype[np.void] = np.dtype([])
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _SELECTIONS = {np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero, np.unique}
 
@@ -40,19 +41,23 @@ class Allowance:
         return True
 
 
-for_results = Allowance()
+for_results = Allowance()  # For the arrays that the program derives from unread ones.
 
 
-def is_floating(dtype: np.dtype[Any]) -> bool:
+def is_floating(dtype: np.dtype[np.generic]) -> bool:
     return "float" in dtype.name or dtype.kind == "c"  # bfloat16 has no kind of NumPy's own.
 
 
 def can_make_up() -> bool:
-    """Return whether JAX is there. Importing it early would freeze its environment variables."""
+    """Return whether the program has imported JAX, which making up an array needs.
+
+    Importing it earlier would have it read its environment variables before the program has set them.
+    """
     return "jax" in sys.modules
 
 
-def made_up(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Unread":
+def made_up(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> "Unread":
+    """Return an array of zeros that takes no memory, and note that its values are made up."""
     from jaxplace._jax import hollow
     from jaxplace._jax.hooks.listener import note
 
@@ -63,6 +68,7 @@ def made_up(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Unread":
 
 
 def of(array: Array) -> "Unread":
+    """Return an `Unread` view of an array."""
     _patch_conversions()
     return array.view(Unread)
 
@@ -71,8 +77,13 @@ def _is_made_up(value: object) -> bool:
     return isinstance(value, Unread) and value.is_made_up
 
 
-def _derive(sources: Iterable[object], shape: tuple[int, ...], dtype: Any, compute: Callable[[], Any]) -> Any:
-    """Return `compute()`, or a made-up array in its place if that is floating-point and cannot be had."""
+def _derive(
+    sources: Iterable[object], shape: tuple[int, ...], dtype: DTypeLike, compute: Callable[[], Array]
+) -> Array:
+    """Return `compute()`, or a made-up array if a source is made up or the allowance is spent.
+
+    Only floating-point arrays are ever made up. Integers and booleans may decide shapes.
+    """
     dtype = np.dtype(dtype)
     if not shape or not is_floating(dtype):
         return compute()
@@ -84,13 +95,19 @@ def _derive(sources: Iterable[object], shape: tuple[int, ...], dtype: Any, compu
 
 
 def _plain(value: Any) -> Any:
+    """Return an `Unread` array, or those in a list or tuple, as ordinary NumPy arrays."""
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     return value.view(np.ndarray) if isinstance(value, Unread) else value
 
 
+def _emptied(value: object) -> Any:
+    """Return an empty array of the same type in place of an array, from which NumPy can infer types."""
+    return np.empty(0, value.dtype) if isinstance(value, np.ndarray) else value
+
+
 def _check_selection(sources: Iterable[object]) -> None:
-    """A mask from made-up values may choose how many rows the accelerator gets."""
+    """Rule out "fits" if a source is made up: a mask from it may decide the size of a batch."""
     if any(map(_is_made_up, sources)):
         from jaxplace._jax.hooks.listener import note_unsized
 
@@ -98,9 +115,9 @@ def _check_selection(sources: Iterable[object]) -> None:
 
 
 def _copying(name: str) -> Function:
-    """Return a method of `ndarray`'s that may copy the elements, and leaves their type alone."""
+    """Return an override for a method of `ndarray` that may copy the elements and keeps their type."""
 
-    def method(self: "Unread", *args: Any, **kwargs: Any) -> Any:
+    def method(self: "Unread", *args: object, **kwargs: object) -> object:
         args = _plain(args)
         real = getattr(np.ndarray, name)
         is_view = name in ("reshape", "ravel") and self.flags.c_contiguous
@@ -121,6 +138,8 @@ def _copying(name: str) -> Function:
 
 
 class Unread(np.ndarray[Any, Any]):
+    """A NumPy array whose large floating-point results are computed only while the allowance lasts."""
+
     is_made_up: bool
     copy = _copying("copy")
     flatten = _copying("flatten")
@@ -132,7 +151,7 @@ class Unread(np.ndarray[Any, Any]):
     def __array_finalize__(self, parent: object) -> None:
         self.is_made_up = _is_made_up(parent)
 
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+    def astype(self, dtype: Any, *args: object, **kwargs: object) -> Any:
         if dtype == self.dtype and kwargs.get("copy") is False:
             return self
         return _derive([self], self.shape, dtype, lambda: _plain(self).astype(dtype, *args, **kwargs))
@@ -141,10 +160,10 @@ class Unread(np.ndarray[Any, Any]):
         if not _is_made_up(self):
             super().__setitem__(index, value)
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: object) -> None:
         self[...] = value
 
-    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         outputs = kwargs.get("out", ())
         if any(map(_is_made_up, outputs)):
             return outputs[0]
@@ -160,13 +179,15 @@ class Unread(np.ndarray[Any, Any]):
             return compute()
         if outputs:  # As in `weights *= 2`, which binds the name to what this returns.
             return _derive(inputs, outputs[0].shape, outputs[0].dtype, compute)
-        samples = [np.empty(0, x.dtype) if isinstance(x, np.ndarray) else x for x in inputs]
+        samples = list(map(_emptied, inputs))
         if any(map(np.size, filter(np.ndim, samples))):  # A list, or an array of JAX's.
             return compute()
         dtype = ufunc(*samples, dtype=kwargs.get("dtype")).dtype
         return _derive(inputs, np.broadcast_shapes(*map(np.shape, inputs)), dtype, compute)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Function, types: Iterable[type], args: Any, kwargs: Mapping[str, Any]
+    ) -> object:
         if function in _SELECTIONS:
             _check_selection(args)
         if function is np.copy:
@@ -188,10 +209,13 @@ class Unread(np.ndarray[Any, Any]):
 
 @patches.once
 def _patch_conversions() -> None:
-    """These functions cannot be overridden by an array's class, and would copy it or make it plain."""
+    """Patch `np.array` and its like, which would copy an `Unread` array or drop its class.
+
+    A subclass cannot override them.
+    """
 
     def wrap(name: str, original: Function) -> Function:
-        def convert(*args: Any, **kwargs: Any) -> Any:
+        def convert(*args: Any, **kwargs: Any) -> object:
             if not args or not isinstance(array := args[0], Unread) or kwargs.get("ndmin"):
                 return original(*args, **kwargs)
             caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -200,7 +224,7 @@ def _patch_conversions() -> None:
             dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
             dtype = array.dtype if dtype is None else dtype
             if dtype == array.dtype and name == "asarray" and not kwargs.get("copy"):
-                result = array
+                result: Array = array
             else:
                 result = _derive([array], array.shape, dtype, lambda: original(*args, **kwargs))
             return _plain(result) if caller.startswith("jax.") else result

@@ -10,8 +10,8 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Callable
-from typing import IO, Any, Self
+from collections.abc import Callable, Sequence
+from typing import IO, Any, Literal, Self
 
 import numpy as np
 
@@ -21,8 +21,11 @@ from jaxplace._model.events import LARGE
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
 
-for_files = unread.Allowance()
-_is_affordable: dict[str, bool] = {}  # Loaders open one safetensors file again for each tensor.
+_Order = Literal["C", "F"]
+
+for_files = unread.Allowance()  # For the files that are read as usual.
+# The decision for each safetensors file is kept, because loaders open one again for each tensor.
+_is_affordable: dict[str, bool] = {}
 
 
 @patches.once
@@ -33,8 +36,10 @@ def install() -> None:
         patches.apply_when_imported(name, lambda module: [Patch(module, "safe_open", _wrap_safe_open)])
 
 
-def _mapped(file: IO[bytes], offset: int, shape: Any, dtype: np.dtype[Any], order: Any = "C") -> Array | None:
-    """Return the real values with no reading, or None if the file cannot be mapped or is cut short."""
+def _mapped(
+    file: IO[bytes], offset: int, shape: Sequence[int], dtype: np.dtype[np.generic], order: _Order = "C"
+) -> Array | None:
+    """Map an array from a file, or return None if the file cannot be mapped or is cut short."""
     try:
         array = np.ndarray(shape, dtype, mappings.copy_on_write(file.fileno()), offset, order=order)
     except (OSError, TypeError):
@@ -43,7 +48,9 @@ def _mapped(file: IO[bytes], offset: int, shape: Any, dtype: np.dtype[Any], orde
 
 
 def _wrap_read_array(original: Function) -> Function:
-    def read_array(file: Any, *args: object, **kwargs: object) -> object:
+    """Wrap the function through which `np.load` reads each array of an `.npy` or `.npz` file."""
+
+    def read_array(file: object, *args: object, **kwargs: object) -> object:
         if not isinstance(file, io.BufferedReader | zipfile.ZipExtFile) or not file.seekable():
             return original(file, *args, **kwargs)
         start = file.tell()
@@ -55,7 +62,8 @@ def _wrap_read_array(original: Function) -> Function:
     return read_array
 
 
-def _from_header(file: Any) -> Array | None:
+def _from_header(file: io.BufferedReader | zipfile.ZipExtFile) -> Array | None:
+    """Return the array at the file's position without reading it, or None to let NumPy read it."""
     readers = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
     try:
         shape, is_fortran, dtype = readers[np.lib.format.read_magic(file)](file)
@@ -64,13 +72,14 @@ def _from_header(file: Any) -> Array | None:
     nbytes = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or for_files.spend(nbytes):
         return None
-    order = "F" if is_fortran else "C"
+    order: _Order = "F" if is_fortran else "C"
     if not isinstance(file, zipfile.ZipExtFile):
         if file.tell() + nbytes > os.fstat(file.fileno()).st_size:
             return None
         array = _mapped(file, file.tell(), shape, dtype, order)
         file.seek(nbytes, os.SEEK_CUR)  # Another array may follow.
     elif (member := vars(file))["_compress_type"] == zipfile.ZIP_STORED:
+        # An uncompressed member can be mapped. Only `zipfile`'s private attributes say where it starts.
         offset = member["_orig_compress_start"] + file.tell()
         array = _mapped(member["_fileobj"]._file, offset, shape, dtype, order)
     else:
@@ -81,7 +90,9 @@ def _from_header(file: Any) -> Array | None:
 
 
 def _wrap_safe_open(original: Function) -> Function:
-    def safe_open(filename: Any, framework: str, *args: object, **kwargs: object) -> object:
+    def safe_open(
+        filename: str | os.PathLike[str], framework: str, *args: object, **kwargs: object
+    ) -> object:
         opened = original(filename, framework, *args, **kwargs)  # It checks the header.
         if framework not in ("np", "numpy", "flax", "jax") or isinstance(opened, _Tensors):
             return opened
@@ -90,7 +101,9 @@ def _wrap_safe_open(original: Function) -> Function:
             _is_affordable[path] = for_files.spend(os.path.getsize(path))
         if _is_affordable[path]:
             return opened
-        return _Tensors(opened, path, _upload if framework in ("flax", "jax") else lambda array: array)
+        if framework in ("flax", "jax"):
+            return _Tensors(opened, path, _upload)
+        return _Tensors(opened, path, lambda array: array)
 
     return safe_open
 
@@ -134,6 +147,7 @@ class _Tensors:
         return real if array is None else _Slices(real, lambda index: self._convert(array[index]))
 
     def _large(self, name: str) -> Array | None:
+        """Return a large tensor, mapped or made up, or None to let safetensors read it."""
         entry = self._header.get(name, {})
         start, end = entry.get("data_offsets", (0, 0))
         if end - start < LARGE or (dtype := _dtype(entry["dtype"])) is None:
@@ -145,7 +159,7 @@ class _Tensors:
 
 
 class _Slices:
-    """What `get_slice` returns."""
+    """Stands in for what safetensors' `get_slice` returns."""
 
     def __init__(self, real: Any, take: Callable[[Any], object]) -> None:
         self.get_shape = real.get_shape
@@ -156,7 +170,7 @@ class _Slices:
         return self._take(index)
 
 
-def _dtype(code: str) -> np.dtype[Any] | None:
+def _dtype(code: str) -> np.dtype[np.generic] | None:
     """Return the type that safetensors calls `code`, as "BF16" or "U8", if NumPy knows it."""
     special = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     kinds = {"F": "float", "I": "int", "U": "uint", "C": "complex"}

@@ -19,9 +19,11 @@ from jaxplace._fit.isolation.redirection import WRITING, Redirection
 from jaxplace._runtime import children, patches
 
 _SYSTEM_FOLDERS = ["/dev", "/proc", "/sys"]
-# Linux's Landlock: its system calls, and every right to change a file that its third version has.
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_CHANGES = 0b111_1111_1111_0010
+# Landlock lets a Linux process give up its rights to files. These are its system calls, which libc lacks.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+_CHANGES = 0b111_1111_1111_0010  # Every right to change a file that Landlock's third version has.
 _PR_SET_NO_NEW_PRIVS = 38
 # Python's audit events that change a file, and which of their arguments are such files.
 _CHANGING_EVENTS = {
@@ -30,7 +32,7 @@ _CHANGING_EVENTS = {
     **dict.fromkeys(["os.link", "os.symlink"], slice(1, 2)),
     "os.rename": slice(0, 2),
 }
-_REFUSALS = re.compile(
+_SIGNS_OF_A_REFUSAL = re.compile(
     "Permission ?(denied|Error)|Read-only file system|too large for defined data type|unable to open database"
     "|readonly database|cross-device link|CalledProcessError|OperationalError|raised OSError",
     re.IGNORECASE,
@@ -38,8 +40,12 @@ _REFUSALS = re.compile(
 
 
 def part(scratch: Path, *open_folders: Path) -> children.Part:
-    """Describe the guard for a process. `open_folders` exist, are jaxplace's own, and stay writable."""
-    (temporary := scratch / "tmp").mkdir(exist_ok=True)
+    """Return the setting that makes a child process install the guard.
+
+    `open_folders` stay writable. They must exist, and be jaxplace's own.
+    """
+    temporary = scratch / "tmp"
+    temporary.mkdir(exist_ok=True)
     variables = {"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}
     folders = [str(folder.resolve()) for folder in (scratch, *open_folders)]
     return children.Part(__name__, folders, variables=variables, passes_on=True)
@@ -47,13 +53,13 @@ def part(scratch: Path, *open_folders: Path) -> children.Part:
 
 def hint(error: str) -> str:
     """Return a sentence to follow a crash's `error`, if the guard may have caused it."""
-    if "--allow-writes" in error or not _REFUSALS.search(error):
+    if "--allow-writes" in error or not _SIGNS_OF_A_REFUSAL.search(error):
         return ""
     return " jaxplace's guard on files may have refused a write; --allow-writes lifts it."
 
 
 def inherit(folders: list[str]) -> None:
-    """Redirect what can be, and have anything else that would change a file refused."""
+    """Install the guard in this process, or exit. It is called as a child starts, before the program runs."""
     try:
         _install(folders)
     except Exception as error:  # Python would print this, and then run the program with no guard.
@@ -64,7 +70,8 @@ def inherit(folders: list[str]) -> None:
 def _install(folders: list[str]) -> None:
     scratch = Path(folders[0])
     open_folders = [*folders, *_SYSTEM_FOLDERS]
-    if not (started := scratch / "started").exists():  # Later processes inherit what the first one sets up.
+    started = scratch / "started"
+    if not started.exists():  # Later processes inherit what the first one sets up.
         started.touch()
         mounts.enter(scratch, open_folders)
         if not mounts.is_entered(scratch) and has_landlock():
@@ -73,29 +80,28 @@ def _install(folders: list[str]) -> None:
     sys.addaudithook(lambda event, args: _audit(files, event, args))
     patches.apply(files.patches())
     libraries.install(files)
-    # Only behind the guard: a program that really rewrote a file that it had mapped would lose the data.
+    # Weights are mapped only behind the guard, as a program that rewrote a mapped file would lose the data.
     # Importing NumPy now would freeze its environment variables before the program has set them.
     for name in ("numpy", "safetensors"):
-        patches.when_imported(name, _spare_memory)
+        patches.when_imported(name, _patch_weight_loaders)
 
 
-def _spare_memory(module: object) -> None:
+def _patch_weight_loaders(module: object) -> None:
     # Importing `weights` may be what imports NumPy, which then calls this again.
     if install := getattr(importlib.import_module("jaxplace._fit.data.weights"), "install", None):
         install()
 
 
 def has_landlock() -> bool:
-    version = (
-        ctypes.CDLL(None).syscall(_CREATE_RULESET, None, ctypes.c_long(0), 1)
-        if sys.platform == "linux"
-        else 0
-    )
+    """Return whether the kernel has Landlock 3 or later. Earlier versions cannot forbid truncation."""
+    if sys.platform != "linux":
+        return False
+    version = ctypes.CDLL(None).syscall(_CREATE_RULESET, None, ctypes.c_long(0), 1)  # 1 asks for the version.
     return bool(version >= 3)
 
 
 def _restrict_writes_to(folders: list[str]) -> None:
-    """The kernel holds this process and all its children to it, whatever language they are written in."""
+    """Have the kernel refuse writes outside `folders`, by this process and all its children."""
     libc = ctypes.CDLL(None, use_errno=True)
     ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", _CHANGES), ctypes.c_long(8), 0)
     for folder in filter(os.path.isdir, folders):
@@ -109,8 +115,8 @@ def _restrict_writes_to(folders: list[str]) -> None:
 
 
 def _audit(files: Redirection, event: str, args: tuple[object, ...]) -> None:
-    """Refuse a change that has got past the patches."""
-    if event not in _CHANGING_EVENTS or files.busy:
+    """Refuse a change to a file that the patches did not redirect. This is a Python audit hook."""
+    if event not in _CHANGING_EVENTS or files.is_off:
         return
     if event == "open" and not (isinstance(args[2], int) and args[2] & WRITING):
         return

@@ -1,11 +1,10 @@
-"""Sends the files that libraries write in C, C++ or Rust through the overlay too."""
+"""Redirects the paths that libraries pass to C, C++ or Rust, where the patches of Python do not apply."""
 
 import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
 
 from jaxplace._fit.data import mappings
 from jaxplace._fit.isolation.redirection import Operation, Redirection
@@ -16,6 +15,8 @@ _TOO_LARGE_TO_COPY = 2**26
 
 
 def install(files: Redirection) -> None:
+    """Patch each such library as soon as the program imports it."""
+
     def path_argument(position: int, name: str, mode: Callable[..., str]) -> Callable[[Operation], Operation]:
         """Redirect an argument. `mode` says how a call opens it: "r", "w", or "a" to keep its content."""
 
@@ -60,16 +61,17 @@ def install(files: Redirection) -> None:
 
     def sqlite(module: ModuleType) -> Iterator[Patch]:
         def wrap(original: Operation) -> Operation:
-            def connect(database: Any, *args: object, **kwargs: object) -> object:
+            def connect(database: str | bytes | os.PathLike[str], *args: object, **kwargs: object) -> object:
                 name = os.fsdecode(database)
+                target: object = database
                 if name.startswith("file:"):
                     path, mark, query = name.removeprefix("file:").removeprefix("//").partition("?")
                     if path != ":memory:" and "mode=memory" not in query:
                         path = str(files.for_library(path, writes="mode=ro" not in query, keeps_content=True))
-                        database = f"file:{path}{mark}{query}"
+                        target = f"file:{path}{mark}{query}"
                 elif name != ":memory:":
-                    database = files.for_library(database, writes=True, keeps_content=True)
-                return original(database, *args, **kwargs)
+                    target = files.for_library(database, writes=True, keeps_content=True)
+                return original(target, *args, **kwargs)
 
             return connect
 
@@ -95,21 +97,28 @@ def _renew_unlink(tempfile: ModuleType) -> None:
 
 
 def _memory_maps(numpy: ModuleType) -> Iterator[Patch]:
-    """`np.memmap` opens a file for writing unless told not to, and an overlay would copy all of it."""
+    """Yield a patch that has `np.memmap` map a large file copy-on-write.
 
-    def wrap(original: Any) -> object:
+    It opens a file for writing unless told not to, and an overlay would then copy all of it.
+    """
+
+    def wrap(original: Operation) -> object:
         def new(
             cls: type,
-            filename: Any,
+            filename: object,
             dtype: object = numpy.uint8,
             mode: str = "r+",
             offset: int = 0,
             shape: object = None,
             order: str = "C",
         ) -> object:
-            is_path = isinstance(filename, str | os.PathLike) and os.path.isfile(filename)
-            if mode in ("r+", "readwrite") and is_path and os.path.getsize(filename) >= _TOO_LARGE_TO_COPY:
-                with contextlib.suppress(ValueError), open(filename, "rb") as file:  # It may have to grow.
+            if (
+                mode in ("r+", "readwrite")
+                and isinstance(filename, str | os.PathLike)
+                and _is_large(filename)
+            ):
+                # NumPy raises ValueError if the file has to grow first. Then it is copied after all.
+                with contextlib.suppress(ValueError), open(filename, "rb") as file:
                     like = original(cls, filename, dtype, "r", offset, shape, order)
                     pages = mappings.copy_on_write(file.fileno())
                     array = numpy.ndarray.__new__(cls, like.shape, dtype, pages, offset, order=order)
@@ -122,18 +131,24 @@ def _memory_maps(numpy: ModuleType) -> Iterator[Patch]:
     yield Patch(numpy.memmap, "__new__", wrap)
 
 
+def _is_large(path: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) >= _TOO_LARGE_TO_COPY
+
+
 def _hdf5_mode(
     file: object = None, name: object = None, mode: object = "r", *args: object, **kwargs: object
 ) -> str:
+    """Return the mode among the arguments of `h5py.File.__init__`."""
     return mode if isinstance(mode, str) else "r"
 
 
 def _tensorstore(files: Redirection, module: ModuleType) -> Iterator[Patch]:
-    """Orbax writes its arrays with it."""
+    """Yield patches that redirect the paths in TensorStore's specs. Orbax writes its arrays with it."""
 
-    def redirected(spec: Any, writes: bool) -> Any:
-        if isinstance(spec, module.Spec | module.KvStore.Spec):
-            return type(spec)(redirected(spec.to_json(), writes))
+    def redirected(spec: object, writes: bool) -> object:
+        for kind in (module.Spec, module.KvStore.Spec):
+            if isinstance(spec, kind):
+                return kind(redirected(spec.to_json(), writes))
         if isinstance(spec, str) and spec.startswith(_FILE_URL):
             return _FILE_URL + folder(spec.removeprefix(_FILE_URL), writes)
         if isinstance(spec, list):
@@ -156,9 +171,11 @@ def _tensorstore(files: Redirection, module: ModuleType) -> Iterator[Patch]:
 
     def wrap(original: Operation) -> Operation:
         def open_store(spec: object, *args: object, **options: object) -> object:
-            flags = (
-                spec.to_json() if isinstance(spec, module.Spec) else spec if isinstance(spec, dict) else {}
-            ) | options
+            flags = dict(options)
+            if isinstance(spec, module.Spec):
+                flags = spec.to_json() | flags
+            elif isinstance(spec, dict):
+                flags = spec | flags
             writes = any(flags.get(name) for name in ("create", "write", "delete_existing"))
             return getattr(original, "__func__", original)(redirected(spec, writes), *args, **options)
 

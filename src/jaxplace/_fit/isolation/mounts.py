@@ -1,7 +1,7 @@
-"""Keeps a process's changes to files in a scratch folder, with Linux's overlays in a private namespace.
+"""Diverts a process's changes to files into a scratch folder, with overlayfs in a private mount namespace.
 
-It holds for native code and for child processes, which Python's patches cannot reach. Whatever no overlay
-covers is read-only.
+This covers native code and child processes, which Python's patches cannot reach. Whatever no overlay covers
+is mounted read-only.
 """
 
 import contextlib
@@ -14,13 +14,25 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
-_BIND, _MOVE, _RECURSIVE, _UNBINDABLE, _PRIVATE = 0x1000, 0x2000, 0x4000, 0x20000, 0x40000
-_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
+# Linux's constants, which Python's `os` lacks. Those of unshare(2):
+_NEW_MOUNTS = 0x20000
+_NEW_USERS = 0x10000000
+# Those of mount(2):
+_BIND = 0x1000
+_MOVE = 0x2000
+_RECURSIVE = 0x4000
+_UNBINDABLE = 0x20000
+_PRIVATE = 0x40000
+# The number of mount_setattr(2), and its constants:
+_MOUNT_SETATTR = 442
+_AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
+_READ_ONLY = 1
+# That of capset(2):
 _CAPABILITY_VERSION = 0x20080522
 # The system's services, such as that for users' names, listen here, and no socket works through an overlay.
 _SOCKET_FOLDERS = [Path("/run"), Path("/var/lib/sss")]
-# The marks of a folder that has replaced the real one.
+# The extended attributes by which overlayfs marks a folder that has replaced the real one.
 _REPLACED = {f"{space}.overlay.{mark}" for space in ("trusted", "user") for mark in ("opaque", "redirect")}
 
 
@@ -41,6 +53,7 @@ def enter(scratch: Path, open_folders: list[str]) -> None:
 
 
 def is_entered(scratch: Path) -> bool:
+    """Return whether `enter` succeeded for the run that has this scratch folder."""
     return (scratch / "mounts").exists()
 
 
@@ -60,18 +73,19 @@ def covers(path: str) -> bool:
 
 
 def changes(scratch: Path) -> Iterator[tuple[str, str]]:
-    """Yield "write" or "remove", and the path, for the outermost of what the overlays hold."""
+    """Yield "write" or "remove", and the path, for each change. A new folder counts as one change."""
     for layer in sorted(scratch.glob("mounts/layers/*")):
         yield from _differences(layer / "upper", (layer / "lower").readlink())
 
 
 def _differences(upper: Path, real: Path) -> Iterator[tuple[str, str]]:
+    """Yield the changes that an overlay's upper folder holds to the `real` folder below it."""
     for copy in sorted(upper.iterdir()):
         mode = copy.lstat().st_mode
         path = real / copy.name
         if copy.name == "__pycache__":
             continue
-        if stat.S_ISCHR(mode):  # This is how an overlay marks a removal.
+        if stat.S_ISCHR(mode):  # overlayfs marks a removal with a character device, a whiteout.
             yield "remove", str(path)
         elif _is_merged(copy, path):
             yield from _differences(copy, path)
@@ -80,18 +94,21 @@ def _differences(upper: Path, real: Path) -> Iterator[tuple[str, str]]:
 
 
 def _is_merged(copy: Path, real: Path) -> bool:
+    """Return whether `copy` only holds changes inside the folder `real`, and does not replace it."""
     if copy.is_symlink() or not copy.is_dir() or not os.path.isdir(real) or not os.access(copy, os.R_OK):
         return False
     return _REPLACED.isdisjoint(os.listxattr(copy))
 
 
 def _enter(folder: Path, open_folders: list[str]) -> None:
+    """Move this process into a new mount namespace, whose root is a `_View` that is kept in `folder`."""
     cwd = os.getcwd()
     view = _View(folder, open_folders)
     libc = ctypes.CDLL(None, use_errno=True)
     needs_user_namespace = libc.unshare(_NEW_MOUNTS) != 0
     if needs_user_namespace:
-        user, group = os.geteuid(), os.getegid()
+        user = os.geteuid()
+        group = os.getegid()
         _check(libc.unshare(_NEW_MOUNTS | _NEW_USERS))
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
@@ -123,6 +140,7 @@ class _View:
         return any(map(path.is_relative_to, self._open_folders))
 
     def build(self) -> None:
+        """Mount the whole tree read-only, lay overlays over it, and then mount the open folders writable."""
         os.makedirs(self.root)
         if not _is_privileged():  # Without such attributes, an overlay mounts and then fails to remove.
             os.setxattr(self.root, "user.jaxplace", b"")
@@ -142,6 +160,7 @@ class _View:
         _check(call(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, size))
 
     def _cover(self, path: Path) -> None:
+        """Mount an overlay on `path` and on each mount below it, or on its subfolders if that is refused."""
         if self._is_open(path) or not os.path.isdir(path) or any(map(path.is_relative_to, _SOCKET_FOLDERS)):
             return
         is_covered = not os.statvfs(path).f_flag & os.ST_RDONLY and self._mount_overlay(path)
@@ -158,6 +177,7 @@ class _View:
                     self._cover(part)
 
     def _mount_overlay(self, path: Path) -> bool:
+        """Try to mount an overlay on `path`, and return whether the kernel allowed it."""
         self._count += 1
         layer = self._layers / str(self._count)
         (layer / "work").mkdir(parents=True)
@@ -178,6 +198,7 @@ class _View:
 
 
 def _mount_points() -> set[Path]:
+    """Return the system's mount points. Raise OSError if autofs manages one that a program may need."""
     points = set()
     for line in Path("/proc/self/mounts").read_bytes().splitlines():
         _, escaped, kind, *_ = line.split()
@@ -200,5 +221,6 @@ def _mount(source: str, target: str, flags: int, options: str = "") -> None:
 
 
 def _check(result: int) -> None:
+    """Raise OSError if a call of the C library has failed."""
     if result:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

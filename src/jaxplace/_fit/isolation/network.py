@@ -34,9 +34,15 @@ _LOOKUP_EVENTS = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostb
 # that the kernel ignores, and are let through: they can still listen, and the hook refuses them by address.
 _FROM_PYTHON = 0x6A617870
 _PR_SET_NO_NEW_PRIVS = 38
-_SET_FILTER, _ON_ALL_THREADS = 1, 1
-_LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_ALLOW, _FAIL = 0x7FFF0000, 0x00050000
+# The arguments of seccomp(2).
+_SET_FILTER = 1
+_ON_ALL_THREADS = 1
+# The BPF instructions that the filter uses, and its two results.
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_RETURN = 0x06
+_ALLOW = 0x7FFF0000
+_FAIL = 0x00050000
 
 _reports: list[Callable[[str], object]] = []
 
@@ -51,6 +57,7 @@ def refuse_new_connections(report: Callable[[str], object]) -> None:
 
 
 def inherit(_: None) -> None:
+    """Refuse connections in a child process that starts after its parent has begun to refuse them."""
     _install()
 
 
@@ -75,6 +82,7 @@ def _install() -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
+    """Refuse to send to an internet address, or to look one up. This is a Python audit hook."""
     if event in _SENDING_EVENTS and args[0].family in _INTERNET and args[1] is not None:
         _refuse(*args[1][:2])
     elif event in _LOOKUP_EVENTS and not _needs_no_server(args[0], event):
@@ -82,6 +90,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _needs_no_server(host: str | bytes | None, event: str) -> bool:
+    """Return whether a lookup can be answered without asking a name server."""
     name = os.fsdecode(host or "")
     try:
         return ipaddress.ip_address(name).is_loopback or event != "socket.gethostbyaddr"
@@ -90,7 +99,9 @@ def _needs_no_server(host: str | bytes | None, event: str) -> bool:
 
 
 def _refuse(host: str | bytes, port: object = None) -> None:
-    address = os.fsdecode(host) + (f":{port}" if port else "")
+    address = os.fsdecode(host)
+    if port:
+        address += f":{port}"
     for report in _reports:
         report(address)
     raise PermissionError(
@@ -101,6 +112,8 @@ def _refuse(host: str | bytes, port: object = None) -> None:
 
 
 def _past_the_filter(original: Callable[..., None], machine: _Machine) -> Callable[..., None]:
+    """Wrap `socket.__init__` so that its system call carries the mark that the filter lets through."""
+
     def init(
         self: object, family: int = -1, type: int = -1, proto: int = -1, fileno: int | None = None
     ) -> None:
@@ -118,7 +131,7 @@ def _past_the_filter(original: Callable[..., None], machine: _Machine) -> Callab
 
 
 def _filter_sockets(machine: _Machine) -> None:
-    """Install the filter. Where the system does not allow one, the audit hook is all that there is."""
+    """Install the seccomp filter. If the system does not allow one, only the audit hook applies."""
     # Each instruction has a code, how many others to skip if equal and if not, and an operand.
     instructions = [
         (_LOAD, 0, 0, 4),  # The architecture.

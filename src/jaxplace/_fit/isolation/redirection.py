@@ -1,4 +1,4 @@
-"""Sends Python's own file operations through the overlay, where the kernel's overlays do not take them."""
+"""Patches Python's file functions to use the `Overlay`, for paths that the kernel's overlays do not cover."""
 
 import builtins
 import contextlib
@@ -11,25 +11,34 @@ import shutil
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from jaxplace._fit.isolation import mounts
-from jaxplace._fit.isolation.overlay import Change, Overlay, refusal
+from jaxplace._fit.isolation.overlay import Change, Overlay, os_error
 from jaxplace._runtime import stack
 from jaxplace._runtime.patches import Patch
 
-Operation = Callable[..., Any]
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+Operation = Callable[..., Any]  # One of the many file functions, whose arguments are passed through.
 
 _READERS = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "statvfs")
-_ADJUSTERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
+_MODIFIERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
 # These act on a link itself, and not on its target.
 _ON_LINKS = {"lstat", "readlink", "mkdir", "mkfifo", "rmdir", "remove", "unlink", "rmtree"}
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_WORTH_SKIPPING = 2**16  # Bytes of zeros.
+_SMALLEST_HOLE = 2**16  # Bytes. Fewer zeros than this are really written.
 
 
 class Redirection(threading.local):
-    busy = False  # Then this thread's operations are the overlay's own, and go where they say.
+    """The patches of Python's file functions. Each thread can switch them off for itself.
+
+    A handler for a function of one path takes the original function, the resolved path, the path as it was
+    given, and then the caller's other arguments.
+    """
+
+    is_off = False  # Set while this thread does the overlay's own file operations.
 
     def __init__(self, overlay: Overlay, open_folders: list[str], has_mounts: bool) -> None:
         self.overlay = overlay
@@ -38,15 +47,16 @@ class Redirection(threading.local):
 
     @contextlib.contextmanager
     def switched_off(self, off: bool = True) -> Iterator[None]:
-        before = self.busy
-        self.busy = off
+        """Let this thread's file operations reach the real files, or with `off=False` redirect them again."""
+        before = self.is_off
+        self.is_off = off
         try:
             yield
         finally:
-            self.busy = before
+            self.is_off = before
 
-    def _in_full(self, path: object, follows: bool) -> str | None:
-        """Return `path` in full, unless it is a descriptor, a URL, or in a folder that stays open."""
+    def _resolve(self, path: object, follows: bool) -> str | None:
+        """Return `path` as an absolute path without links, or None for a descriptor, URL or open folder."""
         if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):
             return None
         if "://" in text or (text.startswith(("/dev/", "/proc/")) and os.pardir not in text):
@@ -58,24 +68,25 @@ class Redirection(threading.local):
         return None if (full + os.sep).startswith(self._open_folders) else full
 
     def guarded(self, path: object, follows: bool = True) -> str | None:
-        """Return `path` in full, if it has to be redirected."""
-        full = self._in_full(path, follows)
+        """Return the resolved `path` if it has to be redirected, and otherwise None."""
+        full = self._resolve(path, follows)
         with self.switched_off():
             if full and self._has_mounts and mounts.covers(full):
                 return None
         return full
 
     def record(self, action: str, path: str) -> None:
+        """Log a change to a file, with the line of the program that is making it."""
         site = stack.here()
         self.overlay.log(Change(action, path, site.file, site.line))
 
     def _note_line(self, given: object, follows: bool = False) -> None:
         """Log which line changes a path that is left to the kernel."""
-        if self._has_mounts and (path := self._in_full(given, follows)):
+        if self._has_mounts and (path := self._resolve(given, follows)):
             self.record("write", path)
 
     def for_library(self, path: object, writes: bool, keeps_content: bool = False) -> object:
-        """The path to give to code that Python's patches do not reach."""
+        """Return the path to give to native code in place of `path`, so that it uses the overlay."""
         with self.switched_off():
             if (full := self.guarded(path)) is None:
                 if writes:
@@ -87,18 +98,19 @@ class Redirection(threading.local):
             return self.overlay.for_writing(full, keeps_content)
 
     def patches(self) -> Iterator[Patch]:
+        """Yield the patches of `open`, `os`, `shutil` and `glob`."""
         handlers: dict[str, Operation] = dict.fromkeys(_READERS, self._read)
-        handlers |= dict.fromkeys(_ADJUSTERS, self._adjust)
+        handlers |= dict.fromkeys(_MODIFIERS, self._modify)
         handlers |= {"open": self._open_descriptor, "listdir": self._list, "scandir": self._scan}
         handlers |= {"mkdir": self._create, "mkfifo": self._create, "rmdir": self._remove_folder}
         handlers |= {"remove": self._remove_file, "unlink": self._remove_file, "chdir": self._read}
         for name, handler in handlers.items():
             if hasattr(os, name):
                 yield Patch(os, name, self._one_path(name, handler))
-        yield Patch(os, "getcwd", lambda original: _Builtin(self._working_folder, original))
+        yield Patch(os, "getcwd", lambda original: _PatchedBuiltin(self._working_folder, original))
         yield Patch(shutil, "rmtree", self._one_path("rmtree", self._remove_tree))
         for owner in (builtins, io):
-            yield Patch(owner, "open", lambda original: _Builtin(self._open, original))
+            yield Patch(owner, "open", lambda original: _PatchedBuiltin(self._open, original))
         yield from (Patch(os, name, self._two_paths(self._move)) for name in ("rename", "replace"))
         yield Patch(os, "link", self._two_paths(self._hard_link))
         yield Patch(os, "symlink", self._two_paths(self._soft_link))
@@ -109,10 +121,11 @@ class Redirection(threading.local):
                 yield Patch(globber, name, self._one_path(name, handlers[name]))
 
     def _one_path(self, name: str, handler: Operation) -> Callable[[Operation], Operation]:
+        """Return a wrapper for a function of one path, which calls `handler` if that path is guarded."""
         changes = name not in (*_READERS, "chdir", "listdir", "scandir")
 
         def operation(original: Operation, *args: Any, **kwargs: Any) -> object:
-            if self.busy or kwargs.get("dir_fd") is not None:
+            if self.is_off or kwargs.get("dir_fd") is not None:
                 return original(*args, **kwargs)
             given, *rest = args or [kwargs.pop("path", ".")]
             follows = name not in _ON_LINKS and kwargs.get("follow_symlinks", True)
@@ -125,20 +138,26 @@ class Redirection(threading.local):
                     if error.filename and isinstance(given, str | os.PathLike):
                         error.filename = os.fspath(given)
                     raise
-                if changes and (name != "open" or (rest[0] if rest else kwargs["flags"]) & WRITING):
+                has_written = changes
+                if name == "open":
+                    flags = rest[0] if rest else kwargs["flags"]
+                    has_written = bool(flags & WRITING)
+                if has_written:
                     self._note_line(given, follows)
                 return result
 
-        return lambda original: _Builtin(operation, original)
+        return lambda original: _PatchedBuiltin(operation, original)
 
     def _two_paths(self, handler: Operation) -> Callable[[Operation], Operation]:
+        """Return a wrapper for a function of a source and a destination, such as `os.rename`."""
+
         def operation(original: Operation, src: str, dst: str, *args: object, **kwargs: object) -> object:
-            if self.busy or any(kwargs.get(name) for name in ("dir_fd", "src_dir_fd", "dst_dir_fd")):
+            if self.is_off or any(kwargs.get(name) for name in ("dir_fd", "src_dir_fd", "dst_dir_fd")):
                 return original(src, dst, *args, **kwargs)
             with self.switched_off():
                 return handler(original, src, dst)
 
-        return lambda original: _Builtin(operation, original)
+        return lambda original: _PatchedBuiltin(operation, original)
 
     def _working_folder(self, original: Operation) -> str:
         return self.overlay.original_of(original())
@@ -146,24 +165,25 @@ class Redirection(threading.local):
     def _read(self, original: Operation, path: str, given: object, *args: object, **kwargs: object) -> object:
         return original(self.overlay.for_reading(path), *args, **kwargs)
 
-    def _adjust(
+    def _modify(
         self, original: Operation, path: str, given: object, *args: object, **kwargs: object
     ) -> object:
         return original(self.overlay.for_writing(path, keeps_content=True), *args, **kwargs)
 
     def _open(self, original: Operation, file: Any, mode: str = "r", *args: object, **kwargs: Any) -> object:
-        if self.busy or isinstance(file, int):
+        """Stand in for the builtin `open`. It goes through the patched `os.open`, and writes sparse files."""
+        if self.is_off or isinstance(file, int):
             return original(file, mode, *args, **kwargs)
-        theirs = kwargs.pop("opener", None)
+        callers_opener = kwargs.pop("opener", None)
 
         def opener(path: str, flags: int) -> int:
             with self.switched_off(False):
-                return int(theirs(path, flags)) if theirs else os.open(path, flags, 0o666)
+                return int(callers_opener(path, flags)) if callers_opener else os.open(path, flags, 0o666)
 
-        is_plain = not (args or kwargs or theirs) and not _is_special(file)
+        is_plain = not (args or kwargs or callers_opener) and not _is_special(file)
         with self.switched_off():
             if is_plain and set(mode) in ({"w", "b"}, {"w", "b", "+"}):
-                raw = _Sparse(os.fspath(file), "w+", opener=opener)
+                raw = _SparseFile(os.fspath(file), "w+", opener=opener)
                 raw.mode = "rb+" if "+" in mode else "wb"
                 return io.BufferedRandom(raw)  # NumPy would go past a `BufferedWriter`, to its descriptor.
             return original(file, mode, *args, **kwargs, opener=opener)
@@ -185,22 +205,22 @@ class Redirection(threading.local):
     def _scan(self, original: Operation, path: str, given: str) -> object:
         if self.overlay.is_untouched(path) and os.path.realpath(given) == path and os.path.isdir(given):
             return original(given)
-        return _Scan(_Entry(os.fsdecode(given), name) for name in self.overlay.names(path))
+        return _ScandirIterator(_DirEntry(os.fsdecode(given), name) for name in self.overlay.names(path))
 
     def _create(self, original: Operation, path: str, given: object, *args: object, **kwargs: object) -> None:
         if os.path.lexists(self.overlay.for_reading(path)):
-            raise refusal(errno.EEXIST, path)
+            raise os_error(errno.EEXIST, path)
         original(self.overlay.for_creating(path), *args, **kwargs)
         self.record("write", path)
 
     def _remove_file(self, original: Operation, path: str, given: object, **kwargs: object) -> None:
         if stat.S_ISDIR(os.lstat(self.overlay.for_reading(path)).st_mode):
-            raise refusal(errno.EISDIR, path)
+            raise os_error(errno.EISDIR, path)
         self._remove(path)
 
     def _remove_folder(self, original: Operation, path: str, given: object, **kwargs: object) -> None:
         if self.overlay.names(path):
-            raise refusal(errno.ENOTEMPTY, path)
+            raise os_error(errno.ENOTEMPTY, path)
         self._remove(path)
 
     def _remove_tree(
@@ -216,16 +236,18 @@ class Redirection(threading.local):
         self.record("remove", path)
 
     def _move(self, original: Operation, src: str, dst: str) -> None:
+        """Stand in for `os.rename` and `os.replace`, where either path may be guarded."""
         source = self.guarded(src, follows=False)
         target = self.guarded(dst, follows=False)
         if source and source == target:
             return
         if target and os.path.isdir(self.overlay.for_reading(target)) and self.overlay.names(target):
-            raise refusal(errno.ENOTEMPTY, target)
+            raise os_error(errno.ENOTEMPTY, target)
         start = self.overlay.gather(source) if source else src
         end = self.overlay.for_creating(target) if target else dst
         if source and not target:  # The links that stand for moved files must not leave the overlay.
-            (shutil.copytree if os.path.isdir(start) else shutil.copy2)(start, end)
+            copy = shutil.copytree if os.path.isdir(start) else shutil.copy2
+            copy(start, end)
             self.overlay.remove(source)
         else:
             self._rename(original, start, end)
@@ -237,6 +259,7 @@ class Redirection(threading.local):
                 self._note_line(given)
 
     def _rename(self, original: Operation, start: str, end: str) -> None:
+        """Rename a path, or move it by copying if the kernel's overlays keep it from being renamed."""
         try:
             original(start, end)
         except OSError as error:
@@ -257,17 +280,18 @@ class Redirection(threading.local):
         self._link(original, src, dst)
 
     def _link(self, make: Operation, source: object, dst: str) -> None:
+        """Create `dst` by calling `make(source, path)`, in the overlay if `dst` is guarded."""
         if target := self.guarded(dst, follows=False):
             self._create(lambda copy: make(source, copy), target, dst)
         elif os.path.lexists(dst):
-            raise refusal(errno.EEXIST, dst)
+            raise os_error(errno.EEXIST, dst)
         else:
             make(source, dst)
             self._note_line(dst)
 
 
-class _Builtin:
-    """Like what it replaces, and unlike a Python function, it does not bind as a class's attribute."""
+class _PatchedBuiltin:
+    """A replacement for a builtin function. Like one, it does not become a method inside a class."""
 
     def __init__(self, operation: Operation, original: Operation) -> None:
         self._operation = operation
@@ -280,34 +304,36 @@ class _Builtin:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _find, (self.__wrapped__.__name__, self is builtins.open or self is io.open)
+        return _unpickle_builtin, (self.__wrapped__.__name__, self is builtins.open or self is io.open)
 
 
-def _find(name: str, is_open: bool) -> object:
-    return builtins.open if is_open else getattr(shutil if name == "rmtree" else os, name)
+def _unpickle_builtin(name: str, is_open: bool) -> object:
+    if is_open:
+        return builtins.open
+    return shutil.rmtree if name == "rmtree" else getattr(os, name)
 
 
 def _is_special(path: str) -> bool:
-    """Such as a pipe, or a link to a terminal. It has no content to lose."""
+    """Return whether `path` is a pipe, a terminal or the like, which has no content to lose."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
-class _Sparse(io.FileIO):
-    """A checkpoint of made-up values is nearly all zeros, which need no room on the disk."""
+class _SparseFile(io.FileIO):
+    """A file that leaves a hole where zeros are appended. A dry run's checkpoint is nearly all zeros."""
 
     mode = ""  # The one that the program asked for. `gzip` goes by it.
 
-    def write(self, data: Any, /) -> int:
+    def write(self, data: "Buffer", /) -> int:
         view = memoryview(data).cast("B")[: 2**24]
-        is_at_end = len(view) >= _WORTH_SKIPPING and self.tell() >= os.fstat(self.fileno()).st_size
+        is_at_end = len(view) >= _SMALLEST_HOLE and self.tell() >= os.fstat(self.fileno()).st_size
         if not is_at_end or view.tobytes() != bytes(len(view)):
             return super().write(view)
         self.truncate(self.seek(len(view), os.SEEK_CUR))
         return len(view)
 
 
-class _Entry:
-    """As `os.DirEntry`."""
+class _DirEntry:
+    """An `os.DirEntry` for a folder that the overlay has changed. The real class cannot be instantiated."""
 
     def __init__(self, folder: str, name: str) -> None:
         self.name = name
@@ -332,16 +358,16 @@ class _Entry:
         return False
 
 
-class _Scan:
-    """As what `os.scandir` returns."""
+class _ScandirIterator:
+    """What `os.scandir` returns for a folder that the overlay has changed."""
 
-    def __init__(self, entries: Iterator[_Entry]) -> None:
+    def __init__(self, entries: Iterator[_DirEntry]) -> None:
         self._entries = entries
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
     def __enter__(self) -> Self:

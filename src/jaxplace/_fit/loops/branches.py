@@ -1,14 +1,14 @@
-"""Takes a branch by force when skipping cannot bring a loop to it.
+"""Forces a branch once, when skipping iterations cannot bring a loop to it.
 
 That is so when its test depends on a clock, on chance, on data, or on a counter that lives on the device.
 """
 
 import ast
 import builtins
+from collections.abc import Iterator
 from types import FrameType
 
 from jaxplace._fit.loops import keys
-from jaxplace._fit.loops.conditions import Condition
 from jaxplace._fit.loops.doubts import doubts
 from jaxplace._fit.loops.history import History
 from jaxplace._fit.loops.keys import Key
@@ -21,45 +21,37 @@ _FORCED = "This branch was taken once by force, as a dry run cannot tell when th
 
 
 def unreachable(loop: Key, history: History) -> dict[Key, bool]:
-    """Return the branches in a loop with a side that is not yet taken and that no skip would reach."""
-    found = {}
-    for key, condition_keys in history.branches.items():
-        conditions = [
-            history.conditions[condition] for condition in condition_keys if condition in history.conditions
-        ]
-        if exit_side(loop, key) is not None:
-            continue
-        for side in (True, False):
-            if (key, side) not in process.sides_taken and _is_unpredictable(loop, key, conditions, history):
-                found[key] = side
-    return found
+    """Return the branches that stay in a loop and that no skip would reach, each with its untaken side."""
+    return {key: side for key, side in _unreachable_sides(loop, history) if exit_side(loop, key) is None}
 
 
 def unreachable_exits(loop: Key, history: History, frame: FrameType) -> dict[Key, bool]:
     """Return the ways out of a loop that no skip would reach, and that use the accelerator as they leave."""
     found = {}
-    for key, condition_keys in history.branches.items():
-        conditions = [
-            history.conditions[condition] for condition in condition_keys if condition in history.conditions
-        ]
-        side = exit_side(loop, key)
+    for key, side in _unreachable_sides(loop, history):
         node = keys.node(key)
-        if (
-            side is not None
-            and isinstance(node, ast.If)
-            and _is_unpredictable(loop, key, conditions, history)
-        ):
+        if side is exit_side(loop, key) and isinstance(node, ast.If):
             block = node.body if side else node.orelse
-            if (key, side) not in process.sides_taken and work.uses_accelerator(block, stack.visible(frame)):
+            if work.uses_accelerator(block, stack.visible(frame)):
                 found[key] = side
     return found
 
 
-def _is_unpredictable(loop: Key, key: Key, conditions: list[Condition], history: History) -> bool:
+def _unreachable_sides(loop: Key, history: History) -> Iterator[tuple[Key, bool]]:
+    """Yield each side of a loop's branches that has not been taken, and whose test cannot be predicted."""
+    for key in history.branches:
+        for side in (True, False):
+            if (key, side) not in process.sides_taken and _is_unpredictable(loop, key, history):
+                yield key, side
+
+
+def _is_unpredictable(loop: Key, key: Key, history: History) -> bool:
+    """Return whether a branch may be taken at some iteration that skipping cannot aim for."""
+    conditions = [history.conditions[one] for one in history.branches[key] if one in history.conditions]
     is_doubtful = doubts.source_of_test(key)
     for condition in conditions:
         modulus = condition.latest.right
-        if condition.is_stuck:
+        if condition.is_stuck:  # As with a counter on the device, which a skip does not move.
             change = condition.next_change(history.index)
             if condition.visits or (change is not None and change < (history.length or change + 1)):
                 return True
@@ -74,7 +66,7 @@ def _is_unpredictable(loop: Key, key: Key, conditions: list[Condition], history:
 
 
 def _asks_other_code(loop: Key, key: Key) -> bool:
-    """Whether the test passes a variable of the loop to code that was not rewritten."""
+    """Return whether a branch's test passes a loop's variable to code that was not rewritten."""
     branch = keys.node(key)
     loop_node = keys.node(loop)
     if not isinstance(branch, ast.If) or loop_node is None:
@@ -90,9 +82,7 @@ def exit_side(loop: Key, key: Key) -> bool | None:
     branch = keys.node(key)
     if branch is keys.node(loop):
         return False
-    if not isinstance(branch, ast.If) or modules.of_file(keys.parse(key).file).loop_of(
-        branch
-    ) is not keys.node(loop):
+    if not isinstance(branch, ast.If) or keys.module(key).loop_of(branch) is not keys.node(loop):
         return None
     if work.leaves_loop(branch.body):
         return True
@@ -100,12 +90,15 @@ def exit_side(loop: Key, key: Key) -> bool | None:
 
 
 def force(key: Key, side: bool, frame: FrameType) -> bool:
-    """Return the forced side of a branch, if that leaves the loop or would use the accelerator."""
+    """Return the side to take of a branch that is marked to be forced, given the side that its test chose.
+
+    It is forced only if that leaves the loop, or runs the user's work on the accelerator.
+    """
     wanted = thread.forced.pop(key)
     node = keys.node(key)
     if wanted == side or not isinstance(node, ast.If | ast.While | ast.IfExp):
         return side
-    block = modules.of_file(keys.parse(key).file).side_of(node, wanted)
+    block = keys.module(key).side_of(node, wanted)
     if isinstance(node, ast.While) or work.leaves_loop(block):
         return wanted
     is_users = stack.owner(keys.parse(key).file) is stack.Owner.USER

@@ -69,11 +69,12 @@ class Condition:
 
     @property
     def is_periodic(self) -> bool:
+        """Return whether this is a `%` or a `//`, which fires again and again."""
         return self.kind in PERIODIC
 
     @property
     def period(self) -> Fraction | None:
-        """The iterations between one firing and the next, if it is periodic and fires less than always."""
+        """Return the iterations between two firings, or None unless it is periodic and skips some."""
         modulus = self.latest.right
         if (
             not self.is_periodic
@@ -88,18 +89,18 @@ class Condition:
         return period if period > 1 else None
 
     def _must_match(self) -> bool:
-        """Whether it fires only on an exact remainder, and not whenever it passes a multiple."""
+        """Return whether it fires only on an exact remainder, and not whenever it passes a multiple."""
         return self.kind == "%" and not self.in_inner_loop and isinstance(self.latest.right, int)
 
     def observe(self, index: int, operands: Operands, after_skip: bool) -> None:
-        """Take the operands of one iteration. `after_skip` says that it is the first sample since a skip."""
+        """Update the trend with one iteration's operands. `after_skip` marks the first since a skip."""
         self.latest = operands
         value = self._value(operands)
         if value is None or self.is_stuck:
             return
         if after_skip and self.trend and self.trend.slope:
             moved = (Fraction(value) - self.trend.value) / (self.trend.at(index) - self.trend.value)
-            if moved < 0.5:
+            if moved < 0.5:  # As a share of how far the trend says that it should have.
                 self.is_stuck = True
                 return
         self.samples = [*self.samples[-2:], (index, value)]
@@ -108,6 +109,7 @@ class Condition:
             self.regularity += 1 if self.trend else -1
 
     def _value(self, operands: Operands) -> Number | None:
+        """Return the number whose trend is followed, or None if the operands are not finite numbers."""
         left, right, _ = operands
         if left is None or not math.isfinite(left):
             return None
@@ -132,6 +134,7 @@ class Condition:
         return min((index for index in crossings if index >= start), default=None)
 
     def _next_firing(self, trend: Trend, start: int) -> int | None:
+        """Return the first iteration from `start` on in which a periodic condition fires, if there is one."""
         period = self.period
         _, modulus, remainder = self.latest
         if period is None or not isinstance(modulus, int | float):

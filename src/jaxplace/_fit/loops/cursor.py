@@ -1,7 +1,6 @@
-"""A loop's position in what it goes over, and how to move that on without running the loop's body."""
+"""Tracks a loop's position in its iterable, and moves that on without running the loop's body."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from jaxplace._fit.loops.items import Description, Items
 from jaxplace._fit.loops.state import thread
@@ -15,7 +14,9 @@ _PASSES_OVER_A_LIST = 100  # The same if they go over a list, as of a curriculum
 
 
 class Cursor:
-    def __init__(self, iterator: Iterator[Any], description: Description, is_while: bool = False) -> None:
+    """The iterator of one run of a loop, with the index of its next item."""
+
+    def __init__(self, iterator: Iterator[object], description: Description, is_while: bool = False) -> None:
         self.iterator = iterator
         self.description = description
         self.is_while = is_while
@@ -23,14 +24,15 @@ class Cursor:
         self.items: Items | None = None  # Only once a loop has shown that it may need them.
         self.has_jumped = False  # Then the iterator has more items left than the loop should get.
         self.searched = 0
-        self._ahead: list[Any] = []  # An item that a search has taken out, because it is larger.
+        self._ahead: list[object] = []  # An item that a search has taken out, because it is larger.
 
     @property
     def remaining(self) -> int | None:
+        """Return how many items are left, or None if that is not known."""
         length = self.description.length
         return None if length is None or length < self.index else length - self.index
 
-    def take(self) -> Any:
+    def take(self) -> object:
         """Return the next item, or raise StopIteration."""
         if self.has_jumped and self.remaining == 0:
             raise StopIteration
@@ -38,8 +40,11 @@ class Cursor:
         self.index += 1
         return self.items.take(self.index - 1, item) if self.items else item
 
-    def feed(self) -> Iterator[Any]:
-        """Drive a generator's loop. It never shortens itself, but the loop that it feeds may move it on."""
+    def feed(self) -> Iterator[object]:
+        """Yield the items of a generator's loop, and tell the loop that consumes them where they come from.
+
+        Such a loop never shortens itself, but its consumer may move it on.
+        """
         while True:
             if (
                 thread.feeders is not None
@@ -54,13 +59,13 @@ class Cursor:
 
     @property
     def may_search(self) -> bool:
-        """Whether skipping should really take each item, to look for one that is larger than the rest."""
+        """Return whether a skip should really take each item, to look for one larger than the rest."""
         if self.description.in_memory:
             return self.searched < _MOST_SEARCHED_IN_MEMORY
         return self.items is not None and self.items.are_ragged and self.searched < MOST_SEARCHED
 
     def search(self, count: int) -> int:
-        """Throw away up to `count` items, and return how many. Stops before one that is larger."""
+        """Throw away up to `count` items, stopping before a larger one, and return how many that was."""
         assert self.items is not None
         start = self.index
         while self.index - start < count and self.may_search and not self._ahead:
@@ -77,7 +82,7 @@ class Cursor:
         return self.index - start
 
     def jump(self, count: int) -> None:
-        """Move the position on and take nothing. The counts in later items move with it."""
+        """Advance the index without taking any item. Counters in later items are advanced to match."""
         self.index += count
         self.has_jumped = True
         if self.items is not None:
@@ -85,23 +90,24 @@ class Cursor:
 
 
 class Feed:
-    """Finds the generator's loop that a loop's items come from, which knows how many there are."""
+    """Finds the loop inside a generator that produces a loop's items, to learn how many there will be.
+
+    That loop is the source. One run of it, such as an epoch, is a pass.
+    """
 
     def __init__(self) -> None:
         self.source: Cursor | None = None
-        self.has_seen_enough = (
-            False  # Whether enough passes have been seen, so that it is no longer followed.
-        )
-        self._stride = 1  # Its iterations for each item.
-        self._positions: dict[Cursor, list[int]] = {}
+        self.has_seen_enough = False  # Once true, later passes are taken to be like those so far.
+        self._stride = 1  # The source's iterations for each item.
+        self._positions: dict[Cursor, list[int]] = {}  # The latest indices of each candidate for the source.
         self._passes = 0
         self._pass_length = 0
         self._outer: Cursor | None = None  # The loop that starts each pass.
-        self._since_source = _STEADY + 1
+        self._since_source = _STEADY + 1  # Items since the last pass ended.
         self._fetched = 0  # Items.
 
     def note(self, advanced: list[Cursor]) -> None:
-        """Take the generators' loops that moved while one item was fetched."""
+        """Update the source, given the generators' loops that advanced while one item was fetched."""
         self._positions = {
             cursor: [*self._positions.get(cursor, [])[-_STEADY:], cursor.index] for cursor in advanced
         }
@@ -118,8 +124,11 @@ class Feed:
             self._since_source = 0
             self.source = None
         is_over_a_list = self._outer is not None and self._outer.description.in_memory
-        self.has_seen_enough = self._passes >= (_PASSES_OVER_A_LIST if is_over_a_list else _PASSES)
-        for cursor, positions in self._positions.items() if self.source is None else ():
+        passes_needed = _PASSES_OVER_A_LIST if is_over_a_list else _PASSES
+        self.has_seen_enough = self._passes >= passes_needed
+        if self.source is not None:
+            return
+        for cursor, positions in self._positions.items():
             if len(positions) > _STEADY and cursor.remaining:
                 self.source = cursor
                 self._stride = max(1, positions[-1] - positions[-2])
@@ -129,7 +138,7 @@ class Feed:
 
     @property
     def is_changing(self) -> bool:
-        """Whether a pass has just begun or ended, and it is too early to say what follows."""
+        """Return whether a pass has just begun or ended, so that it is too early to say what follows."""
         is_starting = bool(self._positions) and self._fetched <= _STEADY
         return self.source is None and (is_starting or self._since_source <= _STEADY)
 
@@ -144,5 +153,6 @@ class Feed:
         return None if passes is None else in_this_pass + passes * self._pass_length
 
     def jump(self, count: int) -> None:
+        """Advance the source by as much as `count` of the consumer's items take."""
         if self.source is not None and not self.has_seen_enough:
             self.source.jump(count * self._stride)

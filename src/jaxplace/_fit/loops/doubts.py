@@ -33,14 +33,14 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         where = f"{self.site.path or self.site.file}:{self.site.line}"
-        return (
-            f"a value made up at {where}"
-            if self.is_made_up
-            else f"a value from the loop shortened at {where}"
-        )
+        if self.is_made_up:
+            return f"a value made up at {where}"
+        return f"a value from the loop shortened at {where}"
 
 
 class Doubts:
+    """Knows which tests and shapes depend on a doubtful value, and overrules or reports them."""
+
     def __init__(self) -> None:
         self.tests: dict[tuple[str, Span], Source] = {}  # The tests that a doubtful value decides.
         self._followed: set[object] = set()
@@ -83,16 +83,21 @@ class Doubts:
                 self._note(file, reach, source)
 
     def _note(self, file: str, reach: Reach, source: Source) -> None:
+        """Remember the tests, shapes and calls that a doubtful value reaches in one file."""
         for test in reach.tests:
             self.tests.setdefault((file, modules.span_of(test)), source)
         if source.is_made_up or stack.owner(file) is stack.Owner.USER:
             self._shapes += (_decided_shape(stack.at(file, node.lineno), source) for node in reach.shapes)
-        for call in reach.passed if source.is_made_up else ():
-            site = stack.at(file, call.lineno)
-            self._arguments[site.location] = _decided_shape(site, source)
+        if source.is_made_up:
+            for call in reach.passed:
+                site = stack.at(file, call.lineno)
+                self._arguments[site.location] = _decided_shape(site, source)
 
     def note_new_program(self, site: Site, may_depend_on_arguments: bool) -> None:
-        """A shape that a doubtful value has decided can only reach the accelerator in a new program."""
+        """Report the shapes that doubtful values have decided, now that a program has been compiled.
+
+        Such a shape can only reach the accelerator in a new program, so until then it does not matter.
+        """
         while self._shapes:
             _record(self._shapes.pop())
         if may_depend_on_arguments and site.location in self._arguments:
@@ -104,7 +109,7 @@ class Doubts:
         return self.tests.get((file, span))
 
     def waives(self, key: Key) -> bool:
-        """Whether a check that has failed is to pass, because it checks a doubtful value."""
+        """Return whether a check that has failed is to pass anyway, because it checks a doubtful value."""
         if source := self.source_of_test(key):
             _record(Assumption(keys.site(key), f"This check was taken to pass, as it depends on {source}."))
         return source is not None
@@ -117,20 +122,24 @@ class Doubts:
             return side
         file = keys.parse(key).file
         module = modules.of_file(file)
-        if isinstance(node, ast.If) and self._is_overruled(key, node.body if side else node.orelse):
-            side = not side
+        if isinstance(node, ast.If):
+            block = node.body if side else node.orelse
+            if self._is_overruled(key, block):
+                side = not side
         if (key, not side) not in self._untaken and stack.owner(file) is stack.Owner.USER:
             other = module.side_of(node, not side)
             is_work = not work.raises(other) and work.uses_accelerator(other, stack.visible(frame))
             message = f"Work on the accelerator here did not run, because of {source}. {_TO_TAKE}"
-            self._untaken[key, not side] = Unsized(keys.site(key), message, True) if is_work else None
+            self._untaken[key, not side] = (
+                Unsized(keys.site(key), message, decisive=True) if is_work else None
+            )
         return side
 
     def _is_overruled(self, key: Key, block: list[ast.stmt]) -> bool:
-        """Whether a doubtful value is about to end the program or a loop, which it may not."""
+        """Return whether to skip a block in which a doubtful value would end the program or a loop."""
         if work.ends_abruptly(block):
             return self.waives(key)
-        module = modules.of_file(keys.parse(key).file)
+        module = keys.module(key)
         if not work.leaves_loop(block) or (loop := module.loop_of(block[-1])) is None:
             return False
         if isinstance(block[-1], ast.Return) and isinstance(loop, ast.For) and not module.what_follows(loop):
@@ -139,7 +148,7 @@ class Doubts:
         return self._refused_exits[key] <= _MOST_REFUSED_EXITS
 
     def waits_in_vain(self, loop: Key) -> bool:
-        """Whether a `while` loop that does no work has a doubtful test, which its body does not change."""
+        """Return whether an idle `while` loop tests a doubtful value that its body never changes."""
         source = self.source_of_test(loop)
         node = keys.node(loop) if source else None
         if not isinstance(node, ast.While):
@@ -158,12 +167,13 @@ class Doubts:
 
 
 def reach_of_loop(loop: Key, frame: FrameType) -> Reach:
-    """Return where the variables go that a loop assigns, other than its counters, which stay right."""
+    """Return what a loop's variables decide after it. Its counters stay exact, so they are left out."""
     node = keys.node(loop)
     if not isinstance(node, modules.Loop):
         return Reach()
     exact = {ast.unparse(step.target) for step in ast.walk(node) if isinstance(step, ast.AugAssign)}
-    exact |= {name.id for name in modules.stored_names(node.target)} if isinstance(node, ast.For) else set()
+    if isinstance(node, ast.For):
+        exact |= {name.id for name in modules.stored_names(node.target)}
     values = stack.visible(frame)
     kinds = {}
     for name in {name.id for name in modules.stored_names(node)} - exact:
@@ -172,23 +182,25 @@ def reach_of_loop(loop: Key, frame: FrameType) -> Reach:
             dtype.startswith("int") and not getattr(values[name], "ndim", 1)
         )
         kinds[name] = Kind.INTEGER if is_integer else Kind.FLOAT
-    return flow.from_names(modules.of_file(keys.parse(loop).file), node, kinds)
+    return flow.from_names(keys.module(loop), node, kinds)
 
 
 def _callers(frame: FrameType) -> Iterator[FrameType]:
+    """Yield the frames of the user's code and of libraries, from `frame` outwards."""
     frames = (caller for caller, _ in walk_stack(frame))
     return (caller for caller in frames if stack.owner(caller.f_code.co_filename) is not stack.Owner.PLUMBING)
 
 
 def _is_needed_by_jax(frame: FrameType) -> bool:
-    """Whether one of JAX's operations read the value, as `x[mask]` and `jnp.unique` do to find a shape."""
+    """Return whether JAX itself read the value, as `x[mask]` and `jnp.unique` do to find a shape."""
     for caller, _ in walk_stack(frame):
         if (
             stack.owner(caller.f_code.co_filename) is not stack.Owner.PLUMBING
             or caller.f_code.co_name == "_item"
         ):
             return False
-        if {"numpy", "lax", "ops", "random"} & set(caller.f_globals.get("__name__", "").split(".")[2:3]):
+        subpackage = caller.f_globals.get("__name__", "").split(".")[2:3]  # The `lax` of `jax._src.lax`.
+        if {"numpy", "lax", "ops", "random"} & set(subpackage):
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""What has happened in one run of a loop, as plain data, and what its skipped iterations would have done."""
+"""Records what one run of a loop has done, and predicts what its skipped iterations would have done."""
 
 import collections
 from collections.abc import Hashable, Mapping
@@ -11,14 +11,15 @@ from jaxplace._fit.loops.keys import Key
 
 _MOST_KEPT = 64  # Iterations.
 
-CALLS = "calls"  # Of a `Call` event.
-BYTES = "bytes"  # More that a line holds on the fullest device.
+# The kinds of effect.
+CALLS = "calls"  # How often a `Call` event happened.
+BYTES = "bytes"  # How much more a line holds on the fullest device.
 CATCH_UP = "catch up"  # What was added to a counter, or how many items to a list.
 COMPILES = "compiles"  # Of a function that had been compiled before, for other shapes.
 
 
 class Effect(NamedTuple):
-    """Something that iterations add up to."""
+    """A quantity that adds up over iterations, such as the calls of one function or the bytes of one line."""
 
     kind: str
     subject: Hashable = None
@@ -71,7 +72,7 @@ class Iteration:
 
 @dataclass
 class History:
-    """One run of one loop, from its second iteration."""
+    """The record of one run of one loop. It starts after the first iteration that used the accelerator."""
 
     index: int  # Of the next iteration, counting those that were skipped.
     length: int | None = None
@@ -91,6 +92,7 @@ class History:
     last_skip: int = -1  # The iteration that the latest skip went to.
 
     def add(self, iteration: Iteration) -> None:
+        """Record an iteration that has just ended, and update the trends of its counters and conditions."""
         self.index = iteration.index + 1
         self.ran += 1
         self.work += iteration.work
@@ -114,9 +116,8 @@ class History:
         longest = max((self.conditions[key].period or 0 for key in fired), default=0)
         for key in fired:
             self.times_fired[key] += 1
-            if (
-                self.conditions[key].period == longest
-            ):  # Otherwise a rarer condition's work would be taken for its own.
+            # If a rarer condition fired too, its work would be mistaken for this one's.
+            if self.conditions[key].period == longest:
                 self.firings[key] = [*self.firings.get(key, [])[-1:], iteration]
         if not iteration.is_new:
             self.steady = [*self.steady[1 - _MOST_KEPT :], iteration]
@@ -128,7 +129,7 @@ class History:
         self.last_skip = self.index
 
     def keeps_counting(self, key: Key) -> bool:
-        """Whether a counter, or the length of a list, has only ever moved one way in this loop."""
+        """Return whether a counter, or the length of a list, has only ever moved one way in this loop."""
         values = self.counters.get(key, [])
         return len(values) > 1 and values[-1] != values[-2] and key not in self.reset_counters
 
@@ -152,9 +153,9 @@ class History:
         """Return the mean effects of an iteration in which no periodic condition fires or just fired."""
         by_firings = collections.defaultdict(list)
         for iteration in self.steady:
-            by_firings[len(self.fired_in(iteration.index)), len(self.fired_in(iteration.index - 1))].append(
-                iteration
-            )
+            fired_now = len(self.fired_in(iteration.index))
+            fired_before = len(self.fired_in(iteration.index - 1))
+            by_firings[fired_now, fired_before].append(iteration)
         plain = by_firings[min(by_firings)] if by_firings else []
         sums: Effects = collections.defaultdict(float)
         for iteration in plain:
@@ -168,7 +169,7 @@ class History:
         periodic = [key for key in self.firings if self.conditions[key].period]
         # A rare condition often fires together with a frequent one, so work out the frequent ones first.
         for key in sorted(periodic, key=lambda key: self.conditions[key].period or 0):
-            samples = [self._beyond(iteration, usual, found) for iteration in self.firings[key]]
+            samples = [self._unexplained(iteration, usual, found) for iteration in self.firings[key]]
             extra = dict(samples[-1])
             for effect in [effect for effect in extra if effect.kind == BYTES]:
                 # What is allocated once, such as a copy of the best weights, is no growth.
@@ -177,14 +178,16 @@ class History:
             found[key] = extra
         return found
 
-    def _beyond(
+    def _unexplained(
         self, iteration: Iteration, usual: Mapping[Effect, float], known: dict[Key, Effects]
     ) -> Effects:
+        """Return an iteration's effects less the usual ones, and less those of the `known` conditions."""
         rest: Effects = collections.defaultdict(float, iteration.effects)
         # An array that a firing keeps shows only in the next iteration, when its variable moves on.
-        for effect in iteration.following.keys() | usual.keys() if iteration.following else ():
-            if effect.kind == BYTES:
-                rest[effect] += iteration.following.get(effect, 0.0) - usual.get(effect, 0.0)
+        if iteration.following:
+            for effect in iteration.following.keys() | usual.keys():
+                if effect.kind == BYTES:
+                    rest[effect] += iteration.following.get(effect, 0.0) - usual.get(effect, 0.0)
         for explained in (usual, *(known[key] for key in self.fired_in(iteration.index) if key in known)):
             for effect, amount in explained.items():
                 rest[effect] -= amount
@@ -204,10 +207,11 @@ class History:
 
 
 def _grows(effect: Effect, iterations: list[Iteration]) -> bool:
-    """Whether a line's memory rose more than once, and never fell. One rise is only a new variable."""
+    """Return whether a line's memory rose more than once and never fell. One rise is only a new variable."""
     amounts = [iteration.effects.get(effect, 0.0) for iteration in iterations]
     return min(amounts) >= 0 and sum(amount > 0 for amount in amounts) > 1
 
 
 def total(effects: Mapping[Effect, float], kind: str) -> float:
+    """Return the sum of the positive effects of one kind."""
     return sum(amount for effect, amount in effects.items() if effect.kind == kind and amount > 0)

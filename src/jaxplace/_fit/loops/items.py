@@ -1,11 +1,11 @@
-"""What a `for` loop goes over: how long it is, and how to pass over some of its items."""
+"""Inspects what a `for` loop goes over: its length, the counters in its items, and their sizes."""
 
 import collections
 import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sized
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeGuard
 
 from jaxplace._fit.loops.conditions import Number, fit_trend
 
@@ -14,17 +14,19 @@ _PROGRESS_BARS = ("tqdm", "tqdm_asyncio", "tqdm_notebook", "tqdm_rich")
 _DEEPEST = 3
 _WIDEST = 16
 
-Path = tuple[object, ...]
+Path = tuple[object, ...]  # The keys and indices that lead to a part of an item.
 
 
 class Description(NamedTuple):
+    """What is known of an iterable without taking an item from it."""
+
     length: int | None
     in_memory: bool = False  # Then taking an item costs nothing.
-    is_ranged: bool = False
+    is_ranged: bool = False  # Whether it is a `range`.
 
 
 def describe(iterable: object) -> Description:
-    """Say what is known of an iterable before its first item is taken."""
+    """Return what is known of an iterable before its first item is taken."""
     known = _built.pop(id(iterable), None)
     if known and type(iterable) in (enumerate, zip, itertools.islice):
         return known
@@ -38,15 +40,18 @@ def describe(iterable: object) -> Description:
         total = getattr(iterable, "total", None)
         return inner._replace(length=total) if inner.length is None and isinstance(total, int) else inner
     if type(iterable) in (enumerate, zip):
-        parts = iterable.__reduce__()[1]
+        parts = iterable.__reduce__()[1]  # Only the pickle protocol gives access to their iterators.
         return _together([describe(part) for part in parts if not isinstance(part, int)])
     if type(iterable).__module__.startswith("grain.") and not isinstance(iterable, Sized):
         return Description(_length_in_grain(iterable))
     return Description(_length(iterable))
 
 
-def _length_in_grain(dataset: Any) -> int | None:
-    """An `IterDataset` has no length, but one that only maps, batches or prefetches follows its parent's."""
+def _length_in_grain(dataset: object) -> int | None:
+    """Return the length of a Grain data set, if it can be worked out.
+
+    An `IterDataset` has none, but one that only maps, batches or prefetches follows its parent's.
+    """
     if isinstance(dataset, Sized):
         return _length(dataset)
     name = type(dataset).__name__
@@ -54,12 +59,17 @@ def _length_in_grain(dataset: Any) -> int | None:
     if len(parents) != 1 or (length := _length_in_grain(parents[0])) is None:
         return None
     if name == "BatchIterDataset" and (size := getattr(dataset, "_batch_size", 0)):
-        return int(length // size if getattr(dataset, "_drop_remainder", False) else -(-length // size))
+        if getattr(dataset, "_drop_remainder", False):
+            return int(length // size)
+        return int(-(-length // size))
     return length if "Prefetch" in name or name in ("MapIterDataset", "WithOptionsIterDataset") else None
 
 
 def _length(iterable: object) -> int | None:
-    """A loader may raise anything to say that it has no length, and an endless one may give a huge one."""
+    """Return an iterable's length, or None if it has none or is endless.
+
+    A loader may raise anything to say that it has no length, and an endless one may give a huge one.
+    """
     try:
         length = len(iterable) if isinstance(iterable, Sized) else operator.length_hint(iterable, -1)
     except Exception:
@@ -68,6 +78,7 @@ def _length(iterable: object) -> int | None:
 
 
 def _together(parts: list[Description]) -> Description:
+    """Return the description of several iterables that are zipped together."""
     lengths = [part.length for part in parts if part.length is not None]
     are_free = all(part.in_memory or part.is_ranged for part in parts)
     return Description(min(lengths, default=None), are_free and any(part.in_memory for part in parts))
@@ -76,13 +87,14 @@ def _together(parts: list[Description]) -> Description:
 _built: dict[int, Description] = {}  # By the id of what `measuring` has made, until its loop asks.
 
 
-def measuring(function: Callable[..., Any]) -> Callable[..., Any]:
+def measuring(function: Callable[..., object]) -> Callable[..., object]:
     """Wrap `enumerate`, `zip` or `islice`, whose results no longer say how long their arguments were."""
     if function not in (enumerate, zip, itertools.islice):
         return function
 
-    def build(*args: Any, **kwargs: Any) -> Any:
-        description = _together([describe(part) for part in (args if function is zip else args[:1])])
+    def build(*args: Any, **kwargs: Any) -> object:
+        iterables = args if function is zip else args[:1]
+        description = _together([describe(iterable) for iterable in iterables])
         result = function(*args, **kwargs)
         if function is itertools.islice:
             limits = slice(*args[1:])
@@ -99,7 +111,8 @@ def leaves(item: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
     if len(path) >= _DEEPEST or not isinstance(item, tuple | list | Mapping) or len(item) > _WIDEST:
         yield path, item
         return
-    for key, part in item.items() if isinstance(item, Mapping) else enumerate(item):
+    parts = item.items() if isinstance(item, Mapping) else enumerate(item)
+    for key, part in parts:
         yield from leaves(part, (*path, key))
 
 
@@ -114,7 +127,7 @@ class Items:
         self._offsets: dict[Path, int] = {}
         self._is_jumping = False
 
-    def take(self, index: int, item: Any) -> Any:
+    def take(self, index: int, item: object) -> object:
         """Note an item, and return it with its counts moved on by what has been skipped."""
         if self._is_jumping:
             self._is_jumping = False
@@ -125,7 +138,7 @@ class Items:
         self.are_opaque = False
         for path, leaf in leaves(item):
             if _is_integer(leaf):
-                self._numbers[path] = [*self._numbers[path][-2:], (index, int(cast(int, leaf)))]
+                self._numbers[path] = [*self._numbers[path][-2:], (index, int(leaf))]
                 self.are_opaque |= not self._is_counter(path)
             elif not hasattr(leaf, "shape"):
                 self.are_opaque = True
@@ -135,7 +148,7 @@ class Items:
         return fit_trend(self._numbers.get(path, ())) is not None
 
     def is_larger(self, item: object) -> bool:
-        """Whether any part is larger than all that came before it in that place. Counts are left out."""
+        """Note an item's sizes, and return whether any part but a counter is larger than all before it."""
         is_larger = False
         for path, leaf in leaves(item):
             size = _size(leaf)
@@ -148,15 +161,17 @@ class Items:
         return is_larger
 
     def expect_jump(self) -> None:
-        """Have the counts in the next item, and in all after it, be those of the index that it is given."""
+        """Note that the index has jumped, so that the counters in all later items are advanced to match."""
         self._is_jumping = True
 
     def _find_offsets(self, index: int, item: object) -> None:
+        """Work out how far each counter in an item lags behind what its trend gives for `index`."""
         for path, leaf in leaves(item):
             if _is_integer(leaf) and (trend := fit_trend(self._numbers.get(path, ()))) and trend.slope:
-                self._offsets[path] = int(trend.at(index)) - cast(int, leaf)
+                self._offsets[path] = int(trend.at(index)) - leaf
 
-    def _moved(self, item: Any, path: Path) -> Any:
+    def _moved(self, item: object, path: Path) -> object:
+        """Return an item with its counters advanced by their offsets."""
         if path in self._offsets and _is_integer(item):
             return item + self._offsets[path]
         if type(item) is tuple and len(path) < _DEEPEST and len(item) <= _WIDEST:
@@ -164,11 +179,13 @@ class Items:
         return item
 
 
-def _is_integer(value: object) -> bool:
+def _is_integer(value: object) -> TypeGuard[int]:
+    """Return whether a value is an integer of Python's or NumPy's, without importing NumPy."""
     return type(value) is int or type(value).__name__ in ("int32", "int64")
 
 
-def _size(leaf: Any) -> int | None:
+def _size(leaf: object) -> int | None:
+    """Return an integer's value, a sequence's length or an array's bytes, and None for anything else."""
     if _is_integer(leaf):
         return int(leaf)
     if isinstance(leaf, str | list | tuple):

@@ -1,4 +1,4 @@
-"""Names for the places in rewritten code that report to the runtime."""
+"""Keys identify the loops, branches and comparisons of rewritten code when they report to the runtime."""
 
 import ast
 import functools
@@ -9,7 +9,7 @@ from jaxplace._fit.source.modules import Span, span_of
 from jaxplace._model.sites import Site
 from jaxplace._runtime import stack
 
-Key = str  # A `Location`, as the constant that rewritten code holds. It still works in a pickled function.
+Key = str  # A `Location` as text. Rewritten code holds it as a constant, so its functions still pickle.
 
 LOOP = "loop"
 GENERATOR_LOOP = "generator loop"  # Its body yields, so another loop takes its iterations.
@@ -22,16 +22,15 @@ PERIODIC = ("%", "//")  # The other kinds are the comparison operators, and "in"
 
 
 class Location(NamedTuple):
+    """What kind of construct a key names, and where it is."""
+
     kind: str
     file: str
     span: Span
 
-    @property
-    def line(self) -> int:
-        return self.span[0]
-
 
 def create(kind: str, file: str, node: ast.expr | ast.stmt) -> Key:
+    """Return the key of a node in a file."""
     return "|".join([kind, *map(str, span_of(node)), file])
 
 
@@ -42,16 +41,23 @@ def variant(key: Key, modulus: object) -> Key:
 
 @functools.cache
 def parse(key: Key) -> Location:
+    """Return the location that a key names."""
     kind, line, column, end_line, end_column, file = key.partition("\0")[0].split("|", 5)
     return Location(kind, file, (int(line), int(column), int(end_line), int(end_column)))
 
 
+def module(key: Key) -> modules.Module:
+    """Return the syntax tree of the file that a key is in."""
+    return modules.of_file(parse(key).file)
+
+
 def node(key: Key) -> ast.expr | ast.stmt | None:
-    """Return the syntax at a place, as the user wrote it."""
-    _, file, span = parse(key)
-    return modules.of_file(file).at(span)
+    """Return the syntax that a key names, as the user wrote it."""
+    return module(key).at(parse(key).span)
 
 
 @functools.cache
 def site(key: Key) -> Site:
-    return stack.at(parse(key).file, parse(key).line)
+    """Return the line that a key names, for reports."""
+    _, file, span = parse(key)
+    return stack.at(file, span[0])

@@ -9,37 +9,37 @@ from jaxplace._fit.loops.history import BYTES, COMPILES, History, total
 from jaxplace._fit.loops.keys import Key
 
 STEADY_ITERATIONS = 20  # With nothing new. That is also enough for the findings about loops.
-_FEWEST_STEADY = 3  # For an outer loop, or one that has settled before. A line needs three samples.
+_FEWEST_STEADY = 3  # For an outer loop, or one that has settled before. A trend needs three samples.
 _MUCH_WORK = 16  # Calls an iteration, from which a loop with a shortened loop inside counts as an outer one.
 _MOST_UNSETTLED = 256  # Iterations, after which a loop that keeps doing new things is shortened anyway.
-_SHORT = 100  # A loop of this length is run in full,
-_CHEAP = 2_000  # if that takes no more calls than this.
+_SHORT = 100  # Iterations. A loop up to this length is run in full, if it is also cheap.
+_CHEAP = 2_000  # The most calls that the rest of such a loop may take.
 _MOST_WHILE_BUILDING = 2_048  # Iterations. A loop that builds something is run in full up to this length.
 _MOST_WHILE_RESHAPING = 256  # The same, if each of them has to compile.
 _PROBATION = 200  # Iterations of growth that are run before it is taken to go on. A buffer may fill first.
 _NOTABLE_GROWTH = 2**14  # Bytes an iteration. A list of losses takes less.
-_FIRINGS_WHILE_GROWING = 12
+_FIRINGS_WHILE_GROWING = 12  # Of a periodic condition whose branch keeps memory each time.
 _MOST_VISITS = 2  # To the changes of one comparison.
 LEAD = 2  # Iterations that are run ahead of a target, in which counters catch up.
 
 
 class Run(NamedTuple):
-    """Run the next iteration."""
+    """The decision to run the next iteration."""
 
 
 class SkipTo(NamedTuple):
-    """Go to `LEAD` iterations before `target`, and run on until just after it."""
+    """The decision to skip to `LEAD` iterations before `target`, and to run on until just after it."""
 
     target: int
     condition: Key | None  # The one that changes there. None for the loop's last iteration.
 
 
 class Leave(NamedTuple):
-    """The loop has nothing left to show, and its end is not in sight."""
+    """The decision to leave a loop that has nothing left to show, and whose end is not in sight."""
 
 
 def decide(history: History, *, is_full: bool, is_varied: bool) -> Run | SkipTo | Leave:
-    """Say what a loop should do next.
+    """Return what a loop should do next.
 
     Args:
         history: What it has done.
@@ -59,7 +59,7 @@ def decide(history: History, *, is_full: bool, is_varied: bool) -> Run | SkipTo 
 
 
 def has_settled(history: History) -> bool:
-    """Whether the loop has done nothing new for long enough."""
+    """Return whether the loop has done nothing new for long enough."""
     steady = history.steady
     if len(steady) < _FEWEST_STEADY:
         return history.ran >= _MOST_UNSETTLED
@@ -74,7 +74,7 @@ def has_settled(history: History) -> bool:
 
 
 def _is_worth_finishing(history: History, is_varied: bool) -> bool:
-    """Whether to keep running a settled loop, as skipping would save little or could lose something."""
+    """Return whether to run a settled loop on, as skipping would save little or might lose work."""
     remaining = None if history.length is None else history.length - history.index
     recent = history.steady[-_FEWEST_STEADY:]
     if remaining is not None and history.length is not None and not history.settled_before:
@@ -105,7 +105,7 @@ def _next_visit(history: History, key: Key) -> int | None:
         return condition.next_change(history.index) if condition.visits < most else None
     if condition.period is None or condition.is_stuck:
         return None
-    # Three firings give a line to any condition inside this one's branch. Two show what each firing keeps.
+    # Three firings give a trend to any condition inside this one's branch. Two show what each firing keeps.
     wanted = 2 if history.settled_before and not history.did_something_new else 3
     if total(history.extras(history.usual()).get(key, {}), BYTES) >= _NOTABLE_GROWTH:
         wanted = _FIRINGS_WHILE_GROWING

@@ -19,6 +19,8 @@ def install() -> None:
 
 
 def _wrap_join(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `Thread.join` to note the threads that the consumer waits for after it has shortened a loop."""
+
     def join(self: threading.Thread, timeout: float | None = None) -> None:
         if timeout is None and threading.current_thread() is process.shortening_thread:
             _awaited.add(self)
@@ -28,6 +30,8 @@ def _wrap_join(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _wrap_put(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `Queue.put` to end the thread if the queue is full and its consumer has ended or waits for it."""
+
     def put(
         self: "queue.Queue[object]", item: object, block: bool = True, timeout: float | None = None
     ) -> None:

@@ -21,13 +21,16 @@ _COMPILERS = re.compile(r"(?:^|\.)(?:njit|guvectorize|stencil|cfunc|jitclass)$|n
 
 
 def compile_rewritten(source: bytes, file: str) -> CodeType:
+    """Compile a module's source with the calls of the runtime added."""
     with warnings.catch_warnings(action="ignore"):  # Python has warned of the original already.
         tree = ast.parse(source, file)
-        rewritten = _Rewriter(file, _compiled_by_numba(tree) if b"numba" in source else set()).visit(tree)
+        left_alone = _compiled_by_numba(tree) if b"numba" in source else set()
+        rewritten = _Rewriter(file, left_alone).visit(tree)
         return compile(ast.fix_missing_locations(rewritten), file, "exec", dont_inherit=True)
 
 
 def _compiled_by_numba(tree: ast.Module) -> set[str]:
+    """Return the names of the functions and classes that Numba may compile."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.decorator_list:
@@ -38,6 +41,8 @@ def _compiled_by_numba(tree: ast.Module) -> set[str]:
 
 
 class _Rewriter(ast.NodeTransformer):
+    """Adds the calls of the runtime to a syntax tree. Each is named after a function of `runtime`."""
+
     def __init__(self, file: str, left_alone: set[str]) -> None:
         self._file = file
         self._left_alone = left_alone
@@ -53,6 +58,7 @@ class _Rewriter(ast.NodeTransformer):
         return super().generic_visit(node)
 
     def visit_For(self, node: ast.For) -> ast.AST:
+        """Rewrite `for x in items` as `for x in iterate(key, items)`."""
         key = self._key(_kind_of_loop(node), node)
         self.generic_visit(node)
         iterable = node.iter
@@ -61,11 +67,14 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
-        """Make it a `for` loop, which tells the runtime when it is left, and needs no variable."""
+        """Rewrite `while test:` as `for discarded in repeat(key): if ends(key, mark(), test): continue`.
+
+        A `for` loop tells the runtime when it is left, and needs no new variable.
+        """
         key = self._key(_kind_of_loop(node), node)
         test_key = self._key(keys.WHILE, node)
         self.generic_visit(node)
-        if _is_plain(node.test) and not isinstance(node.test, ast.Constant):
+        if _is_pure(node.test) and not isinstance(node.test, ast.Constant):
             node.test = _call("nonzero", node.test, self._key("!=", node.test), node.test)
         ends = _call("ends", node.test, test_key, _call("mark", node.test), node.test)
         check = ast.copy_location(ast.If(ends, [ast.Continue()], []), node.test)
@@ -74,6 +83,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(loop, node)
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        """Rewrite `if test` as `if branch(key, mark(), test)`."""
         key = self._key(keys.BRANCH, node)
         self.generic_visit(node)
         node.test = _call("branch", node.test, key, _call("mark", node.test), node.test)
@@ -97,8 +107,10 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """Rewrite `a < b` as `left_operand(key, a) < right_operand(key, b)`."""
         kind = _COMPARISONS.get(type(node.ops[0]))
-        left, right = node.left, node.comparators[0]
+        left = node.left
+        right = node.comparators[0]
         if kind is None or not (_may_be_number(left) and (kind == "in" or _may_be_number(right))):
             return self.generic_visit(node)
         if kind in ("==", "!=") and isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mod):
@@ -124,9 +136,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST | list[ast.AST]:
         self.generic_visit(node)
-        if isinstance(node.op, ast.Add) and isinstance(node.value, ast.List) and _is_plain(node.target):
+        if isinstance(node.op, ast.Add) and isinstance(node.value, ast.List) and _is_pure(node.target):
             return self._reported(node, "appended", node.target)
-        if isinstance(node.op, ast.Add | ast.Sub) and _is_plain(node.target):
+        if isinstance(node.op, ast.Add | ast.Sub) and _is_pure(node.target):
             node.value = self._counted(node, node.target, node.value)
         return node
 
@@ -134,10 +146,10 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         target = node.targets[0]
         match node.value:
-            case ast.BinOp(left, ast.Add() | ast.Sub()) as total if _is_plain(target) and _is_plain(left):
+            case ast.BinOp(left, ast.Add() | ast.Sub()) as total if _is_pure(target) and _is_pure(left):
                 if ast.unparse(target) == ast.unparse(left):
                     total.right = self._counted(node, target, total.right)
-        if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Name) and _is_plain(target):
+        if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Name) and _is_pure(target):
             return self._reported(node, "stored", target.value, target.slice)
         return node
 
@@ -147,6 +159,7 @@ class _Rewriter(ast.NodeTransformer):
         return [statement, ast.copy_location(ast.Expr(report), statement)]
 
     def _counted(self, statement: ast.stmt, counter: ast.expr, amount: ast.expr) -> ast.expr:
+        """Return a call that reports what is added to a counter, and may add more after a skip."""
         return _call("count", amount, self._key(keys.COUNTER, statement), _loaded(counter), amount)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.AST]:
@@ -155,13 +168,14 @@ class _Rewriter(ast.NodeTransformer):
         if (
             isinstance(method, ast.Attribute)
             and method.attr in ("append", "extend")
-            and _is_plain(method.value)
+            and _is_pure(method.value)
         ):
             return self._reported(node, "appended", method.value)
         return node
 
 
 def _call(function: str, position: ast.expr | ast.stmt, *arguments: ast.expr) -> ast.expr:
+    """Return a call of one of the runtime's functions, located at `position`."""
     callee = ast.Attribute(ast.Name(RUNTIME, ast.Load()), function, ast.Load())
     return ast.copy_location(ast.Call(callee, list(arguments), []), position)
 
@@ -172,8 +186,9 @@ def _measure(iterable: ast.expr) -> None:
         is_wrapper = _name(iterable.func) in ("enumerate", "zip", "islice")
         if is_wrapper:
             iterable.func = _call("measuring", iterable.func, iterable.func)
-        for argument in iterable.args if is_wrapper or "tqdm" in _name(iterable.func) else ():
-            _measure(argument)
+        if is_wrapper or "tqdm" in _name(iterable.func):
+            for argument in iterable.args:
+                _measure(argument)
 
 
 def _kind_of_loop(loop: ast.For | ast.While) -> str:
@@ -193,16 +208,17 @@ def _may_be_number(node: ast.expr) -> bool:
     return not isinstance(node, ast.JoinedStr | ast.Tuple | ast.List | ast.Dict | ast.Set)
 
 
-def _is_plain(node: ast.expr) -> bool:
-    """Whether it can be evaluated a second time with no effect, as `self.losses["train"]` can."""
+def _is_pure(node: ast.expr) -> bool:
+    """Return whether an expression can be evaluated again with no effect, as `self.losses["train"]` can."""
     if isinstance(node, ast.Subscript):
-        return _is_plain(node.value) and _is_plain(node.slice)
+        return _is_pure(node.value) and _is_pure(node.slice)
     if isinstance(node, ast.Attribute):
-        return _is_plain(node.value)
+        return _is_pure(node.value)
     return isinstance(node, ast.Name | ast.Constant)
 
 
 def _loaded(target: ast.expr) -> ast.expr:
+    """Return a copy of an assignment's target that reads it."""
     copy = ast.parse(ast.unparse(target), mode="eval").body
     for node in ast.walk(copy):
         ast.copy_location(node, target)

@@ -3,9 +3,9 @@
 import gc
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any, cast
+from typing import cast
 
 from jaxplace._fit.loops import branches, keys, padding, policy
 from jaxplace._fit.loops.cursor import MOST_SEARCHED, Cursor, Feed
@@ -25,6 +25,8 @@ _NEGLIGIBLE = 0.001  # Of the limit.
 
 
 class RunningLoop:
+    """One run of a loop, from the first iteration after it has used the accelerator."""
+
     def __init__(self, key: Key, cursor: Cursor) -> None:
         assert process.accelerator is not None
         self._accelerator = process.accelerator
@@ -33,9 +35,9 @@ class RunningLoop:
         self._items = cursor.items = Items()
         self._feed = Feed()
         self._history = History(cursor.index, settled_before=key in process.settled)
-        self._outer = thread.iteration
+        self._outer = thread.iteration  # Of the loop around this one.
         self._held = self._accelerator.held()
-        self._unused = self._accelerator.large_arrays()
+        self._unused = self._accelerator.large_arrays()  # Those that no iteration has taken yet.
         self._run_until = 0  # The policy is not asked again before this iteration.
         self._skipped = 0
         self._has_just_skipped = False
@@ -43,13 +45,13 @@ class RunningLoop:
         self._is_leaving = False
         self._has_known_end = True
         self._decides_shapes: bool | None = None
-        self._growth_owed: dict[Line, int] = {}
-        self._is_reshaping = False
-        self._growth = 0
+        self._growth_owed: dict[Line, int] = {}  # What the latest skip would have added to each line.
+        self._is_reshaping = False  # Whether the skipped iterations would have compiled for new shapes.
+        self._growth = 0  # Bytes that have been counted for skipped iterations.
         self._overrun = 0  # Iterations that were run after the loop's true end.
-        self._room_used = 0
 
-    def run(self) -> Iterator[Any]:
+    def run(self) -> Iterator[object]:
+        """Yield the loop's items, and between them skip ahead or stop when the policy says so."""
         thread.depth += 1
         iteration = None
         try:
@@ -71,7 +73,8 @@ class RunningLoop:
                 self._outer.absorb(iteration)
             self._finish()
 
-    def _take(self) -> Any:
+    def _take(self) -> object:
+        """Return the next item, and note which generators' loops produced it."""
         outer_feeders = thread.feeders
         advanced: list[Cursor] = []
         thread.feeders = advanced
@@ -104,7 +107,7 @@ class RunningLoop:
         return _NEGLIGIBLE * self._accelerator.limit
 
     def _goes_on(self) -> bool:
-        """Skip ahead if the policy says so. Returns False to leave the loop."""
+        """Skip ahead if the policy says so, and return whether the loop is to have another iteration."""
         history = self._history
         if self._is_leaving:
             return False
@@ -131,20 +134,25 @@ class RunningLoop:
         return True
 
     def _length(self) -> int | None:
+        """Return the loop's number of iterations, from its iterable or its generator, or None if unknown."""
         cursor = self._cursor
-        if cursor.remaining is not None or (remaining := self._feed.remaining()) is None:
-            return None if cursor.remaining is None else cursor.description.length
+        if cursor.remaining is not None:
+            return cursor.description.length
+        remaining = self._feed.remaining()
+        if remaining is None:
+            return None
         if self._feed.has_seen_enough:
             cursor.description = cursor.description._replace(length=cursor.index + remaining)
         return cursor.index + remaining
 
     def _is_varied(self) -> bool:
+        """Return whether the iterations may differ in ways that skipping would miss."""
         if self._decides_shapes is None:
             self._decides_shapes = bool(reach_of_loop(self._key, _frame_of_loop()).shapes)
         return self._decides_shapes or (self._cursor.description.in_memory and self._items.are_opaque)
 
     def _forces_a_branch(self) -> bool:
-        """Have the next iteration take the branches that skipping cannot reach."""
+        """Mark the branches that skipping cannot reach to be forced, and return whether any is new."""
         wanted = branches.unreachable(self._key, self._history)
         for key, side in self._exits().items():
             conditions = map(self._history.conditions.get, self._history.branches[key])
@@ -160,10 +168,12 @@ class RunningLoop:
         return bool(new)
 
     def _exits(self) -> dict[Key, bool]:
+        """Return the branches that leave this loop, each with the side that does."""
         sides = {key: branches.exit_side(self._key, key) for key in self._history.branches}
         return {key: side for key, side in sides.items() if side is not None}
 
     def _skip(self, count: int) -> None:
+        """Skip `count` iterations, or fewer if a search of their items finds a larger one."""
         cursor = self._cursor
         if count <= 0:
             return
@@ -180,7 +190,7 @@ class RunningLoop:
             self._account_for(count)
 
     def _account_for(self, count: int) -> None:
-        """Carry forward what the skipped iterations would have done."""
+        """Add the calls, counts and memory that `count` skipped iterations would have added."""
         history = self._history
         effects = history.expected(history.index + count)
         self._is_reshaping = total(effects, COMPILES) > 0
@@ -196,18 +206,21 @@ class RunningLoop:
             elif effect.kind == CATCH_UP and history.keeps_counting(key := cast(Key, effect.subject)):
                 _catch_up(key, amount)
         history.skip(count)
-        self._room_used += count
         self._skipped += count
-        self._has_just_skipped = self._outer.has_skipped = True
+        self._has_just_skipped = True
+        self._outer.has_skipped = True
 
     def _within_bounds(self, growth: float, count: int) -> float:
-        """Cut growth down to the room in a `deque(maxlen=...)`, if its items account for it."""
-        for room, item_bytes in self._history.steady[-1].bounds.values() if self._history.steady else ():
+        """Return `growth`, cut down to the room in a `deque(maxlen=...)` if its items account for it."""
+        if not self._history.steady:
+            return growth
+        for room, item_bytes in self._history.steady[-1].bounds.values():
             if growth <= item_bytes * count:
-                return growth * min(1, max(0, room - self._room_used) / count)
+                return growth * min(1, max(0, room - self._skipped) / count)
         return growth
 
     def _carry_growth(self, since_skip: Mapping[Effect, float]) -> None:
+        """Count the memory that the latest skip left out, unless the program has since allocated it."""
         owed = self._growth_owed
         self._growth_owed = {}
         for line, nbytes in owed.items():
@@ -223,20 +236,22 @@ class RunningLoop:
         self._held = self._accelerator.held()
 
     def _leave(self) -> bool:
-        """Leave a loop whose length is not known. Returns True if one more iteration must run first."""
+        """Prepare to leave a loop of unknown length, and return whether one more iteration must run first."""
         if self._cursor.may_search:
             self._skip(MOST_SEARCHED)
             return True
         self._begin_shortening()
         self._note_unsearched()
-        self._is_leaving = self._outer.has_skipped = True
+        self._is_leaving = True
+        self._outer.has_skipped = True
         self._has_known_end = False
         history = self._history
         effects = history.expected(history.index + _LONG_RUN)
         growth = sum(
             self._within_bounds(n, _LONG_RUN) for effect, n in effects.items() if effect.kind == BYTES
         )
-        if 0 <= (room := self._accelerator.limit - self._accelerator.peak) < growth:
+        room = self._accelerator.limit - self._accelerator.peak
+        if 0 <= room < growth:
             rate = growth / _LONG_RUN
             self._note_unsized(
                 f"This loop keeps {format_size(rate)} more at each iteration, and its length is not known. "
@@ -250,6 +265,7 @@ class RunningLoop:
         return bool(exits)
 
     def _note_unsearched(self) -> None:
+        """Report that batches of varying size are being skipped without a search for the largest."""
         if self._items.are_ragged and self._cursor.searched:
             self._note_unsized(
                 f"This loop's batches differ in size, and only the first {self._cursor.searched:,} were "
@@ -266,29 +282,33 @@ class RunningLoop:
         doubts.note_shortened(self._key, _frame_of_loop())
 
     def _finish(self) -> None:
+        """Clear this loop's state from the thread, and record how far it was shortened."""
         self._carry_growth({})
         thread.lists.clear()
         for key in self._forced:
             thread.forced.pop(key, None)
-        for key in self._history.counters if self._skipped else ():
-            thread.owed.pop(key, None)
+        if self._skipped:
+            for key in self._history.counters:
+                thread.owed.pop(key, None)
         if self._skipped or self._is_leaving:
-            # A `while` loop's last iteration only finds its test false.
-            iterations = self._cursor.index - (
-                self._cursor.is_while and self._history.index >= self._cursor.index
-            )
+            iterations = self._cursor.index
+            if self._cursor.is_while and self._history.index >= self._cursor.index:
+                iterations -= 1  # The last one only found the test false.
             length = iterations - self._overrun if self._has_known_end else None
             event = ShortenedLoop(keys.site(self._key), length, iterations - self._skipped, self._growth)
             self._accelerator.record(event)
 
 
 def _catch_up(key: Key, missed: float) -> None:
-    """Pad a list now, as the next iteration may index it. A counter catches up when it is next added to."""
+    """Give a list or a counter what skipped iterations would have added.
+
+    A list is padded now, as the next iteration may index it. A counter catches up when it is next added to.
+    """
     if (container := thread.lists.get(key)) is None:
         thread.owed[key] = thread.owed.get(key, 0) + missed
     else:
         padding.extend(container, round(missed))
-        thread.lengths[key] = len(cast(Sized, container))
+        thread.lengths[key] = len(container)
 
 
 def _frame_of_loop() -> FrameType:

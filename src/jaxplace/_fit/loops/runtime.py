@@ -26,26 +26,31 @@ _IDLE_ITERATIONS = 100  # After which a `while` loop with no work may be waiting
 discarded = None  # The target of the `for` loop that a `while` loop becomes.
 
 
-def iterate(key: Key, iterable: Iterable[T]) -> Iterator[T]:
+def iterate(key: Key, iterable: Iterable[object]) -> Iterator[object]:
     """Stand in for the iterable of a `for` loop."""
     description = items.describe(iterable)
     cursor = Cursor(iter(iterable), description)
-    return cursor.feed() if key.startswith(keys.GENERATOR_LOOP) else _drive(key, cursor)
+    return _run(key, cursor)
 
 
-def repeat(key: Key) -> Iterator[None]:
+def repeat(key: Key) -> Iterator[object]:
     """Stand in for `while`: go on until `ends` says that the test has failed."""
     cursor = Cursor(iter(_has_ended, True), items.Description(None), is_while=True)
+    return _run(key, cursor)
+
+
+def _run(key: Key, cursor: Cursor) -> Iterator[object]:
     return cursor.feed() if key.startswith(keys.GENERATOR_LOOP) else _drive(key, cursor)
 
 
 def _has_ended() -> bool:
+    """Return whether a `while` loop's test has just failed, and clear that flag."""
     has_ended = thread.is_ending
     thread.is_ending = False
     return has_ended
 
 
-def _drive(key: Key, cursor: Cursor) -> Iterator[Any]:
+def _drive(key: Key, cursor: Cursor) -> Iterator[object]:
     """Pass items on until an iteration has used the accelerator, and then hand the loop to `RunningLoop`.
 
     No variable here may hold an item: that would keep a batch alive for longer than the program does.
@@ -64,7 +69,7 @@ def _drive(key: Key, cursor: Cursor) -> Iterator[Any]:
 
 
 def mark() -> int:
-    """Begin a test. The conditions that are seen from here to its `branch` are the test's own."""
+    """Return how many conditions have been seen, so that `branch` can tell which belong to its test."""
     return thread.conditions_seen
 
 
@@ -127,7 +132,8 @@ def matched(key: Key, subject: T, cases: tuple[int, ...]) -> T:
 def nonzero(key: Key, value: T) -> T:
     """Note the number, or the length of the collection, that a `while` loop counts down."""
     if thread.depth and type(value) in (int, list, collections.deque):
-        _note_condition(key, Operands(len(value) if isinstance(value, Sized) else _number(value), 0))
+        amount = len(value) if isinstance(value, Sized) else _number(value)
+        _note_condition(key, Operands(amount, 0))
     return value
 
 
@@ -156,6 +162,7 @@ def _number(value: object) -> Number | None:
 
 
 def _members(value: object) -> tuple[Number, ...]:
+    """Return the first numbers in the collection on the right of `in`."""
     if not isinstance(value, list | tuple | set | frozenset | dict | range):
         return ()
     members = map(_number, itertools.islice(value, _MOST_MEMBERS))
@@ -186,7 +193,8 @@ def appended(key: Key, container: object) -> None:
         if len(container) < container.maxlen:
             iteration.bounds[key] = container.maxlen - len(container), items.device_bytes(container[-1])
         return
-    iteration.effects[Effect(CATCH_UP, key)] += len(container) - previous if previous < len(container) else 1
+    added = max(len(container) - previous, 1)
+    iteration.effects[Effect(CATCH_UP, key)] += added
     padding.extend(container, round(thread.owed.pop(key, 0)))
     iteration.counters[key] = thread.lengths[key] = len(container)
     if previous < len(container):
@@ -197,7 +205,7 @@ def appended(key: Key, container: object) -> None:
 
 def stored(key: Key, container: object, index: object) -> None:
     """Note `container[index] = ...`. After a skip, fill the places that were missed with the same item."""
-    if thread.depth and type(index) is int and type(container) in (list, dict):
+    if thread.depth and type(index) is int and (type(container) is list or type(container) is dict):
         if missed := round(thread.owed.pop(key, 0)):
             padding.fill(container, thread.lengths[key], index, missed)
         thread.iteration.effects[Effect(CATCH_UP, key)] += 1

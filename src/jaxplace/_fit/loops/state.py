@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from typing import TYPE_CHECKING, Protocol
 
 from jaxplace._fit.loops.conditions import Number
@@ -31,8 +31,12 @@ class Accelerator(Protocol):
     def hold(self, line: Line, nbytes: int, permanently: bool) -> None:
         """Count memory that skipped iterations would have left, for as long as the line's arrays live."""
 
-    def may_shorten(self, history: History) -> bool: ...
-    def begin_shortening(self) -> None: ...
+    def may_shorten(self, history: History) -> bool:
+        """Return whether a loop that has settled may be shortened, in this thread and at this moment."""
+
+    def begin_shortening(self) -> None:
+        """Refuse new network connections, because values may be wrong from here on."""
+
     def record(self, event: Event, count: int = 1) -> None: ...
 
 
@@ -49,7 +53,7 @@ class _Thread(threading.local):
         self.latest_conditions: collections.deque[Key] = collections.deque(maxlen=16)
         self.owed: dict[Key, float] = {}  # What counters and lists must catch up on.
         self.lengths: dict[Key, int] = {}  # Of each list that is appended to, or the index last stored at.
-        self.lists: dict[Key, object] = {}  # Those that the innermost loop keeps appending to.
+        self.lists: dict[Key, MutableSequence[object]] = {}  # Those that the innermost loop appends to.
         self.forced: dict[Key, bool] = {}  # The side that each of these branches is to take next.
 
 
@@ -57,8 +61,8 @@ class _Process:
     def __init__(self) -> None:
         self.accelerator: Accelerator | None = None
         self.sides_taken: set[tuple[Key, bool]] = set()
-        self.settled: set[Key] = set()  # Loops.
-        self.moduli: dict[Key, dict[object, Key]] = collections.defaultdict(dict)  # The keys of its variants.
+        self.settled: set[Key] = set()  # The loops that have settled in some run.
+        self.moduli: dict[Key, dict[object, Key]] = collections.defaultdict(dict)  # See `keys.variant`.
         self.shortening_thread: threading.Thread | None = None  # The one that last shortened a loop.
 
 

@@ -13,18 +13,11 @@ from typing import TypeGuard
 from jaxplace._fit.source import modules, work
 from jaxplace._fit.source.modules import Module
 
+_DEEPEST = 4  # Nested calls that a value is followed into.
 _METADATA = {"shape", "dtype", "size", "ndim", "nbytes", "sharding"}
-_TO_INTEGERS = {
-    "int",
-    "round",
-    "ceil",
-    "floor",
-    "argmax",
-    "argmin",
-    "argsort",
-    "count_nonzero",
-    "searchsorted",
-}
+# These functions return an integer, a float or a mask, whatever they are given.
+_TO_INTEGERS = {"int", "round", "ceil", "floor"}
+_TO_INTEGERS |= {"argmax", "argmin", "argsort", "count_nonzero", "searchsorted"}
 _TO_FLOATS = {"float", "mean", "exp", "log", "sqrt", "str", "format", "repr"}
 _TO_MASKS = {"bool", "isfinite", "isnan", "isinf", "isclose", "any", "all"}
 # The sizes of their results depend on the values of their arguments.
@@ -37,12 +30,13 @@ _SHAPE_KEYWORDS = {"shape", "size", "length", "num", "num_segments", "num_classe
 # A function with such a name, or an argument with such a name, is taken to make something of that size.
 _BUILDERS = re.compile("^[A-Z]|alloc|^init|^make|^build|^create")
 _SIZES = re.compile("size|len|dim|capacity|^num|^n_|^max|count|width|hidden")
+# These pass an integer on, and make no shape of it.
 _PASSING = {"max", "min", "abs", "sum", "list", "tuple", "sorted", "asarray", "array", "astype", "range"}
 _PASSING |= {"enumerate", "zip", "isinstance", "dict", "map", "stack", "concatenate", "get", "squeeze"}
 
 
 class Kind(enum.IntEnum):
-    """What a doubtful value is. Of two, the later is the more able to decide a shape."""
+    """The type of a doubtful value, in order of how readily it can decide a shape."""
 
     FLOAT = 1
     MASK = 2
@@ -51,22 +45,20 @@ class Kind(enum.IntEnum):
 
 @dataclass
 class Reach:
-    """Where a value got to."""
+    """The tests, shapes and calls that a value decides, and whether its function returns it."""
 
-    tests: set[ast.expr | ast.stmt] = field(
-        default_factory=set
-    )  # The `if`, `while` and `assert` nodes that it decides.
+    tests: set[ast.expr | ast.stmt] = field(default_factory=set)  # Each `if`, `while` or `assert` it decides.
     shapes: list[ast.expr] = field(default_factory=list)  # The expressions whose sizes it decides.
     passed: list[ast.expr] = field(default_factory=list)  # Calls of other modules' code, given an integer.
     returned: Kind | None = None
-    returned_at: set[int] | None = None  # Its places in a tuple that is returned. None for all of it.
+    returned_at: set[int] | None = None  # Its positions in a tuple that is returned. None for all of it.
 
 
 def from_expression(
-    module: Module, source: ast.expr | ast.stmt, kind: Kind, places: set[int] | None = None
+    module: Module, source: ast.expr | ast.stmt, kind: Kind, positions: set[int] | None = None
 ) -> Reach:
-    """Follow the value of one expression. If that is a tuple, `places` says which of its parts count."""
-    flow = _Flow(module, {}, source, kind, places)
+    """Follow the value of one expression. If that is a tuple, `positions` says which of its parts count."""
+    flow = _Flow(module, {}, source, kind, positions)
     statement = next(n for n in (source, *module.ancestors(source)) if isinstance(n, ast.stmt | ast.Lambda))
     if isinstance(statement, ast.Lambda):
         flow.reach.returned = flow.kind_of(statement.body)
@@ -79,7 +71,7 @@ def from_expression(
 
 
 def _takes_a_shape(source: ast.expr | ast.stmt, kind: Kind) -> TypeGuard[ast.expr]:
-    """Whether the expression that read a value did so for a shape, as `np.zeros(count)` does."""
+    """Return whether the expression that read a value did so for a shape, as `np.zeros(count)` does."""
     if isinstance(source, ast.Subscript):
         return kind is Kind.MASK or isinstance(source.slice, ast.Slice)
     return isinstance(source, ast.Call) and getattr(source.func, "attr", "") in (*_SHAPING, *_SELECTING)
@@ -93,28 +85,31 @@ def from_names(module: Module, after: ast.stmt, names: dict[str, Kind]) -> Reach
 
 
 class _Flow:
+    """A taint analysis of one function, which tracks the variables that depend on the value."""
+
     def __init__(
         self,
         module: Module,
         names: dict[str, Kind],
         source: ast.AST | None = None,
         kind: Kind = Kind.FLOAT,
-        places: set[int] | None = None,
+        positions: set[int] | None = None,
     ) -> None:
         self.reach = Reach()
         self._module = module
         self._names = names
         self._source = source
         self._kind = kind
-        self._places = places
+        self._positions = positions
         self._entered: set[ast.AST] = set()
 
     def run(self, statements: list[ast.stmt], is_certain: bool = True) -> None:
+        """Walk some statements. If they are certain to run, an assignment clears a variable."""
         for statement in statements:
             self._statement(statement, is_certain)
 
     def visit_other_functions(self, scope: modules.Scope) -> None:
-        """Functions can see a module's variables, a closure's, and the attributes of `self`."""
+        """Walk the functions that can see a tracked variable: a global, a closure's or `self.x`."""
         for definitions in self._module.functions.values():
             for function in definitions:
                 is_inside = scope in self._module.ancestors(function)
@@ -125,10 +120,11 @@ class _Flow:
     def _enter(
         self, function: ast.FunctionDef, visible: dict[str, Kind], given: dict[str, Kind]
     ) -> Kind | None:
+        """Walk a function's body with these variables and arguments, and return the kind of its result."""
         parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
         inner = _Flow(self._module, {n: k for n, k in visible.items() if n not in parameters} | given)
         inner._entered = self._entered | {function}
-        if function not in self._entered and len(self._entered) < 4:
+        if function not in self._entered and len(self._entered) < _DEEPEST:
             inner.run(function.body)
         self.reach.tests |= inner.reach.tests
         self.reach.shapes += inner.reach.shapes
@@ -163,9 +159,9 @@ class _Flow:
 
     def _control(self, branch: ast.If | ast.While | ast.Assert) -> None:
         """Follow a decided `if` to the counters, flags and exits under it, as in early stopping."""
-        for node in modules.walk_in_scope(
-            [*branch.body, *branch.orelse] if isinstance(branch, ast.If) else []
-        ):
+        if not isinstance(branch, ast.If):
+            return
+        for node in modules.walk_in_scope([*branch.body, *branch.orelse]):
             if isinstance(node, ast.AugAssign):
                 self._assign(node.target, Kind.FLOAT, is_certain=False)
             elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):
@@ -179,9 +175,10 @@ class _Flow:
         if kind := _strongest(*kinds):
             self.reach.returned = _strongest(kind, self.reach.returned)
             if isinstance(value, ast.Tuple):
-                self.reach.returned_at = {place for place, kind in enumerate(kinds) if kind}
+                self.reach.returned_at = {position for position, kind in enumerate(kinds) if kind}
 
     def _assign_value(self, target: ast.expr, value: ast.expr, is_certain: bool) -> None:
+        """Track an assignment, matching the parts of a tuple to their targets."""
         if not isinstance(target, ast.Tuple):
             self._assign(target, self.kind_of(value), is_certain)
             return
@@ -189,12 +186,15 @@ class _Flow:
             kinds = [self.kind_of(part) for part in value.elts]
         else:
             kind = self.kind_of(value)
-            places = self._places if value is self._source else None
-            kinds = [kind if places is None or place in places else None for place in range(len(target.elts))]
+            kinds = [kind] * len(target.elts)
+            if value is self._source and self._positions is not None:
+                for position in set(range(len(kinds))) - self._positions:
+                    kinds[position] = None
         for part, kind in zip(target.elts, kinds, strict=True):
             self._assign(part, kind, is_certain)
 
     def _assign(self, target: ast.expr, kind: Kind | None, is_certain: bool) -> None:
+        """Track a target as having this kind, or stop tracking it if it is certainly overwritten."""
         if isinstance(target, ast.Tuple | ast.List):
             for part in target.elts:
                 self._assign(part, kind, is_certain)
@@ -206,7 +206,7 @@ class _Flow:
             self._names.pop(ast.unparse(target), None)
 
     def kind_of(self, node: ast.AST) -> Kind | None:
-        """Return what an expression is if it depends on the value, noting shapes and tests inside it."""
+        """Return an expression's kind if it depends on the value, and note the shapes and tests inside it."""
         if node is self._source:
             return self._kind
         if isinstance(node, ast.Attribute) and node.attr in _METADATA:
@@ -242,6 +242,7 @@ class _Flow:
         return self.kind_of(node.value)
 
     def _call(self, node: ast.Call) -> Kind | None:
+        """Return the kind of a call's result, and note the call if the value may decide a shape in it."""
         name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
         owner = self.kind_of(node.func.value) if isinstance(node.func, ast.Attribute) else None
         positional = [self.kind_of(argument) for argument in node.args]
@@ -254,8 +255,10 @@ class _Flow:
         if name == "reshape" and ast.unparse(node.func) in ("np.reshape", "jnp.reshape"):
             first_size = 1
         sizes = [*positional[first_size:], *map(keywords.get, _SHAPE_KEYWORDS)]
+        if name == "full":
+            sizes = sizes[:1]  # Its second argument is the fill value.
         is_selecting = name in _SELECTING or (name == "where" and len(positional) == 1)
-        if is_selecting or Kind.INTEGER in sizes[: 1 if name == "full" else None]:
+        if is_selecting or Kind.INTEGER in sizes:
             self.reach.shapes.append(node)
             return None
         if name in ("append", "extend", "add") and isinstance(node.func, ast.Attribute):
@@ -264,17 +267,23 @@ class _Flow:
             return self._call_own(self._module.functions[name][-1], positional, keywords)
         if name in _TO_INTEGERS or (name == "sum" and kind is Kind.MASK):
             return Kind.INTEGER
-        if name in _TO_FLOATS or name in _TO_MASKS:
-            return Kind.FLOAT if name in _TO_FLOATS else Kind.MASK
+        if name in _TO_FLOATS:
+            return Kind.FLOAT
+        if name in _TO_MASKS:
+            return Kind.MASK
         if given is Kind.INTEGER and name not in _PASSING and not work.is_harmless(name):
             is_size = any(kind and _SIZES.search(keyword) for keyword, kind in keywords.items())
-            (self.reach.shapes if is_size or _BUILDERS.search(name) else self.reach.passed).append(node)
+            if is_size or _BUILDERS.search(name):
+                self.reach.shapes.append(node)
+            else:
+                self.reach.passed.append(node)
             return None
         return kind
 
     def _call_own(
         self, function: ast.FunctionDef, positional: list[Kind | None], keywords: dict[str, Kind | None]
     ) -> Kind | None:
+        """Follow the value into a function of this module, and return the kind of its result."""
         parameters = [
             node.arg for node in (*function.args.posonlyargs, *function.args.args) if node.arg != "self"
         ]

@@ -21,6 +21,7 @@ def span_of(node: ast.expr | ast.stmt) -> Span:
 
 def span_in(frame: FrameType) -> Span:
     """Return the span of the expression that a frame is evaluating."""
+    # There is one position for each instruction, and an instruction has two bytes.
     positions = itertools.islice(frame.f_code.co_positions(), max(frame.f_lasti, 0) // 2, None)
     line, end_line, column, end_column = next(positions, (None,) * 4)
     return line or 0, column or 0, end_line or 0, end_column or 0
@@ -61,7 +62,10 @@ class Module:
         if span in self._nodes:
             return self._nodes[span][-1]
         around = [other for other in self._nodes if other[:2] <= span[:2] and other[2:] >= span[2:]]
-        return self._nodes[max(around, key=lambda s: (s[:2], -s[2], -s[3]))][-1] if around else None
+        if not around:
+            return None
+        smallest = max(around, key=lambda other: (other[:2], -other[2], -other[3]))
+        return self._nodes[smallest][-1]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
@@ -69,6 +73,7 @@ class Module:
             yield node
 
     def scope_of(self, node: ast.AST) -> Scope:
+        """Return the function that a node is in, or else the module."""
         return next((parent for parent in self.ancestors(node) if isinstance(parent, Function)), self.tree)
 
     def statement_on(self, line: int) -> ast.stmt | None:
@@ -87,8 +92,10 @@ class Module:
     def side_of(self, branch: ast.If | ast.While | ast.IfExp, side: bool) -> list[ast.stmt]:
         """Return the statements that run only if a branch takes this side."""
         if isinstance(branch, ast.IfExp):
-            return [ast.Expr(branch.body if side else branch.orelse)]
-        own, other = (branch.body, branch.orelse) if side else (branch.orelse, branch.body)
+            value = branch.body if side else branch.orelse
+            return [ast.Expr(value)]
+        own = branch.body if side else branch.orelse
+        other = branch.orelse if side else branch.body
         if isinstance(branch, ast.If) and other and isinstance(other[-1], ast.Continue | ast.Return):
             return own + [
                 later for later in self.what_follows(branch) if self.parents[later] is self.parents[branch]

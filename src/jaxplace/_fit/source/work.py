@@ -24,14 +24,14 @@ _UNKNOWN = object()
 
 
 def is_harmless(name: str) -> bool:
-    """Whether a function's name says that it computes nothing on the accelerator."""
+    """Return whether a function's name says that it computes nothing on the accelerator."""
     if name in ("log_prob", "log_softmax", "log_density"):
         return False
     return name in ("item", "device_get") or any(map(_HARMLESS_WORDS.fullmatch, name.lower().split("_")))
 
 
 def uses_accelerator(nodes: Iterable[ast.AST], names: Mapping[str, object], depth: int = _DEEPEST) -> bool:
-    """Whether the nodes may compute on the accelerator. `names` are the variables that they can see."""
+    """Return whether the nodes may compute on the accelerator. `names` are the variables in scope."""
     for node in modules.walk_in_scope(nodes):
         if isinstance(node, ast.Call) and _call_uses_accelerator(node, names, depth):
             return True
@@ -43,26 +43,30 @@ def uses_accelerator(nodes: Iterable[ast.AST], names: Mapping[str, object], dept
 
 
 def _call_uses_accelerator(call: ast.Call, names: Mapping[str, object], depth: int) -> bool:
+    """Return whether a call may compute on the accelerator. One of unknown code is taken to."""
     callee = _resolve(call.func, names)
     name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
     while isinstance(callee, functools.partial):
         callee = callee.func
-    callee = getattr(callee, "__func__", callee) if inspect.ismethod(callee) else callee
-    if inspect.getattr_static(callee, "lower", None) and inspect.getattr_static(callee, "trace", None):
+    if inspect.ismethod(callee):
+        callee = callee.__func__
+    is_jitted = all(inspect.getattr_static(callee, method, None) for method in ("lower", "trace"))
+    if is_jitted:
         return not _is_small_jax_call(callee, call, names)
     if isinstance(callee, FunctionType) and stack.owner(callee.__code__.co_filename) is stack.Owner.USER:
         return depth <= 0 or _function_uses_accelerator(callee, depth - 1)
     if is_harmless(name):
         return False
     if callee is _UNKNOWN:
-        return not isinstance(call.func, ast.Attribute) or not hasattr(str, name) or name == "encode"
-    return knows_jax(
-        getattr(callee, "__module__", None) or type(callee).__module__
-    ) and not _is_small_jax_call(callee, call, names)
+        # Strings have an `encode` method, but so do models.
+        is_string_method = isinstance(call.func, ast.Attribute) and hasattr(str, name) and name != "encode"
+        return not is_string_method
+    module = getattr(callee, "__module__", None) or type(callee).__module__
+    return knows_jax(module) and not _is_small_jax_call(callee, call, names)
 
 
 def _is_small_jax_call(callee: object, call: ast.Call, names: Mapping[str, object]) -> bool:
-    """Whether it is a call such as `jnp.exp(loss)`: one of JAX's own, given nothing but small arrays."""
+    """Return whether a call is of JAX's own function with small arrays, as in `jnp.exp(loss)`."""
     values = [_resolve(argument, names) for argument in call.args]
     are_small = all(hasattr(type(value), "shape") and not _is_large(value) for value in values)
     package = str(getattr(callee, "__module__", "")).partition(".")[0]
@@ -70,12 +74,11 @@ def _is_small_jax_call(callee: object, call: ast.Call, names: Mapping[str, objec
 
 
 def _function_uses_accelerator(function: FunctionType, depth: int) -> bool:
+    """Return whether a function's body may use the accelerator, or has no source."""
     code = function.__code__
     for definition in modules.of_file(code.co_filename).functions.get(code.co_name, ()):
-        if (
-            min([definition.lineno, *(node.lineno for node in definition.decorator_list)])
-            == code.co_firstlineno
-        ):
+        first_line = min([definition.lineno, *(node.lineno for node in definition.decorator_list)])
+        if first_line == code.co_firstlineno:
             visible = function.__globals__ | dict.fromkeys(code.co_varnames, _UNKNOWN)
             return uses_accelerator(
                 definition.body, visible | dict.fromkeys(code.co_freevars, _UNKNOWN), depth
@@ -94,7 +97,7 @@ def _resolve(node: ast.expr, names: Mapping[str, object]) -> object:
 
 
 def knows_jax(name: str) -> bool:
-    """Whether the module of this name is JAX's, or has imported JAX."""
+    """Return whether the module of this name is JAX's or Keras's, or has imported JAX."""
     if name.startswith(("jax", "keras")):
         return True
     members = vars(sys.modules[name]).values() if name in sys.modules else ()
@@ -106,11 +109,12 @@ def _is_large(value: object) -> bool:
 
 
 def raises(statements: list[ast.stmt]) -> bool:
+    """Return whether a block ends with `raise`."""
     return bool(statements) and isinstance(statements[-1], ast.Raise)
 
 
 def ends_abruptly(statements: list[ast.stmt]) -> bool:
-    """Whether a block ends by raising or exiting, as the failing side of a check does."""
+    """Return whether a block ends by raising or exiting, as the failing side of a check does."""
     last = statements[-1] if statements else None
     if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
         return ast.unparse(last.value.func).rpartition(".")[2] in ("exit", "_exit", "quit", "abort")
@@ -118,5 +122,5 @@ def ends_abruptly(statements: list[ast.stmt]) -> bool:
 
 
 def leaves_loop(statements: list[ast.stmt]) -> bool:
-    """Whether a block ends with `break` or `return`."""
+    """Return whether a block ends with `break` or `return`."""
     return bool(statements) and isinstance(statements[-1], ast.Break | ast.Return)
