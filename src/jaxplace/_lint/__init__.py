@@ -1,5 +1,6 @@
 """The linter. It reads source as text, and never imports JAX or the code that it reads.
 
-`files` finds the paths, `source` and `notebook` read them, and `check` runs `rules` and applies their fixes.
-The rules ask their questions of a `module.Module`, which builds on `names` and `tree`.
+`files` finds the paths, `check` runs the `rules` on one file and applies their fixes, `batch` does that for
+many, and `formats` prints the outcomes. A rule inspects a `Module` of `jaxplace._edits`, which resolves
+names, with the help of `api` and `values`.
 """

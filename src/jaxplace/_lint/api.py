@@ -5,6 +5,7 @@ import re
 
 
 def _under(module: str, names: str) -> frozenset[str]:
+    """Return the dotted names of a module's members, which are given with spaces between them."""
     return frozenset(f"{module}.{name}" for name in names.split())
 
 
@@ -55,9 +56,11 @@ _ARRAY_FUNCTION = re.compile(
 
 @functools.cache
 def returns_array(name: str) -> bool:
+    """Return whether the function with this dotted name returns a JAX array."""
     name = name.replace("jaxplace.numpy.", "jax.numpy.")
     return name not in _NOT_ARRAYS and bool(_ARRAY_FUNCTION.fullmatch(name))
 
 
 def starts_backend(name: str) -> bool:
+    """Return whether calling the function with this dotted name initialises JAX's backends."""
     return name in DEVICE_QUERIES or returns_array(name)

@@ -12,6 +12,7 @@ _FILES_PER_WORKER = 48  # Fewer do not pay for starting it.
 
 
 def check_all(jobs: list[Job]) -> list[Outcome]:
+    """Check the files, in worker processes if there are enough of them, and return outcomes in order."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(cores, len(jobs) // _FILES_PER_WORKER, 32)
     if workers < 2:

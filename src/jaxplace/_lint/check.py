@@ -22,8 +22,10 @@ _MAX_ROUNDS = 10  # Fixes that overlap take a round each.
 
 @dataclass(frozen=True)
 class Job:
+    """One file to check, and what to do about its findings."""
+
     path: Path
-    shown: str
+    shown: str  # The path as it is printed.
     rules: frozenset[str]
     fix: bool = False
     unsafe: bool = False
@@ -32,6 +34,7 @@ class Job:
 
 
 def check(job: Job) -> Outcome:
+    """Check one file, and fix it if the job says so. Any error becomes part of the outcome."""
     outcome = Outcome(job.shown)
     try:
         original = _read(job.path)
@@ -48,12 +51,16 @@ def check(job: Job) -> Outcome:
 
 
 def _cause(error: Exception) -> str:
+    """Return the text that tells the user why a file could not be checked or fixed."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}."
     if isinstance(error, SourceError | OSError):
-        return f"{error.strerror}." if isinstance(error, OSError) and error.strerror else str(error)
+        return str(error)
     return f"jaxplace failed with {error!r}. Please report this, and add the file to `exclude` meanwhile."
 
 
 def _read(path: Path) -> bytes:
+    """Read a regular file, but no more of it than is needed to tell that it is too large."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise SourceError("it is not a regular file.")
     with path.open("rb") as file:
@@ -62,11 +69,13 @@ def _read(path: Path) -> bytes:
 
 
 def _analyse(job: Job, raw: bytes) -> tuple[Source, list[Finding], list[str]]:
+    """Return a file's source, its findings, and warnings about suppressions that name no rule."""
     source = Notebook(raw) if job.path.suffix == ".ipynb" else PythonFile(raw)
     root = source.parse()
     if not any(package in source.code for package in JAX_PACKAGES):
         return source, [], []
-    module, suppressions = Module(job.path, source, root), Suppressions(source.code)
+    module = Module(job.path, source, root)
+    suppressions = Suppressions(source.code)
     matches = sorted(
         ((rule, match) for rule in sorted(job.rules) for match in CHECKS[rule](module)),
         key=lambda pair: start(pair[1].node),
@@ -87,7 +96,11 @@ def _analyse(job: Job, raw: bytes) -> tuple[Source, list[Finding], list[str]]:
 
 
 def _finding(job: Job, source: Source, rule: str, match: Match) -> Finding:
-    first, last = start(match.node), end(match.node)
+    first = start(match.node)
+    last = end(match.node)
+    fix = match.fix
+    if fix and not all(map(source.is_editable, fix.edits)):
+        fix = None
     cell, line = source.locate(first[0])
     return Finding(
         rule=rule,
@@ -97,12 +110,14 @@ def _finding(job: Job, source: Source, rule: str, match: Match) -> Finding:
         source=source.lines[first[0] - 1],
         remedy=RULES[rule].remedy,
         extent=Extent(cell, source.column(first) + 1, source.locate(last[0])[1], source.column(last) + 1),
-        fix=match.fix if match.fix and all(map(source.is_editable, match.fix.edits)) else None,
+        fix=fix,
     )
 
 
 def _fix(job: Job, original: bytes, source: Source, outcome: Outcome) -> None:
-    raw, findings = original, outcome.findings
+    """Apply fixes until none is left, write the file or its diff, and update `outcome`."""
+    raw = original
+    findings = outcome.findings
     for _ in range(_MAX_ROUNDS):
         edits = patches.compatible([f.fix for f in findings if f.fix and (f.fix.safe or job.unsafe)])
         if not edits:
@@ -118,4 +133,5 @@ def _fix(job: Job, original: bytes, source: Source, outcome: Outcome) -> None:
         outcome.diff = patches.unified_diff(original, raw, job.shown, job.shown)
     else:
         patches.replace(job.path, original, raw)
-    outcome.fixed, outcome.findings = len(outcome.findings) - len(findings), findings
+    outcome.fixed = len(outcome.findings) - len(findings)
+    outcome.findings = findings

@@ -1,10 +1,9 @@
-"""Outcomes as text, JSON, GitHub annotations or SARIF."""
+"""Prints the linter's outcomes as text, JSON, GitHub annotations or SARIF."""
 
 import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from rich.cells import cell_len
@@ -32,16 +31,20 @@ def show_text(outcomes: list[Outcome]) -> None:
 
 
 def _text(finding: Finding) -> Iterator[tuple[str, str]]:
+    """Yield the pieces of a finding's text, each with its Rich style."""
     cell = "" if finding.extent.cell is None else f"cell {finding.extent.cell}:"
-    line, first = finding.source, finding.extent.column - 1
+    line = finding.source
+    first = finding.extent.column - 1
     last = finding.extent.end_column - 1 if finding.extent.end_line == finding.line else len(line)
-    before, after = (
-        line[max(first - _CONTEXT, 0) : first].lstrip(),
-        line[first : first + 2 * _CONTEXT].rstrip(),
-    )
-    before = printable(f"...{before}" if len(before) == _CONTEXT else before)
+    before = line[max(first - _CONTEXT, 0) : first].lstrip()
+    after = line[first : first + 2 * _CONTEXT].rstrip()
     width = cell_len(printable(after[: last - first]))
-    after = printable(f"{after}..." if len(after) == 2 * _CONTEXT else after)
+    if len(before) == _CONTEXT:
+        before = f"...{before}"
+    if len(after) == 2 * _CONTEXT:
+        after = f"{after}..."
+    before = printable(before)
+    after = printable(after)
     gutter = " " * len(str(finding.line))
     yield f"{printable(finding.file)}:{cell}{finding.line}:{finding.extent.column}: ", "bold"
     yield finding.rule, "bold red"
@@ -52,23 +55,27 @@ def _text(finding: Finding) -> Iterator[tuple[str, str]]:
     yield f"{' ' * cell_len(before)}{'^' * max(width, 1)}\n", "bold red"
     yield f"  {gutter} = {finding.remedy}\n", ""
     if finding.fix:
-        yield f"  {gutter} = {'Fix' if finding.fix.safe else 'Unsafe fix'}: {finding.fix.title}.\n", "green"
+        label = "Fix" if finding.fix.safe else "Unsafe fix"
+        yield f"  {gutter} = {label}: {finding.fix.title}.\n", "green"
 
 
 def _summary(outcomes: list[Outcome]) -> str:
     findings = _findings(outcomes)
-    fixed, failed = sum(o.fixed for o in outcomes), sum(o.error is not None for o in outcomes)
+    fixed = sum(outcome.fixed for outcome in outcomes)
+    failed = sum(outcome.error is not None for outcome in outcomes)
     safe = sum(finding.fix.safe for finding in findings if finding.fix)
     unsafe = sum(not finding.fix.safe for finding in findings if finding.fix)
     count = plural(len(findings), "finding") if findings else "No findings"
-    sentences = [
-        fixed and f"Fixed {fixed:,}.",
-        f"{count}{' left' if fixed else ''} in {plural(len(outcomes) - failed, 'file')}.",
-        safe and f"{safe:,} fixable with --fix.",
-        unsafe and f"{unsafe:,}{' more' if safe else ''} fixable with --fix --unsafe-fixes.",
-        failed and f"{plural(failed, 'file')} had an error.",
-    ]
-    return " ".join(sentence for sentence in sentences if sentence)
+    checked = plural(len(outcomes) - failed, "file")
+    sentences = [f"Fixed {fixed:,}. {count} left in {checked}."] if fixed else [f"{count} in {checked}."]
+    if safe:
+        sentences.append(f"{safe:,} fixable with --fix.")
+    if unsafe:
+        more = " more" if safe else ""
+        sentences.append(f"{unsafe:,}{more} fixable with --fix --unsafe-fixes.")
+    if failed:
+        sentences.append(f"{plural(failed, 'file')} had an error.")
+    return " ".join(sentences)
 
 
 def show_json(outcomes: list[Outcome]) -> None:
@@ -94,17 +101,19 @@ def show_github(outcomes: list[Outcome]) -> None:
         place: dict[str, object] = {"line": f.line, "endLine": f.extent.end_line}
         if f.line == f.extent.end_line:  # GitHub rejects columns on an annotation of several lines.
             place |= {"col": f.extent.column, "endColumn": f.extent.end_column}
-        _annotate(
-            _message(f), title=f"jaxplace ({f.rule})", file=f.file, **(place if f.extent.cell is None else {})
-        )
+        if f.extent.cell is not None:  # A cell's lines are not the file's.
+            place = {}
+        _annotate(_message(f), title=f"jaxplace ({f.rule})", file=f.file, **place)
     for outcome in outcomes:
         if outcome.error:
             _annotate(outcome.error, title="jaxplace", file=outcome.file)
 
 
 def _annotate(message: str, **properties: object) -> None:
+    """Print one error as a workflow command of GitHub Actions."""
+
     def escape(text: object, special: str) -> str:
-        return printable("".join(f"%{ord(c):02X}" if c in special else c for c in str(text)))
+        return printable(str(text).translate({ord(c): f"%{ord(c):02X}" for c in special}))
 
     listed = ",".join(key + "=" + escape(value, "%\r\n:,") for key, value in properties.items())
     print(f"::error {listed}::" + escape(message, "%\r\n"))
@@ -145,9 +154,10 @@ def show_sarif(outcomes: list[Outcome]) -> None:
     print(json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2))
 
 
-def _locations(file: str, finding: Finding | None = None) -> list[dict[str, Any]]:
+def _locations(file: str, finding: Finding | None = None) -> list[dict[str, object]]:
+    """Return SARIF's `locations` for a file, or for a finding in it."""
     uri = Path(file).as_uri() if os.path.isabs(file) else quote(os.fsencode(file))
-    location: dict[str, Any] = {"artifactLocation": {"uri": uri}}
+    location: dict[str, object] = {"artifactLocation": {"uri": uri}}
     if finding and finding.extent.cell is None:
         location["region"] = {
             "startLine": finding.line,

@@ -1,4 +1,4 @@
-"""A Jupyter notebook as one program: its code cells in order, with IPython's own syntax masked."""
+"""Reads a Jupyter notebook as one program: its code cells in order, with IPython's own syntax masked."""
 
 import json
 import json.decoder
@@ -30,13 +30,15 @@ _JSON_CHARACTER = re.compile(r"(?i:\\ud[89ab]..\\ud[c-f]..)|\\u....|\\.|.", re.D
 
 
 class _Located(str):
-    """A string of the notebook's JSON, which knows where its spelling lies between its quotes."""
+    """A string from the notebook's JSON, with the offsets of its text between the quotes."""
 
     start: int
     end: int
 
 
 class _Line(NamedTuple):
+    """Where one line of the joined program is in the notebook."""
+
     cell: int
     number: int
     offset: int  # Of its first character, in the cell's text.
@@ -55,9 +57,12 @@ class Notebook(Source):
         except (KeyError, TypeError, AttributeError):
             raise SourceError("it is not a notebook of format 4. Save it again in Jupyter.") from None
         check_size(sum(map(len, texts.values())), MAX_CODE_BYTES)
-        self.lines, self._lines, code = [], [], []
+        self.lines = []
+        self._lines = []
+        code = []
         for cell, text in texts.items():
-            lines, offset = split_lines(text), 0
+            lines = split_lines(text)
+            offset = 0
             for number, (line, masked) in enumerate(zip(lines, _mask(lines), strict=True), 1):
                 self.lines.append(line)
                 self._lines.append(_Line(cell, number, offset, masked == line))
@@ -73,8 +78,9 @@ class Notebook(Source):
         return all(line.is_python for line in self._lines[edit.start[0] - 1 : edit.end[0]])
 
     def rewrite(self, edits: Iterable[Edit]) -> bytes:
-        """Edits the JSON in place, so that outputs, indentation and escapes stay as they were."""
-        cells, changes = _code_cells(_load_located(self._json)), []
+        """Apply edits to the JSON's text, so that outputs, indentation and escapes stay as they were."""
+        cells = _code_cells(_load_located(self._json))
+        changes = []
         for edit in edits:
             source = cells[self._lines[edit.start[0] - 1].cell]
             strings = source if isinstance(source, list) else [source]
@@ -87,6 +93,7 @@ class Notebook(Source):
         return splice(self._json, changes).encode()
 
     def _offset(self, strings: list[_Located], position: Position) -> int:
+        """Return the offset in the JSON's text of a position in the joined program."""
         remaining = self._lines[position[0] - 1].offset + self.column(position)
         for string in strings:
             if remaining < len(string):
@@ -96,18 +103,23 @@ class Notebook(Source):
 
 
 def _code_cells(notebook: Any) -> dict[int, Any]:
+    """Return each code cell's source by its number, or nothing if the notebook is not in Python."""
     metadata = notebook.get("metadata") or {}
-    kernel, info = metadata.get("kernelspec") or {}, metadata.get("language_info") or {}
+    kernel = metadata.get("kernelspec") or {}
+    info = metadata.get("language_info") or {}
     if "python" not in (kernel.get("language") or info.get("name") or "python").lower():
         return {}
     return {n: cell["source"] for n, cell in enumerate(notebook["cells"], 1) if cell["cell_type"] == "code"}
 
 
 def _load_located(text: str) -> Any:
+    """Parse JSON so that its strings are `_Located`. Only the pure Python scanner allows that."""
+
     def parse_string(text: str, start: int, strict: bool) -> tuple[str, int]:
         value, end = json.decoder.scanstring(text, start, strict)  # type: ignore[attr-defined]
         located = _Located(value)
-        located.start, located.end = start, end - 1
+        located.start = start
+        located.end = end - 1
         return located, end
 
     decoder: Any = json.JSONDecoder()
@@ -117,7 +129,7 @@ def _load_located(text: str) -> Any:
 
 
 def _mask(lines: list[str]) -> Iterator[str]:
-    """A line of Python for each line of a cell."""
+    """Yield a line of Python for each line of a cell, with stand-ins for magics and shell commands."""
     first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
     if (cell_magic := _CELL_MAGIC.match(first)) and cell_magic[1] not in _PYTHON_CELL_MAGICS:
         yield from ("" for _ in lines)
@@ -125,21 +137,27 @@ def _mask(lines: list[str]) -> Iterator[str]:
     if first[:1] in (" ", "\t"):  # IPython takes the first line's indentation off the whole cell.
         indent = first[: len(first) - len(first.lstrip())]
         lines = [line.removeprefix(indent) for line in lines]
-    quote, depth, continued, magic = "", 0, False, None
+    quote = ""
+    depth = 0
+    continued = False
+    magic = None
     for line in lines:
         if continued and magic:
             yield ""
-        elif magic := None if quote or depth or continued else _MAGIC.match(line):
+        elif not (quote or depth or continued) and (magic := _MAGIC.match(line)):
             yield _python_for(magic)
             if magic["timed"]:
-                magic, (quote, depth) = None, _scan(line, quote, depth)
+                magic = None
+                quote, depth = _scan(line, quote, depth)
         else:
+            magic = None
             yield line
             quote, depth = _scan(line, quote, depth)
         continued = line.rstrip("\r\n").endswith("\\")
 
 
 def _python_for(magic: re.Match[str]) -> str:
+    """Return a statement that does what a magic does, as far as the rules care."""
     if magic["variable"]:
         return f"{magic['indent']}__import__('os').environ[{magic['variable']!r}] = {magic['value']!r}"
     if magic["timed"]:  # The statement keeps its columns.
@@ -148,7 +166,7 @@ def _python_for(magic: re.Match[str]) -> str:
 
 
 def _scan(line: str, quote: str, depth: int) -> tuple[str, int]:
-    """The open string and the number of open brackets after `line`. In either, a `%` or `!` is no magic."""
+    """Return the open quote and the number of open brackets after `line`. In either, `%` is no magic."""
     for token in _STRING_BRACKET_OR_COMMENT.findall(line):
         if quote:
             quote = "" if token.startswith(quote) else quote

@@ -1,4 +1,4 @@
-"""What the linter hands from one stage to the next."""
+"""The data that the linter passes from its rules to its output formats."""
 
 import ast
 from dataclasses import dataclass, field

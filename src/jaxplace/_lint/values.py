@@ -1,4 +1,4 @@
-"""Questions about JAX that several rules ask of a module."""
+"""Answers the questions about a module's use of JAX that several rules ask."""
 
 import ast
 import collections
@@ -13,23 +13,25 @@ TREE_MAPS = ("jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map")
 _PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name")
 
 
-def wrapper(module: Module, node: ast.AST) -> str:
-    """The name of the transformation in `jax.jit`, `jax.jit(...)` or `partial(jax.jit, ...)`."""
+def transformation(module: Module, node: ast.AST) -> str:
+    """Return the "jax.jit" of `jax.jit`, `jax.jit(...)` or `partial(jax.jit, ...)`, and so on."""
     node = module.origin(node)
     if isinstance(node, ast.Call):
-        partial = module.callee(node) == "functools.partial" and node.args
-        return module.qualified(node.args[0] if partial else node.func)
+        if module.callee(node) == "functools.partial" and node.args:
+            return module.qualified(node.args[0])
+        return module.qualified(node.func)
     return module.qualified(node)
 
 
 @remembered(unknown=False)
 def is_jitted(module: Module, node: ast.AST) -> bool:
+    """Return whether an expression is certainly a jitted function that runs on the accelerator."""
+
     def jitted(origin: ast.AST) -> bool:
         if isinstance(origin, FUNCTIONS):
-            names = (wrapper(module, decorator) for decorator in origin.decorator_list)
-            return (
-                next((name for name in names if name not in ("classmethod", "staticmethod")), "") in api.JITS
-            )
+            names = (transformation(module, decorator) for decorator in origin.decorator_list)
+            outermost = next((name for name in names if name not in ("classmethod", "staticmethod")), "")
+            return outermost in api.JITS
         if not isinstance(origin, ast.Call):
             return False
         if isinstance(origin.func, ast.Attribute) and origin.func.attr in ("lower", "compile", "trace"):
@@ -39,7 +41,7 @@ def is_jitted(module: Module, node: ast.AST) -> bool:
         if module.callee(origin) == "functools.partial":
             return is_jitted(module, origin.args[0])
         on_cpu = any(names_cpu(module, argument(origin, name)) for name in ("backend", "device"))
-        return wrapper(module, origin.func) in api.JITS and not on_cpu
+        return transformation(module, origin.func) in api.JITS and not on_cpu
 
     if isinstance(node, ast.Attribute) and (stores := _attribute_stores(module).get(node.attr)):
         rebound = [
@@ -52,6 +54,7 @@ def is_jitted(module: Module, node: ast.AST) -> bool:
 
 @once
 def _attribute_stores(module: Module) -> dict[str, list[ast.Attribute]]:
+    """Return the assignments to attributes in a module, by the attribute's name."""
     stores: dict[str, list[ast.Attribute]] = collections.defaultdict(list)
     for node in module.all(ast.Attribute):
         if isinstance(node.ctx, ast.Store) and len(stores[node.attr]) < MAX_CANDIDATES:
@@ -60,17 +63,18 @@ def _attribute_stores(module: Module) -> dict[str, list[ast.Attribute]]:
 
 
 def is_traced(module: Module, node: ast.AST) -> bool:
-    """Whether `node` is in a function that JAX traces, where placement is the compiler's business."""
+    """Return whether `node` is in a function that JAX traces, where the compiler decides placement."""
     traced = _traced_functions(module)
     return any(field == "body" and owner in traced for owner, field in module.above(node))
 
 
 @once
 def _traced_functions(module: Module) -> set[ast.AST]:
+    """Return the functions that are given to a transformation, and all that they call."""
     traced: set[ast.AST] = set()
     queue: list[ast.AST] = [given for call in module.calls(*api.TRACERS) for given in call.args]
     for function in module.all(ast.FunctionDef):
-        if any(wrapper(module, decorator) in api.TRACERS for decorator in function.decorator_list):
+        if any(transformation(module, decorator) in api.TRACERS for decorator in function.decorator_list):
             queue.append(function)
     while queue:
         for origin in module.origins(queue.pop()):
@@ -85,14 +89,14 @@ def _traced_functions(module: Module) -> set[ast.AST]:
 
 @remembered(unknown=[])
 def calls_in(module: Module, function: ast.AST) -> list[ast.Call]:
-    """The calls that `function`, or the module's own body, makes itself, in source order."""
+    """Return the calls that `function`, or the module's own body, makes itself, in source order."""
     body = [function.body] if isinstance(function, ast.Lambda) else getattr(function, "body", [])
     return sorted((node for node in run_by(body) if isinstance(node, ast.Call)), key=start)
 
 
 @remembered(unknown=False)
 def starts_backend(module: Module, call: ast.Call) -> bool:
-    """Whether `call` makes an array or asks about devices, itself or in a function of this module."""
+    """Return whether `call` makes an array or asks about devices, even through a local function."""
     if module.callee(call) in TREE_MAPS and len(call.args) > 1:
         function = module.origin(call.args[0])
         if isinstance(function, ast.Lambda):
@@ -107,6 +111,7 @@ def starts_backend(module: Module, call: ast.Call) -> bool:
 
 @remembered(unknown=False)
 def _always_starts_backend(module: Module, function: ast.AST) -> bool:
+    """Return whether a function starts JAX's backend before it can return, on every path."""
     if not isinstance(function, ast.FunctionDef) or function.decorator_list:
         return False
     exits = (
@@ -124,7 +129,7 @@ def _always_starts_backend(module: Module, function: ast.AST) -> bool:
 
 
 def scopes_around(module: Module, node: ast.AST) -> Iterator[ast.Call]:
-    """The `jax.default_device(...)` and `jaxplace.on(...)` that enclose `node`, as blocks or decorators."""
+    """Yield each `jax.default_device(...)` and `jaxplace.on(...)` around `node`, innermost first."""
     for owner, field in module.above(node):
         managers: list[ast.expr] = []
         if field == "body" and isinstance(owner, ast.With):
@@ -140,7 +145,7 @@ def scopes_around(module: Module, node: ast.AST) -> Iterator[ast.Call]:
 
 
 def names_cpu(module: Module, node: ast.AST | None) -> bool:
-    """Whether `node` is `"cpu"`, or a device that was looked up by that name."""
+    """Return whether `node` is `"cpu"`, or a device that was looked up by that name."""
     match node and module.origin(node):
         case ast.Constant(value=str(name)):
             return name.strip().lower().partition(":")[0] == "cpu"
@@ -160,14 +165,14 @@ def _asks_for_cpu(module: Module, call: ast.Call) -> bool:
 
 @once
 def platform_choices(module: Module) -> list[ast.Call]:
-    """The calls that choose this process's platform."""
+    """Return the calls that choose this process's platform."""
     updates = module.calls("jax.config.update", "jax.config.config.update")
     chosen = [call for call in updates if module.constant(argument(call, "name", 0)) in _PLATFORM_OPTIONS]
     return chosen + module.calls("jaxplace.cpu_only")
 
 
 def platform_variables(module: Module) -> Iterator[tuple[ast.expr, str, ast.expr]]:
-    """Each write of a platform variable to the environment, with its name and value."""
+    """Yield each write of a platform variable to the environment, with its name and value."""
     if "JAX_PLATFORM" not in module.source.code:
         return
     writes: list[tuple[ast.expr, object, ast.AST | None]] = []
@@ -186,11 +191,12 @@ def platform_variables(module: Module) -> Iterator[tuple[ast.expr, str, ast.expr
 
 
 def chooses_cpu(module: Module, call: ast.Call) -> bool:
+    """Return whether one of the `platform_choices` chooses the CPU."""
     return module.callee(call) == "jaxplace.cpu_only" or names_cpu(module, argument(call, "val", 1))
 
 
 def is_repaired(module: Module) -> bool:
-    """After `jaxplace.repair()`, JAX's own spellings behave."""
+    """Return whether the module calls `jaxplace.repair()`, after which JAX's own spellings are safe."""
     return bool(module.calls("jaxplace.repair"))
 
 

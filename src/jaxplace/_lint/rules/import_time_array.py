@@ -1,3 +1,5 @@
+"""Finds code that starts JAX's backend when its module is imported."""
+
 import ast
 from collections.abc import Iterator
 
@@ -32,15 +34,20 @@ def check(module: Module) -> Iterator[Match]:
 
 
 def _subject(module: Module, node: ast.expr) -> str:
+    """Return the words with which a message names the expression."""
     name = module.callee(node)
-    known = api.returns_array(name) or isinstance(node, ast.Subscript)
-    what = "This device query" if name in api.DEVICE_QUERIES else "This array" if known else "This call"
+    if name in api.DEVICE_QUERIES:
+        what = "This device query"
+    elif api.returns_array(name) or isinstance(node, ast.Subscript):
+        what = "This array"
+    else:
+        what = "This call"
     in_default = any(isinstance(owner, ast.arguments) for owner, _ in module.above(node))
     return f"{what}, in a default argument," if in_default else what
 
 
 def _is_deliberate(module: Module, node: ast.AST) -> bool:
-    """A query whose answer is thrown away has no purpose but to start the backend."""
+    """Return whether a query's answer is thrown away, so that it is only there to start the backend."""
     return module.callee(node) in api.DEVICE_QUERIES and isinstance(module.parent(node), ast.Expr)
 
 
@@ -71,7 +78,7 @@ def _is_main_guard(test: ast.expr) -> bool:
 
 
 def _is_script(module: Module) -> bool:
-    """Whether the file is meant to be run and never imported."""
+    """Return whether the file is meant to be run and never imported."""
     path = module.path
     if path.suffix == ".ipynb" or path.name == "__main__.py" or is_test_file(module):
         return True

@@ -1,3 +1,5 @@
+"""Finds a choice of platform that is made after JAX has read it, and so has no effect."""
+
 import ast
 from collections.abc import Iterator
 
@@ -43,12 +45,12 @@ def check(module: Module) -> Iterator[Match]:
 
 @once
 def too_late(module: Module) -> set[ast.AST]:
-    """The settings that have no effect, and so excuse nothing."""
+    """Return the settings that have no effect, so that other rules do not rely on them."""
     return {match.node for match in check(module)}
 
 
 def _is_for_children(module: Module, node: ast.AST) -> bool:
-    """Whether the setting is there for a process that starts later, or puts back an earlier value."""
+    """Return whether a setting is for a process that starts later, or restores an earlier value."""
     if any(field == "finalbody" for _, field in module.around(node)):
         return True
     function = module.function(node)
@@ -73,21 +75,21 @@ def _backend_has_started(module: Module, node: ast.AST) -> bool:
 
 
 def _fix(module: Module, node: ast.expr, variable: str, value: ast.expr) -> Fix | None:
-    """The variable stays, because child processes may rely on it."""
-    statement, spelled = module.parent(node), spell(module, "jax.config.update", node)
+    """Return a fix that adds `jax.config.update`. The variable stays, as child processes may rely on it."""
+    statement = module.parent(node)
+    spelled = spell(module, "jax.config.update", node)
     if not isinstance(statement, ast.Assign | ast.Expr) or not spelled or _backend_has_started(module, node):
         return None
-    if (
-        isinstance(value, ast.Constant)
-        and value.lineno == value.end_lineno
-        and isinstance(node, ast.Subscript)
-    ):
+    function, imports = spelled
+    is_literal = isinstance(value, ast.Constant) and value.lineno == value.end_lineno
+    if is_literal and isinstance(node, ast.Subscript):
         setting = module.source.between(start(value), end(value))
-    elif environ := spell(module, "os.environ", node):
-        if environ[1] or module.callee(node) == "os.putenv":
+    elif spelled := spell(module, "os.environ", node):
+        environ, imports_of_os = spelled
+        if imports_of_os or module.callee(node) == "os.putenv":  # `putenv` does not change `os.environ`.
             return None
-        setting = f'{environ[0]}["{variable}"]'
+        setting = f'{environ}["{variable}"]'
     else:
         return None
-    update = statement_after(module, statement, f'{spelled[0]}("{variable.lower()}", {setting})')
-    return Fix("Also set it with `jax.config.update`", (update, *spelled[1]))
+    update = statement_after(module, statement, f'{function}("{variable.lower()}", {setting})')
+    return Fix("Also set it with `jax.config.update`", (update, *imports))

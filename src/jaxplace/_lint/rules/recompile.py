@@ -1,3 +1,5 @@
+"""Finds a function that is made and jitted anew in every pass of a loop."""
+
 import ast
 from collections.abc import Iterator
 
@@ -21,7 +23,7 @@ def check(module: Module) -> Iterator[Match]:
 
 
 def _long_loop(module: Module, node: ast.AST) -> ast.AST | None:
-    """The innermost loop that runs `node` at every pass, unless it is over a few things, such as variants."""
+    """Return the innermost loop that runs `node` in every pass, unless it is over only a few things."""
     for owner, field in module.around(node):
         if isinstance(owner, LOOPS) and field == "body":
             return owner if isinstance(owner, ast.While) or _is_long(module, owner.iter) else None
@@ -31,19 +33,18 @@ def _long_loop(module: Module, node: ast.AST) -> ast.AST | None:
 
 
 def _is_long(module: Module, items: ast.AST) -> bool:
-    """Only a count of steps or a source of batches is known to be."""
-    items = module.origin(items) if isinstance(module.origin(items), ast.Call) else items
-    name = last_name(items.func if isinstance(items, ast.Call) else items).lower()
+    """Return whether an iterable is evidently long: a count of steps, or a source of batches."""
+    if isinstance(module.origin(items), ast.Call):
+        items = module.origin(items)
+    name = last_name(getattr(items, "func", items)).lower()
     if isinstance(items, ast.Call) and name in ("enumerate", "tqdm") and items.args:
         return _is_long(module, items.args[0])
     if isinstance(items, ast.Call) and name in ("range", "trange") and items.args:
         stop = items.args[min(1, len(items.args) - 1)]
         count = module.number(stop)
-        return (
-            _names_any(ast.unparse(stop), "step", "iter", "epoch")
-            if count is None
-            else count >= _FEWEST_PASSES
-        )
+        if count is None:
+            return _names_any(ast.unparse(stop), "step", "iter", "epoch")
+        return count >= _FEWEST_PASSES
     return _names_any(name, "loader", "batches", "dataset", "pipeline")
 
 
@@ -52,6 +53,8 @@ def _names_any(text: str, *words: str) -> bool:
 
 
 def _is_new(module: Module, function: ast.AST, loop: ast.AST) -> bool:
+    """Return whether a function object is created inside the loop, so that `jit`'s cache misses it."""
+
     def is_made_in_loop(origin: ast.AST) -> bool:
         makes = isinstance(origin, (ast.Lambda, *FUNCTIONS)) or module.callee(origin) in _MAKERS
         return makes and module.contains(loop, origin)
@@ -60,6 +63,9 @@ def _is_new(module: Module, function: ast.AST, loop: ast.AST) -> bool:
 
 
 def _is_called_once_a_pass(module: Module, use: ast.AST, loop: ast.AST) -> bool:
-    """One that is stored, or called in a loop of its own, is worth its compilation."""
+    """Return whether a use of a jitted function is one call in each pass of `loop`.
+
+    One that is stored, or called in a loop of its own, is worth its compilation.
+    """
     loops = (owner for owner, _ in module.around(use) if isinstance(owner, LOOPS))
     return module.slot(use)[1] == "func" and next(loops, None) is loop

@@ -1,3 +1,5 @@
+"""Finds a device that is taken from `jax.devices()` and used as if it belonged to this process."""
+
 import ast
 from collections.abc import Iterator
 from enum import Enum, auto
@@ -28,16 +30,18 @@ class Use(Enum):
     PASSED = auto()  # Handed to code that the linter does not know.
 
 
-_PLACES = {Use.LOCAL, Use.TARGET}
+_PLACING_USES = {Use.LOCAL, Use.TARGET}
 
 
 def check(module: Module) -> Iterator[Match]:
-    for call in [] if is_test_file(module) else module.calls("jax.devices"):
+    if is_test_file(module):
+        return
+    for call in module.calls("jax.devices"):
         consumers = list(_consumers(module, call))
         if any(_asks_if_alone(module, node) for node in consumers):
             continue
         faults = [
-            f for node in consumers if (f := _fault(module, node)) and not _minds_processes(module, node)
+            f for node in consumers if (f := _fault(module, node)) and not _considers_processes(module, node)
         ]
         # Where the list also serves another purpose, such as a mesh, the call has to stay.
         fix = _fix(module, call, faults) if faults and len(faults) == len(consumers) else None
@@ -45,18 +49,22 @@ def check(module: Module) -> Iterator[Match]:
             # A computed index is often a rank, among processes that are each a JAX job of their own.
             is_computed = isinstance(fault, ast.Subscript) and module.number(fault.slice) is None
             message = "`jax.devices()` lists every host's devices, so this may not be local."
-            yield Match(fault, message, fix, is_computed)
+            yield Match(fault, message, fix, doubtful=is_computed)
 
 
 def _consumers(module: Module, devices: ast.AST) -> Iterator[ast.AST]:
-    queue, seen = [devices], set()
+    """Yield each use of the list of devices, through slices, copies and attributes of `self`."""
+    queue = [devices]
+    seen = set()
     while queue:
         for use in module.uses(queue.pop()):
             owner = module.parent(use)
             sliced = isinstance(owner, ast.Subscript) and isinstance(owner.slice, ast.Slice)
             if use not in seen:
                 seen.add(use)
-                if (sliced and not _minds_processes(module, use)) or module.callee(owner) in _ORDERED_COPIES:
+                if (sliced and not _considers_processes(module, use)) or module.callee(
+                    owner
+                ) in _ORDERED_COPIES:
                     queue.append(owner)
                 else:
                     queue += _read_back(module, use)
@@ -64,7 +72,7 @@ def _consumers(module: Module, devices: ast.AST) -> Iterator[ast.AST]:
 
 
 def _read_back(module: Module, target: ast.AST) -> list[ast.Attribute]:
-    """The reads of `self.name`, if that is where `target` stores the list."""
+    """Return the reads of `self.name`, if that is where `target` stores the list."""
     if not (isinstance(target, ast.Attribute) and isinstance(target.ctx, ast.Store)):
         return []
     namesakes = (node for node in module.all(ast.Attribute) if node.attr == target.attr)
@@ -76,32 +84,34 @@ def _read_back(module: Module, target: ast.AST) -> list[ast.Attribute]:
 
 
 def _fault(module: Module, devices: ast.AST) -> ast.expr | None:
-    """The expression that takes a local device from this use of the list, if one does."""
+    """Return the expression that takes a device for local use from this use of the list, if one does."""
     owner, field = module.slot(devices)
     if not isinstance(devices, ast.expr):
         return None
     if (isinstance(owner, ast.Subscript) and field == "value") or module.callee(owner) == "next":
         uses = _uses(module, owner)
-        presumed = uses & {Use.KEPT, Use.PASSED} and Use.GLOBAL not in uses and _is_plain(module, devices)
-        return owner if (uses & _PLACES or presumed) and isinstance(owner, ast.expr) else None
+        presumed = (
+            uses & {Use.KEPT, Use.PASSED} and Use.GLOBAL not in uses and _assumes_one_host(module, devices)
+        )
+        return owner if (uses & _PLACING_USES or presumed) and isinstance(owner, ast.expr) else None
     if module.callee(owner) in ("jax.device_put_replicated", "jax.device_put_sharded"):
         return devices
-    return devices if any(_uses(module, item) & _PLACES for item in _items(module, devices)) else None
+    return devices if any(_uses(module, item) & _PLACING_USES for item in _items(module, devices)) else None
 
 
-def _is_plain(module: Module, devices: ast.AST) -> bool:
-    """Whether the list has no other source, and its function shows no sign of knowing about other hosts."""
+def _assumes_one_host(module: Module, devices: ast.AST) -> bool:
+    """Return whether the list has no other source, and its function never mentions processes."""
     return len(module.origins(devices)) == 1 and not _mentions_processes(module, module.function(devices))
 
 
 @remembered(unknown=True)
 def _mentions_processes(module: Module, node: ast.AST) -> bool:
-    parts = run_by(node.body if isinstance(node, FUNCTIONS) else [node])
-    return any(last_name(part) in _PROCESS_NAMES for part in parts)
+    body = node.body if isinstance(node, FUNCTIONS) else [node]
+    return any(last_name(part) in _PROCESS_NAMES for part in run_by(body))
 
 
 def _items(module: Module, devices: ast.AST) -> list[ast.expr]:
-    """The targets that a loop or an unpacking binds to the devices of the list."""
+    """Return the targets that a loop or an unpacking binds to the devices of the list."""
     owner, field = module.slot(devices)
     if isinstance(devices, ast.Tuple | ast.List):
         return devices.elts
@@ -120,6 +130,7 @@ def _uses(module: Module, device: ast.AST) -> set[Use]:
 
 
 def _use(module: Module, device: ast.AST) -> Use:
+    """Classify one use of a device by the syntax around it."""
     owner, field = module.slot(device)
     if isinstance(owner, ast.Attribute):
         return Use.LOCAL if owner.attr in _LOCAL_METHODS else Use.DESCRIBED
@@ -136,7 +147,8 @@ def _use(module: Module, device: ast.AST) -> Use:
     call = module.parent(owner) if isinstance(owner, ast.keyword) else owner
     if not isinstance(call, ast.Call):
         return Use.KEPT
-    name, method = module.callee(call), last_name(call.func)
+    name = module.callee(call)
+    method = last_name(call.func)
     if name in ("jax.default_device", "jax.config.update") or name.startswith("jaxplace."):
         return Use.LOCAL
     if isinstance(function := module.origin(call.func), ast.FunctionDef) and isinstance(call.func, ast.Name):
@@ -152,23 +164,26 @@ def _use(module: Module, device: ast.AST) -> Use:
 
 @remembered(unknown=False)
 def _is_only_described(module: Module, parameter: ast.AST) -> bool:
+    """Return whether a function only looks at the device that it gets for this parameter."""
     readers = module.names.readers(getattr(parameter, "arg", ""), parameter)
     return bool(readers) and all(_uses(module, reader) == {Use.DESCRIBED} for reader in readers)
 
 
-def _minds_processes(module: Module, devices: ast.AST) -> bool:
-    """Whether an index, a loop or a condition around this use of the list takes the process into account."""
+def _considers_processes(module: Module, devices: ast.AST) -> bool:
+    """Return whether an index, loop or condition around this use depends on the process."""
     owner = module.parent(devices)
     parts: list[ast.AST] = []
-    if isinstance(owner, ast.Subscript | ast.For | ast.comprehension):
-        parts.append(owner.slice if isinstance(owner, ast.Subscript) else owner)
+    if isinstance(owner, ast.Subscript):
+        parts.append(owner.slice)
+    elif isinstance(owner, ast.For | ast.comprehension):
+        parts.append(owner)
     parts += [branch.test for branch, _ in module.branches(devices) if isinstance(branch, ast.If | ast.IfExp)]
     names = (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
     return any(_mentions_processes(module, part) for part in (*parts, *map(module.origin, names)))
 
 
 def _asks_if_alone(module: Module, devices: ast.AST) -> bool:
-    """Whether this use is `len(devices) == 1` or the like. A lone device is local."""
+    """Return whether this use is `len(devices) == 1` or the like. A lone device is local."""
     length = module.parent(devices)
     if module.callee(length) != "len" or not isinstance(test := module.parent(length), ast.Compare):
         return False
@@ -176,6 +191,7 @@ def _asks_if_alone(module: Module, devices: ast.AST) -> bool:
 
 
 def _fix(module: Module, call: ast.Call, faults: list[ast.expr]) -> Fix | None:
+    """Return a fix that calls `jax.local_devices`. It is safe if only the first device is used."""
     if len(call.args) > 1 or any(isinstance(given, ast.Starred) for given in call.args):
         return None
     # The first positional parameter of local_devices is the process index.
@@ -183,7 +199,9 @@ def _fix(module: Module, call: ast.Call, faults: list[ast.expr]) -> Fix | None:
     if None in keyword:
         return None
     on_cpu = names_cpu(module, argument(call, "backend", 0))
-    harmless = {Use.LOCAL, Use.DESCRIBED, *([Use.TARGET, Use.KEPT] if on_cpu else [])}
+    harmless = {Use.LOCAL, Use.DESCRIBED}
+    if on_cpu:
+        harmless |= {Use.TARGET, Use.KEPT}
     is_private = isinstance(module.scope(call), FUNCTIONS)  # Other modules cannot see the list's name.
     safe = all(
         isinstance(fault, ast.Subscript)
@@ -196,7 +214,7 @@ def _fix(module: Module, call: ast.Call, faults: list[ast.expr]) -> Fix | None:
 
 
 def _keyword(module: Module, call: ast.Call) -> Edit | None:
-    """`backend=` before the argument, unless that has brackets of its own."""
+    """Return the edit that puts `backend=` before the argument, unless that has brackets of its own."""
     gap = module.source.between(end(call.func), start(call.args[0]))
     if sum(line.partition("#")[0].count("(") for line in gap.splitlines()) != 1:
         return None

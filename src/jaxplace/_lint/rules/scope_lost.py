@@ -1,3 +1,5 @@
+"""Finds a `jax.default_device` scope that misses the work that it is meant for, or leaks out of its block."""
+
 import ast
 import sys
 from collections.abc import Iterator
@@ -6,13 +8,14 @@ from jaxplace._edits.module import Module, remembered
 from jaxplace._edits.tree import CALLABLES, FUNCTIONS, argument, last_name, start
 from jaxplace._edits.writing import rename
 from jaxplace._lint.outcomes import Match
-from jaxplace._lint.values import calls_in, is_repaired, wrapper
+from jaxplace._lint.values import calls_in, is_repaired, transformation
 
 _SCOPES = ("jax.default_device", "jaxplace.on")
 _POOLS = {"Pool", "ProcessPoolExecutor", "ThreadPool", "ThreadPoolExecutor"}
 _POOL_METHODS = {"apply", "apply_async", "imap", "imap_unordered", "map", "map_async"}
 _POOL_METHODS |= {"starmap", "starmap_async", "submit"}
 _CONCURRENCY = {"concurrent", "multiprocessing", "threading"}
+_MOST_STAGES = 50  # Of a chain such as `source.map(f).batch(8)`.
 _ITERATORS = {"enumerate", "iter", "list", "next", "tuple", "zip", "itertools.islice", "tqdm.tqdm"}
 
 
@@ -29,7 +32,8 @@ def check(module: Module) -> Iterator[Match]:
                 message = "This scope ends before the body of a generator or coroutine starts to run."
             elif isinstance(block, ast.With) and yields and not _is_context_manager(module, block):
                 # Only as a decorator can `on` keep its scope from a generator's caller.
-                message, fix = "This scope is held across a `yield`, so it leaks into the caller.", None
+                message = "This scope is held across a `yield`, so it leaks into the caller."
+                fix = None
             elif pause is not None:
                 message = "This scope is held across an `await`, so it leaks into other tasks."
             elif not is_repaired(module) and (worker := next(_workers(module, inside), None)):
@@ -41,6 +45,7 @@ def check(module: Module) -> Iterator[Match]:
 
 
 def _blocks(module: Module, scope: ast.Call) -> Iterator[ast.With | ast.FunctionDef | ast.AsyncFunctionDef]:
+    """Yield the `with` blocks and the decorated functions that a scope is applied to."""
     for use in module.uses(scope):
         owner, field = module.slot(use)
         if field == "context_expr" and isinstance(block := module.parent(owner), ast.With):
@@ -52,7 +57,7 @@ def _blocks(module: Module, scope: ast.Call) -> Iterator[ast.With | ast.Function
 def _run_by(
     module: Module, block: ast.With | ast.FunctionDef | ast.AsyncFunctionDef
 ) -> Iterator[ast.expr | ast.stmt]:
-    """The nodes that `block` runs under no other scope."""
+    """Yield the nodes that `block` runs under no other scope."""
     queue: list[ast.AST] = list(block.body)
     while queue:
         node = queue.pop()
@@ -65,19 +70,20 @@ def _run_by(
 
 
 def _pauses(node: ast.AST) -> bool:
+    """Return whether a node may hand control to the event loop."""
     asynchronous = any(clause.is_async for clause in getattr(node, "generators", ()))
     return asynchronous or isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith)
 
 
 def _is_context_manager(module: Module, block: ast.AST) -> bool:
-    """Whether the generator's purpose is to lend its scope to the caller."""
+    """Return whether the generator around a block is meant to lend its scope to the caller."""
     decorators = getattr(module.function(block), "decorator_list", ())
-    names = (wrapper(module, node) or last_name(getattr(node, "func", node)) for node in decorators)
+    names = (transformation(module, node) or last_name(getattr(node, "func", node)) for node in decorators)
     return any(name.endswith(("contextmanager", "fixture", "hookimpl")) for name in names)
 
 
 def _workers(module: Module, nodes: list[ast.expr | ast.stmt]) -> Iterator[str]:
-    """A description of each thing among `nodes` that runs work in another thread or process."""
+    """Yield a description of each thing among `nodes` that runs work in another thread or process."""
     for node in nodes:
         owner, field = module.slot(node)
         iterated = field == "iter" or (field == "args" and module.callee(owner) in _ITERATORS)
@@ -90,9 +96,12 @@ def _workers(module: Module, nodes: list[ast.expr | ast.stmt]) -> Iterator[str]:
 
 
 def _started(module: Module, call: ast.Call) -> tuple[str, ast.expr | None] | None:
-    name, method = module.callee(call), last_name(call.func)
+    """Return a description of the worker that a call starts, and its task if known, or else None."""
+    name = module.callee(call)
+    method = last_name(call.func)
     if name == "asyncio.to_thread" or method == "run_in_executor":
-        return "the thread", argument(call, "func", int(method == "run_in_executor"))
+        position = 1 if method == "run_in_executor" else 0
+        return "the thread", argument(call, "func", position)
     if module.callee(module.origin(call.func)) == "joblib.Parallel":
         return "`joblib.Parallel`", None
     if not isinstance(call.func, ast.Attribute) or not (method == "start" or method in _POOL_METHODS):
@@ -100,6 +109,7 @@ def _started(module: Module, call: ast.Call) -> tuple[str, ast.expr | None] | No
     made = _constructor(module, call.func.value)
     if made is None:
         return None
+    # In `multiprocessing.get_context(...).Pool()`, only the inner call has a dotted name.
     maker = module.callee(made) or f"{module.callee(module.origin(getattr(made.func, 'value', made)))}."
     kind = maker.rpartition(".")[2] or last_name(made.func)
     if _CONCURRENCY.isdisjoint(maker.split(".")[:2]):
@@ -108,14 +118,15 @@ def _started(module: Module, call: ast.Call) -> tuple[str, ast.expr | None] | No
         initializer = argument(made, "initializer")
         return None if initializer else ("the pool", argument(call, "func", 0))
     if kind in ("Thread", "Timer", "Process") and method == "start":
-        task = argument(made, "function" if kind == "Timer" else "target", 1)
-        return f"the {'process' if kind == 'Process' else 'thread'}", task
+        parameter = "function" if kind == "Timer" else "target"
+        what = "the process" if kind == "Process" else "the thread"
+        return what, argument(made, parameter, 1)
     return None
 
 
 @remembered(unknown=None)
 def _constructor(module: Module, node: ast.AST) -> ast.Call | None:
-    """The call that made `node`, also through `with ... as` and a loop over a list of such objects."""
+    """Return the call that made `node`, also through `with ... as` and a loop over a list."""
     node = module.origin(node)
     owner, field = module.slot(node)
     if isinstance(owner, ast.withitem) and field == "optional_vars":
@@ -129,10 +140,10 @@ def _constructor(module: Module, node: ast.AST) -> ast.Call | None:
 
 @remembered(unknown=False)
 def _is_loader(module: Module, node: ast.AST) -> bool:
-    """Whether `node` is a loader with threads or processes, and with a stage that may use JAX."""
+    """Return whether `node` is a loader with threads or processes, and a stage that may use JAX."""
     stages: list[ast.expr] = []
     call = module.origin(node)
-    for _ in range(50):
+    for _ in range(_MOST_STAGES):
         if not isinstance(call, ast.Call):
             break
         name = module.callee(call)
@@ -152,7 +163,7 @@ def _is_loader(module: Module, node: ast.AST) -> bool:
 
 @remembered(unknown=True)
 def _may_use_jax(module: Module, task: ast.AST) -> bool:
-    """False for a task that evidently runs only Python and NumPy, or that sets a scope of its own."""
+    """Return False for a task that evidently runs only Python and NumPy, or sets its own scope."""
     task = module.origin(task)
     if isinstance(task, ast.Call) and module.callee(task) == "functools.partial" and task.args:
         return _may_use_jax(module, task.args[0])
@@ -160,9 +171,9 @@ def _may_use_jax(module: Module, task: ast.AST) -> bool:
         package, dot, _ = name.partition(".")
         return bool(dot) and package != "numpy" and package not in sys.stdlib_module_names
     if not isinstance(task, CALLABLES):
-        return not (isinstance(task, ast.Call) and wrapper(module, task.func) in _SCOPES)
+        return not (isinstance(task, ast.Call) and transformation(module, task.func) in _SCOPES)
     calls = calls_in(module, task)
     decorators = getattr(task, "decorator_list", ())
-    if any(wrapper(module, node) in _SCOPES for node in (*decorators, *calls)):
+    if any(transformation(module, node) in _SCOPES for node in (*decorators, *calls)):
         return False
     return bool(decorators) or not calls or any(_may_use_jax(module, call.func) for call in calls)

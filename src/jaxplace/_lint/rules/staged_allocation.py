@@ -1,3 +1,5 @@
+"""Finds an array that is built whole on the default device, only to be moved or split."""
+
 import ast
 import math
 import re
@@ -10,7 +12,7 @@ from jaxplace._lint.outcomes import Match
 from jaxplace._lint.values import is_repaired, is_traced, names_cpu, scopes_around
 from jaxplace._model.findings import Edit, Fix
 
-SMALL = 2**18  # Elements: 1 MiB of float32.
+_SMALL = 2**18  # Elements: 1 MiB of float32.
 
 _FILLS = {f"jax.numpy.{name}{like}" for name in ("empty", "full", "ones", "zeros") for like in ("", "_like")}
 # These build the whole array on the default device, and only then apply `device=`.
@@ -23,12 +25,21 @@ _SAMPLERS = {  # With the position of `shape`.
     "truncated_normal": 3,
 }
 _DEVICE_COUNTS = ("jax.device_count", "jax.local_device_count", "jax.process_count")
+_USUAL_DEVICES = 8
 _SHARDING = re.compile(r"(?i)shard|^(p|partition_?)?spec$|^P$")
 
 
 def check(module: Module) -> Iterator[Match]:
-    for call in [] if is_repaired(module) else module.calls(*sorted(_STAGED)):
-        name, target = module.callee(call), argument(call, "device")
+    if not is_repaired(module):
+        yield from _check_device_arguments(module)
+    yield from _check_puts(module)
+
+
+def _check_device_arguments(module: Module) -> Iterator[Match]:
+    """Find calls such as `jnp.zeros(shape, device=other)`."""
+    for call in module.calls(*sorted(_STAGED)):
+        name = module.callee(call)
+        target = argument(call, "device")
         if target is None or not _is_staged(module, call, target):
             continue
         # Given a sharding, these build one shard at a time.
@@ -38,28 +49,35 @@ def check(module: Module) -> Iterator[Match]:
                 f"`{name.rpartition('.')[2]}` builds the whole array on the default device before it "
                 "applies `device=`.",
                 rename(module, call, name.replace("jax", "jaxplace", 1)),
-                _may_be_small(module, call, target),
+                doubtful=_may_be_small(module, call, target),
             )
+
+
+def _check_puts(module: Module) -> Iterator[Match]:
+    """Find calls such as `jax.device_put(jnp.zeros(shape), other)`."""
     for call in module.calls("jax.device_put"):
-        value, target = argument(call, "x", 0), argument(call, "device", 1)
+        value = argument(call, "x", 0)
+        target = argument(call, "device", 1)
         if value is None or target is None or (creation := _creation(module, value)) is None:
             continue
         is_placed = argument(creation, "device") or argument(creation, "out_sharding")
         if not is_placed and _is_staged(module, creation, target):
+            fix = None if module.callee(creation) in _UPLOADS else _fix(module, call, value, target)
             yield Match(
                 call,
                 "This array is built whole on the default device, only for `device_put` to move it.",
-                None if module.callee(creation) in _UPLOADS else _fix(module, call, value, target),
-                _may_be_small(module, creation, target),
+                fix,
+                doubtful=_may_be_small(module, creation, target),
             )
 
 
 def _is_staged(module: Module, creation: ast.Call, target: ast.expr) -> bool:
+    """Return whether an array that is meant for `target` may be large, and is first built elsewhere."""
     size = _size(module, creation)
     return not (
-        (size is not None and size < SMALL)
+        (size is not None and size < _SMALL)
         or _is_default_device(module, target)
-        or (_is_tally(module, creation) and not names_cpu(module, target))
+        or (_is_short_vector(module, creation) and not names_cpu(module, target))
         or any(scopes_around(module, creation))
         or _is_in_scope_for(module, creation, target)
         or is_traced(module, creation)
@@ -67,13 +85,13 @@ def _is_staged(module: Module, creation: ast.Call, target: ast.expr) -> bool:
 
 
 def _may_be_small(module: Module, creation: ast.Call, target: ast.expr) -> bool:
-    """One who asks for the CPU by name has a reason, which is usually the size."""
+    """Return whether nothing shows that the array is large. Asking for the CPU by name usually does."""
     is_for_cpu = names_cpu(module, target) or "cpu" in last_name(target).lower()
     return _size(module, creation) is None and not is_for_cpu
 
 
-def _is_tally(module: Module, creation: ast.Call) -> bool:
-    """Whether the array is a vector with one entry for each of something, such as `num_chains`."""
+def _is_short_vector(module: Module, creation: ast.Call) -> bool:
+    """Return whether the array has one entry for each of something, such as `num_chains`."""
     length = argument(creation, "shape", 0) if module.callee(creation) in _FILLS else None
     if length is None or module.number(length) is not None:
         return False
@@ -83,7 +101,7 @@ def _is_tally(module: Module, creation: ast.Call) -> bool:
 
 
 def _is_in_scope_for(module: Module, creation: ast.Call, target: ast.expr) -> bool:
-    """Whether a `with` around it is given the target too, and so may well make it the default device."""
+    """Return whether a `with` around the call is given the target, and so may make it the default."""
     blocks = (owner for owner, _ in module.around(creation) if isinstance(owner, ast.With))
     given = (
         value for block in blocks for item in block.items for value in getattr(item.context_expr, "args", ())
@@ -93,7 +111,7 @@ def _is_in_scope_for(module: Module, creation: ast.Call, target: ast.expr) -> bo
 
 @remembered(unknown=None)
 def _creation(module: Module, node: ast.AST) -> ast.Call | None:
-    """The call that made the array at `node`, if nothing else has a use for that array."""
+    """Return the call that made the array at `node`, if nothing else has a use for that array."""
     name = module.callee(node)
     match node:
         case ast.Call() if name in _CREATORS or name.removeprefix("jax.random.") in _SAMPLERS:
@@ -111,7 +129,7 @@ def _creation(module: Module, node: ast.AST) -> ast.Call | None:
 
 @remembered(unknown=None)
 def _size(module: Module, node: ast.AST) -> float | None:
-    """An upper bound on the number of elements in the array at `node`, where that is evident."""
+    """Return an upper bound on the number of elements in the array at `node`, where that is evident."""
     call = module.origin(node)
     if isinstance(call, ast.List | ast.Tuple | ast.Constant):
         return 1 if not any(isinstance(part, ast.Name) for part in ast.walk(call)) else None
@@ -132,23 +150,28 @@ def _size(module: Module, node: ast.AST) -> float | None:
         columns = None if name == "identity" else argument(call, "M", 1)
         return _product(module, rows, columns or rows)
     if name == "linspace":
-        return _product(module, count) if (count := argument(call, "num", 2)) else 50
+        count = argument(call, "num", 2)
+        return _product(module, count) if count else 50  # NumPy's default.
     if name == "arange":
-        stop, step = argument(call, "stop", 1), argument(call, "step", 2)
-        low, high = _product(module, first) if stop and first else 0, _product(module, stop or first)
+        stop = argument(call, "stop", 1)
+        step = argument(call, "step", 2)
+        low = _product(module, first) if stop and first else 0
+        high = _product(module, stop or first)
         stride = _product(module, step) if step else 1
         return None if low is None or high is None or not stride else abs((high - low) / stride)
     return _product(module, first) if name.endswith("fftfreq") else None
 
 
 def _product(module: Module, *shapes: ast.AST | None) -> float | None:
+    """Return the product of all the lengths in some shapes, or None if any is not evident."""
     lengths: list[float] = []
     for shape in shapes:
         if shape is None:
             return None
         shape = module.origin(shape)
-        for axis in shape.elts if isinstance(shape, ast.Tuple | ast.List) else [shape]:
-            length = 8 if _counts_devices(module, module.origin(axis)) else module.number(axis)
+        axes = shape.elts if isinstance(shape, ast.Tuple | ast.List) else [shape]
+        for axis in axes:
+            length = _USUAL_DEVICES if _counts_devices(module, module.origin(axis)) else module.number(axis)
             if length is None:
                 return None
             lengths.append(length)
@@ -178,6 +201,7 @@ def _is_sharding(module: Module, target: ast.expr) -> bool:
 
 
 def _fix(module: Module, put: ast.Call, value: ast.expr, target: ast.expr) -> Fix | None:
+    """Return a fix that creates the array in place, with `device=` or with `jaxplace.create`."""
     if len(put.args) + len(put.keywords) != 2 or not put.args or not is_located(module, put):
         return None
     if not _creates_inline(module, value):
@@ -204,6 +228,7 @@ def _fix(module: Module, put: ast.Call, value: ast.expr, target: ast.expr) -> Fi
 
 
 def _creates_inline(module: Module, value: ast.expr) -> bool:
+    """Return whether the array is created in this very expression, and not earlier."""
     creation = _creation(module, value)
     return creation is not None and (creation is value or module.contains(value, creation))
 
@@ -211,22 +236,27 @@ def _creates_inline(module: Module, value: ast.expr) -> bool:
 def _merge(
     module: Module, put: ast.Call, creation: ast.Call, target: ast.expr, keyword: tuple[int, int]
 ) -> Fix | None:
-    """`device_put(zeros(n), d)` as `zeros(n, device=d)`, which does not compile anew on each call."""
+    """Return a fix that turns `device_put(zeros(n), d)` into `zeros(n, device=d)`.
+
+    Unlike `jaxplace.create` with a lambda, that does not compile anew on each call.
+    """
     name = module.callee(creation).replace("jax", "jaxplace", 1)
-    spelled, given = spell(module, name, put), [*creation.args, *creation.keywords]
+    spelled = spell(module, name, put)
+    given = [*creation.args, *creation.keywords]
     if not spelled or not given or any(k.arg in (None, "device") for k in creation.keywords):
         return None
     last = max(map(end, given))
-    if not re.fullmatch(r"\)", module.source.between(last, end(creation))):
+    if module.source.between(last, end(creation)) != ")":
         return None
     opening = module.source.between(end(put.func), start(creation)).removeprefix("(")
     bracket = module.source.between(end(creation.func), min(map(start, given)))
     if opening.strip() or bracket != "(":
         return None
+    function, imports = spelled
     edits = (
-        Edit(start(put.func), end(put.func), spelled[0]),
+        Edit(start(put.func), end(put.func), function),
         Edit(start(creation), min(map(start, given)), ""),
         Edit(last, end(creation), ""),
         Edit(keyword, start(target), "device="),
     )
-    return Fix(f"Use `{name}`", (*edits, *spelled[1]))
+    return Fix(f"Use `{name}`", (*edits, *imports))

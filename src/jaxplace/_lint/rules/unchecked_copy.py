@@ -1,3 +1,5 @@
+"""Finds `copy=False` together with `device=`, which JAX neither honours nor rejects reliably."""
+
 import ast
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What a program does with a value once it has read it from the device."""
+"""Works out what a program does with a value once it has read it from the device."""
 
 import ast
 import re
@@ -14,17 +14,21 @@ _LOGGER = re.compile(
 )
 _TREE_LEAVES = ("jax.tree.leaves", "jax.tree_util.tree_leaves")
 _ARITHMETIC = {"abs", "bool", "dict", "float", "int", "item", "max", "mean", "min", "round", "sum", "tolist"}
-_CARRIERS = (ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.Tuple, ast.List, ast.Dict, ast.keyword)
-_CARRIERS += (ast.Attribute, ast.Starred)  # type: ignore[assignment]
+# A value in one of these shares the fate of the whole.
+_OPERATIONS = (ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.Attribute)
+_CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.keyword, ast.Starred)
 
 
 class Fate(Enum):
+    """One thing that happens to a value on the host."""
+
     LOGGED = auto()  # Shown, summed or asserted. It could have waited.
     STORED = auto()
     NEEDED = auto()  # The host decides something by it, or hands it to code that we do not know.
 
 
 def callers(module: Module, function: ast.AST) -> list[ast.Call]:
+    """Return the calls in a module of one of its functions."""
     named = module.calls_named(function.name) if isinstance(function, FUNCTIONS) else []
     return [call for call in named if module.origin(call.func) is function]
 
@@ -42,6 +46,7 @@ def leaves_source(module: Module, items: ast.AST) -> ast.AST | None:
 
 
 def is_over_leaves(module: Module, loop: ast.AST) -> bool:
+    """Return whether a loop or a comprehension goes over the values of a dict or a pytree."""
     clause = loop.generators[0] if isinstance(loop, COMPREHENSIONS) else loop
     return leaves_source(module, getattr(clause, "iter", loop)) is not None
 
@@ -56,6 +61,7 @@ def mapped_tree(module: Module, function: ast.AST) -> ast.AST | None:
 
 @remembered(unknown=frozenset([Fate.NEEDED]))
 def of(module: Module, node: ast.AST) -> frozenset[Fate]:
+    """Return everything that happens to the value of `node`."""
     if isinstance(node, ast.Assert | ast.JoinedStr) or _is_logging(node):
         return frozenset([Fate.LOGGED])
     uses = module.uses(node)
@@ -75,6 +81,7 @@ def _is_running_mean(module: Module, node: ast.AST) -> bool:
 
 
 def _of_use(module: Module, use: ast.AST) -> frozenset[Fate]:
+    """Return what happens to a value at one place where it is used."""
     owner, field = module.slot(use)
     match owner:
         case ast.AugAssign(op=ast.Add(), value=ast.List() | ast.Tuple() | ast.ListComp()):
@@ -102,12 +109,15 @@ def _of_use(module: Module, use: ast.AST) -> frozenset[Fate]:
             or module.callee(owner).startswith("math.")
         ) or last_name(function).startswith(("isnan", "isfinite", "isinf")):
             return of(module, owner)
-    if isinstance(owner, _CARRIERS) or (isinstance(owner, ast.Subscript) and field == "value"):
+    if isinstance(owner, _OPERATIONS + _CONTAINERS) or (
+        isinstance(owner, ast.Subscript) and field == "value"
+    ):
         return of(module, owner)
     return frozenset([Fate.NEEDED])
 
 
 def _is_logging(node: ast.AST) -> bool:
+    """Return whether a node calls a function whose name suggests logging. `np.log` does not count."""
     if not isinstance(node, ast.Call):
         return False
     is_mathematics = last_name(getattr(node.func, "value", node)) in ("np", "numpy", "jnp", "math")
