@@ -27,7 +27,8 @@ def fix_assert(module: Module, node: ast.Assert) -> Fix | None:
     if not (is_boolean and is_plain and spelled) or is_caught:
         return None
     keyword = re.match(r"assert[ \t]*", module.source.between(start(node), end(node)))
-    assert keyword is not None
+    if keyword is None:  # In a notebook's indented cell, the tree's columns are not those of the text.
+        return None
     text = ast.unparse(test).replace("{", "{{").replace("}", "}}")
     literal = f'"{text}"' if text.isascii() and '"' not in text and "\\" not in text else ascii(text)
     function, imports = spelled
