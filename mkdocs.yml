@@ -36,14 +36,26 @@ plugins:
 
 nav:
   - Overview: README.md
+  - docs/install.md
   - Tutorial: examples/finetune/README.md
-  - Guides:
+  - Before you rent:
       - docs/fit.md
-      - docs/fit-loops.md
+      - docs/fixes.md
       - docs/time.md
+      - docs/cheapest.md
+      - docs/estimate.md
+  - Can I trust it?:
+      - docs/checked.md
       - docs/fit-accuracy.md
+      - docs/fit-loops.md
       - docs/fit-safety.md
-      - docs/fit-examples.md
+      - docs/limits.md
+  - With your library:
+      - docs/maxtext.md
+      - docs/keras.md
+      - docs/numpyro.md
+      - docs/jax-md.md
+  - Stop wasting the accelerator:
       - docs/memory.md
       - docs/stalls.md
       - docs/checks.md
@@ -60,9 +72,9 @@ nav:
       - docs/hardware.md
       - docs/findings.md
       - docs/reports.md
+      - docs/fit-json.md
       - docs/trace-format.md
       - docs/benchmarks.md
-      - docs/limits.md
   - Project:
       - CHANGELOG.md
       - CONTRIBUTING.md

@@ -1,4 +1,6 @@
-"""JAX arrays go where you say, stay there, and you can prove it, with or without an accelerator.
+"""With no GPU, see whether a JAX program fits, how long it takes and what it costs, and make it fit.
+
+`jaxplace fit` answers that for an unchanged script. The library makes arrays go where you say and stay there.
 
 PYTEST_DONT_REWRITE: a child process imports this before pytest starts, which pytest would warn about.
 """

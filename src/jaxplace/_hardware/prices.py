@@ -1,4 +1,4 @@
-"""Public on-demand list prices, in US dollars for one device and one hour. docs/time.md has their sources."""
+"""Public on-demand list prices, in US dollars for one device and one hour. Sources: docs/cheapest.md."""
 
 from typing import NamedTuple
 

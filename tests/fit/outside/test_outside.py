@@ -1,6 +1,6 @@
 """Programs written for other people's libraries run unchanged, and their peaks agree with arithmetic.
 
-These are the small forms of the programs in docs/fit-examples.md.
+These are the small forms of the programs in examples/libraries, each of which has a page in the manual.
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import python
+from support import ROOT, python
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(900)]
 
@@ -31,7 +31,7 @@ def fit_offline(hardware, program, *arguments, fits=True):
     fit = [sys.executable, "-m", "jaxplace", "fit", "--as", hardware, "--timeout", "800", "--format", "json"]
     # `python` starts a process that inherits nothing of this one's simulator.
     become = ("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])")
-    folder = Path(__file__).parent
+    folder = ROOT / "examples/libraries"
     process = python(*become, *offline, *fit, program, *arguments, cwd=folder, check=False, timeout=850)
     assert process.stdout, process.stderr
     result = json.loads(process.stdout)["results"][0]
