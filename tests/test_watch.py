@@ -21,7 +21,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxplace
-from jaxplace._jax import backends, private
+from jaxplace._devices.labels import device_label
+from jaxplace._jax import private
 from jaxplace._ledger import ledger
 from jaxplace._model.events import Read, Upload
 
@@ -238,7 +239,7 @@ def memory(action):
     """How far the first accelerator's peak and final level rose."""
     gc.collect()
     with jaxplace.watch() as trace:
-        label = backends.label(jax.local_devices()[0])
+        label = device_label(jax.local_devices()[0])
         anchor = jax.device_put(np.zeros(0))
         before = trace._recording.processes[0].memory[label].live
         kept = action()

@@ -10,16 +10,16 @@ nearest number that a float array beside it can hold. A NaN fails every comparis
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxplace._checks import check, switch
-from jaxplace._checks.comparison import compare
-from jaxplace._jax.checks.dispatch import beside
-from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._checks.comparison import Array, Operand, compare
+from jaxplace._checks.dispatch import beside
+from jaxplace._types import HostArray, PyTree, TreeDef
 
 __all__ = [
     "close",
@@ -34,7 +34,9 @@ __all__ = [
 ]
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex)
-_structure: Callable[[Any], Any] = jax.tree.structure
+
+
+_structure: Callable[[PyTree], TreeDef] = jax.tree.structure
 
 
 def equal(x: PyTree, y: PyTree) -> None:
@@ -133,12 +135,13 @@ def finite(x: PyTree) -> None:
         _check_leaves(lambda xp, x: xp.isfinite(x), "expected a finite value, got {x}", x=numbers)
 
 
-def _is_number(leaf: Leaf) -> bool:
+def _is_number(leaf: object) -> bool:
     dtype = getattr(leaf, "dtype", np.dtype(float))
     return isinstance(leaf, _NUMBERS) and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
 
 
-def _check_leaves(holds: Callable[..., PyTree], message: str, **trees: PyTree) -> None:
+def _check_leaves(holds: Callable[..., Array], message: str, **trees: PyTree) -> None:
+    """Check `holds(xp, *leaves)` at each leaf of the trees, where `xp` is NumPy or `jax.numpy`."""
     if not switch.on:
         return
     for path, leaves in _aligned(trees):
@@ -151,28 +154,31 @@ def _check_leaves(holds: Callable[..., PyTree], message: str, **trees: PyTree) -
         check(ok, leaf + message, **shown)
 
 
-def _broadcast(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
-    """`leaf` in the predicate's shape, so that it is shown at the bad index. NumPy's stay on the host."""
+def _broadcast(leaf: Operand, shape: tuple[int, ...]) -> Operand:
+    """Return `leaf` in the predicate's shape, so that it is shown at the bad index."""
     if np.shape(leaf) in ((), shape):
         return leaf
-    return (
-        jnp.broadcast_to(leaf, shape) if isinstance(leaf, jax.Array) else np.broadcast_to(leaf.copy(), shape)
-    )
+    if isinstance(leaf, jax.Array):
+        return jnp.broadcast_to(leaf, shape)
+    return np.broadcast_to(cast(HostArray, leaf).copy(), shape)  # It stays on the host.
 
 
-def _inexact(leaf: Leaf) -> Leaf:
-    """JAX would wrap integers around to give them one type, before it made floats of them."""
+def _inexact(leaf: Operand) -> Operand:
+    """Return integers as floats. `jnp.isclose` would first wrap them around to give them one type."""
     if isinstance(leaf, int):
         return float(leaf)
-    return leaf.astype(float) if jnp.issubdtype(getattr(leaf, "dtype", float), jnp.integer) else leaf
+    if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.integer):
+        return cast(Array, leaf).astype(float)
+    return leaf
 
 
-def _aligned(trees: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """The path of each leaf of the fullest tree, with what every tree has there."""
+def _aligned(trees: dict[str, PyTree]) -> list[tuple[str, dict[str, Operand]]]:
+    """Return the path of each leaf of the fullest tree, with what every tree has there."""
     fullest = max(trees, key=lambda name: _structure(trees[name]).num_nodes)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(trees[fullest])]
 
-    def spread(name: str, leaf: Leaf, subtree: PyTree) -> list[Leaf]:
+    def spread(name: str, leaf: object, subtree: PyTree) -> list[Operand]:
+        """Repeat a leaf once for each leaf of the subtree that it stands for."""
         structure = _structure(subtree)
         if not isinstance(leaf, _NUMBERS):
             raise TypeError(f"asserts compare arrays and numbers, but {name} holds a {type(leaf).__name__}.")
@@ -181,7 +187,7 @@ def _aligned(trees: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
                 f"{name} has an array where {fullest} has {structure}. "
                 "Give both the same structure, or make a list of numbers into an array."
             )
-        return [leaf] * structure.num_leaves
+        return [cast(Operand, leaf)] * structure.num_leaves
 
     columns = {}
     for name, tree in trees.items():

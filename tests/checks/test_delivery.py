@@ -13,7 +13,7 @@ import jaxplace
 from jaxplace import CheckError, check
 from jaxplace._checks import flush_all_threads
 from jaxplace._checks import inbox as delivery
-from jaxplace._jax.checks.record import Record
+from jaxplace._checks.record import Record
 
 from support import python
 

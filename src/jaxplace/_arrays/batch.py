@@ -14,7 +14,8 @@ from jax.sharding import Sharding
 
 from jaxplace._arrays import routes, shardings
 from jaxplace._arrays.planning import Step
-from jaxplace._jax import backends, internals, shards
+from jaxplace._devices import shards
+from jaxplace._jax import backends, internals
 from jaxplace._jax.types import Leaf
 
 # "share" is `device_put`, which keeps the buffers that are in place, and "copy" tells it to keep none.

@@ -13,7 +13,7 @@ from jaxplace._arrays import planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import put
-from jaxplace._jax import array_programs, internals
+from jaxplace._jax import internals, jaxprs
 from jaxplace._jax.types import Device, DType, Leaf, PyTree
 from jaxplace._place import spelling
 
@@ -205,7 +205,7 @@ def _brought(
     for index in foreign:
         value = values[index]
         values[index] = jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=jax.typeof(value).weak_type)
-    used = array_programs.used_inputs(part.trace(_Partition(values, inputs.rest)).jaxpr)
+    used = jaxprs.used_inputs(part.trace(_Partition(values, inputs.rest)).jaxpr)
     everywhere = shardings.replicated(next(iter(targets.values())))
     for index in foreign:
         if used[index]:

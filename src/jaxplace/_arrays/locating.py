@@ -7,8 +7,10 @@ from jax.sharding import Sharding
 
 from jaxplace._arrays import planning, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy, size_of
+from jaxplace._devices import shards
+from jaxplace._devices.labels import device_label, platform_of
 from jaxplace._errors import CheckError, PlaceError
-from jaxplace._jax import backends, shards
+from jaxplace._jax import backends
 from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._place import places, spelling
 from jaxplace._sizes import format_size
@@ -113,7 +115,7 @@ def _totals(present: list[Leaf]) -> str:
         nbytes = size_of(sharding.shard_shape(leaf.shape), leaf.dtype)
         for device in places.devices(sharding):
             name = shards.describe(shards.single(device, sharding.memory_kind))
-            totals[backends.platform_of(device), device.id, name] += nbytes
+            totals[platform_of(device), device.id, name] += nbytes
     return table(("total on", "bytes"), [(key[2], format_size(totals[key])) for key in sorted(totals)])
 
 
@@ -137,4 +139,4 @@ def _is_at(leaf: Leaf, place: PyTree) -> bool:
 def _name(place: PyTree) -> str:
     if isinstance(place, str):
         return place.strip().lower()
-    return shards.describe(place) if isinstance(place, Sharding) else backends.label(place)
+    return shards.describe(place) if isinstance(place, Sharding) else device_label(place)

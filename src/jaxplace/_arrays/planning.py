@@ -10,8 +10,9 @@ from jax.sharding import Sharding
 
 from jaxplace._arrays import shardings
 from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy, size_of
+from jaxplace._devices import shards
 from jaxplace._errors import PlaceError
-from jaxplace._jax import backends, shards
+from jaxplace._jax import backends
 from jaxplace._jax.types import Leaf, PyTree, Shape
 from jaxplace._place import spelling
 from jaxplace._sizes import format_size

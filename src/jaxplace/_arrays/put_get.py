@@ -12,9 +12,10 @@ from jaxplace._arrays import batch, planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_key, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.planning import Step
+from jaxplace._devices import shards
 from jaxplace._errors import CopyRequiredError, PlaceError
-from jaxplace._jax import internals, shards
-from jaxplace._jax.hooks.listener import shard_pointers
+from jaxplace._jax import internals
+from jaxplace._jax.arrays import shard_pointers
 from jaxplace._jax.hooks.reads import wait_for_room
 from jaxplace._jax.types import Device, Leaf, PyTree
 from jaxplace._sizes import format_size

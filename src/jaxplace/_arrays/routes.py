@@ -15,7 +15,9 @@ from jax.sharding import NamedSharding, Sharding
 from jaxplace._arrays import shardings
 from jaxplace._arrays.leaves import device_dtype, is_key
 from jaxplace._arrays.planning import ALIGNMENT, Step
-from jaxplace._jax import backends, hollow, internals, shards
+from jaxplace._devices import shards
+from jaxplace._dry_run import hollow
+from jaxplace._jax import backends, internals
 from jaxplace._jax.types import Device, DType, HostArray
 
 _WORTH_ALIGNING = 32 * 2**10  # Bytes. To copy less than this twice is quicker than to align it.

@@ -4,9 +4,10 @@ import functools
 
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxplace._devices.labels import device_label
+from jaxplace._devices.shards import Region, single
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends, internals
-from jaxplace._jax.shards import Region, single
 from jaxplace._jax.types import Device, HostArray, Leaf, Shape
 from jaxplace._place import places, spelling
 from jaxplace._place.places import Place
@@ -103,6 +104,6 @@ def _require_usable(sharding: Sharding) -> None:
         raise PlaceError(f"{sharding} is on an abstract mesh, which has no devices. Use jax.make_mesh's.")
     if not sharding.is_fully_addressable and not sharding.addressable_devices:
         raise PlaceError(
-            f"{backends.label(first_device(sharding))} belongs to another process, and the sharding has no "
+            f"{device_label(first_device(sharding))} belongs to another process, and the sharding has no "
             "device in this one. Include a device from jax.local_devices()."
         )

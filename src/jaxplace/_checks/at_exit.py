@@ -21,8 +21,11 @@ def report(collect: Collect) -> None:
 
 
 class _Reporter:
+    """Prints the failures when it is called, and again when it is released, if there are new ones."""
+
     def __init__(self, collect: Collect) -> None:
-        self._collect, self._failed = collect, False
+        self._collect = collect
+        self._failed = False
 
     def __call__(self) -> None:
         failures = self._collect()
@@ -38,13 +41,14 @@ class _Reporter:
     __del__ = __call__
 
     def end_forked_child(self) -> None:
-        """Such a child is about to call `os._exit`, which would skip the C library's handlers."""
+        """Report in a forked child, which ends with `os._exit` and so skips the C library's handlers."""
         self()
         if self._failed:
             _fail_now()
 
 
 def _fail_now() -> None:
+    """Exit at once with status 1."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(1)

@@ -1,23 +1,18 @@
-"""The `check` statement."""
+"""Defines `check`."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxplace._checks import switch
+from jaxplace._checks import dispatch, switch
 from jaxplace._checks.inbox import inbox
-from jaxplace._checks.message import Site, describe
-from jaxplace._jax.checks import dispatch
-from jaxplace._jax.checks.primitive import at_top_level, check_p
-from jaxplace._jax.checks.record import Failure
-from jaxplace._jax.types import Leaf
-from jaxplace._runtime.patches import once
-
-_install = once(lambda: dispatch.install(inbox))
+from jaxplace._checks.message import Failure, Site, describe
+from jaxplace._jax.checks.primitive import check_p
+from jaxplace._jax.internals import at_top_level
 
 
-def check(predicate: ArrayLike, message: str, **values: Leaf) -> None:
+def check(predicate: ArrayLike, message: str, **values: object) -> None:
     """Assert that every element of `predicate` is true, without waiting for the device.
 
     It works eagerly and under JAX's transforms. A failure does not stop the computation: it is raised in
@@ -48,7 +43,7 @@ def check(predicate: ArrayLike, message: str, **values: Leaf) -> None:
         return
     if not isinstance(message, str):
         raise TypeError(f"check takes a message after the predicate, not {type(message).__name__}.")
-    ok: Leaf = np.asarray(predicate) if isinstance(predicate, bool | np.generic) else predicate
+    ok: object = np.asarray(predicate) if isinstance(predicate, bool | np.generic) else predicate
     if not isinstance(ok, jax.Array | np.ndarray) or ok.dtype != np.bool_:
         found = f"an array of {ok.dtype}" if hasattr(ok, "dtype") else type(ok).__name__
         raise TypeError(
@@ -57,23 +52,24 @@ def check(predicate: ArrayLike, message: str, **values: Leaf) -> None:
         )
     values = {name: _printable(value) for name, value in values.items()}
     site = Site(message, values, ok.shape)
-    on_host, eager = isinstance(ok, np.ndarray), at_top_level()
-    if on_host and ok.all():
-        if eager:
+    if isinstance(ok, np.ndarray):
+        if ok.all():
+            if at_top_level():
+                inbox().before_call(())
+            return
+        if at_top_level() and not site.arrays:  # The host knows the whole message.
+            bad = np.argwhere(~ok)
+            failure = Failure(site, index=tuple(bad[0].tolist()), failed=len(bad), size=ok.size)
             inbox().before_call(())
-    elif on_host and eager and not site.arrays:
-        bad = np.argwhere(~ok)
-        inbox().before_call(())
-        inbox().receive_failure(
-            describe(Failure(site, index=tuple(bad[0].tolist()), failed=len(bad), size=ok.size))
-        )
-    else:
-        _install()
-        check_p.bind(
-            ok.copy() if on_host else ok, *(values[name] for name in site.arrays), site=site, lanes=0
-        )
+            inbox().receive_failure(describe(failure))
+            return
+        ok = ok.copy()  # The caller may write to it before JAX has read it.
+    dispatch.install()
+    check_p.bind(ok, *(values[name] for name in site.arrays), site=site, lanes=0)
 
 
-def _printable(value: Leaf) -> Leaf:
-    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(value) if is_key else value
+def _printable(value: object) -> object:
+    """Return a PRNG key as its data, and any other value as it is."""
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(value)
+    return value

@@ -3,47 +3,65 @@
 import operator
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplace._jax.types import DType, Leaf
+from jaxplace._types import DType, HostArray
 
-Operator = Callable[[Leaf, Leaf], Leaf]
+Array: TypeAlias = jax.Array | HostArray  # A NumPy scalar behaves as one too.
+Operand: TypeAlias = Array | float
+Operator: TypeAlias = Callable[[Any, Any], Array]  # One of the six comparisons in `operator`.
+
 _finfo: Callable[[DType], np.finfo[np.float64]] = jnp.finfo  # type: ignore[assignment]
 _iinfo: Callable[[DType], np.iinfo[np.int64]] = jnp.iinfo  # type: ignore[assignment]
-Order = tuple[Leaf, Leaf, Leaf]  # Where x < y, where x == y, and where x > y. A NaN is in none.
 
-_FROM_ORDER: dict[Operator, Callable[[Leaf, Leaf, Leaf], Leaf]] = {
-    operator.lt: lambda less, equal, greater: less,
-    operator.le: lambda less, equal, greater: less | equal,
-    operator.eq: lambda less, equal, greater: equal,
-    operator.ne: lambda less, equal, greater: ~equal,
-    operator.ge: lambda less, equal, greater: greater | equal,
-    operator.gt: lambda less, equal, greater: greater,
+
+class _Order(NamedTuple):
+    """Masks of where x < y, where x == y, and where x > y. A NaN is in none of them."""
+
+    less: Array
+    equal: Array
+    greater: Array
+
+    def swapped(self) -> "_Order":
+        """Return the order of y and x."""
+        return _Order(self.greater, self.equal, self.less)
+
+
+_FROM_ORDER: dict[Operator, Callable[[_Order], Array]] = {
+    operator.lt: lambda order: order.less,
+    operator.le: lambda order: order.less | order.equal,
+    operator.eq: lambda order: order.equal,
+    operator.ne: lambda order: ~order.equal,
+    operator.ge: lambda order: order.greater | order.equal,
+    operator.gt: lambda order: order.greater,
 }
 
 
-def compare(op: Operator, x: Leaf, y: Leaf) -> Leaf:
-    arrays = [value for value in (x, y) if hasattr(value, "dtype")]
-    is_one_type = not arrays or (len(arrays) == 2 and x.dtype == y.dtype)
+def compare(op: Operator, x: Operand, y: Operand) -> Array:
+    """Return `op(x, y)` as it would be if both kept their exact values."""
+    dtypes = [value.dtype for value in (x, y) if hasattr(value, "dtype")]
+    is_one_type = not dtypes or (len(dtypes) == 2 and dtypes[0] == dtypes[1])
     if is_one_type or not (_is_real(x) and _is_real(y)):
         return op(x, y)
-    if _strength(x) < _strength(y):
-        return _FROM_ORDER[op](*reversed(_order(y, x)))
-    if isinstance(y, int | float) and _is_exactly(y, x.dtype):  # The usual case, as one operation.
+    if _rank(x) < _rank(y):
+        return _FROM_ORDER[op](_order(cast(Array, y), x).swapped())
+    x = cast(Array, x)
+    if isinstance(y, int | float) and _holds_exactly(x.dtype, y):  # The usual case, as one operation.
         return op(x, np.asarray(y, x.dtype))
-    return _FROM_ORDER[op](*_order(x, y))
+    return _FROM_ORDER[op](_order(x, y))
 
 
-def _is_real(value: Leaf) -> bool:
+def _is_real(value: Operand) -> bool:
     dtype = getattr(value, "dtype", type(value))
     return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 
 
-def _strength(value: Leaf) -> int:
-    """The weaker operand is brought to where the stronger is."""
+def _rank(value: Operand) -> int:
+    """Return 2 for a JAX array, 1 for NumPy's and 0 for a Python number. The lower goes to the higher."""
     return 2 if isinstance(value, jax.Array) else int(hasattr(value, "dtype"))
 
 
@@ -51,78 +69,108 @@ def _is_float(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def _is_exactly(number: float, dtype: DType) -> bool:
+def _holds_exactly(dtype: DType, number: float) -> bool:
     return dtype != np.bool_ and bool(_nearest(number, dtype).item() == number)
 
 
-def _nearest(number: float, dtype: DType) -> Leaf:
+def _nearest(number: float, dtype: DType) -> HostArray:
+    """Return the value of `dtype` that is nearest to `number`. For an integer type, a NaN gives zero."""
     if _is_float(dtype):
         largest = float(_finfo(dtype).max)
-        return np.asarray(
-            number if abs(number) == np.inf else min(max(number, -largest), largest), float
-        ).astype(dtype)
+        if abs(number) != np.inf:
+            number = min(max(number, -largest), largest)
+        return np.asarray(number, float).astype(dtype)
+    if number != number:  # `math.isnan` would overflow on a huge integer.
+        return np.zeros((), dtype)
     limits = _iinfo(dtype)
-    return np.asarray(int(min(max(number, limits.min), limits.max)) if number == number else 0, dtype)
+    return np.asarray(int(min(max(number, limits.min), limits.max)), dtype)
 
 
-def _order(x: Leaf, y: Leaf) -> Order:
-    """`y` is no stronger than `x`."""
-    x = x.astype(np.uint8) if x.dtype == np.bool_ else x
+def _order(x: Array, y: Operand) -> _Order:
+    """Return the exact order of `x` and `y`, where the `_rank` of `y` is no higher."""
+    if x.dtype == np.bool_:
+        x = x.astype(np.uint8)
     if not hasattr(y, "dtype"):
-        nearest = _nearest(y, x.dtype)
-        value = nearest.item()
-        if isinstance(y, float) and _is_float(x.dtype) and 0 < abs(value) < float(_finfo(x.dtype).max):
-            y = value  # As in `x = 0.1`, a decimal stands for the nearest number that the array can hold.
-        return _refined(x, nearest, (value < y, value == y, value > y))
-    narrow = jax.dtypes.canonicalize_dtype(y.dtype)
-    if not isinstance(x, jax.Array) or isinstance(y, jax.Array) or narrow == y.dtype:
-        return _order_of_arrays(jnp if isinstance(x, jax.Array) else np, x, y)
-    # 64 bits cannot go to the device. The nearest value of x's type can, with which side of it y lies on.
+        return _order_with_number(x, y)
+    y = cast(Array, y)
+    if not isinstance(x, jax.Array):
+        return _order_of_arrays(np, x, y)
+    if isinstance(y, jax.Array) or jax.dtypes.canonicalize_dtype(y.dtype) == y.dtype:
+        return _order_of_arrays(jnp, x, y)
+    return _order_with_64_bits(x, y)
+
+
+def _order_with_number(x: Array, y: float) -> _Order:
+    nearest = _nearest(y, x.dtype)
+    value = nearest.item()
+    if isinstance(y, float) and _is_float(x.dtype) and 0 < abs(value) < float(_finfo(x.dtype).max):
+        y = value  # As in `x = 0.1`, a decimal stands for the nearest number that the array can hold.
+    return _order_by_nearest(x, nearest, _Order(value < y, value == y, value > y))
+
+
+def _order_with_64_bits(x: Array, y: HostArray) -> _Order:
+    """Compare with a NumPy array that JAX would narrow on its way to the device.
+
+    The nearest value of x's type can go there, and with it which side of that value y lies on.
+    """
     x = _widened(x)
     limits = _finfo(x.dtype) if _is_float(x.dtype) else _iinfo(x.dtype)
     inside = np.clip(np.asarray(y, float), float(limits.min), float(limits.max))
-    nearest = (np.where(np.isinf(y), y, inside) if _is_float(x.dtype) else np.nan_to_num(inside)).astype(
-        x.dtype
-    )
+    if _is_float(x.dtype):
+        nearest = np.where(np.isinf(y), y, inside).astype(x.dtype)
+    else:
+        nearest = np.nan_to_num(inside).astype(x.dtype)
     if _is_float(x.dtype) and _is_float(y.dtype):  # JAX narrows it so, wherever else it is used.
         y = np.where((nearest != 0) & (abs(nearest) < limits.max), nearest, y)
-    return _refined(x, nearest, _order_of_arrays(np, nearest, np.asarray(y)))
+    return _order_by_nearest(x, nearest, _order_of_arrays(np, nearest, np.asarray(y)))
 
 
-def _refined(x: Leaf, nearest: Leaf, of_nearest: Order) -> Order:
-    """The order of x and y, from that of y's nearest value in x's type and y."""
+def _order_by_nearest(x: Array, nearest: HostArray, of_nearest: _Order) -> _Order:
+    """Return the order of x and y, given y's nearest value in x's type, and the order of that and y."""
     below, same, above = map(np.asarray, of_nearest)
-    tie, is_number = x == nearest, below | same | above
-    return (
-        ((x < nearest) & is_number) | (tie & below),
-        tie & same,
-        ((x > nearest) & is_number) | (tie & above),
+    tie = x == nearest
+    is_number = below | same | above
+    return _Order(
+        less=((x < nearest) & is_number) | (tie & below),
+        equal=tie & same,
+        greater=((x > nearest) & is_number) | (tie & above),
     )
 
 
-def _widened(x: Leaf) -> Leaf:
+def _widened(x: Array) -> Array:
+    """Return `x` in a type of at least 32 bits."""
     if x.dtype.itemsize >= 4:
         return x
-    return x.astype(np.float32 if _is_float(x.dtype) else np.int32)
+    return x.astype(np.float32) if _is_float(x.dtype) else x.astype(np.int32)
 
 
-def _order_of_arrays(xp: ModuleType, x: Leaf, y: Leaf) -> Order:
-    x, y = _widened(x), _widened(y)
+def _order_of_arrays(xp: ModuleType, x: Array, y: Array) -> _Order:
+    """Return the exact order of two arrays, computed with `xp`, which is NumPy or `jax.numpy`."""
+    x = _widened(x)
+    y = _widened(y)
     if x.dtype.kind == y.dtype.kind:
         wider = np.promote_types(x.dtype, y.dtype)
-        x, y = x.astype(wider), y.astype(wider)
-        return x < y, x == y, x > y
+        x = x.astype(wider)
+        y = y.astype(wider)
+        return _Order(x < y, x == y, x > y)
     if "iuf".index(x.dtype.kind) > "iuf".index(y.dtype.kind):
-        return _order_of_arrays(xp, y, x)[::-1]
-    if y.dtype.kind == "u":
+        return _order_of_arrays(xp, y, x).swapped()
+    if y.dtype.kind == "u":  # And x is signed.
         unsigned = np.dtype(f"u{max(x.dtype.itemsize, y.dtype.itemsize)}")
-        negative, x, y = x < 0, x.astype(unsigned), y.astype(unsigned)
-        return negative | (x < y), ~negative & (x == y), ~negative & (x > y)
+        negative = x < 0
+        x = x.astype(unsigned)
+        y = y.astype(unsigned)
+        return _Order(negative | (x < y), ~negative & (x == y), ~negative & (x > y))
     # An integer and a float. The integer type's ends are powers of two, which every float type holds.
     limits = np.iinfo(x.dtype)
-    under, over = y < float(limits.min), y >= float(limits.max + 1)
+    under = y < float(limits.min)
+    over = y >= float(limits.max + 1)
     inside = (y >= float(limits.min)) & ~over
     floor = xp.floor(xp.where(inside, y, 0))
-    whole, has_fraction = floor.astype(x.dtype), y > floor
-    less = over | (inside & ((x < whole) | ((x == whole) & has_fraction)))
-    return less, inside & (x == whole) & ~has_fraction, under | (inside & (x > whole))
+    whole = floor.astype(x.dtype)
+    has_fraction = y > floor
+    return _Order(
+        less=over | (inside & ((x < whole) | ((x == whole) & has_fraction))),
+        equal=inside & (x == whole) & ~has_fraction,
+        greater=under | (inside & (x > whole)),
+    )

@@ -8,9 +8,9 @@ import jax
 
 from jaxplace._checks import at_exit, switch
 from jaxplace._checks.message import describe
+from jaxplace._checks.record import Record
 from jaxplace._errors import CheckError
 from jaxplace._jax import backends, internals
-from jaxplace._jax.checks.record import Record
 from jaxplace._jax.hooks.reads import read_ready
 from jaxplace._runtime import forks
 
@@ -27,11 +27,12 @@ _Entry = tuple[Record, str | None, int] | str
 
 
 def _arrived(entry: _Entry) -> bool:
-    return isinstance(entry, str) or entry[0].words.is_ready()
+    """Return whether an entry's outcome can be read without waiting."""
+    return isinstance(entry, str) or entry[0].words.is_ready()  # type: ignore[attr-defined]
 
 
 def _failure(entry: _Entry) -> str | None:
-    """Waits if the record has not arrived."""
+    """Return the text of an entry's failure, or None if its checks passed. This may wait."""
     if isinstance(entry, str):
         return entry
     record, function, call = entry
@@ -55,6 +56,7 @@ def _is_only_process() -> bool:
 
 @functools.cache
 def _has_own_memory() -> bool:
+    """Return whether an open accelerator is a real one, whose arrays must be copied to be read."""
     return not all(map(backends.has_host_memory, backends.open_accelerators()))
 
 
@@ -68,8 +70,8 @@ class Inbox:
     def __init__(self) -> None:
         self.thread = threading.current_thread()
         self._lock = threading.RLock()
-        self._local: collections.deque[_Entry] = collections.deque()
-        self._shared: collections.deque[_Entry] = collections.deque()
+        self._local: collections.deque[_Entry] = collections.deque()  # Records that only this process has.
+        self._shared: collections.deque[_Entry] = collections.deque()  # Records that span processes.
         self._shared_failure: str | None = None
 
     def before_call(self, args: object) -> None:
@@ -80,13 +82,15 @@ class Inbox:
         with self._lock:
             must_wait = len(pending) >= _MOST_PENDING and self.drop_passed() >= _MOST_PENDING // 2
             while pending and (must_wait or _arrived(pending[0])):
-                failure, must_wait = _failure(pending[0]), False
+                failure = _failure(pending[0])
+                must_wait = False
                 pending.popleft()
                 if failure is not None:
                     pending.clear()  # What followed a failure is likely to be its consequence.
                     raise CheckError(failure)
 
     def receive(self, record: Record, function: str | None = None, call: int = 0) -> None:
+        """Queue the record of a call that has just been dispatched."""
         if not switch.on:
             return
         if _has_own_memory():  # Or reading it, once it is ready, would begin a copy and wait for that.
@@ -104,12 +108,14 @@ class Inbox:
                 self._shared_failure = _failure(self._shared.popleft())
 
     def receive_failure(self, failure: str) -> None:
+        """Queue a failure that the host has found by itself."""
         with self._lock:
             self._local.append(failure)
 
     def _raise_shared(self) -> None:
         with self._lock:
-            failure, self._shared_failure = self._shared_failure, None
+            failure = self._shared_failure
+            self._shared_failure = None
             self._shared.clear()
         raise CheckError(failure)
 
@@ -124,6 +130,7 @@ class Inbox:
             return len(self._local) + len(self._shared) + (self._shared_failure is not None)
 
     def has_failed(self) -> bool:
+        """Return whether a failure has been read and is still queued."""
         with self._lock:
             return any(isinstance(entry, str) for entry in self._local)
 
@@ -144,6 +151,7 @@ _registering = threading.Lock()
 
 
 def inbox() -> Inbox:
+    """Return this thread's inbox, making it on first use."""
     try:
         return _this_thread.inbox  # type: ignore[no-any-return]
     except AttributeError:
@@ -158,7 +166,7 @@ def inbox() -> Inbox:
 
 
 def _forget_ended_threads() -> None:
-    """Keep only what has yet to arrive, and enough of the failures to fill a screen at exit."""
+    """Drop the inboxes of ended threads, except those with results to come and a screenful of failures."""
     failed = 0
     for box in [box for box in _inboxes if not box.thread.is_alive()]:
         left = box.drop_passed()
@@ -168,6 +176,7 @@ def _forget_ended_threads() -> None:
 
 
 def _forget_parent() -> None:
+    """Drop, in a forked child, the inboxes of its parent."""
     vars(_this_thread).clear()
     _inboxes.clear()
     if _registering.locked():  # By a thread that no longer exists.
@@ -194,6 +203,7 @@ def flush() -> None:
 
 
 def _uncollected() -> list[str]:
+    """Wait for the checks of every thread, and return each thread's first failure."""
     failures = [(box.collect(), box.thread) for box in list(_inboxes)]
     return [
         failure if thread is threading.main_thread() else f"{failure}\n  in thread {thread.name}"

@@ -1,4 +1,4 @@
-"""A check's line and message: prepared when the check is made, and completed if it fails."""
+"""Prepares a check's message when the check is made, and completes it if the check fails."""
 
 import dataclasses
 import re
@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplace._jax.checks.record import Failure
-from jaxplace._jax.types import HostArray
 from jaxplace._runtime import stack
+from jaxplace._types import HostArray
 
 _LARGEST_WHOLE_VALUE = 64
 _formatter = string.Formatter()
@@ -29,7 +28,8 @@ class _Field:
     def name(self) -> str:
         return re.split(r"[.\[]", self.expression)[0]
 
-    def fill(self, values: Mapping[str, Any]) -> str:
+    def fill(self, values: Mapping[str, object]) -> str:
+        """Return the placeholder's text, given the values by name."""
         value = _formatter.convert_field(
             _formatter.get_field(self.expression, (), values)[0], self.conversion
         )
@@ -44,16 +44,18 @@ class _Field:
 class Site:
     """One call of `check`. Whatever is known on the host is written out at once, as it may change later."""
 
-    def __init__(self, message: str, values: dict[str, Any], shape: tuple[int, ...]) -> None:
+    def __init__(self, message: str, values: dict[str, object], shape: tuple[int, ...]) -> None:
         self.line = _calling_line()
         self.arrays: tuple[str, ...] = ()  # The values that the device must report.
         self._elementwise: dict[str, HostArray] = {}
         self._parts: list[str | _Field] = []
-        shown, too_large = dict(values), {}
+        shown = dict(values)  # With zeros for what is not known yet, so that a bad format raises now.
+        too_large = {}
         for name, value in values.items():
             if isinstance(value, jax.Array) and (value.shape == shape or value.size <= _LARGEST_WHOLE_VALUE):
                 self.arrays += (name,)
-                shown[name] = np.zeros(() if value.shape == shape else value.shape, value.dtype)
+                shown_shape = () if value.shape == shape else value.shape
+                shown[name] = np.zeros(shown_shape, value.dtype)
             elif isinstance(value, jax.Array):
                 too_large[name] = f"{value.dtype}{list(value.shape)}"
             elif isinstance(value, np.ndarray) and shape and value.shape == shape:
@@ -66,16 +68,16 @@ class Site:
                 )
         for part in self._parse(message, shown):
             if isinstance(part, _Field):
-                text = too_large.get(part.name) or self._try(part, shown)
-                self._parts.append(part if part.name in (*self.arrays, *self._elementwise) else text)
-            else:
-                self._parts.append(part)
+                text = too_large.get(part.name) or self._format(part, shown)
+                if part.name not in (*self.arrays, *self._elementwise):
+                    part = text
+            self._parts.append(part)
 
     def __repr__(self) -> str:
         return self.line
 
-    def _parse(self, message: str, values: dict[str, Any]) -> list[str | _Field]:
-        """The parts of `message`, followed by any value that it does not mention."""
+    def _parse(self, message: str, values: dict[str, object]) -> list[str | _Field]:
+        """Return the parts of `message`, followed by any value that it does not mention."""
         parts: list[str | _Field] = []
         try:
             for text, expression, spec, conversion in _formatter.parse(message):
@@ -88,9 +90,9 @@ class Site:
                 "Write a literal brace twice."
             ) from None
         mentioned = {part.name for part in parts if isinstance(part, _Field)}
-        for name in sorted(mentioned - set(values)):
+        if unknown := mentioned - set(values):
             raise ValueError(
-                f"The message of the check at {self} has no value for {{{name}}}. "
+                f"The message of the check at {self} has no value for {{{min(unknown)}}}. "
                 "Pass each value by keyword, and write a literal brace twice."
             )
         for name in values:
@@ -98,25 +100,41 @@ class Site:
                 parts += [f" [{name}=", _Field(name), "]"]
         return parts
 
-    def _try(self, field: _Field, values: dict[str, Any]) -> str:
+    def _format(self, field: _Field, values: dict[str, object]) -> str:
+        """Fill in a placeholder, and raise a clear error if its format does not suit its value."""
         try:
             return field.fill(values)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"The check at {self} cannot format {{{field.expression}}}: {error}.") from None
 
-    def message(self, failure: Failure) -> str:
+    def message(self, failure: "Failure") -> str:
+        """Return the user's message, with the values of this failure filled in."""
         values = {name: array[failure.index] for name, array in self._elementwise.items()}
         values.update(zip(self.arrays, failure.values, strict=True))
         return "".join(part if isinstance(part, str) else part.fill(values) for part in self._parts)
 
 
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """Where and how a check failed."""
+
+    site: Site
+    positions: tuple[tuple[str, int], ...] = ()  # In the enclosing loops and `shard_map`s, by their labels.
+    lane: tuple[int, ...] = ()  # In the enclosing `vmap`s.
+    index: tuple[int, ...] = ()  # Of the first element of the predicate that was false.
+    failed: int = 1  # How many elements were false.
+    size: int = 1  # Of the predicate.
+    values: tuple[HostArray, ...] = ()  # One for each of `site.arrays`.
+
+
 def describe(failure: Failure, function: str | None = None, call: int = 0) -> str:
-    """The text of a `CheckError`."""
+    """Return the text of a `CheckError`."""
     lines = [f"{failure.site}: check failed: {failure.site.message(failure)}"]
     where = [f"call {call} of {function}()"] if function else []
     where += [f"{label} {position}" for label, position in failure.positions]
     if failure.lane:
-        where.append(f"vmap lane {failure.lane[0] if len(failure.lane) == 1 else failure.lane}")
+        lane = failure.lane[0] if len(failure.lane) == 1 else failure.lane
+        where.append(f"vmap lane {lane}")
     if where:
         lines.append(f"in {', '.join(where)}")
     if failure.index:
@@ -129,6 +147,6 @@ def describe(failure: Failure, function: str | None = None, call: int = 0) -> st
 
 
 def _calling_line() -> str:
-    """The line that called `check`, whether it is the user's or a library's."""
+    """Return the line that called `check`, whether it is the user's or a library's."""
     frame = next(stack.frames(stack.Owner.USER, stack.Owner.LIBRARY), None)
     return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

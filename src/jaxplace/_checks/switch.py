@@ -1,4 +1,4 @@
-"""The one switch that turns every check off."""
+"""Holds the one switch that turns every check off."""
 
 import os
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxplace
+from jaxplace._devices.labels import device_label
 from jaxplace._jax import backends
 
 Trial = tuple[str, Callable[[], object], object]
@@ -84,7 +85,7 @@ def run(simulated: bool) -> tuple[list[str], bool]:
     else:
         jax.local_devices()
         devices = (device for client in backends.clients().values() for device in client.local_devices())
-        lines += [f"{backends.label(device)}  {device.device_kind}" for device in devices]
+        lines += [f"{device_label(device)}  {device.device_kind}" for device in devices]
         if not backends.has_accelerator():
             return [*lines, "No accelerator. `jaxplace run --simulate` gives a program a stand-in."], True
     for name, attempt, expected in _trials():

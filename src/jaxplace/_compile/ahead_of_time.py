@@ -1,6 +1,6 @@
 """Sizes one call without making it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from jaxplace._compile import compilers, sizing, stage
 from jaxplace._compile.calls import Target
@@ -8,14 +8,16 @@ from jaxplace._errors import PlaceError
 from jaxplace._jax import backends, executables
 from jaxplace._jax.executables import Sizes
 from jaxplace._jax.lowering import Computation
-from jaxplace._jax.types import Device, PyTree
+from jaxplace._types import Device, PyTree
 
 
 class TooFewDevices(Exception):
     """The call is sharded over more devices than the hardware has. The argument is how many."""
 
 
-def size_here(jitted: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> tuple[Sizes, Device, str, str]:
+def size_here(
+    jitted: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> tuple[Sizes, Device, str, str]:
     """Size a call for its own devices. Also returns one of those, the compiler's name, and the HLO."""
     computation = Computation.of_call(jitted, args, kwargs, None)
     executable = executables.of_execution(computation.compile())
@@ -30,7 +32,7 @@ def size_here(jitted: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> tu
 
 
 def size_on(
-    target: Target, jitted: Callable[..., PyTree], args: PyTree, kwargs: PyTree
+    target: Target, jitted: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> tuple[Sizes, str, str]:
     """Size a call for hardware that need not be here. Also returns the compiler's name, and the HLO."""
     compiler = compilers.of(target.hardware).name

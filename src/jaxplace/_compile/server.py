@@ -17,7 +17,7 @@ from jaxplace._compile.compilers import Failure, brief
 from jaxplace._hardware.chips import Hardware
 from jaxplace._hardware.target_config import target_config
 from jaxplace._jax import xla
-from jaxplace._jax.types import Device
+from jaxplace._types import Device
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 

@@ -10,16 +10,16 @@ from jaxplace._compile.calls import Call, Operand, Plan, Target
 from jaxplace._hardware.target_config import target_config
 from jaxplace._jax import xla
 from jaxplace._jax.executables import Sizes
-from jaxplace._jax.lowering import Computation
-from jaxplace._jax.types import Device, Internal
+from jaxplace._jax.lowering import Computation, Module
 from jaxplace._model.recording import Scratch
 from jaxplace._runtime import plugins
+from jaxplace._types import Device
 
 _PARTS = ("argument", "output", "alias", "temp")
 
 
 def capture(
-    computation: Computation, platform: str, module: Internal, options: Mapping[str, object] | None = None
+    computation: Computation, platform: str, module: Module, options: Mapping[str, object] | None = None
 ) -> Call:
     """Return a computation as plain data, with `module` as its lowering for `platform`."""
     inputs, outputs = (tuple(Operand(*row) for row in computation.operands(side)) for side in ("in", "out"))

@@ -17,20 +17,24 @@ import jax
 from jaxplace._compile import compilers, sizing
 from jaxplace._compile.calls import Call, Plan, Target
 from jaxplace._compile.compilers import CompilerError, CompilerHung, CompilerMissing, brief
+from jaxplace._dry_run import hollow
+from jaxplace._dry_run.stubs import is_stubbed
 from jaxplace._hardware.chips import Hardware
-from jaxplace._jax import backends, executables, hollow, jaxprs, kernels, lowering, points, refusals, xla
+from jaxplace._jax import backends, executables, jaxprs, lowering, points, xla
 from jaxplace._jax.executables import Executable
 from jaxplace._jax.hooks.listener import note, note_unsized
-from jaxplace._jax.lowering import Computation, Program
-from jaxplace._jax.types import Device, Internal
+from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.lowering import Computation, Lowered, Module, Program
+from jaxplace._jax.xla import Compiled
 from jaxplace._model.events import LARGE
 from jaxplace._model.recording import Scratch
-from jaxplace._runtime import patches, plugins
+from jaxplace._runtime import patches, plugins, refusals
 from jaxplace._runtime.context import EMPTY
 from jaxplace._sizes import format_size
+from jaxplace._types import Device
 
 _COLLECTIVE = re.compile(r" (all-\w+|reduce-scatter|collective-\w+|ragged-all-to-all)[\w-]*\(")
-xla.hide_frames(__file__)
+hide_frames(__file__)
 
 
 class Sized(NamedTuple):
@@ -46,7 +50,7 @@ class _Large:
 
     platform: str  # Of the module that JAX has.
     program: Program | None  # Dropped once it is compiled: its jaxpr is the key to JAX's caches.
-    for_hardware: Internal = None  # A second module, if JAX's is to be run.
+    for_hardware: Module | None = None  # A second module, if JAX's is to be run.
     problem: str = ""  # Why the hardware's compiler cannot have it, as a clause to follow "because".
 
 
@@ -75,7 +79,7 @@ class _Stage:
         self._hardware = hardware
         self._platform = plugins.COMPILERS[hardware.chip.platform]
         self._dry = dry
-        self._large: weakref.WeakKeyDictionary[Internal, _Large] = weakref.WeakKeyDictionary()
+        self._large: weakref.WeakKeyDictionary[Module, _Large] = weakref.WeakKeyDictionary()
         self._seen: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._unrunnable: weakref.WeakSet[Executable] = weakref.WeakSet()
 
@@ -88,10 +92,11 @@ class _Stage:
         assert pool is not None
         return sizing.size(call, Target(self._hardware, pool.cap), compiler, devices)
 
-    def lower(self, program: Program) -> Internal:
+    def lower(self, program: Program) -> Lowered:
         is_large = hollow.is_large(program.largest_array(), program.devices)
-        is_large = is_large or any(map(kernels.is_stubbed, jaxprs.equations(program.jaxpr)))
+        is_large = is_large or any(map(is_stubbed, jaxprs.equations(program.jaxpr)))
         large = _Large(program.platform, program)
+        lowered: Lowered | None
         if not backends.is_accelerator(program.devices[0]):
             large.program = None
             lowered = program.lower(program.platform)
@@ -114,7 +119,7 @@ class _Stage:
             self._large[lowering.module_of(lowered)] = large
         return lowered
 
-    def _lower_to_run(self, program: Program) -> Internal | None:
+    def _lower_to_run(self, program: Program) -> Lowered | None:
         """Lower a small program for the CPU. Returns None if only the hardware could run it."""
         if program.calls_foreign_code():
             return None
@@ -131,14 +136,14 @@ class _Stage:
         if not program.has_rules_for(self._platform):  # It may yet be in a branch for another platform.
             self._lower_for_hardware(program)
 
-    def _lower_for_hardware(self, program: Program) -> Internal:
+    def _lower_for_hardware(self, program: Program) -> Lowered:
         try:
             return program.lower(self._platform)
         except NotImplementedError as error:
             refusals.mark(error)
             raise
 
-    def _lower_to_size(self, program: Program, large: _Large) -> Internal:
+    def _lower_to_size(self, program: Program, large: _Large) -> Lowered:
         if self._compiler == "cpu" and program.has_rules_for("cpu"):
             self._require_rules(program)
             return program.lower("cpu")
@@ -152,10 +157,10 @@ class _Stage:
         large.platform = self._platform
         return lowered
 
-    def wrap_compile(self, original: Callable[..., Internal]) -> Callable[..., Internal]:
+    def wrap_compile(self, original: Callable[..., Compiled]) -> Callable[..., Compiled]:
         def compile(
-            lowered: Internal, compiler_options: Mapping[str, object] | None = None, **kwargs: object
-        ) -> Internal:
+            lowered: object, compiler_options: Mapping[str, object] | None = None, **kwargs: object
+        ) -> Compiled:
             computation = Computation(lowered)
             proceed = functools.partial(original, lowered, compiler_options, **kwargs)
             large = self._large.get(computation.module)
@@ -173,15 +178,15 @@ class _Stage:
 
         return compile
 
-    def wrap_execute(self, original: Callable[..., Internal]) -> Callable[..., Internal]:
-        def execute(execution: Internal, *inputs: object) -> Internal:
+    def wrap_execute(self, original: Callable[..., object]) -> Callable[..., object]:
+        def execute(execution: object, *inputs: object) -> object:
             if executables.of_execution(execution) in self._unrunnable:  # XLA would abort the process.
                 raise RuntimeError("A collective cannot run, as the other hosts are not there.")
             return original(execution, *inputs)
 
         return execute
 
-    def _compile_small(self, computation: Computation, proceed: Callable[[], Internal]) -> Internal:
+    def _compile_small(self, computation: Computation, proceed: Callable[[], Compiled]) -> Compiled:
         compiled = proceed()
         if backends.choice.hosts > 1 and computation.device_count > 1:
             executable = xla.executable_of(compiled)
@@ -198,8 +203,8 @@ class _Stage:
         computation: Computation,
         large: _Large,
         options: Mapping[str, object] | None,
-        proceed: Callable[[], Internal],
-    ) -> Internal:
+        proceed: Callable[[], Compiled],
+    ) -> Compiled:
         def planned(devices: Sequence[Device]) -> xla.PlannedExecutable:
             answer = self._plan(computation, large, options, devices)
             plan = answer.plan
@@ -257,8 +262,8 @@ class _Stage:
         computation: Computation,
         large: _Large,
         options: Mapping[str, object] | None,
-        proceed: Callable[[], Internal],
-    ) -> Internal:
+        proceed: Callable[[], Compiled],
+    ) -> Compiled:
         if computation.is_compiled and not options:
             return proceed()
         if large.problem:

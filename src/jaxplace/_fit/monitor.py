@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from jaxplace._fit import progress, unseen
+from jaxplace._fit import pace, progress, unseen
 from jaxplace._fit.isolation import network
 from jaxplace._fit.loops import loading
 from jaxplace._fit.loops.doubts import doubts
@@ -20,11 +20,12 @@ from jaxplace._fit.loops.history import CALLS, COMPILES, Effect, History
 from jaxplace._fit.loops.state import process, thread
 from jaxplace._fit.settings import Settings
 from jaxplace._fit.source.flow import Kind
-from jaxplace._jax import backends, executables, pace
+from jaxplace._jax import backends, executables
 from jaxplace._model import steps
 from jaxplace._model.events import Assumption, Call, EarlyEnd, Event, HostWork
 from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import stack
+from jaxplace._runtime.activity import activity
 from jaxplace._watch import session, watcher
 from jaxplace._watch.observer import ObservedCall
 
@@ -172,8 +173,8 @@ class Monitor:
                 self._end(EarlyEnd(stack.here(main_frame), EarlyEnd.HOST_MEMORY, 0))
 
     def _activity(self) -> str:
-        if activity := executables.activity.text:
-            return activity
+        if text := activity.text:
+            return text
         return f"running {self._latest.path}:{self._latest.line}" if self._latest else "starting"
 
     def _conclude(self) -> None:

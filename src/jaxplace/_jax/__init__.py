@@ -1,3 +1,3 @@
-"""The only package that uses JAX's private names."""
+"""A thin adapter over JAX's private names, which no other package uses."""
 
-import jax  # noqa: F401  First, for `when_imported`.
+import jax  # noqa: F401  Before our own modules: see `patches.when_imported`.

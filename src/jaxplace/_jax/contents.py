@@ -1,4 +1,4 @@
-"""What a program's jaxpr shows, and its compiled form no longer does."""
+"""Reads from a program's jaxpr what its compiled form no longer shows."""
 
 import collections
 from collections.abc import Iterator
@@ -6,24 +6,25 @@ from typing import NamedTuple
 
 import jax
 
-from jaxplace._jax import jaxprs, private
+from jaxplace._jax import jaxprs
 from jaxplace._jax.jaxprs import Equation
-from jaxplace._jax.types import Internal, Leaf
+from jaxplace._jax.private import Internal
 from jaxplace._model.labels import PINNED
 from jaxplace._model.programs import OFFLOAD, RELOAD, Collective
 from jaxplace._model.sites import UNKNOWN, Site
 from jaxplace._runtime import stack
 
-_jaxprs_in_params = private.lookup("core", "jaxprs_in_params")
-
 
 class Contents(NamedTuple):
+    """What a jaxpr shows of a program."""
+
     operations: int = 0
-    donors: tuple[str, ...] = ()  # The jitted functions inside that donate, which there counts for nothing.
-    offloads: tuple[Collective, ...] = ()
+    donors: tuple[str, ...] = ()  # The jitted functions inside it that donate. JAX ignores their donation.
+    offloads: tuple[Collective, ...] = ()  # Its transfers to and from pinned host memory, by line.
 
 
 def of(jaxpr: Internal) -> Contents:
+    """Count a jaxpr's operations, and find its inner donations and its offloading."""
     equations = list(jaxprs.equations(jaxpr))
     donors = (
         e.params["name"] for e in equations if e.primitive.name == "jit" and any(e.params["donated_invars"])
@@ -38,36 +39,25 @@ def of(jaxpr: Internal) -> Contents:
     return Contents(len(equations), tuple(dict.fromkeys(donors)), offloads)
 
 
-def constants(jaxpr: Internal) -> Iterator[Leaf]:
-    """The closed-over arrays that JAX writes into the program itself, unless it passes them as arguments."""
-    yield from getattr(jaxpr, "consts", ())
-    for equation in jaxprs.equations(jaxpr):
-        for parameter in equation.params.values():
-            for inner in parameter if isinstance(parameter, tuple) else (parameter,):
-                if hasattr(inner, "eqns"):
-                    yield from getattr(inner, "consts", ())
-
-
 def _offloads(jaxpr: Internal, runs: int) -> Iterator[tuple[str, Equation, int, int]]:
+    """Yield each transfer to or from host memory: its direction, equation, bytes and number of runs."""
     for equation in jaxprs.opened(jaxpr).eqns:
         if equation.primitive.name == "device_put":
             for value, target in zip(equation.invars, equation.params["devices"], strict=True):
+                aval = jaxprs.type_of(value)
                 kind = getattr(target, "memory_kind", None)
-                was_on_host = value.aval.memory_space == jax.memory.Space.Host
+                was_on_host = aval.memory_space == jax.memory.Space.Host
                 to_host = target == jax.memory.Space.Host or kind == PINNED
                 if to_host != was_on_host and (kind or isinstance(target, jax.memory.Space)):
-                    yield (
-                        OFFLOAD if to_host else RELOAD,
-                        equation,
-                        value.aval.size * value.aval.dtype.itemsize,
-                        runs,
-                    )
+                    direction = OFFLOAD if to_host else RELOAD
+                    yield direction, equation, aval.size * aval.dtype.itemsize, runs
         trips = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for inner in _jaxprs_in_params(equation.params):
+        for inner in jaxprs.inside(equation):
             yield from _offloads(inner, runs * trips)
 
 
 def _site(equation: Equation) -> Site:
+    """Return the innermost line of the user's in the traceback of an equation."""
     traceback: Internal = equation.source_info.traceback
     everything = traceback.frames if traceback else []
     frames = (frame for frame in everything if stack.owner(frame.file_name) is stack.Owner.USER)

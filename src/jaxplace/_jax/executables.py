@@ -1,10 +1,9 @@
-"""Which compiled program each call of a jitted function runs.
+"""Works out which compiled program each call of a jitted function runs.
 
 A warm call stays in C++, which does not say. But its first call went through Python with the same kinds of
-argument, so those are noted then, for good, and looked up later.
+argument, so those are recorded then, permanently, and looked up later.
 """
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -13,7 +12,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import NamedTuple
@@ -23,23 +22,35 @@ import jax
 from jaxplace._jax import backends, contents, pmap, points, private
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.contents import Contents
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Internal, Leaf, PyTree
+from jaxplace._jax.internals import at_top_level, hide_frames
+from jaxplace._jax.jaxprs import Jaxpr
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime import patches
+from jaxplace._runtime.activity import activity
+from jaxplace._types import PyTree
 
 _MOST_PROGRAMS = 256  # For each function.
-_JIT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused")
-_JIT_OPTIONS += ("in_shardings_leaves", "out_shardings_leaves", "compiler_options_kvs")  # type: ignore[assignment]
+_JIT_OPTIONS = (
+    "static_argnums",
+    "static_argnames",
+    "donate_argnums",
+    "donate_argnames",
+    "keep_unused",
+    "in_shardings_leaves",
+    "out_shardings_leaves",
+    "compiler_options_kvs",
+)
 
-flatten = private.lookup("tree_util", "dispatch_registry").flatten  # Unlike jax.tree's, it unwraps PRNG keys.
-_not_tracing = private.lookup("core", "trace_state_clean")
+# Returns leaves and a structure. Unlike `jax.tree.flatten`, it unwraps PRNG keys, as a call does.
+flatten: Callable[[PyTree], tuple[list[object], Hashable]]
+flatten = private.lookup("tree_util", "dispatch_registry").flatten
 _compilations = private.lookup("interpreters.pxla", "_cached_compilation.cache_info")
 _numbers = itertools.count(1)
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 class Sizes(NamedTuple):
-    """Bytes on each device."""
+    """The memory that a program needs, in bytes on each device."""
 
     arguments: int = 0
     outputs: int = 0
@@ -53,13 +64,13 @@ class Executable:
 
     name: str
     sizes: Sizes
-    used: frozenset[int]
-    arity: int = 0
+    used: frozenset[int]  # The positions of the inputs that JAX has not pruned.
+    arity: int = 0  # How many inputs it has, used or not.
     names: Sequence[str] = ()
     donated: frozenset[int] = frozenset()
     number: int = field(default_factory=functools.partial(next, _numbers))
     reused: frozenset[int] = frozenset()  # The donated inputs that an output takes over.
-    commits: bool = True  # Its outputs to their devices.
+    commits: bool = True  # Whether its outputs are committed to their devices.
     is_large: bool = False  # Known only when the stand-in passes for hardware.
     contents: Contents = field(default_factory=Contents)
     compiled_at: float = 0.0
@@ -67,7 +78,7 @@ class Executable:
     text: Callable[[], str] = str  # Its optimised HLO.
 
     def resize(self, temporaries: int, text: str) -> None:
-        """Take what another compiler says."""
+        """Replace the temporaries and the HLO with those from the hardware's compiler."""
         self.sizes = self.sizes._replace(temporaries=temporaries)
         self.text = lambda: text
 
@@ -86,28 +97,29 @@ class Function:
     original: Callable[[], object] | None = None  # A weak reference to the Python function.
     definition: str = ""
     number: int = 0  # The same for one Python function, whatever the options.
-    only: Executable | None = None  # If it was compiled ahead of time.
+    only: Executable | None = None  # Its one program, if it was compiled ahead of time.
     executables: dict[Hashable, Executable] = field(default_factory=dict)
 
-    def split(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> tuple[list[Leaf], Hashable]:
-        """A call's arrays, and everything else by which JAX tells its programs apart."""
+    def split(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> tuple[list[object], Hashable]:
+        """Return a call's arrays, and everything else by which JAX tells its programs apart."""
         if not self.static_positions and not self.static_names:
-            return flatten((args, kwargs) if kwargs else args)  # type: ignore[no-any-return]
+            if kwargs:
+                return flatten((args, kwargs))
+            return flatten(args)
         static = {position % max(len(args), 1) for position in self.static_positions if position < len(args)}
-        leaves, structure = flatten(
-            (
-                [arg for position, arg in enumerate(args) if position not in static],
-                {name: arg for name, arg in kwargs.items() if name not in self.static_names},
-            )
-        )
+        dynamic_args = [arg for position, arg in enumerate(args) if position not in static]
+        dynamic_kwargs = {name: arg for name, arg in kwargs.items() if name not in self.static_names}
+        leaves, structure = flatten((dynamic_args, dynamic_kwargs))
         values = [args[position] for position in sorted(static)]
         values += (kwargs.get(name) for name in self.static_names)
         # JAX compares only values of one type, so a program's `__eq__` may raise for any other.
         return leaves, (structure, *map(type, values), *values)
 
-    def executable_for(self, leaves: Iterable[Leaf], rest: Hashable) -> Executable | None:
-        """None if it was compiled before jaxplace took note."""
-        return self.only or (self.executables.get(_key(leaves, rest)) if self.executables else None)
+    def executable_for(self, leaves: Iterable[object], rest: Hashable) -> Executable | None:
+        """Return the program for what `split` returned, or None if it was compiled before `remember()`."""
+        if self.only or not self.executables:
+            return self.only
+        return self.executables.get(_key(leaves, rest))
 
 
 class Miss(NamedTuple):
@@ -121,12 +133,15 @@ class Miss(NamedTuple):
 
 class _Thread(threading.local):
     traced: tuple[Internal, float] | None = None  # The options of the jit that was just traced, and when.
-    miss: Miss | None = None
-    jaxpr: Internal = None  # Of the program that is being compiled.
+    miss: Miss | None = None  # The call that is under way.
+    jaxpr: Jaxpr | None = None  # Of the program that is being compiled or called from Python.
 
 
 class _Tables:
-    """By id, since a function may compare equal to another. An entry goes when its object does."""
+    """Finds our records from JAX's objects.
+
+    The keys are ids, since one function may compare equal to another. An entry goes when its object does.
+    """
 
     def __init__(self) -> None:
         self.of_jitted: dict[int, Function] = {}
@@ -134,29 +149,13 @@ class _Tables:
         self.executables: weakref.WeakKeyDictionary[Internal, Executable] = weakref.WeakKeyDictionary()
 
     def cache_clear(self) -> None:
-        """As `jax.clear_caches` is meant to, let go of static arguments."""
+        """Let go of static arguments, as `jax.clear_caches` is meant to."""
         for function in functions():
             function.executables.clear()
 
 
-class _Activity:
-    """What JAX is busy with, for a display of progress."""
-
-    text = ""
-
-    @contextlib.contextmanager
-    def doing(self, verb: str, name: str) -> Iterator[None]:
-        outer = self.text
-        self.text = outer or f"{verb} {name}"
-        try:
-            yield
-        finally:
-            self.text = outer
-
-
 thread = _Thread()
 tables = _Tables()
-activity = _Activity()
 # Given each Python function that `jit` traces or finds traced.
 trace_listeners: list[Callable[[object], None]] = []
 refusal_listeners: list[Callable[[Exception, Miss], None]] = []  # Given a call that JAX would not make.
@@ -165,7 +164,7 @@ compile_listeners: list[Callable[[str, bool, float], None]] = []  # Given a name
 
 @patches.once
 def remember() -> None:
-    """From now on, note what each compilation is, so that a later watch understands its warm calls."""
+    """Record every compilation from now on, so that a later watch understands its warm calls."""
     probe = jax.jit(lambda: None)
     _require(probe, "_fun", "_jit_info")
     _require(probe._jit_info, "fun_signature", "fun_sourceinfo", *_JIT_OPTIONS)  # type: ignore[attr-defined]
@@ -180,13 +179,14 @@ def remember() -> None:
 
 
 def _require(holder: object, *names: str) -> None:
+    """Raise `UnsupportedJaxError` unless `holder` has all these attributes."""
     for name in names:
         if not hasattr(holder, name):
             raise private.missing(f"{type(holder).__name__}.{name}")
 
 
 def of_warm_call(jitted: Internal, caller: FrameType) -> Function:
-    """The function behind a C++ callable that `tables.of_jitted` lacks."""
+    """Return the function behind a C++ callable that is not yet in `tables.of_jitted`."""
     if caller.f_code.co_name == "_pjit_call_impl":  # As under an eager `grad`. It lasts for one call.
         return _of_jaxpr(caller.f_locals["jaxpr"], caller.f_locals["name"])
     if caller.f_code.co_qualname == "Compiled.__call__":
@@ -203,7 +203,7 @@ def of_warm_call(jitted: Internal, caller: FrameType) -> Function:
 
 
 def of_execution(execute: Internal) -> Executable:
-    """That of one of JAX's `ExecuteReplicated`."""
+    """Return the record of one of JAX's `ExecuteReplicated` objects, making it if need be."""
     if (executable := tables.executables.get(execute)) is None:
         name = execute.name.removeprefix("jit(").removesuffix(")")
         executable = Executable(name, sizes_of(execute.xla_executable), frozenset(execute.kept_var_idx))
@@ -213,6 +213,7 @@ def of_execution(execute: Internal) -> Executable:
 
 
 def sizes_of(xla_executable: Internal) -> Sizes:
+    """Return the sizes that XLA reports for one of its executables, or zeros if it reports none."""
     try:
         stats = xla_executable.get_compiled_memory_stats()
     except RuntimeError:  # Not every backend reports them.
@@ -222,56 +223,63 @@ def sizes_of(xla_executable: Internal) -> Sizes:
     )
 
 
-def on_device_only(sizes: Sizes, computation: Internal) -> Sizes:
-    """The CPU compiler counts arrays in `pinned_host` memory with the others. An accelerator's does not."""
+def _without_pinned(sizes: Sizes, computation: Internal) -> Sizes:
+    """Subtract arrays in `pinned_host` memory. The CPU compiler counts them; an accelerator's does not."""
 
-    def on_host(side: str) -> list[int]:
+    def pinned(side: str) -> list[int]:
         known = computation.compile_args
-        return [
-            math.prod(sharding.shard_shape(aval.shape)) * aval.dtype.itemsize
-            if getattr(sharding, "memory_kind", None) == "pinned_host"
-            else 0
-            for aval, sharding in zip(known[f"global_{side}_avals"], known[f"{side}_shardings"], strict=True)
-        ]
+        return list(map(pinned_bytes, known[f"global_{side}_avals"], known[f"{side}_shardings"]))
 
-    inputs, outputs = on_host("in"), sum(on_host("out"))
+    inputs = pinned("in")
+    outputs = sum(pinned("out"))
     aliased = min(sum(itertools.compress(inputs, computation._donated_invars)), outputs, sizes.aliased)
     return Sizes(*(max(0, a - b) for a, b in zip(sizes, (sum(inputs), outputs, aliased, 0), strict=True)))
 
 
+def pinned_bytes(aval: Internal, sharding: Internal) -> int:
+    """Return the bytes of one shard of an operand if it is in `pinned_host` memory, and otherwise 0."""
+    if getattr(sharding, "memory_kind", None) != "pinned_host":
+        return 0
+    return int(math.prod(sharding.shard_shape(aval.shape)) * aval.dtype.itemsize)
+
+
 def _text(reference: Callable[[], Internal]) -> str:
+    """Return the optimised HLO of a weakly held `ExecuteReplicated`, or nothing if it is gone."""
+    execute = reference()
+    if execute is None:
+        return ""
     try:
-        return str(execute.xla_executable.hlo_modules()[0].to_string()) if (execute := reference()) else ""
-    except RuntimeError:  # Nor does every backend give this.
+        return str(execute.xla_executable.hlo_modules()[0].to_string())
+    except RuntimeError:  # Not every backend gives it.
         return ""
 
 
 def _reused(computation: Internal, executable: Executable) -> frozenset[int]:
-    """XLA lists them in the first line of its text."""
+    """Return the donated inputs that an output takes over. XLA lists them in the first line of its HLO."""
     if not executable.donated or not executable.sizes.aliased:
         return frozenset()
-    header = (
-        executable.text().partition("\n")[0].partition("input_output_alias=")[2].partition("entry_comp")[0]
-    )
+    header = executable.text().partition("\n")[0]
+    aliases = header.partition("input_output_alias=")[2].partition("entry_comp")[0]
     kept = sorted(executable.used)
-    tokens = len(computation.compile_args["ordered_effects"])
-    positions = (int(number) - tokens for number in re.findall(r": \((\d+),", header))
+    tokens = len(computation.compile_args["ordered_effects"])  # Each has a parameter ahead of the inputs.
+    positions = (int(number) - tokens for number in re.findall(r": \((\d+),", aliases))
     return executable.donated.intersection(
         kept[position] for position in positions if 0 <= position < len(kept)
     )
 
 
 def is_tracing() -> bool:
-    """Whether this thread is inside a transformation, such as `jit` or `grad`."""
-    return not _not_tracing()
+    """Return whether this thread is inside a transformation, such as `jit` or `grad`."""
+    return not at_top_level()
 
 
 def functions() -> list[Function]:
+    """Return the record of every function that is still alive."""
     return [function for variants in list(tables.of_owner.values()) for function in list(variants.values())]
 
 
 def on_jit(listener: Callable[[object], None]) -> patches.Patch:
-    """Tells `listener` of each function that is given to `jax.jit`."""
+    """Return a patch that tells `listener` of each function that is given to `jax.jit`."""
 
     def wrap(original: Wrapped) -> Wrapped:
         def make_jitted(fun: object, *rest: object, **kwargs: object) -> object:
@@ -284,6 +292,7 @@ def on_jit(listener: Callable[[object], None]) -> patches.Patch:
 
 
 def _variants(owner: object) -> dict[Hashable, Function]:
+    """Return the records of a Python function or a jaxpr: one for each set of options that it has had."""
     if id(owner) not in tables.of_owner:
         try:
             weakref.finalize(owner, tables.of_owner.pop, id(owner), None).atexit = False
@@ -293,32 +302,41 @@ def _variants(owner: object) -> dict[Hashable, Function]:
 
 
 def _of_python(original: object, info: Internal) -> Function:
-    variants, options = _variants(original), tuple(getattr(info, name) for name in _JIT_OPTIONS)
-    if options not in variants:
-        package = (getattr(original, "__module__", None) or "").partition(".")[0]
-        is_pmap = getattr(original, "__module__", "") == pmap.MODULE
-        variants[options] = Function(
-            pmap.current_name()
-            if is_pmap
-            else getattr(getattr(original, "func", original), "__name__", type(original).__name__),
-            jitted=is_pmap or package not in ("jax", "jaxplace"),
-            is_pmap=is_pmap,
-            may_donate=bool(info.donate_argnums or info.donate_argnames),
-            signature=info.fun_signature,
-            static_positions=info.static_argnums,
-            static_names=info.static_argnames,
-            original=weakref.ref(original) if id(original) in tables.of_owner else None,
-            definition=str(info.fun_sourceinfo),
-            number=next(iter(variants.values())).number if variants else next(_numbers),
-        )
+    """Return the record of a Python function, jitted with the options in JAX's `PjitInfo`."""
+    variants = _variants(original)
+    options = tuple(getattr(info, name) for name in _JIT_OPTIONS)
+    if options in variants:
+        return variants[options]
+    module = getattr(original, "__module__", None) or ""
+    is_pmap = module == pmap.MODULE
+    if is_pmap:
+        name = pmap.current_name()
+    else:
+        name = getattr(getattr(original, "func", original), "__name__", type(original).__name__)
+    reference = weakref.ref(original) if id(original) in tables.of_owner else None
+    number = next(iter(variants.values())).number if variants else next(_numbers)
+    variants[options] = Function(
+        name,
+        jitted=is_pmap or module.partition(".")[0] not in ("jax", "jaxplace"),
+        is_pmap=is_pmap,
+        may_donate=bool(info.donate_argnums or info.donate_argnames),
+        signature=info.fun_signature,
+        static_positions=info.static_argnums,
+        static_names=info.static_argnames,
+        original=reference,
+        definition=str(info.fun_sourceinfo),
+        number=number,
+    )
     return variants[options]
 
 
 def _of_jaxpr(jaxpr: Internal, name: str) -> Function:
+    """Return the record of a jaxpr that JAX runs with no Python function behind it."""
     return _variants(jaxpr).setdefault(name, Function(name))
 
 
-def _key(leaves: Iterable[Leaf], rest: Hashable) -> Hashable:
+def _key(leaves: Iterable[object], rest: Hashable) -> Hashable:
+    """Return a key that is equal for two calls if JAX runs the same program for both."""
     kinds = ((x.aval, x.sharding, x.committed) if type(x) is ArrayImpl else jax.typeof(x) for x in leaves)
     return rest, *kinds
 
@@ -338,13 +356,15 @@ def _wrap_trace(original: Wrapped) -> Wrapped:
 
 def _wrap_miss(original: Wrapped) -> Wrapped:
     def run_python_pjit(
-        params: Internal, flat: object, fun: object, args: PyTree, kwargs: PyTree
+        params: Internal, flat: object, fun: object, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> Internal:
-        traced, thread.traced = thread.traced, None
-        if traced is None or not _not_tracing():
+        traced = thread.traced
+        thread.traced = None
+        if traced is None or not at_top_level():
             return original(params, flat, fun, args, kwargs)
         miss = Miss(_of_python(fun, traced[0]), args, kwargs, traced[1])
-        outer, thread.miss = thread.miss, miss
+        outer = thread.miss
+        thread.miss = miss
         try:
             return original(params, flat, fun, args, kwargs)
         except ValueError as error:
@@ -358,23 +378,25 @@ def _wrap_miss(original: Wrapped) -> Wrapped:
 
 
 def _wrap_first_call(original: Wrapped) -> Wrapped:
-    def call_in_python(*args: Leaf, **params: Internal) -> Internal:
-        outer, thread.jaxpr = thread.miss, params["jaxpr"]
+    def call_in_python(*args: object, **params: Internal) -> Internal:
+        outer = thread.miss
         miss = outer or Miss(_of_jaxpr(params["jaxpr"], params["name"]), args, {}, time.perf_counter())
         thread.miss = miss
+        thread.jaxpr = params["jaxpr"]
         try:
             result = original(*args, **params)
         finally:
-            thread.miss, thread.jaxpr = outer, None
-        execute = result[1] and result[1].unsafe_call
-        if execute and not (
-            execute.ordered_effects or execute.has_unordered_effects
-        ):  # Those are never warm.
+            thread.miss = outer
+            thread.jaxpr = None
+        _, compiled, _, closed_over = result
+        execute = compiled and compiled.unsafe_call
+        # JAX never makes a warm call of a program with effects.
+        if execute and not (execute.ordered_effects or execute.has_unordered_effects):
             known = miss.function.executables
             if len(known) >= _MOST_PROGRAMS:
                 known.pop(next(iter(known)), None)
             executable = known[_key(*miss.function.split(miss.args, miss.kwargs))] = of_execution(execute)
-            executable.arity = len(args) + len(result[3])
+            executable.arity = len(args) + len(closed_over)
         return result
 
     return call_in_python
@@ -382,30 +404,43 @@ def _wrap_first_call(original: Wrapped) -> Wrapped:
 
 def _wrap_compile(original: Wrapped) -> Wrapped:
     def compile(computation: Internal, *args: object, **kwargs: object) -> Internal:
-        before, begun = _compilations().misses, time.perf_counter()
+        misses_before = _compilations().misses
+        begun = time.perf_counter()
         compiled = original(computation, *args, **kwargs)
         if compiled.unsafe_call not in tables.executables:
-            executable, info = of_execution(compiled.unsafe_call), compiled._all_args_info
-            executable.arity = len(info.in_avals)
-            executable.names = info.debug_info.arg_names or ()
-            executable.donated = frozenset(
-                itertools.compress(sorted(executable.used), computation._donated_invars)
-            )
-            executable.reused = _reused(computation, executable)
-            if backends.is_stand_in(compiled.unsafe_call.backend):
-                executable.sizes = on_device_only(executable.sizes, computation)
-            executable.contents = contents.of(thread.jaxpr) if thread.jaxpr is not None else Contents()
-            executable.commits = computation.compile_args["committed"]
-            if _compilations().misses > before:
-                miss = thread.miss
-                seconds = time.perf_counter() - (miss.begun if miss else begun)
-                executable.compiled_at, executable.compile_seconds = time.time(), seconds
-                for listener in compile_listeners:
-                    listener(
-                        miss.function.name if miss else executable.name,
-                        not miss or miss.function.jitted,
-                        seconds,
-                    )
+            executable = _record(computation, compiled)
+            if _compilations().misses > misses_before:  # Otherwise it came from JAX's cache.
+                _report_compilation(executable, begun)
         return compiled
 
     return compile
+
+
+def _record(computation: Internal, compiled: Internal) -> Executable:
+    """Make the record of a program, with what is known only while JAX still has its lowered form."""
+    executable = of_execution(compiled.unsafe_call)
+    arguments = compiled._all_args_info
+    executable.arity = len(arguments.in_avals)
+    executable.names = arguments.debug_info.arg_names or ()
+    executable.donated = frozenset(itertools.compress(sorted(executable.used), computation._donated_invars))
+    executable.reused = _reused(computation, executable)
+    if backends.is_stand_in(compiled.unsafe_call.backend):
+        executable.sizes = _without_pinned(executable.sizes, computation)
+    if thread.jaxpr is not None:
+        executable.contents = contents.of(thread.jaxpr)
+    executable.commits = computation.compile_args["committed"]
+    return executable
+
+
+def _report_compilation(executable: Executable, begun: float) -> None:
+    """Time a compilation, with the tracing of the call that caused it, and tell the listeners."""
+    name = executable.name
+    jitted = True
+    if miss := thread.miss:
+        name = miss.function.name
+        jitted = miss.function.jitted
+        begun = miss.begun
+    executable.compile_seconds = time.perf_counter() - begun
+    executable.compiled_at = time.time()
+    for listener in compile_listeners:
+        listener(name, jitted, executable.compile_seconds)

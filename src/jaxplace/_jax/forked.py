@@ -1,4 +1,4 @@
-"""JAX in a process forked after it had started, where its threads are gone and it would hang."""
+"""Detects a process that was forked after JAX had started, where JAX would hang, and makes it raise."""
 
 import contextlib
 from pathlib import Path
@@ -10,12 +10,12 @@ from jaxplace._runtime import patches
 
 
 def threads_are_gone() -> bool:
-    """Whether none of XLA's threads is in this process. False where the system cannot say."""
+    """Return whether none of XLA's threads is in this process, or False if the system cannot say."""
     names = []
     for path in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):  # The thread has just ended.
             names.append(path.read_bytes())
-    return bool(names) and not any(name.startswith(b"tf_") for name in names)
+    return bool(names) and not any(name.startswith(b"tf_") for name in names)  # XLA's pools' prefix.
 
 
 def refuse_work(reason: str) -> None:
@@ -24,12 +24,12 @@ def refuse_work(reason: str) -> None:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise PlaceError(reason)
 
-    entrances = [
+    entry_points = [
         ("compiler", "compile_or_get_cached"),
         ("dispatch", "_batched_device_put_impl"),
         ("interpreters.pxla", "batched_device_put"),
         ("interpreters.pxla", "ExecuteReplicated.__call__"),
     ]
-    patches.apply(private.patch(module, path, lambda _: refuse) for module, path in entrances)
+    patches.apply(private.patch(module, path, lambda _: refuse) for module, path in entry_points)
     # A new entry in every call's cache key sends warm calls back through Python, and frees nothing.
     private.lookup("config", "config_ext.Config")("jaxplace_forked", True, include_in_jit_key=True)

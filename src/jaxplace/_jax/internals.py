@@ -1,16 +1,17 @@
-"""The parts of arrays, shardings and tracing that JAX has no public name for."""
+"""Gives names to the parts of arrays, shardings and tracing that JAX keeps private."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from jax.sharding import Sharding
+from jax.sharding import Mesh, Sharding
+from jax.typing import DTypeLike
 
 from jaxplace._jax import private
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.types import Device, DType, Internal, Leaf
+from jaxplace._jax.private import Internal
+from jaxplace._types import Device, DType, HostArray
 
 config: Internal = jax.config  # JAX 0.10's annotations lack its options.
 _update_aval_with_sharding = private.lookup("core", "update_aval_with_sharding")
@@ -21,9 +22,12 @@ _check_dtype = private.lookup("dtypes", "check_and_canonicalize_user_dtype")
 explicit_get = private.lookup("config", "explicit_device_get_scope")
 _explicit_put = private.lookup("config", "explicit_device_put_scope")
 _concrete_mesh = private.lookup("mesh", "get_concrete_mesh")
+at_top_level: Callable[[], bool] = private.lookup("core", "trace_state_clean")  # Under no jit, grad or vmap.
 _update_aval = private.lookup("dispatch", "update_dp_aval")
 _dispatch = private.lookup("dispatch")
+_new_array = private.lookup("array", "ArrayImpl")
 _Semantics = private.lookup("dispatch", "ArrayCopySemantics")
+# These two are read later. Looking them up now makes a release that has moved them fail with a clear error.
 private.lookup("dispatch", "_batched_device_put_impl")
 private.lookup("sharding", "Sharding._device_assignment")
 
@@ -36,70 +40,78 @@ def assemble(
     weak_type: bool,
     committed: bool = True,
 ) -> jax.Array:
-    """`jax.make_array_from_single_device_arrays`, which cannot make a weak or an uncommitted array."""
+    """Make an array of single-device arrays, without copying.
+
+    Unlike `jax.make_array_from_single_device_arrays`, this can make a weakly typed or an uncommitted array.
+    """
     aval = jax.core.ShapedArray(shape, shards[0].dtype, weak_type=weak_type)
-    array: jax.Array = ArrayImpl(
+    array: jax.Array = _new_array(
         _update_aval_with_sharding(aval, sharding), sharding, list(shards), committed=committed
     )
     return array
 
 
 def device_put(
-    values: Sequence[Leaf], targets: Sequence[Sharding], copies: Sequence[bool]
+    values: Sequence[jax.Array | HostArray], targets: Sequence[Sharding], copies: Sequence[bool]
 ) -> list[jax.Array]:
-    """`jax.device_put` of arrays, outside any trace, without the checks that the caller has made already."""
-    arrivals = [
-        _arrival(value.aval if type(value) is ArrayImpl else (value.shape, value.dtype), target)
-        for value, target in zip(values, targets, strict=True)
-    ]
-    copy, reuse = _Semantics.ALWAYS_COPY, _Semantics.REUSE_INPUT
+    """Do what `jax.device_put` does outside any trace, without the checks that the caller has made."""
+    kinds = [value.aval if type(value) is ArrayImpl else (value.shape, value.dtype) for value in values]
+    destinations = list(map(_destination, kinds, targets))
+    copy = _Semantics.ALWAYS_COPY
+    reuse = _Semantics.REUSE_INPUT
     results: list[jax.Array] = _dispatch._batched_device_put_impl(  # Not bound once, as a watch replaces it.
         *values,
-        devices=[place for _, place in arrivals],
+        devices=[place for _, place in destinations],
         srcs=[None] * len(values),
         copy_semantics=[copy if wanted else reuse for wanted in copies],
-        dst_avals=[aval for aval, _ in arrivals],
+        dst_avals=[aval for aval, _ in destinations],
     )
     return results
 
 
 @functools.lru_cache(maxsize=4096)
-def _arrival(kind: Internal, target: Sharding) -> tuple[Internal, Sharding | Device]:
-    """The type of an array at `target`, and the quickest spelling of that place."""
-    aval = _update_aval(jax.core.ShapedArray(*kind) if isinstance(kind, tuple) else kind, target)
+def _destination(kind: Internal, target: Sharding) -> tuple[Internal, Sharding | Device]:
+    """Return an array's type at `target`, and the spelling of `target` that JAX handles quickest."""
+    if isinstance(kind, tuple):
+        kind = jax.core.ShapedArray(*kind)
     device = device_order(target)[0]
-    return aval, device if target == jax.sharding.make_single_device_sharding(device) else target
+    if target == jax.sharding.make_single_device_sharding(device):
+        return _update_aval(kind, target), device
+    return _update_aval(kind, target), target
 
 
-def device_order(sharding: Sharding) -> tuple[Any, ...]:
-    """The devices of `sharding` in its own order. Everything in one computation must agree on this."""
+def device_order(sharding: Sharding) -> tuple[Device, ...]:
+    """Return the devices of `sharding` in its own order, which all of a computation must agree on."""
     return tuple(sharding._device_assignment)
 
 
 def zeros(shape: tuple[int, ...], dtype: DType, weak_type: bool) -> jax.Array:
-    """Zeros of exactly this type, weak or not."""
+    """Return zeros of exactly this dtype and weak type."""
     array: jax.Array = jax.lax.full(shape, 0, dtype)
     return _convert_element_type(array, dtype, True) if weak_type else array
 
 
-def requested_dtype(dtype: DType) -> Internal:
-    """The dtype that `jax.numpy` makes of a `dtype=` argument, with its warning where it narrows one."""
-    return _check_dtype(dtype, "jaxplace.numpy")
+def requested_dtype(dtype: DTypeLike) -> DType:
+    """Return the dtype that `jax.numpy` makes of a `dtype=` argument, and warn as it does if that narrows."""
+    checked: DType = _check_dtype(dtype, "jaxplace.numpy")
+    return checked
 
 
 def staging() -> bool:
-    """Whether operations join a larger computation, as under `jit`. Under `vmap` and `grad` they run."""
+    """Return whether operations join a larger program, as under `jit`. Under `vmap` and `grad` they run."""
     return bool(_under_jit() or jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def mesh_over(devices: tuple[Device, ...]) -> Internal:
-    """The mesh that `jax.set_mesh` has set, if it has these devices in this order."""
-    mesh = _concrete_mesh()
-    return None if mesh is None or mesh.empty or tuple(mesh.devices.flat) != devices else mesh
+def mesh_over(devices: tuple[Device, ...]) -> Mesh | None:
+    """Return the mesh that `jax.set_mesh` has set, if it has these devices in this order."""
+    mesh: Mesh | None = _concrete_mesh()
+    if mesh is None or mesh.empty or tuple(mesh.devices.flat) != devices:
+        return None
+    return mesh
 
 
-def without_mesh(unless: Any = None) -> contextlib.AbstractContextManager[object]:
-    """Suspends `jax.set_mesh`, under which nothing can run elsewhere, `unless` it set this mesh."""
+def without_mesh(unless: Mesh | None = None) -> contextlib.AbstractContextManager[object]:
+    """Suspend `jax.set_mesh`, under which nothing can run elsewhere, `unless` it set this very mesh."""
     if jax.sharding.get_abstract_mesh().empty or staging():
         return contextlib.nullcontext()
     if unless is not None and _concrete_mesh() == unless:
@@ -110,15 +122,21 @@ def without_mesh(unless: Any = None) -> contextlib.AbstractContextManager[object
 
 
 def with_jit() -> contextlib.AbstractContextManager[object]:
-    """Suspends `jax.disable_jit`, under which `out_shardings` is ignored."""
+    """Suspend `jax.disable_jit`, under which JAX ignores `out_shardings`."""
     return jax.disable_jit(False) if config.jax_disable_jit else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    """Operations on concrete arrays run now, whatever transformation or mesh the caller is under.
+    """Make operations on concrete arrays run now, whatever transformation or mesh the caller is under.
 
     The caller has asked for their transfers, so `jax.transfer_guard` takes them to be explicit.
     """
     with _eval_context(), without_mesh(), with_jit(), explicit_get(), _explicit_put():
         yield
+
+
+def hide_frames(file: str) -> None:
+    """Keep a file out of users' tracebacks, and out of the source lines that JAX stores in programs."""
+    private.lookup("traceback_util", "register_exclusion")(file)
+    private.lookup("source_info_util", "register_exclusion")(file)

@@ -2,44 +2,55 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, NewType
 
 import jax
 import numpy as np
 
-from jaxplace._jax import jaxprs, private, xla
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Device, Internal, PyTree
+from jaxplace._jax import backends, jaxprs, private, xla
+from jaxplace._jax.executables import pinned_bytes
+from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.jaxprs import Jaxpr
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime.patches import Patch, apply
+from jaxplace._types import Client, Device, PyTree
 
 _mlir = private.lookup("interpreters.mlir")
 _pxla = private.lookup("interpreters.pxla")
 _client = private.lookup("lib", "xla_client")
 _WholeProgram = private.lookup("sharding_impls", "ShardingContext")
-# JAX's default is None. This changes nothing but the key under which JAX caches the module.
+# As `override_lowering_rules`, this marks a lowering that `intercept` must leave alone. JAX's default is
+# None, and an empty tuple changes nothing but the key under which JAX caches the module.
 _AS_ASKED = ()
-private.hide_frames(__file__)
+hide_frames(__file__)
+
+
+Lowered = NewType("Lowered", object)  # What JAX's lowering of a jaxpr returns. `module_of` reads it.
+Module = NewType("Module", object)  # An MLIR module. It can be the key of a weak dictionary.
 
 
 class Program(NamedTuple):
     """A jaxpr that JAX is about to lower."""
 
-    jaxpr: Internal
+    jaxpr: Jaxpr
     devices: list[Device]  # As many as it uses of this process's, though perhaps not the same ones.
     platform: str  # The one that JAX would lower it for.
-    lower: Callable[[str], Internal]  # Given a platform. `module_of` reads the result.
+    lower: Callable[[str], Lowered]  # Given a platform.
 
     def largest_array(self) -> int:
         """Return the bytes of the largest array that it takes, makes or returns."""
-        variables = [*jaxprs.opened(self.jaxpr).constvars, *jaxprs.opened(self.jaxpr).invars]
+        variables: list[jaxprs.Atom] = [
+            *jaxprs.opened(self.jaxpr).constvars,
+            *jaxprs.opened(self.jaxpr).invars,
+        ]
         for equation in jaxprs.equations(self.jaxpr):
             variables += [*equation.invars, *equation.outvars]
-        avals = (variable.aval for variable in variables if hasattr(variable.aval, "dtype"))
+        avals = (aval for aval in map(jaxprs.type_of, variables) if hasattr(aval, "dtype"))
         return max((math.prod(aval.shape) * aval.dtype.itemsize for aval in avals), default=0)
 
     def has_rules_for(self, platform: str) -> bool:
-        """Return whether each of its primitives that some platform can lower, this one can too."""
+        """Return whether `platform` has a rule for each of its primitives that is lowered by platform."""
         rules = _mlir._platform_specific_lowerings
         special = set(itertools.chain.from_iterable(rules.values())) - _mlir._lowerings.keys()
         lacking = special - rules.get(platform, {}).keys()
@@ -52,15 +63,17 @@ class Program(NamedTuple):
         return any(name not in known or xla.is_placeholder(name) for name in names)
 
 
-def intercept(lower: Callable[[Program], Internal]) -> Patch:
-    """Have `lower` lower each program that is meant to be compiled here."""
+def intercept(lower: Callable[[Program], Lowered]) -> Patch:
+    """Return a patch that hands each whole program to `lower`, unless it is being exported."""
 
     def wrap(original: Wrapped) -> Wrapped:
         def lower_jaxpr_to_module(name: str, jaxpr: Internal, **options: Internal) -> Internal:
-            backend, context, platforms = options["backend"], options["axis_context"], options["platforms"]
-            is_ours = backend is not None and isinstance(context, _WholeProgram) and len(platforms) == 1
+            backend = options["backend"]
+            context = options["axis_context"]
+            platforms = options["platforms"]
+            is_whole = backend is not None and isinstance(context, _WholeProgram) and len(platforms) == 1
             parameters = options["lowering_parameters"]
-            if not is_ours or parameters.for_export or parameters.override_lowering_rules == _AS_ASKED:
+            if not is_whole or parameters.for_export or parameters.override_lowering_rules == _AS_ASKED:
                 return original(name, jaxpr, **options)
 
             def lower_for(platform: str) -> Internal:
@@ -85,9 +98,26 @@ def _wrap_get_backend(original: Wrapped) -> Wrapped:
     return get_backend
 
 
-def module_of(lowered: Internal) -> Internal:
-    """Return the MLIR module in what `Program.lower` returns. It can be the key of a weak dictionary."""
-    return lowered.module
+def module_of(lowered: Internal) -> Module:
+    """Return the MLIR module in what `Program.lower` returns."""
+    return Module(lowered.module)
+
+
+def accept_disguise() -> Patch:
+    """Return a patch that lets a callback be lowered for the stand-in while that says it is an accelerator.
+
+    A callback's lowering asks for the backend, and JAX would find that a "gpu" is being lowered for the CPU.
+    """
+
+    def wrap(original: Wrapped) -> Wrapped:
+        def get_backend(context: Internal, *args: object, **kwargs: object) -> object:
+            if context.backend is not None and backends.is_stand_in(context.backend):
+                return context.backend
+            return original(context, *args, **kwargs)
+
+        return get_backend
+
+    return private.patch("interpreters.mlir", "ModuleContext.get_backend", wrap)
 
 
 class Computation:
@@ -98,8 +128,10 @@ class Computation:
         self._known = computation.compile_args
 
     @classmethod
-    def of_call(cls, jitted: Internal, args: PyTree, kwargs: PyTree, platform: str | None) -> "Computation":
-        """Lower a call for a platform, unseen by `intercept`, or with None as a real call would."""
+    def of_call(
+        cls, jitted: Internal, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], platform: str | None
+    ) -> "Computation":
+        """Lower a call for `platform`, unseen by `intercept`. With None, lower it as a real call would."""
         traced = jitted.trace(*args, **kwargs)
         if platform is None:
             lowered = traced.lower()
@@ -114,38 +146,41 @@ class Computation:
         return str(self._computation._name).removeprefix("jit(").removesuffix(")")
 
     @property
-    def module(self) -> Internal:
-        return self._computation.stablehlo()
+    def module(self) -> Module:
+        return Module(self._computation.stablehlo())
 
     @property
     def device_count(self) -> int:
         return int(self._known["num_devices"])
 
     @property
-    def backend(self) -> Internal:
+    def backend(self) -> Client | None:
         """The client of its devices, or None if its mesh is abstract."""
-        return self._known["backend"]
+        client: Client | None = self._known["backend"]
+        return client
 
     @property
     def first_device(self) -> Device:
-        return self._computation._device_list[0]
+        device: Device = self._computation._device_list[0]
+        return device
 
     @property
     def is_compiled(self) -> bool:
         return self._computation._executable is not None
 
-    def compile(self) -> Internal:
+    def compile(self) -> object:
         """Compile it for its own devices, and return JAX's `ExecuteReplicated`."""
         return self._computation.compile().unsafe_call
 
     def operands(self, side: str) -> Iterator[tuple[tuple[int, ...], str, str, int, bool]]:
         """Describe each input or output: shape, type, sharding, bytes on the host, whether it is donated."""
-        avals, shardings = self._known[f"global_{side}_avals"], self._known[f"{side}_shardings"]
+        avals = self._known[f"global_{side}_avals"]
+        shardings = self._known[f"{side}_shardings"]
         donations = self._computation._donated_invars if side == "in" else ()
         for aval, sharding, donated in itertools.zip_longest(avals, shardings, donations, fillvalue=False):
             yield _operand(aval, sharding, donated)
 
-    def bytecode(self, module: Internal) -> bytes:
+    def bytecode(self, module: Module) -> bytes:
         """Serialise its module, or that of the same jaxpr for another platform."""
         polymorphism = self._known.get("shape_poly_state")
         if polymorphism is not None and polymorphism.uses_dim_vars:
@@ -175,9 +210,7 @@ def _operand(
 ) -> tuple[tuple[int, ...], str, str, int, bool]:
     if not hasattr(aval, "dtype"):
         return (), "token", "", 0, False
-    if not isinstance(sharding, jax.sharding.Sharding):
+    if not isinstance(sharding, jax.sharding.Sharding):  # It is left to the compiler.
         return aval.shape, str(aval.dtype), "", 0, donated
-    on_host = 0
-    if sharding.memory_kind == "pinned_host":
-        on_host = math.prod(sharding.shard_shape(aval.shape)) * aval.dtype.itemsize
-    return aval.shape, str(aval.dtype), str(getattr(sharding, "spec", "P()")), on_host, donated
+    spec = str(getattr(sharding, "spec", "P()"))
+    return aval.shape, str(aval.dtype), spec, pinned_bytes(aval, sharding), donated

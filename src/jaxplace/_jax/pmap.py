@@ -1,4 +1,7 @@
-"""`jax.pmap` calls a jitted function of its own with flat arguments. The user's call is further up."""
+"""Finds the user's call of a `jax.pmap` function on the stack.
+
+`pmap` calls a jitted function of its own with flat arguments, and that is all that the hooks see.
+"""
 
 import contextlib
 import inspect
@@ -6,14 +9,17 @@ from typing import NamedTuple
 
 from jaxplace._errors import UnsupportedJaxError
 from jaxplace._jax import private
-from jaxplace._jax.types import Internal, PyTree
+from jaxplace._jax.private import Internal
 from jaxplace._runtime import stack
+from jaxplace._types import PyTree
 
 MODULE = "jax._src.pmap"
 _NAMELESS = "a function"
 
 
 class Call(NamedTuple):
+    """A call of a `pmap` function, as the user wrote it."""
+
     name: str
     signature: inspect.Signature | None
     static_positions: tuple[int, ...]
@@ -22,6 +28,7 @@ class Call(NamedTuple):
 
 
 def current_call() -> Call | None:
+    """Return the innermost call of a `pmap` function on this thread's stack, if there is one."""
     for frame in stack.frames(stack.Owner.PLUMBING):
         if frame.f_code.co_name == "wrapped" and frame.f_globals.get("__name__") == MODULE:
             try:
@@ -32,7 +39,10 @@ def current_call() -> Call | None:
 
 
 def current_name() -> str:
-    """Never raises, as it runs inside the user's call. A watch reports the error of `current_call`."""
+    """Return the name of the function in `current_call`, or a placeholder if JAX has changed.
+
+    This runs inside the user's call, so it never raises. A watch reports the error of `current_call`.
+    """
     with contextlib.suppress(UnsupportedJaxError):
         if call := current_call():
             return call.name
@@ -40,6 +50,7 @@ def current_name() -> str:
 
 
 def _describe(variables: dict[str, Internal]) -> Call:
+    """Read a call from the local variables of `pmap`'s wrapper."""
     known = inspect.getclosurevars(variables["infer_params"]).nonlocals
     function = known["wrapped_fun"].f if "wrapped_fun" in known else known["fun"]  # Bare from JAX 0.12.2.
     signature = None

@@ -1,4 +1,4 @@
-"""The functions of JAX's that several parts of jaxplace intercept.
+"""Hooks the functions of JAX's that several parts of jaxplace intercept.
 
 Each has one hook. The parts are stages inside that hook, and always run in the order of `Stage`, whichever
 was set up first.
@@ -11,14 +11,14 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from jaxplace._jax import private
-from jaxplace._jax.types import Internal
+from jaxplace._jax.private import Internal
 from jaxplace._runtime import forks, patches
 
 Wrap = Callable[[Internal], Internal]  # Given the next stage inwards, returns what is called in its place.
 
 
 class Stage(enum.IntEnum):
-    """From the innermost, which calls JAX's own function, to the outermost, which JAX's callers reach."""
+    """The order of a hook's stages, from the innermost, which calls JAX's own function, to the outermost."""
 
     NOTE = enum.auto()  # Notes what each compilation is.
     SIZE = enum.auto()  # Has the hardware's compiler size a large program.
@@ -29,7 +29,7 @@ class Stage(enum.IntEnum):
 
 
 class Point:
-    """One function or property of JAX's, and the stages that are hooked to it."""
+    """A function or property of JAX's, with the stages that are hooked to it."""
 
     def __init__(self, patch_for: Callable[[Wrap], patches.Patch]) -> None:
         self._patch_for = patch_for
@@ -51,6 +51,7 @@ class Point:
                 self._hook = patches.apply([patch])
 
     def _compose(self, original: Internal) -> Internal:
+        """Return `original` wrapped in every stage."""
         for stage in sorted(self._stages):
             original = self._stages[stage](original)
         return original
@@ -62,10 +63,10 @@ def _at(module: str, path: str) -> Point:
 
 PYTHON_CALL = _at("pjit", "_pjit_call_impl_python")  # A call of a jitted function that C++ did not know.
 COMPILE = _at("interpreters.pxla", "MeshComputation.compile")
-EXECUTE = _at("interpreters.pxla", "ExecuteReplicated.__call__")
-SHARD_ARGUMENTS = _at("interpreters.pxla", "shard_args")
-PUT_SHARDS = _at("interpreters.pxla", "batched_device_put")
-READ = _at("array", "ArrayImpl._value")
+EXECUTE = _at("interpreters.pxla", "ExecuteReplicated.__call__")  # Python running a compiled program.
+SHARD_ARGUMENTS = _at("interpreters.pxla", "shard_args")  # Whole values going to their shardings.
+PUT_SHARDS = _at("interpreters.pxla", "batched_device_put")  # Shards going to their devices.
+READ = _at("array", "ArrayImpl._value")  # The host reading an array.
 
 _lock = threading.RLock()
 

@@ -1,21 +1,22 @@
-"""Access to JAX's private names that fails loudly when a release has moved one."""
+"""Looks up JAX's private names, and raises a clear error when a release has moved one."""
 
 import functools
 import importlib
 import sys
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 
 from jaxplace._errors import UnsupportedJaxError
-from jaxplace._jax.types import Internal
 from jaxplace._runtime.patches import Patch
 
-Wrapped = Callable[..., Internal]
+Internal: TypeAlias = Any  # An object of one of JAX's private classes. Only this package looks inside one.
+Wrapped: TypeAlias = Callable[..., Internal]  # A private function, or what replaces it.
 
 
 def lookup(module: str, path: str = "") -> Internal:
-    """The object at the dotted `path` in `jax._src.<module>`."""
+    """Return the object at the dotted `path` in `jax._src.<module>`."""
     name = f"jax._src.{module}"
     try:
         found = sys.modules.get(name) or importlib.import_module(name)
@@ -25,6 +26,7 @@ def lookup(module: str, path: str = "") -> Internal:
 
 
 def missing(name: str) -> UnsupportedJaxError:
+    """Return the error to raise when this release of JAX lacks `name`."""
     return UnsupportedJaxError(
         f"JAX {jax.__version__} has no {name}, which jaxplace relies on. "
         "Upgrade jaxplace, or install an earlier JAX."
@@ -32,13 +34,7 @@ def missing(name: str) -> UnsupportedJaxError:
 
 
 def patch(module: str, path: str, wrap: Callable[[Internal], object]) -> Patch:
-    """A patch of the object at the dotted `path` in `jax._src.<module>`."""
+    """Return a patch of the object at the dotted `path` in `jax._src.<module>`."""
     lookup(module, path)
     owner, _, name = path.rpartition(".")
     return Patch(lookup(module, owner), name, wrap)
-
-
-def hide_frames(file: str) -> None:
-    """Keep a file out of users' tracebacks, and out of the source lines that JAX stores in programs."""
-    lookup("traceback_util", "register_exclusion")(file)
-    lookup("source_info_util", "register_exclusion")(file)

@@ -1,4 +1,4 @@
-"""JAX's thread-local settings: the default device, the mesh, and those that change results."""
+"""Reads and sets JAX's thread-local settings: the default device, the mesh, and those that change results."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -7,9 +7,9 @@ import jax
 from jax.sharding import Mesh
 
 from jaxplace._jax import private
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Device, Internal
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime import patches
+from jaxplace._types import Device
 
 _RESULT_SETTINGS = (
     "jax_enable_x64",
@@ -29,7 +29,7 @@ _abstract_mesh = private.lookup(_meshes, "abstract_mesh_context_manager")
 _no_mesh = private.lookup("mesh", "empty_concrete_mesh")
 _no_abstract_mesh = private.lookup("mesh", "empty_abstract_mesh")
 
-PLACEMENT = 3
+PLACEMENT = 3  # How many of the saved settings say where work runs. The rest change results.
 _saved_states = [
     device_state,
     mesh_state,
@@ -37,11 +37,14 @@ _saved_states = [
     *(_states[n] for n in _RESULT_SETTINGS if n in _states),
 ]
 
-Saved = list[tuple[Internal, object]]
+Saved = list[tuple[Internal, object]]  # Settings, each with the value to restore.
+DefaultDevice = Device | str | None  # What `jax.default_device` takes: a device, or a platform's name.
 
 
-def enter(device: Device, mesh: Mesh | None = None, settings: Mapping[str, object] | None = None) -> Saved:
-    """Make this thread compute on `device`, or on `mesh`. Returns what `restore` needs."""
+def enter(
+    device: DefaultDevice, mesh: Mesh | None = None, settings: Mapping[str, object] | None = None
+) -> Saved:
+    """Make this thread compute on `device`, or on `mesh`. Return what `restore` needs to undo that."""
     saved = [(device_state, device_state.swap_local(device)), *enter_mesh(mesh)]
     if settings:
         saved += [(_states[name], _states[name].swap_local(value)) for name, value in settings.items()]
@@ -49,18 +52,23 @@ def enter(device: Device, mesh: Mesh | None = None, settings: Mapping[str, objec
 
 
 def enter_mesh(mesh: Mesh | None) -> Saved:
-    """A mesh from `jax.set_mesh` overrides the default device, so a scope has to replace it, even by None."""
-    if mesh is None and mesh_state.value in (None, _no_mesh):
+    """Set or clear this thread's mesh. One left by `jax.set_mesh` would override the default device."""
+    if mesh is not None:
+        concrete = mesh
+        abstract = mesh.abstract_mesh
+    elif mesh_state.value in (None, _no_mesh):
         return []
-    abstract = _no_abstract_mesh if mesh is None else mesh.abstract_mesh
+    else:
+        concrete = _no_mesh
+        abstract = _no_abstract_mesh
     return [
-        (mesh_state, mesh_state.swap_local(_no_mesh if mesh is None else mesh)),
+        (mesh_state, mesh_state.swap_local(concrete)),
         (_abstract_mesh, _abstract_mesh.swap_local(abstract)),
     ]
 
 
 def save() -> Saved:
-    """This thread's settings. The first `PLACEMENT` say where work runs, and the rest change results."""
+    """Return this thread's settings, for `restore`."""
     return [(state, state.get_local()) for state in _saved_states]
 
 
@@ -70,27 +78,30 @@ def restore(saved: Saved) -> None:
 
 
 def result_settings() -> dict[str, object]:
-    """The settings that change results and that this thread has overridden."""
+    """Return the settings that change results and that this thread has overridden."""
     local = {name: _states[name].get_local() for name in _RESULT_SETTINGS if name in _states}
     return {name: value for name, value in local.items() if value is not _unset}
 
 
-def set_for_process(device: Device, settings: Mapping[str, object]) -> None:
+def set_for_process(device: DefaultDevice, settings: Mapping[str, object]) -> None:
+    """Set the default device and other settings for every thread of this process."""
     for name, value in {**settings, "jax_default_device": device}.items():
         jax.config.update(name, value)
 
 
-def default_device() -> Device:
-    """The device or platform name that this thread, or else the process, was told to use."""
-    return device_state.value
+def default_device() -> DefaultDevice:
+    """Return the device or platform name that this thread, or else the process, was told to use."""
+    device: DefaultDevice = device_state.value
+    return device
 
 
-def thread_default_device() -> Device:
-    local = device_state.get_local()
+def thread_default_device() -> DefaultDevice:
+    """Return the default device that this thread has set for itself, if any."""
+    local: DefaultDevice = device_state.get_local()
     return None if local is _unset else local
 
 
-def follow_default_device(on_enter: Callable[[Device], Callable[[], object]]) -> ExitStack:
+def follow_default_device(on_enter: Callable[[DefaultDevice], Callable[[], object]]) -> ExitStack:
     """Call `on_enter(value)` when a `jax.default_device` block begins, and its result when that ends."""
     open_blocks: dict[int, list[Callable[[], object]]] = {}
     following = True

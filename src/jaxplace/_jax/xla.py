@@ -1,17 +1,20 @@
-"""Calls XLA's compilers, reads their executables into plain data, and makes such data pass for one."""
+"""Calls XLA's compilers, reads their executables into plain data, and makes an executable of such data."""
 
 import re
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import NewType
 
 import numpy as np
 
-from jaxplace._jax import executables, private, protobuf
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Device, Internal
+from jaxplace import _protobuf as protobuf
+from jaxplace._jax import executables, private
+from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime.patches import Patch
+from jaxplace._types import Device
 
 _client = private.lookup("lib", "xla_client")
 _jaxlib = private.lookup("lib", "_jax")
@@ -23,11 +26,11 @@ _UNKNOWN_CALL = re.compile(
 _BUILD_OPTIONS = 3
 _DEVICE_MEMORY_SIZE = 15
 _QUICK_KERNELS = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_llvm_disable_expensive_passes": True}
-hide_frames = private.hide_frames
 hide_frames(__file__)
 
-Interface = dict[str, list[str] | None]
-_supplied: set[str] = set()  # The foreign functions for which a compiler has been given a placeholder.
+Compiled = NewType("Compiled", object)  # What `points.COMPILE` returns.
+Interface = dict[str, list[str] | None]  # An executable's shardings, layouts and memory kinds, as text.
+_placeholders: set[str] = set()  # The foreign functions for which a compiler has been given a placeholder.
 
 
 def absent_gpus(description: str, hosts: int, each: int) -> list[Device]:
@@ -40,7 +43,7 @@ def absent_gpus(description: str, hosts: int, each: int) -> list[Device]:
 def compile_for(
     devices: Sequence[Device], bytecode: bytes, serialised_options: bytes, budget: int | None = None
 ) -> tuple[Internal, list[str]]:
-    """Compile a module. Also returns the foreign functions that it calls and the compiler does not have.
+    """Compile a module. Return the executable, and the foreign functions that the compiler lacked.
 
     A real run puts its allocator's limit in the options, as `budget` does here. Python has no name for it.
     """
@@ -50,7 +53,7 @@ def compile_for(
     options.device_assignment = _client.DeviceAssignment.create(np.array([[d.id for d in devices]]))
     if cuda_path := private.lookup("lib", "cuda_path"):
         options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = cuda_path
-    client = devices[0].client
+    client: Internal = devices[0].client
     is_cpu = not isinstance(client, _jaxlib.CompileOnlyPyClient)
     if client.platform in ("cuda", "gpu"):  # The kernels are never run, and the plan is made before they are.
         options.env_option_overrides = [*_QUICK_KERNELS.items(), *options.env_option_overrides]
@@ -63,35 +66,39 @@ def compile_for(
                 executable = build(module, executable_devices=targets, compile_options=options)
             except _jaxlib.JaxRuntimeError as error:
                 match = _UNKNOWN_CALL.search(str(error))
-                if match is None or (match[1] or match[2]) in _supplied:
+                if match is None or (name := match[1] or match[2]) in _placeholders:
                     raise
-                _supply(match[1] or match[2], is_typed="FFI" in match[0], is_cpu=is_cpu)
+                _register_placeholder(name, is_typed="FFI" in match[0], is_cpu=is_cpu)
             else:
-                return executable, sorted(name for name in _supplied if name.encode() in bytecode)
+                return executable, sorted(name for name in _placeholders if name.encode() in bytecode)
 
 
-def _supply(name: str, is_typed: bool, is_cpu: bool) -> None:
-    """Register some other function under this name. It is never called, so any will do."""
+def _register_placeholder(name: str, is_typed: bool, is_cpu: bool) -> None:
+    """Register some other foreign function under this name. It is never called, so any will do."""
     if is_cpu:
-        registrations = private.lookup("lib", "lapack").registrations()["cpu"]
+        platform = "cpu"
+        library = private.lookup("lib", "lapack")
     else:
-        registrations = private.lookup("lib", "gpu_linalg").registrations()["CUDA"]
-    handler = next(handler for _, handler, version in registrations if version == 1)
-    _client.register_custom_call_target(name, handler, "cpu" if is_cpu else "CUDA", int(is_typed))
-    _supplied.add(name)
+        platform = "CUDA"
+        library = private.lookup("lib", "gpu_linalg")
+    handler = next(handler for _, handler, version in library.registrations()[platform] if version == 1)
+    _client.register_custom_call_target(name, handler, platform, int(is_typed))
+    _placeholders.add(name)
 
 
 def is_placeholder(name: str) -> bool:
     """Return whether a foreign function of this name is known only so that programs compile."""
-    return name in _supplied
+    return name in _placeholders
 
 
 def statistics_of(executable: Internal) -> dict[str, int]:
+    """Return an executable's memory statistics, under XLA's names for them."""
     found = executable.get_compiled_memory_stats()
     return {name: getattr(found, name) for name in dir(found) if name.endswith("_bytes")}
 
 
 def text_of(executable: Internal) -> str:
+    """Return an executable's optimised HLO."""
     return str(executable.hlo_modules()[0].to_string())
 
 
@@ -108,7 +115,7 @@ def interface_of(executable: Internal, with_layouts: bool) -> Interface:
 
 
 class Statistics(types.SimpleNamespace):
-    """Passes for what `memory_analysis()` returns."""
+    """Stands in for what `memory_analysis()` returns."""
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name}={value}" for name, value in vars(self).items())
@@ -116,7 +123,7 @@ class Statistics(types.SimpleNamespace):
 
 
 class PlannedExecutable:
-    """Passes for one of XLA's executables, with what another compiler planned. It cannot be run."""
+    """Stands in for one of XLA's executables, with what another compiler planned. It cannot be run."""
 
     fingerprint = None
 
@@ -172,7 +179,7 @@ class PlannedExecutable:
 
 
 class _Module:
-    """Passes for an `HloModule`, and parses its text only if more than the text is wanted."""
+    """Stands in for an `HloModule`, and parses its text only if more than the text is wanted."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -188,6 +195,7 @@ class _Module:
 
 
 def _shardings(stored: list[str] | None) -> list[Internal] | None:
+    """Rebuild XLA's shardings from their serialised form."""
     if stored is None:
         return None
     shardings = [_client.OpSharding() for _ in stored]
@@ -197,7 +205,7 @@ def _shardings(stored: list[str] | None) -> list[Internal] | None:
 
 
 def _layouts(stored: list[str] | None) -> list[Internal]:
-    """JAX takes any error from here to mean the default layouts."""
+    """Rebuild layouts from their text. JAX takes any error from here to mean the default layouts."""
     layouts = []
     for text in stored or ():
         if "E(" in text:  # The CPU's 4-bit arrays of JAX 0.10 do not say that they are packed.
@@ -226,6 +234,7 @@ def compiling_with(compile: Callable[[Sequence[Device]], Internal]) -> Iterator[
 
 
 def patches() -> Iterator[Patch]:
+    """Yield the patches that `compiling_with` needs, and that report the hardware's temporaries."""
     # Under the hardware's name, a CPU program must never reach the user's persistent cache.
     yield private.patch("compilation_cache", "is_cache_used", lambda _: lambda backend: False)
     yield private.patch("compiler", "compile_or_get_cached", _wrap_compile)

@@ -7,17 +7,18 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar, cast
 
 import jax
 from jax.sharding import Sharding
 
 from jaxplace._errors import BudgetError
 from jaxplace._jax import backends, hooks
+from jaxplace._jax.arrays import physical
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.executables import Executable, Function
-from jaxplace._jax.hooks.listener import Arrival, Dispatch, physical, thread
-from jaxplace._jax.types import Device, Leaf
+from jaxplace._jax.hooks.listener import Arrival, Dispatch, thread
+from jaxplace._jax.internals import hide_frames
 from jaxplace._ledger import footprint, launches, transfers
 from jaxplace._ledger.footprint import Footprint
 from jaxplace._ledger.launches import Launch
@@ -28,6 +29,7 @@ from jaxplace._model.sites import Site
 from jaxplace._runtime import forks, stack
 from jaxplace._runtime.context import current
 from jaxplace._runtime.shared import Shared
+from jaxplace._types import Device
 
 P = ParamSpec("P")
 
@@ -35,7 +37,7 @@ SIMULATED = "jaxplace's simulated"  # In the message of each refusal.
 _MOST_LAUNCHES = 4096  # For each function.
 _MOST_PRODUCERS = 50_000
 _is_deleted = ArrayImpl.is_deleted
-hooks.hide_frames(__file__)
+hide_frames(__file__)
 
 
 class NoRoom(Exception):
@@ -47,7 +49,7 @@ class NoRoom(Exception):
         self.nbytes = nbytes
 
 
-Pending = tuple[Executable, Sequence[Leaf]]  # A program that is being given room, and its inputs.
+Pending = tuple[Executable, Sequence[object]]  # A program that is being given room, and its inputs.
 
 
 class Follower(Protocol):
@@ -57,7 +59,7 @@ class Follower(Protocol):
 
     def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None], /) -> None: ...
     def transferring(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool, /) -> None: ...
-    def embedded(self, constants: Sequence[Leaf], where: Footprint, site: Site, /) -> None: ...
+    def embedded(self, constants: Sequence[jax.Array], where: Footprint, site: Site, /) -> None: ...
     def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool, /) -> None: ...
     def refused(self, memory: str, nbytes: int, call: "Pending | None", /) -> None: ...
     def failed(self, error: BaseException, /) -> None: ...
@@ -205,10 +207,11 @@ class Bookkeeper:
                 ledger.release(held, deleted=True)
 
     def _free_donated(
-        self, launch: Launch, inputs: Sequence[Leaf], entries: Sequence[Entry | None], all_known: bool
+        self, launch: Launch, inputs: Sequence[object], entries: Sequence[Entry | None], all_known: bool
     ) -> Sequence[Entry]:
         """Returns those that no output took over. JAX 0.12.2 deletes them too, but the call needs them."""
-        arrays = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
+        known = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
+        arrays = cast("Sequence[jax.Array]", known)
         spent = list(itertools.compress(filter(None, entries), map(_is_deleted, arrays)))
         held = []
         if late := {id(inputs[position]) for position in launch.unreused}:
@@ -217,7 +220,7 @@ class Bookkeeper:
         self.ledger.release(spent, deleted=True)
         return held
 
-    def _entry_of(self, value: Leaf) -> Entry | None:
+    def _entry_of(self, value: object) -> Entry | None:
         array = physical(value)
         if type(array) is not ArrayImpl:
             return None
@@ -263,7 +266,7 @@ class Bookkeeper:
         entry = self.ledger.entries.get(id(transfer.value)) if transfer.kept else None
         return {device: self.ledger.buffers(entry)[device] for device in transfer.kept} if entry else {}
 
-    def _place(self, array: jax.Array, site: Site, shared: dict[Device, Buffer], source: Leaf) -> None:
+    def _place(self, array: jax.Array, site: Site, shared: dict[Device, Buffer], source: object) -> None:
         if id(array) not in self.ledger.entries:
             lender = self.ledger.entries.get(id(source))
             entry = self.ledger.add(array, site, shared, lender)
@@ -279,11 +282,13 @@ class Bookkeeper:
                 transfer = transfer._replace(kept=frozenset())
             self._tell(transfer, site, whole=True)
             self._place(result, site, {} if copies else self._lent(transfer), value)
-            if (entry := self.ledger.entries.get(id(value))) is not None and value.is_deleted():
+            if (entry := self.ledger.entries.get(id(value))) is not None and _is_deleted(
+                cast(jax.Array, value)
+            ):
                 self.ledger.release([entry])
 
     @guarded
-    def assembled(self, shards: Sequence[Leaf], devices: Sequence[Device], result: jax.Array) -> None:
+    def assembled(self, shards: Sequence[object], devices: Sequence[Device], result: jax.Array) -> None:
         site, shared = stack.here(), dict[Device, Buffer]()
         moves = [
             transfers.plan(x, footprint.of_value(x, device))
@@ -307,7 +312,7 @@ class Bookkeeper:
                 ledger.add(view, lenders[0].origin.site, shared, lenders[0])
 
     @guarded
-    def embedded(self, constants: Sequence[Leaf], devices: Sequence[Device], owner: object) -> None:
+    def embedded(self, constants: Sequence[jax.Array], devices: Sequence[Device], owner: object) -> None:
         site, parts = (
             stack.here(),
             [footprint.of_value(physical(constant), devices[0]) for constant in constants],
@@ -329,7 +334,9 @@ class Bookkeeper:
             self.ledger.release([entry], deleted=True)
 
     @guarded
-    def expect_call(self, devices: Sequence[Device], executable: Executable, inputs: Sequence[Leaf]) -> None:
+    def expect_call(
+        self, devices: Sequence[Device], executable: Executable, inputs: Sequence[object]
+    ) -> None:
         sizes = executable.sizes
         self.pending = executable, inputs
         if self.ledger.admit is not None:
@@ -337,13 +344,13 @@ class Bookkeeper:
             self.ledger.admit(memories, sizes.outputs - sizes.aliased + sizes.temporaries)
 
     @guarded
-    def expect_moves(self, sources: Sequence[Leaf], targets: Sequence[Sharding | Device]) -> None:
+    def expect_moves(self, sources: Sequence[object], targets: Sequence[Sharding | Device]) -> None:
         for memory, nbytes in transfers.room_needed(sources, targets).items():
             if self.ledger.admit is not None:
                 self.ledger.admit([memory], nbytes)
 
 
-def _kind(entry: Entry | None, value: Leaf) -> object:
+def _kind(entry: Entry | None, value: object) -> object:
     if entry is not None:
         return entry.origin
     return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)

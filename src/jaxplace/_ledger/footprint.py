@@ -3,15 +3,18 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxplace._jax import backends, shards
-from jaxplace._jax.hooks.listener import layout_key
-from jaxplace._jax.types import Device, DType, Leaf, Shape
+from jaxplace._devices import shards
+from jaxplace._devices.labels import device_label
+from jaxplace._jax import backends
+from jaxplace._jax.arrays import layout_key
 from jaxplace._model.labels import PINNED
+from jaxplace._types import Device, DType, Shape
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,10 +56,10 @@ def of_array(array: jax.Array) -> Footprint:
     return known[0]
 
 
-def of_value(value: Leaf, target: Sharding | Device) -> Footprint:
+def of_value(value: object, target: Sharding | Device) -> Footprint:
     """What `value`, which may be a NumPy array or a Python number, would take up on `target`."""
     dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
-    itemsize = _itemsize(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
+    itemsize = _itemsize(cast(DType, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)))
     sharding = target if isinstance(target, Sharding) else shards.single(target)
     return of_shape(getattr(value, "shape", ()), itemsize, sharding)
 
@@ -79,7 +82,7 @@ def of_shape(shape: Shape, itemsize: float, sharding: Sharding) -> Footprint:
 
 @functools.cache
 def locate(devices: tuple[Device, ...], pinned: bool) -> Location:
-    labels = tuple(map(backends.label, devices))
+    labels = tuple(map(device_label, devices))
     label = ",".join([*labels[:1], *(other.partition(":")[2] for other in labels[1:])])
     accelerator = any(map(backends.is_accelerator, devices))
     if pinned and accelerator:

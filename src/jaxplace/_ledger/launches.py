@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxplace._jax.arrays import physical
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.executables import Executable
-from jaxplace._jax.hooks.listener import Dispatch, physical
+from jaxplace._jax.hooks.listener import Dispatch
 from jaxplace._ledger import footprint
 from jaxplace._ledger.footprint import Location
 from jaxplace._ledger.ledger import Account, Entry, Ledger, Origin, Producer

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import jax
 
-from jaxplace._jax.hooks.listener import ready_pointers
-from jaxplace._jax.types import Device, Leaf
+from jaxplace._jax.arrays import ready_pointers
 from jaxplace._ledger import footprint
 from jaxplace._ledger.footprint import Footprint, Location
 from jaxplace._model.memory import Holder
 from jaxplace._model.sites import UNKNOWN, Site
+from jaxplace._types import Device
 
 _MOST_INTERNED = 100_000
 
@@ -247,7 +247,7 @@ class Ledger:
                     [other for other in others if (view := other()) is not None and view.is_deleted()]
                 )
 
-    def adopt(self, arrays: Iterable[Leaf]) -> None:
+    def adopt(self, arrays: Iterable[jax.Array]) -> None:
         """Count the arrays that were there before us, and each buffer that they share only once."""
         lenders: dict[_Address, Entry] = {}
         alone: dict[Footprint, list[tuple[jax.Array, list[_Address]]]] = collections.defaultdict(list)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Sharding
 
-from jaxplace._jax import shards
+from jaxplace._devices import shards
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.types import Device, Leaf
 from jaxplace._ledger import footprint
 from jaxplace._ledger.footprint import Footprint
+from jaxplace._types import Device
 
 
 class Transfer(NamedTuple):
-    value: Leaf
+    value: object
     source: Footprint | None  # None for a NumPy array or a Python number.
     target: Footprint
     kept: frozenset[Device]  # The target's devices that have their shard already.
@@ -28,7 +28,7 @@ class Transfer(NamedTuple):
         return [memory for device, memory in places if device not in self.kept]
 
 
-def plan(value: Leaf, target: Footprint) -> Transfer:
+def plan(value: object, target: Footprint) -> Transfer:
     if type(value) is not ArrayImpl:
         return Transfer(value, None, target, frozenset(), target.shard_bytes * len(target.location.devices))
     source = footprint.of_array(value)
@@ -41,7 +41,7 @@ def _difference(source: Footprint, target: Footprint) -> tuple[frozenset[Device]
     return overlap.held.intersection(local), target.shard_bytes * len(set(local) - overlap.covered)
 
 
-def room_needed(values: Sequence[Leaf], targets: Sequence[Sharding | Device]) -> dict[str, int]:
+def room_needed(values: Sequence[object], targets: Sequence[Sharding | Device]) -> dict[str, int]:
     """The bytes that each memory must have free for `values` to go to `targets`."""
     wanted: dict[str, int] = collections.defaultdict(int)
     for value, target in zip(values, targets, strict=True):

@@ -9,6 +9,7 @@ import json
 import threading
 from collections.abc import Sequence
 
+from jaxplace._devices.processes import process_index
 from jaxplace._errors import PlaceError
 from jaxplace._jax import distributed
 
@@ -27,7 +28,7 @@ class Agreement:
 
     def require(self, ours: str) -> None:
         """Raise `PlaceError` unless every process has come to the same thing as `ours`."""
-        store, me, (first, *others) = distributed.store(), distributed.process_index(), self._processes
+        store, me, (first, *others) = distributed.store(), process_index(), self._processes
         step, self._step = f"{self._name}/{self._step}", self._step + 1
         if me == first:
             words = [ours, *(self._take(f"{step}/from/{other}", other) or _LEFT for other in others)]
@@ -51,7 +52,7 @@ class Agreement:
     def leave(self) -> None:
         """Tell the others, who may still ask for a batch that this process will never match."""
         with contextlib.suppress(RuntimeError):  # The job may be over.
-            distributed.store().key_value_set(f"{self._name}/left/{distributed.process_index()}", "yes")
+            distributed.store().key_value_set(f"{self._name}/left/{process_index()}", "yes")
 
     def _take(self, key: str, sender: int) -> str | None:
         """What `sender` has put under `key`, or None if it has left without doing so."""

@@ -5,7 +5,7 @@ import queue
 import threading
 from typing import Any, NamedTuple
 
-from jaxplace._jax import distributed
+from jaxplace._devices.processes import others_are_absent
 from jaxplace._pipeline import agreement
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
@@ -44,7 +44,7 @@ class Prefetcher:
         self._loader, self._scope, self._delivery = loader, scope, delivery
         self._depth = depth
         self._stop, self._lock = threading.Event(), threading.Lock()
-        processes = [] if distributed.others_are_absent() else delivery.processes
+        processes = [] if others_are_absent() else delivery.processes
         self._agreement = processes and agreement.Agreement(processes, self._stop)
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()

@@ -5,9 +5,10 @@ from typing import TypeAlias
 import jax
 from jax.sharding import Sharding
 
+from jaxplace._devices import opening
+from jaxplace._devices.labels import device_label, is_local, platform_of
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends
-from jaxplace._jax.backends import is_local, label
 from jaxplace._jax.types import Device
 from jaxplace._place import spelling
 from jaxplace._runtime.stack import user_line
@@ -32,9 +33,9 @@ def devices(place: Place = "accelerator") -> list[Device]:
         )
     if not is_local(place):
         raise PlaceError(
-            f"{label(place)} belongs to another process; this is process {place.client.process_index()} "
-            f"(at {user_line()}). jax.devices() lists every host's devices: "
-            f"use the string {backends.platform_of(place)!r}, which always means a local one."
+            f"{device_label(place)} belongs to another process; this is process "
+            f"{place.client.process_index()} (at {user_line()}). jax.devices() lists every host's devices: "
+            f"use the string {platform_of(place)!r}, which always means a local one."
         )
     return [place]
 
@@ -67,7 +68,7 @@ def cpu_only() -> None:
             f"cpu_only() at {user_line()} is too late: this process has already opened the accelerator. "
             "Call it before the first array or device query; `jaxplace run` shows which line that is."
         )
-    backends.restrict_to_cpu()
+    opening.restrict_to_cpu()
 
 
 def resolve(place: Place) -> Device | Sharding:
@@ -82,8 +83,8 @@ def name_for_child(place: Place) -> str:
             "A sharding cannot be sent to a child process, which has devices of its own. "
             'Start the process inside on("cpu"), or another place that is a string.'
         )
-    name = spelling.parse(place if isinstance(place, str) else label(device(place)))
-    if name.platform == "cpu" and (name.number or 0) >= backends.cpu_devices_of_a_child():
+    name = spelling.parse(place if isinstance(place, str) else device_label(device(place)))
+    if name.platform == "cpu" and (name.number or 0) >= opening.cpu_devices_of_a_child():
         raise PlaceError(
             f'A child process will not have {name}. Start it inside on("cpu"), '
             "or set JAX_NUM_CPU_DEVICES in the environment so that children have as many CPU devices."
@@ -125,4 +126,6 @@ def _absent(platform: str) -> PlaceError:
 
 
 def _inventory() -> str:
-    return ", ".join(label(d) for client in backends.clients().values() for d in client.local_devices())
+    return ", ".join(
+        device_label(d) for client in backends.clients().values() for d in client.local_devices()
+    )

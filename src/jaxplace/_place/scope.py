@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh, NamedSharding, Sharding
 
+from jaxplace._devices import opening
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends, settings
 from jaxplace._jax.types import Device
@@ -49,7 +50,7 @@ class Scope(NamedTuple):
         return functools.partial(_in_worker, places.name_for_child(self.place), self.captured().overrides)
 
     def forgoes_accelerator(self) -> bool:
-        return backends.could_have_accelerator() and places.name_for_child(self.place).startswith("cpu")
+        return opening.could_have_accelerator() and places.name_for_child(self.place).startswith("cpu")
 
 
 class _Resolved(dict[Place, Scope]):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict, cast
 
 import jax
 
+from jaxplace._devices import opening
 from jaxplace._jax import backends, forked, settings
 from jaxplace._place import places, spelling
 from jaxplace._runtime import children, forks
@@ -68,7 +69,7 @@ def describe_scope() -> children.Part | None:
         return children.inherited.get(__name__)
     place = places.name_for_child(scope.place)
     description = Description(
-        place=place, settings=scope.captured().overrides, accelerator=backends.could_have_accelerator()
+        place=place, settings=scope.captured().overrides, accelerator=opening.could_have_accelerator()
     )
     variables = {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": ""} if place.startswith("cpu") else {}
     return children.Part(__name__, description, needs_jax=True, variables=variables, passes_on=True)
@@ -85,7 +86,7 @@ def inherit(description: Description) -> None:
             'it was started inside on("cpu"), and a process keeps the platforms that it started with. '
             "Start this work in another process, outside the scope."
         )
-        backends.restrict_to_cpu(reason if description["accelerator"] else None)
+        opening.restrict_to_cpu(reason if description["accelerator"] else None)
     # Only an index has to be resolved now; a platform's name can wait until the first array.
     lazy = {"accelerator": None, "cuda": "gpu"}.get(name.platform, name.platform)
     settings.set_for_process(places.device(str(name)) if name.number else lazy, description["settings"])

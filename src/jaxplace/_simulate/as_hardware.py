@@ -1,21 +1,22 @@
 """Sets up the stand-in as named hardware, once JAX has been imported."""
 
-import functools
 import os
 from collections.abc import Callable
 
 from jaxplace._compile import stage
+from jaxplace._devices import opening
+from jaxplace._dry_run import skipping
 from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import Hardware
-from jaxplace._jax import absent_hosts, attention, backends, disguise, dry_run, kernels
+from jaxplace._jax import backends
 from jaxplace._runtime import patches
-from jaxplace._simulate import checkpoints, limit
+from jaxplace._simulate import absent_hosts, attention, checkpoints, disguise, kernels, limit
 
 
 def install(
     hardware: Hardware, memory: int | None, dry: bool, hosts: int, chosen_gpus: Callable[[], str | None]
 ) -> None:
-    """Make the stand-in pass for the hardware.
+    """Make the stand-in say that it is the hardware, and have that hardware's memory and compiler.
 
     Args:
         memory: The limit, whatever the hardware's would be.
@@ -29,11 +30,11 @@ def install(
     choice.devices = hardware.devices // hosts
     stage.install(hardware, dry)
     if dry:
-        dry_run.install()
+        skipping.install()
         absent_hosts.install(hardware.hosts)
         checkpoints.install()
     patches.apply([*disguise.patches(hardware, limit.memory_stats), *attention.patches(hardware.chip, dry)])
-    patches.apply_when_imported(kernels.PALLAS_MODULE, functools.partial(kernels.pallas_patches, dry))
+    kernels.install(dry)
 
     def set_limit() -> None:
         if memory is None:
@@ -45,9 +46,9 @@ def install(
 
     set_limit()
     # The program may set these variables after it has imported JAX.
-    backends.before_start(set_limit)
+    opening.before_start(set_limit)
     if hardware.chip.platform == "gpu":
-        backends.before_start(lambda: _hide_gpus(hardware, chosen_gpus()))
+        opening.before_start(lambda: _hide_gpus(hardware, chosen_gpus()))
 
 
 def _hide_gpus(hardware: Hardware, for_cuda: str | None) -> None:
@@ -55,8 +56,9 @@ def _hide_gpus(hardware: Hardware, for_cuda: str | None) -> None:
     choice = backends.choice
     each = hardware.devices_per_host
     visible = list(range(each))
-    # Under `run --processes`, JAX's setting is jaxplace's own.
-    for text in (for_cuda, backends.gpus_in_config() if choice.dry else None):
+    # Only a dry run heeds JAX's setting, because under `run --processes` it is jaxplace's own.
+    for_jax = opening.gpus_in_config() if choice.dry else None
+    for text in (for_cuda, for_jax):
         if text is not None:
             visible = [visible[index] for index in allocator.visible_gpus(text, len(visible))]
     if not visible:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
-from jaxplace._jax import distributed
+from jaxplace._devices import processes
 from jaxplace._runtime.patches import Patch, apply_when_imported
 
 _ORBAX = "orbax.checkpoint._src"
@@ -13,12 +13,13 @@ Function = Callable[..., object]
 
 
 def install() -> None:
-    """Patch each of these that the installed Orbax has."""
+    """Patch the places where Orbax relies on the other hosts, as far as the installed release has them."""
     changes = {
-        # It checks that every host has written something.
+        # This checks that every host has written something.
         ("metadata.array_metadata_store", "Validator._validate_process_count"): _skip,
         # Hosts take turns with the parts of a replicated array, which this one has whole.
         ("serialization.replica_slices", "get_replica_slices"): _write_whole_replicas,
+        # The parts that the other hosts would have written are not there to read.
         ("serialization.tensorstore_utils", "ArrayReadSpec.__init__"): _fill_missing_parts,
     }
     for (module, path), change in changes.items():
@@ -26,9 +27,11 @@ def install() -> None:
 
 
 def _patches(path: str, change: Function, module: ModuleType) -> Iterator[Patch]:
+    """Yield a patch that calls `change(original, ...)` for the function at `path`, if it exists."""
+
     def wrap(original: Function) -> Function:
         def call(*args: object, **kwargs: object) -> object:
-            if distributed.others_are_absent():
+            if processes.others_are_absent():
                 return change(original, *args, **kwargs)
             return original(*args, **kwargs)
 

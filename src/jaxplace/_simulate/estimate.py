@@ -1,4 +1,4 @@
-"""`estimate`: the memory and time of one call, from inside a program."""
+"""Defines `estimate`, which gives the memory and time of one call from inside a program."""
 
 import os
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from jaxplace._compile.calls import Target
 from jaxplace._errors import PlaceError
 from jaxplace._hardware import allocator, chips
 from jaxplace._jax import backends
-from jaxplace._jax.types import PyTree
 from jaxplace._predict import timing
 from jaxplace._runtime.stack import user_line
+from jaxplace._types import PyTree
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,10 @@ def estimate(
     if hardware is None:
         sizes, device, compiler, text = ahead_of_time.size_here(jitted, args, kwargs)
         limit = (device.memory_stats() or {}).get("bytes_limit")
+        named = None
         if backends.is_stand_in(device.client):
             limit = backends.choice.capacity
-        named = backends.choice.hardware if backends.is_stand_in(device.client) else None
+            named = backends.choice.hardware
         named = named or chips.of_kind(device.device_kind, device.client.device_count())
     else:
         named = _config.hardware(hardware)

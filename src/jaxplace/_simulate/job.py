@@ -1,4 +1,4 @@
-"""The local `jax.distributed` job of `jaxplace run --processes`: whether it can be, and how to join it."""
+"""Checks that `jaxplace run --processes` can run a local `jax.distributed` job, and joins a process to it."""
 
 import os
 import subprocess
@@ -12,13 +12,15 @@ _INSTEAD = "Add --simulate, which gives each process a stand-in."
 
 
 def require_possible(processes: int, simulated: bool) -> None:
+    """Raise `PlaceError` unless this machine can give each of the processes a device."""
     if os.name != "posix":
         raise PlaceError("--processes needs Linux or macOS. On Windows, run it under WSL.")
+    from jaxplace._devices import opening
     from jaxplace._jax import backends
 
-    if simulated or not backends.could_have_accelerator():
+    if simulated or not opening.could_have_accelerator():
         return
-    if set(backends.chosen_platforms()) & set(backends.REMOTE):
+    if set(backends.chosen_platforms()) & set(opening.REMOTE):
         raise PlaceError(f"--processes cannot split a Pathways backend, which one process drives. {_INSTEAD}")
     if backends.has_tpu() or "tpu" in backends.chosen_platforms():
         raise PlaceError(f"--processes cannot split a TPU, which one process on a host holds. {_INSTEAD}")
@@ -34,11 +36,15 @@ def require_possible(processes: int, simulated: bool) -> None:
 
 
 def part(index: int, processes: int, coordinators: list[str]) -> children.Part:
+    """Return what makes a child the process of this index in the job."""
     return children.Part(__name__, (index, processes, coordinators), needs_jax=True)
 
 
 def inherit(membership: tuple[int, int, list[str]]) -> None:
-    from jaxplace._jax import backends, distributed
+    """Have this process join the job that `part` described, just before its backends start."""
+    from jaxplace._devices import opening
+    from jaxplace._jax import distributed
 
-    backends.use_only_gpu(membership[0])  # As under Slurm.
-    backends.before_start(distributed.prepare_local_job(*membership))
+    index, processes, coordinators = membership
+    opening.use_only_gpu(index)  # As under Slurm.
+    opening.before_start(distributed.prepare_local_job(index, processes, coordinators))

@@ -4,22 +4,26 @@ import collections
 import functools
 from collections.abc import Sequence
 
+from jaxplace._devices.labels import device_label
 from jaxplace._jax import backends
-from jaxplace._jax.types import Device
 from jaxplace._ledger import bookkeeper
 from jaxplace._model.labels import on_accelerator
 from jaxplace._sizes import format_size
+from jaxplace._types import Device
 
 
 class _Limit:
+    """The memory limit of each of the stand-in's devices, and the peak that each has reached."""
+
     def __init__(self) -> None:
-        self.books = bookkeeper.shared.acquire()  # For good.
+        self.books = bookkeeper.shared.acquire()  # It is never released.
         self.capacity = 0
         self.enforced = True
         self.peaks: dict[str, int] = collections.defaultdict(int)
-        self._was_passed = False
+        self._was_exceeded = False
 
     def admit(self, memories: Sequence[str], nbytes: int) -> None:
+        """Refuse an allocation of `nbytes` in each of these memories if one has no room for it."""
         level = self.books.ledger.level
         for memory in memories:
             if level[memory] + nbytes > self.capacity and on_accelerator(memory):
@@ -34,8 +38,8 @@ class _Limit:
                 f"{format_size(self.books.ledger.level[memory])} of {format_size(self.capacity)}."
             )
             raise bookkeeper.NoRoom(message, memory, nbytes)
-        if not self._was_passed:  # A dry run says where it would have failed, and goes on to the true peak.
-            self._was_passed = True
+        if not self._was_exceeded:  # A dry run says where it would have failed, and goes on to the true peak.
+            self._was_exceeded = True
             self.books.refuse(memory, nbytes)
 
 
@@ -43,6 +47,7 @@ _limit = functools.cache(_Limit)
 
 
 def impose(capacity: int | None, enforced: bool = True) -> None:
+    """Limit each device to `capacity` bytes, or to none. Unless `enforced`, an excess is only recorded."""
     if capacity is not None:
         limit = _limit()
         limit.capacity = capacity
@@ -53,14 +58,17 @@ def impose(capacity: int | None, enforced: bool = True) -> None:
 
 
 def memory_stats(device: Device) -> dict[str, int]:
-    """The keys that a real device has, as far as the ledger knows their values."""
-    limit, memory = _limit(), backends.label(device)
+    """Return what `Device.memory_stats` does on real hardware, as far as the ledger knows the values."""
+    limit = _limit()
+    memory = device_label(device)
     with limit.books.lock:
         limit.books.ledger.sweep()
         in_use = limit.books.ledger.level[memory]
+    pool = backends.choice.pool
+    bytes_limit = pool.cap if pool else limit.capacity
     return {
         "bytes_in_use": in_use,
         "peak_bytes_in_use": max(in_use, limit.peaks[memory]),
-        "bytes_limit": backends.choice.pool.cap if backends.choice.pool else limit.capacity,
+        "bytes_limit": bytes_limit,
         "largest_free_block_bytes": max(0, limit.capacity - in_use),
     }

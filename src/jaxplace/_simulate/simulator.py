@@ -1,4 +1,4 @@
-"""`simulate`, and how the command line and a parent process ask for the same."""
+"""Defines `simulate`, and the ways in which the command line and a parent process ask for the same."""
 
 import dataclasses
 import os
@@ -19,6 +19,8 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Settings:
+    """What the stand-in is to be. It travels to child processes as JSON."""
+
     devices: int | None
     memory: int | None
     platform: str
@@ -33,7 +35,7 @@ class Settings:
 class _ThisProcess:
     settings: Settings | None = None
     imposed: Settings | None = None  # By the command line.
-    has_set_gpus: bool = False
+    has_set_gpus: bool = False  # Whether the program has set CUDA_VISIBLE_DEVICES.
 
 
 _process = _ThisProcess()
@@ -72,7 +74,8 @@ def simulate(
 
     from jaxplace._jax import backends
 
-    settings, imposed = describe(devices, memory, platform, hardware, dry), _process.imposed
+    settings = describe(devices, memory, platform, hardware, dry)
+    imposed = _process.imposed
     if imposed and imposed.chip:
         settings = imposed
     elif imposed:
@@ -103,6 +106,7 @@ def describe(
     hardware: str | None = None,
     dry: bool = False,
 ) -> Settings:
+    """Check the arguments of `simulate`, and return them as settings."""
     if devices is not None and (not isinstance(devices, int) or isinstance(devices, bool) or devices < 1):
         raise ValueError(f"devices must be a whole number, 1 or more, not {devices!r}.")
     if not isinstance(platform, str) or platform.strip().lower() not in ("gpu", "tpu"):
@@ -134,7 +138,7 @@ def forget_platforms(environment: MutableMapping[str, str]) -> None:
 
 
 def part(settings: Settings, imposed: Settings | None, is_main: bool = True) -> children.Part:
-    """Have a child simulate. Unlike a worker, a main process is expected to need the compiler."""
+    """Return what makes a child simulate. Unlike a worker, a main process starts the compiler at once."""
     fields = {
         "settings": dataclasses.asdict(settings),
         "imposed": imposed and dataclasses.asdict(imposed),
@@ -144,7 +148,7 @@ def part(settings: Settings, imposed: Settings | None, is_main: bool = True) -> 
 
 
 def inherit(fields: dict[str, Any]) -> None:
-    """Simulate as a parent does, who also passes on what its command line said."""
+    """Simulate as the parent does, under whatever the parent's command line imposed."""
     settings = _from_json(fields["settings"])
     _process.imposed = _from_json(fields["imposed"]) if fields["imposed"] else None
     if fields["is_main"] and settings.dry and settings.chip:
@@ -175,6 +179,7 @@ def _wrap_putenv(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _apply(settings: Settings) -> None:
+    """Set the stand-in up as soon as JAX is imported, and hand the settings down to children."""
     _process.settings = settings
     plugins.hide_libtpu()
     children.hand_down(__name__, lambda: part(settings, _process.imposed, is_main=False))
@@ -182,14 +187,16 @@ def _apply(settings: Settings) -> None:
         apply([Patch(os, "putenv", _wrap_putenv)])
 
     def chosen_gpus() -> str | None:
+        """Return CUDA_VISIBLE_DEVICES if the program has set it, and None if it is the machine's own."""
         text = os.environ.get(_VISIBLE)
         return text if _process.has_set_gpus or text != settings.machines_gpus else None
 
     def configure(_: object) -> None:
-        from jaxplace._jax import backends, hooks
+        from jaxplace._devices import opening
+        from jaxplace._jax import hooks
         from jaxplace._simulate import as_hardware, limit
 
-        backends.add_stand_in(settings.platform, settings.devices, settings.memory)
+        opening.add_stand_in(settings.platform, settings.devices, settings.memory)
         hooks.take_notes()
         if settings.chip:
             hardware = Hardware(settings.chip, settings.devices or 1)

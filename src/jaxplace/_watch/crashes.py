@@ -4,9 +4,10 @@ import re
 
 import jax
 
-from jaxplace._jax import backends, shards
+from jaxplace._devices import shards
+from jaxplace._jax import backends
+from jaxplace._jax.arrays import physical
 from jaxplace._jax.executables import Miss
-from jaxplace._jax.hooks.listener import physical
 from jaxplace._ledger.ledger import Ledger
 from jaxplace._model.events import Crash, Operand
 from jaxplace._model.labels import PINNED

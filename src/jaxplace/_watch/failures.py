@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 
 from jaxplace._jax import backends
-from jaxplace._jax.hooks.listener import is_poisoned
+from jaxplace._jax.arrays import is_poisoned
 from jaxplace._ledger import bookkeeper
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Account, Entry, Ledger

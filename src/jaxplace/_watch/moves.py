@@ -1,8 +1,11 @@
 """Makes events of an array on its way to a device."""
 
 from dataclasses import dataclass
+from typing import cast
 
-from jaxplace._jax import backends
+import jax
+
+from jaxplace._devices.labels import device_label
 from jaxplace._ledger.ledger import Entry, Ledger
 from jaxplace._ledger.transfers import Transfer
 from jaxplace._model import events
@@ -10,6 +13,7 @@ from jaxplace._model.events import LARGE
 from jaxplace._model.labels import HOST
 from jaxplace._model.sites import Site
 from jaxplace._runtime.context import current
+from jaxplace._types import HostArray
 from jaxplace._watch.arguments import Arguments
 from jaxplace._watch.new_arrays import NewArrays
 from jaxplace._watch.reshards import Reshards
@@ -34,13 +38,17 @@ class Moves:
         value, source, target, kept, nbytes = transfer
         there = target.location.memory_label
         # A committed array may be sent to another host on purpose. A default_device block is blamed itself.
-        if not target.location.devices and not (source and value.committed) and not current.get().request:
-            self._emit(events.RemoteDeviceUse(site, backends.label(next(iter(target.sharding.device_set)))))
+        if (
+            not target.location.devices
+            and not getattr(value, "committed", False)
+            and not current.get().request
+        ):
+            self._emit(events.RemoteDeviceUse(site, device_label(next(iter(target.sharding.device_set)))))
         if source is None:
             if target.in_accelerator_memory:
                 self._emit(events.Upload(site, HOST, there), nbytes)
                 if target.nbytes >= LARGE:
-                    self._uploads.uploaded(site, value, there, nbytes)
+                    self._uploads.uploaded(site, cast("HostArray | jax.Array", value), there, nbytes)
             return
         entry = self._ledger.entries.get(id(value))
         if self._arguments.open and not by_jit:
@@ -60,7 +68,7 @@ class Moves:
                 if by_jit and not current.get().request and (route := route_of(entry)):
                     self._emit(events.Detour(site, route), nbytes)
             if nbytes >= LARGE and not source.location.accelerator:
-                self._uploads.uploaded(site, value, there, nbytes)
+                self._uploads.uploaded(site, cast("HostArray | jax.Array", value), there, nbytes)
         if entry and whole and not kept and target.location.devices and source.in_accelerator_memory:
             self._new_arrays.moved(entry, target, site)
 

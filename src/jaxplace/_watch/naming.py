@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from jaxplace._jax import pmap
+from jaxplace._jax.arrays import physical
 from jaxplace._jax.executables import Function, Miss, flatten
-from jaxplace._jax.hooks.listener import Dispatch, physical
-from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._jax.hooks.listener import Dispatch
 from jaxplace._model.programs import Static
 from jaxplace._model.sites import Site
 from jaxplace._runtime import stack
+from jaxplace._types import PyTree
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _KERAS_STATE = {
@@ -84,7 +85,7 @@ def statics(dispatch: Dispatch) -> Iterator[Static]:
             yield Static(name, is_static, shown, *digests)
 
 
-def in_users_terms(site: Site, paths: list[str], inputs: Sequence[Leaf]) -> list[str]:
+def in_users_terms(site: Site, paths: list[str], inputs: Sequence[object]) -> list[str]:
     """A library's `jit` flattens a model into lists. The user's own variables still have its shape."""
     if site.library is None:
         return paths
@@ -99,7 +100,7 @@ def in_users_terms(site: Site, paths: list[str], inputs: Sequence[Leaf]) -> list
     return [known.get(id(physical(value)), path) for path, value in zip(paths, inputs, strict=True)]
 
 
-def of_constants(function: Function, constants: Sequence[Leaf]) -> tuple[str, ...]:
+def of_constants(function: Function, constants: Sequence[jax.Array]) -> tuple[str, ...]:
     """The variables that the function can see, and that hold an array of the shape of a large constant."""
     largest = max(constant.size for constant in constants)
     shapes = {tuple(constant.shape) for constant in constants if 64 * constant.size >= largest}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxplace._jax.types import Leaf
 from jaxplace._ledger.footprint import Footprint
 from jaxplace._ledger.ledger import Entry, History, Producer
 from jaxplace._model.events import LARGE, MovedArrayUsed, NewArrayMoved
@@ -43,7 +42,7 @@ class NewArrays:
         self._states[entry.details()] = _New(entry.origin.site, 1, uploaded=True)
 
     def computed(
-        self, producer: Producer, inputs: Sequence[Leaf], large: list[Entry], made: list[Entry]
+        self, producer: Producer, inputs: Sequence[object], large: list[Entry], made: list[Entry]
     ) -> None:
         states = list(map(self._state, large))
         operations = _operations(producer, inputs, states) if made and producer.location.accelerator else 0
@@ -69,11 +68,11 @@ class NewArrays:
             self._emit(state.moved, state.nbytes)
 
 
-def _uploads(inputs: Sequence[Leaf]) -> bool:
+def _uploads(inputs: Sequence[object]) -> bool:
     return any(isinstance(x, np.ndarray) and x.nbytes >= LARGE for x in inputs)
 
 
-def _operations(producer: Producer, inputs: Sequence[Leaf], states: list[_New | None]) -> int:
+def _operations(producer: Producer, inputs: Sequence[object], states: list[_New | None]) -> int:
     """How many operations built this call's results from nothing, or 0 if they come of real work."""
     depth = 0
     for state in states:

@@ -4,15 +4,17 @@ import collections
 import dataclasses
 import weakref
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 
 from jaxplace._compile import hlo
-from jaxplace._jax import backends, shards
+from jaxplace._devices import shards
+from jaxplace._jax import backends
+from jaxplace._jax.arrays import physical
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.executables import Executable
-from jaxplace._jax.hooks.listener import Dispatch, physical
-from jaxplace._jax.types import Leaf
+from jaxplace._jax.hooks.listener import Dispatch
 from jaxplace._ledger import footprint
 from jaxplace._ledger.ledger import Entry, Producer
 from jaxplace._model import events
@@ -27,7 +29,7 @@ _WORTH_READING = 4 * 2**20  # Bytes of temporaries, from which a program's text 
 _described: weakref.WeakKeyDictionary[Executable, Program] = weakref.WeakKeyDictionary()
 
 
-def outline(executable: Executable, site: Site, inputs: Sequence[Leaf], devices: int) -> Program:
+def outline(executable: Executable, site: Site, inputs: Sequence[object], devices: int) -> Program:
     """What is known before the call has been made."""
     if executable in _described:
         return _described[executable]
@@ -59,7 +61,7 @@ def outline(executable: Executable, site: Site, inputs: Sequence[Leaf], devices:
     return dataclasses.replace(program, timing=predicted, schedule=tasks if backends.choice.dry else None)
 
 
-def _device_order(inputs: Sequence[Leaf], devices: int) -> list[int]:
+def _device_order(inputs: Sequence[object], devices: int) -> list[int]:
     """Return the place in the job of each of a program's devices, which a mesh may have in any order."""
     for value in inputs:
         mesh = getattr(getattr(value, "sharding", None), "mesh", None)
@@ -86,7 +88,7 @@ def dispatch_devices(dispatch: Dispatch) -> int:
     return devices_of([*dispatch.outputs[:1], *dispatch.inputs])
 
 
-def devices_of(values: Sequence[Leaf]) -> int:
+def devices_of(values: Sequence[object]) -> int:
     return max((value.sharding.num_devices for value in values if type(value) is ArrayImpl), default=1)
 
 
@@ -139,7 +141,7 @@ def _kind(argument: Argument) -> tuple[tuple[int, ...], str, int]:
     return argument.shape, argument.dtype, argument.nbytes
 
 
-def _argument(value: Leaf) -> Argument:
+def _argument(value: object) -> Argument:
     kind = jax.typeof(value)
     if not hasattr(kind, "dtype"):  # A token.
         return Argument("", (), str(kind))
@@ -151,6 +153,7 @@ def _argument(value: Leaf) -> Argument:
     is_drawn = where.nbytes >= events.LARGE and value.sharding.num_devices > 1
     mesh = getattr(value.sharding, "mesh", None) if is_drawn else None
     replicas = where.shard_bytes * value.sharding.num_devices // max(where.nbytes, 1) or 1
+    spec = cast(jax.NamedSharding, value.sharding).spec if mesh else ()
     return Argument(
         "",
         kind.shape,
@@ -161,13 +164,15 @@ def _argument(value: Leaf) -> Argument:
         where.shard_bytes,
         replicas=replicas,
         mesh=tuple((str(name), size) for name, size in mesh.shape.items()) if mesh else (),
-        spec=tuple(tuple(map(str, jax.tree.leaves(axes))) for axes in value.sharding.spec) if mesh else (),
+        spec=tuple(tuple(map(str, jax.tree.leaves(axes))) for axes in spec),
     )
 
 
 def step_on_cpu(call: events.Call, dispatch: Dispatch, entries: Sequence[Entry | None]) -> events.StepOnCpu:
     inputs = [
-        (physical(value), entry) for value, entry in zip(dispatch.inputs, entries, strict=True) if entry
+        (cast(jax.Array, physical(value)), entry)
+        for value, entry in zip(dispatch.inputs, entries, strict=True)
+        if entry
     ]
     committed = [
         (x, entry) for x, entry in inputs if x.committed and not entry.footprint.location.accelerator

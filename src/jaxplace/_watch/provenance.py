@@ -14,7 +14,6 @@ from jax.extend import source_info_util
 
 from jaxplace._compile import stage
 from jaxplace._jax.executables import Executable
-from jaxplace._jax.types import Leaf
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, History, Origin
 from jaxplace._model import causes
@@ -153,7 +152,7 @@ class Provenance:
     def hold(self, entry: Entry, running: Launch | None) -> HeldArray:
         """Return what must be kept of a live array to explain it later."""
         origin = entry.origin
-        array: Leaf = entry()
+        array: object = entry()
         shape = ""
         if isinstance(array, jax.Array):
             shape = spell_shape(array.dtype.name, _shard_shape(origin))

@@ -2,7 +2,7 @@
 
 import weakref
 
-from jaxplace._jax import shards
+from jaxplace._devices import shards
 from jaxplace._ledger.ledger import Entry
 from jaxplace._ledger.transfers import Transfer
 from jaxplace._model.events import Reshard

@@ -96,6 +96,8 @@ class Session:
         """Bring in what no event reports."""
         if (watcher := self.watcher) is None:
             return
+        from jaxplace._devices import processes
+        from jaxplace._devices.labels import device_label
         from jaxplace._jax import backends, distributed
 
         process, ledger = self.recorder.process, watcher.ledger
@@ -106,12 +108,12 @@ class Session:
                 self._describe_hardware(hardware, backends.choice.dry)
             scope = children.inherited.get(children.SCOPE)
             process.wants_accelerator = scope is not None and not scope.value["place"].startswith("cpu")
-            if process.rank is None and (rank := distributed.process_index()) is not None:
+            if process.rank is None and (rank := processes.process_index()) is not None:
                 process.rank = rank
                 process.job = distributed.coordinator()
             watcher.catch_up()
             self.recorder.measure(list(ledger.level), ledger, time.time())
-            devices = {backends.label(device): device for device in backends.open_accelerators()}
+            devices = {device_label(device): device for device in backends.open_accelerators()}
             process.accelerators = list(devices) or process.accelerators
             for label, device in devices.items() if not process.simulated else ():
                 process.device_kind = device.device_kind
@@ -148,7 +150,7 @@ class Session:
         site = stack.in_traceback(traceback) if traceback else stack.here()
         self.recorder.process.failure = Failure(type(error).__name__, site)
         if self.watcher is not None:  # A warm call that runs out of memory passes no hook.
-            from jaxplace._jax import refusals
+            from jaxplace._runtime import refusals
 
             self.watcher.failed(error, site)
             with self._locked():

@@ -6,12 +6,13 @@ import zlib
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+import jax
 import numpy as np
 
-from jaxplace._jax.types import HostArray, Leaf
 from jaxplace._model.events import ReadReturned, Reupload
 from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import stack
+from jaxplace._types import HostArray
 from jaxplace._watch import dataflow
 from jaxplace._watch.waits import Emit, Waits
 
@@ -47,7 +48,7 @@ class Uploads:
         steps = self._thread.steps.total
         self._thread.download = _Download(site, nbytes, steps, dataflow.position(), stack.callers())
 
-    def uploaded(self, site: Site, value: Leaf, target: str, nbytes: int) -> None:
+    def uploaded(self, site: Site, value: HostArray | jax.Array, target: str, nbytes: int) -> None:
         order, steps = self._first("upload", site), self._thread.steps.total
         download, self._thread.download = cast(_Download | None, self._thread.download), None
         # In a loop that uploads a batch and reads its predictions, the upload's line came first.
@@ -64,15 +65,19 @@ class Uploads:
     def _first(self, way: str, site: Site) -> int:
         return self._order.setdefault((way, site.location), len(self._order))
 
-    def _seen_lately(self, route: object, value: Leaf, steps: int) -> bool:
+    def _seen_lately(self, route: object, value: HostArray | jax.Array, steps: int) -> bool:
         """Whether this line uploaded the same array, unchanged, to the same place in the last few steps."""
-        mutable, owner, identity = isinstance(value, np.ndarray), value, object()
-        sample = value.flat[:: value.size // 251 + 1] if mutable else None
-        while isinstance(getattr(owner, "base", None), np.ndarray):
-            owner = owner.base
+        owner = value
+        sample = None
+        address = 0
+        if isinstance(value, np.ndarray):
+            sample = value.flat[:: value.size // 251 + 1]
+            address = value.ctypes.data
+        while isinstance(base := getattr(owner, "base", None), np.ndarray):
+            owner = base
         # JAX often hands us a converted copy, so go by content. But equal constants say nothing of identity.
         by_content = sample is not None and sample.tobytes() != sample[:1].tobytes() * sample.size
-        identity = None if by_content else (id(owner), value.ctypes.data if mutable else 0)
+        identity = None if by_content else (id(owner), address)
         key = route, value.shape, identity, None if sample is None else sample.tobytes()
         last = self._seen.pop(key, None)
         this = self._seen[key] = _Upload(weakref.ref(owner), steps)
@@ -85,7 +90,8 @@ class Uploads:
         if last.owner() is not owner and not is_copy:
             return False
         this.checksum = last.checksum
-        if mutable and (last.matches < 4 or last.matches % 8 == 0):  # A sample can miss a change.
+        # A sample can miss a change.
+        if isinstance(value, np.ndarray) and (last.matches < 4 or last.matches % 8 == 0):
             this.checksum = _checksum(value)
         this.matches = last.matches + 1 if this.checksum == last.checksum else 0
         return this.matches > 0

@@ -11,9 +11,11 @@ from typing import Self, cast
 
 import jax
 
-from jaxplace._jax import backends, executables, hollow, hooks, settings
+from jaxplace._devices import opening
+from jaxplace._devices.labels import device_label, is_local
+from jaxplace._dry_run import hollow
+from jaxplace._jax import backends, executables, hooks, settings
 from jaxplace._jax.hooks.listener import Dispatch, thread
-from jaxplace._jax.types import Device, Leaf
 from jaxplace._ledger import bookkeeper
 from jaxplace._ledger.bookkeeper import guarded
 from jaxplace._ledger.footprint import Footprint
@@ -28,6 +30,7 @@ from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import context, patches, stack, threads
 from jaxplace._runtime.context import current
 from jaxplace._runtime.shared import Shared
+from jaxplace._types import Device
 from jaxplace._watch import naming, peaks, programs, requests
 from jaxplace._watch.allowance import Allowance
 from jaxplace._watch.arguments import Arguments
@@ -319,7 +322,7 @@ class Watcher:
 
     def _ran_on_cpu(self, note: _Note, dispatch: Dispatch, entries: Sequence[Entry | None]) -> None:
         default = settings.default_device()
-        asked = default is not None and (default if isinstance(default, str) else backends.label(default))
+        asked = default is not None and (default if isinstance(default, str) else device_label(default))
         if backends.has_accelerator() and not (asked and asked.startswith("cpu")):
             note.on_cpu = note.on_cpu or programs.step_on_cpu(note.event, dispatch, entries)
             self.emit(note.on_cpu)
@@ -335,17 +338,17 @@ class Watcher:
             requests.check(self.emit, site, where.location, where.nbytes)
         self.measure(where.location.memories, time.time())
 
-    def follow_request(self, device: Device) -> Callable[[], None]:
+    def follow_request(self, device: Device | str | None) -> Callable[[], None]:
         """Remember what a `jax.default_device` block asks for, to hold threads and children to it."""
-        if isinstance(device, jax.Device):
-            if not backends.is_local(device):
+        if device is not None and not isinstance(device, str):
+            if not is_local(device):
                 self._chose_remote(device)
-            device = backends.label(device)
+            device = device_label(device)
         return requests.begin(device)
 
     @guarded
     def _chose_remote(self, device: Device) -> None:
-        self.emit(events.RemoteDeviceUse(stack.here(), backends.label(device)))
+        self.emit(events.RemoteDeviceUse(stack.here(), device_label(device)))
 
     @guarded
     def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool) -> None:
@@ -386,7 +389,7 @@ class Watcher:
     def _joined(self, assignment: context.Assignment) -> None:
         self._waits.joined(assignment)
 
-    def embedded(self, constants: Sequence[Leaf], where: Footprint, site: Site) -> None:
+    def embedded(self, constants: Sequence[jax.Array], where: Footprint, site: Site) -> None:
         location, miss = where.location, executables.thread.miss
         if location.accelerator:
             self.emit(events.Upload(site, HOST, location.label), where.nbytes * len(location.devices))
@@ -424,7 +427,7 @@ class Watcher:
     def started(self, devices: int, platform: str, seconds: float) -> None:
         site = stack.here()
         self.emit(events.BackendStart(site, platform), seconds=seconds)
-        if platform in backends.REMOTE:
+        if platform in opening.REMOTE:
             self.emit(events.Assumption(site, _REMOTE_BACKEND))
         if platform != "cpu":
             for recorder in self.recorders:
@@ -443,7 +446,7 @@ class Watcher:
         self._last_failure = id(error)
         with self.books.lock:
             self.ledger.sweep()
-            levels, first = self.ledger.level, backends.label(jax.local_devices()[0])
+            levels, first = self.ledger.level, device_label(jax.local_devices()[0])
             memory = max(filter(on_accelerator, levels), key=levels.__getitem__, default=first)
             here, cause = site or stack.here(), self._failures.cause(error, self.ledger)
             held, message = holders(cause.held, memory), str(error).splitlines()[0][:200]

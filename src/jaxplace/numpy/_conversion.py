@@ -12,8 +12,9 @@ from jaxplace._arrays import planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import checked_copy, put_leaves
+from jaxplace._devices import shards
 from jaxplace._errors import CopyRequiredError, PlaceError
-from jaxplace._jax import backends, internals, shards
+from jaxplace._jax import backends, internals
 from jaxplace._jax.types import DType, HostArray, Leaf, OutSharding
 from jaxplace._place import places, spelling
 from jaxplace._place.places import Place

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxplace._jax import array_programs
 from jaxplace._jax.types import DType, Leaf, OutSharding, PyTree, ShapeLike
 from jaxplace._place.places import Place
+from jaxplace.numpy import _rewriting
 from jaxplace.numpy._building import build, left_to_jax, target_of
 from jaxplace.numpy._overrides import original
 
@@ -214,7 +214,7 @@ def _diagonal(function: Any, rows: Any, columns: Any, dtype: DType, k: ShapeLike
 
 
 def _arange(start: Leaf, stop: Leaf, step: Leaf, dtype: DType, zero: jax.Array) -> Leaf:
-    return array_programs.rounding_each_step(lambda: original["arange"](start, stop, step, dtype), zero)
+    return _rewriting.rounding_each_step(lambda: original["arange"](start, stop, step, dtype), zero)
 
 
 def _frequencies(name: str, n: ShapeLike, d: Any, dtype: DType, device: Place | None) -> jax.Array:
@@ -226,7 +226,7 @@ def _frequencies(name: str, n: ShapeLike, d: Any, dtype: DType, device: Place | 
 
 
 def _frequency(function: Any, n: ShapeLike, dtype: DType, d: Any, zero: jax.Array) -> Any:
-    return array_programs.rounding_each_step(lambda: function(n, d, dtype=dtype), zero)
+    return _rewriting.rounding_each_step(lambda: function(n, d, dtype=dtype), zero)
 
 
 def _last_traced(*args: PyTree) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -244,7 +244,7 @@ def _spaced(recipe: Any, static: tuple[Any, ...], traced: tuple[Any, ...], devic
 
 
 def _in_parts(recipe: Any, *args: PyTree) -> PyTree:
-    return array_programs.without_concatenation(lambda: recipe(*args))
+    return _rewriting.without_concatenation(lambda: recipe(*args))
 
 
 def _linspace(

@@ -58,7 +58,7 @@ def can_make_up() -> bool:
 
 def made_up(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> "Unread":
     """Return an array of zeros that takes no memory, and note that its values are made up."""
-    from jaxplace._jax import hollow
+    from jaxplace._dry_run import hollow
     from jaxplace._jax.hooks.listener import note
 
     note("Large floating-point data from a file was not read. Its shapes are real, and its values are zeros.")

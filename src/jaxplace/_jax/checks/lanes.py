@@ -1,4 +1,4 @@
-"""Keeps a check from firing in a lane of `vmap` that only goes through the motions.
+"""Keeps a check from firing in a lane of `vmap` whose results are thrown away.
 
 `vmap` runs every branch of a `cond` for all lanes, and the body of a `while_loop` until the last lane has
 ended. Just before it does, the checks inside are given the condition under which their lane is live.
@@ -6,17 +6,16 @@ ended. Just before it does, the checks inside are given the condition under whic
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxplace._jax import private
 from jaxplace._jax.checks.primitive import check_p, core, has_checks, refuse
-from jaxplace._jax.checks.rewrite import Result, Walk, first_site, stage
+from jaxplace._jax.checks.walk import Result, Walk, first_site, stage
 from jaxplace._jax.jaxprs import Equation, Values, bind
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Internal, Leaf, PyTree
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime.patches import Patch
 
 _rules = private.lookup("interpreters.batching", "fancy_primitive_batchers")
@@ -24,7 +23,10 @@ _rules = private.lookup("interpreters.batching", "fancy_primitive_batchers")
 
 @dataclasses.dataclass(frozen=True)
 class Mask(Walk):
-    """Makes every check hold unless the one input, a boolean scalar, is true. Any transform may follow."""
+    """A walk that makes every check pass unless its one input, a boolean scalar, is true.
+
+    Any transform may follow it.
+    """
 
     def check(self, operands: Values, site: object, lanes: int) -> Values:
         check_p.bind(jnp.logical_or(operands[0], ~self.inputs[0]), *operands[1:], site=site, lanes=lanes)
@@ -42,17 +44,21 @@ class Mask(Walk):
                 refuse(first_site([equation]), f"{name} in a cond or while_loop under vmap")
 
 
-def _masked(live: jax.Array, function: Wrapped, *args: PyTree) -> PyTree:
+def _masked(live: jax.Array, function: Wrapped, *args: Internal) -> Internal:
+    """Call `function`, with its checks in force only if `live` is true."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     outputs, _ = Mask([live]).run(jaxpr, jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def _masked_call(equation: Equation) -> Callable[..., Values]:
+    """Return an equation's `call_jaxpr` as a function whose first argument masks its checks."""
     return lambda live, *args: Mask([live]).run(equation.params["call_jaxpr"], args)[0]
 
 
 def _masked_custom_jvp(equation: Equation) -> Callable[..., Values]:
+    """Return `_masked_call` with the equation's own JVP rule, whose checks are masked too."""
+
     def differentiate(primals: Values, tangents: Values) -> Internal:
         return jax.jvp(functools.partial(bind, equation), (primals,), (tangents,))
 
@@ -62,13 +68,15 @@ def _masked_custom_jvp(equation: Equation) -> Callable[..., Values]:
 
 
 def _masked_custom_vjp(equation: Equation) -> Callable[..., Values]:
-    def forward(live: jax.Array, *args: PyTree) -> PyTree:
+    """Return `_masked_call` with the equation's own VJP rules, whose checks are masked too."""
+
+    def forward(live: jax.Array, *args: Internal) -> Internal:
         outputs, pull_back = _masked(
             live, functools.partial(jax.vjp, functools.partial(bind, equation)), args
         )
         return outputs, (live, pull_back)
 
-    def backward(residuals: PyTree, cotangents: Values) -> PyTree:
+    def backward(residuals: Internal, cotangents: Values) -> Internal:
         live, pull_back = residuals
         return None, *_masked(
             live, lambda pull_back, cotangents: pull_back(cotangents)[0], pull_back, cotangents
@@ -80,13 +88,20 @@ def _masked_custom_vjp(equation: Equation) -> Callable[..., Values]:
 
 
 def _batch_cond(
-    batch: PyTree, axis: Internal, args: Values, dims: Values, *, branches: Values, **params: Internal
-) -> PyTree:
+    batch: Internal,
+    axis: Internal,
+    args: Values,
+    dims: Sequence[int | None],
+    *,
+    branches: Sequence[Internal],
+    **params: Internal,
+) -> Internal:
+    """Batch a `cond` with JAX's rule `batch`, after masking each branch by whether the lane takes it."""
     if dims[0] is None or "branches_platforms" in params or not any(map(has_checks, branches)):
         return batch(axis, args, dims, branches=branches, **params)
 
     def masked(number: int, branch: Internal) -> Internal:
-        def run(index: jax.Array, *operands: Leaf) -> Values:
+        def run(index: jax.Array, *operands: Internal) -> Values:
             return Mask([index == number]).run(branch, operands)[0]
 
         return stage(
@@ -97,17 +112,22 @@ def _batch_cond(
     return batch(axis, [args[0], *args], [dims[0], *dims], branches=branches, **params)
 
 
-def _batch_while(batch: PyTree, axis: Internal, args: Values, dims: Values, **params: Internal) -> PyTree:
+def _batch_while(
+    batch: Internal, axis: Internal, args: Values, dims: Sequence[int | None], **params: Internal
+) -> Internal:
+    """Batch a `while_loop` with JAX's rule `batch`, after masking its body by its condition."""
     # The condition's own checks need no mask: a lane that has ended repeats its last, rightful, test.
-    cond, body, shared = params["cond_jaxpr"], params["body_jaxpr"], params["cond_nconsts"]
+    cond = params["cond_jaxpr"]
+    body = params["body_jaxpr"]
+    shared = params["cond_nconsts"]
     masked_already = cond.out_avals[0].shape != ()
     if masked_already or not has_checks(body) or all(dim is None for dim in dims):
         return batch(axis, args, dims, **params)
     consts = shared + params["body_nconsts"]
 
-    def run(*operands: Leaf) -> Values:
-        (going,) = core.jaxpr_as_fun(cond)(*operands[:shared], *operands[consts:])
-        return Mask([jnp.asarray(going)]).run(body, operands[shared:])[0]
+    def run(*operands: Internal) -> Values:
+        (is_running,) = core.jaxpr_as_fun(cond)(*operands[:shared], *operands[consts:])
+        return Mask([jnp.asarray(is_running)]).run(body, operands[shared:])[0]
 
     params |= {
         "body_jaxpr": stage(run, [*cond.in_avals[:shared], *body.in_avals], body),
@@ -117,6 +137,7 @@ def _batch_while(batch: PyTree, axis: Internal, args: Values, dims: Values, **pa
 
 
 def mask_idle_lanes() -> list[Patch]:
+    """Return the patches of JAX's batching rules for `cond` and `while_loop`."""
     return [
         Patch(_rules, jax.lax.cond_p, lambda batch: functools.partial(_batch_cond, batch)),
         Patch(_rules, jax.lax.while_p, lambda batch: functools.partial(_batch_while, batch)),

@@ -1,26 +1,24 @@
-"""A check as a primitive with no outputs, and its rules under JAX's transforms.
+"""Defines a check as a primitive with no outputs, and gives its rules under JAX's transforms.
 
 The operands are the predicate and the values to report. Each `vmap` adds one leading axis to all of
 them, and `lanes` counts those axes. `site` is the caller's own description, which is only passed along.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jax import lax
 
 from jaxplace._jax import private
 from jaxplace._jax.jaxprs import Values
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Internal, Leaf, PyTree
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime.patches import Patch
+from jaxplace._types import PyTree
 
 core = private.lookup("core")
 _effects = private.lookup("effects")
 _ad = private.lookup("interpreters.ad")
 _batching = private.lookup("interpreters.batching")
-
-at_top_level = private.lookup("core", "trace_state_clean")
 
 
 class _CheckEffect(_effects.Effect):  # type: ignore[misc,name-defined]
@@ -38,16 +36,18 @@ check_p.def_effectful_abstract_eval(lambda *operands, **params: ([], {EFFECT}))
 
 
 def has_checks(jaxpr_or_equation: Internal) -> bool:
+    """Return whether a jaxpr or an equation has a check in it, at any depth."""
     return EFFECT in jaxpr_or_equation.effects
 
 
 def refuse(site: object, transform: str, remedy: str = "Move the check outside it.") -> NoReturn:
+    """Raise the error for a check inside a transform that cannot carry it."""
     raise NotImplementedError(f"The check at {site} cannot be carried through {transform}. {remedy}")
 
 
 def _batch(
-    axis: Internal, operands: Sequence[Leaf], dims: Sequence[int | None], *, site: object, lanes: int
-) -> tuple[list[Leaf], list[Leaf]]:
+    axis: Internal, operands: Sequence[Internal], dims: Sequence[int | None], *, site: object, lanes: int
+) -> tuple[list[Internal], list[Internal]]:
     if any(dim is not None for dim in dims):
         lanes += 1
         operands = [
@@ -57,11 +57,11 @@ def _batch(
     return check_p.bind(*operands, site=site, lanes=lanes), []
 
 
-def _transpose(*_: Any, site: object, lanes: int) -> NoReturn:
+def _transpose(*_: object, site: object, lanes: int) -> NoReturn:
     refuse(site, "reverse-mode differentiation, as it reads a tangent", "Use a custom_vjp's backward rule.")
 
 
-def _lower(*_: Any, site: object, lanes: int) -> NoReturn:
+def _lower(*_: object, site: object, lanes: int) -> NoReturn:
     refuse(site, "a transform that compiles its function apart from the program")
 
 
@@ -72,7 +72,7 @@ private.lookup("interpreters.mlir", "register_lowering")(check_p, _lower)
 
 
 def keep_through_partial_evaluation() -> list[Patch]:
-    """Stop `grad(scan)` from dropping an equation that has a check in it and no output in use.
+    """Return patches that stop `grad(scan)` from dropping an equation whose only use is a check.
 
     JAX has a list for such effects, but its rules for `cond`, `remat` and `shard_map` do not consult it.
     """

@@ -6,21 +6,20 @@ Closing the result takes them out.
 
 from contextlib import ExitStack
 
-from jaxplace._jax import executables, points, private
+from jaxplace._jax import executables, points
 from jaxplace._jax.hooks import buffer, calls, reads, runtime, transfers
 from jaxplace._jax.hooks.listener import ArrayListener, HostListener, link
 from jaxplace._runtime import patches
 
-hide_frames = private.hide_frames  # For a listener that raises.
-
 
 def take_notes() -> None:
-    """Have compilations noted for good, so that a later watch understands their warm calls."""
+    """Record compilations and callbacks from now on, so that a later watch understands their warm calls."""
     executables.remember()
     runtime.count_callbacks()
 
 
 def install_for_arrays(listener: ArrayListener) -> ExitStack:
+    """Report to `listener` all that makes, shares or frees a buffer."""
     take_notes()
     with ExitStack() as stack:
         stack.enter_context(patches.apply(transfers.patches()))
@@ -32,6 +31,7 @@ def install_for_arrays(listener: ArrayListener) -> ExitStack:
 
 
 def install_for_host(listener: HostListener) -> ExitStack:
+    """Report to `listener` the host's reads, waits, callbacks and compilations."""
     with ExitStack() as stack:
         stack.enter_context(patches.apply([*reads.patches(), *runtime.patches()]))
         stack.enter_context(points.hook(points.Stage.WATCH, reads.stages() | buffer.stages()))

@@ -1,4 +1,4 @@
-"""A hook on the buffer protocol, by which NumPy takes the stand-in's arrays unseen. A GPU's arrays lack it.
+"""Hooks the buffer protocol, by which NumPy takes the stand-in's arrays unseen. A GPU's arrays lack it.
 
 NumPy discards any error from this protocol and tries `__array__` next, so an error is put aside for that.
 """
@@ -15,16 +15,20 @@ from jaxplace._jax import backends, points, private
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.hooks.listener import host_listener, thread
 from jaxplace._jax.hooks.reads import report_read
+from jaxplace._jax.internals import hide_frames
 from jaxplace._runtime.patches import Patch
 
 _BeforeExport = Callable[[jax.Array], None]
 _GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
 _AS_BUFFER_FIELD = 20  # Where `tp_as_buffer` lies in Python 3.11's PyTypeObject, in pointers.
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 class _Slot:
-    """Python 3.11 has no `__buffer__`. Setting `address` swaps the C function that the type points to."""
+    """Stands for the array type's `bf_getbuffer` slot on Python 3.11, which has no `__buffer__` to patch.
+
+    Setting `address` swaps the C function that the type points to.
+    """
 
     address: int
     # By the address that it wraps: a C function, in which a thread may still be, and what it calls now.
@@ -43,7 +47,7 @@ _slot = _Slot() if sys.version_info < (3, 12) else None
 
 
 def _patch(compose: points.Wrap) -> Patch:
-    """The stages of this point are called with an array before its buffer is exported, and may refuse."""
+    """Return the patch whose stages are given an array before its buffer is exported, and may raise."""
     if _slot is None:
         return private.patch("array", "ArrayImpl.__buffer__", functools.partial(_wrap_buffer, compose))
     return Patch(_slot, "address", functools.partial(_wrap_address, compose))
@@ -68,7 +72,7 @@ def _report(inner: _BeforeExport, array: jax.Array) -> None:
         try:
             report_read(array)
         except BaseException as error:
-            thread.swallowed = (id(array), error)
+            thread.discarded_error = (id(array), error)
             raise
 
 
@@ -83,6 +87,7 @@ def _wrap_buffer(compose: points.Wrap, original: Callable[..., memoryview]) -> C
 
 
 def _wrap_address(compose: points.Wrap, address: int) -> int | None:
+    """Return the address of a C function that runs the stages, and then the function at `address`."""
     before_export = compose(lambda array: None)
     original = _GetBuffer(address)
     stages = [before_export]

@@ -1,20 +1,22 @@
-"""Hooks on computations: warm calls in C++, and first calls in Python."""
+"""Hooks calls of compiled programs: warm calls in C++, and first calls in Python."""
 
 import contextlib
 import sys
 from collections.abc import Iterator
 
 from jaxplace._jax import executables, points, private
+from jaxplace._jax.arrays import physical
 from jaxplace._jax.executables import Function, flatten
-from jaxplace._jax.hooks.listener import Dispatch, array_listener, link, physical, thread
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Internal, Leaf, PyTree
+from jaxplace._jax.hooks.listener import Dispatch, array_listener, link, thread
+from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.private import Internal, Wrapped
+from jaxplace._types import PyTree
 
 _jax_hook = private.lookup("api", "_post_hook_state")  # jax_debug_nans owns this slot, and resets it.
 _our_hook = private.lookup("config", "config_ext.Config")("jaxplace_hook", None, include_in_jit_key=False)
 _known = executables.tables.of_jitted
 _new = tuple.__new__  # Several times quicker than a NamedTuple's own constructor.
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 def stages() -> dict[points.Point, points.Wrap]:
@@ -23,7 +25,10 @@ def stages() -> dict[points.Point, points.Wrap]:
 
 @contextlib.contextmanager
 def warm_calls_reported() -> Iterator[None]:
-    """C++ calls whatever one setting holds, so it is pointed at a setting of ours, which chains to JAX's."""
+    """Have C++ call `_after_warm_call` after each warm call.
+
+    C++ calls whatever one setting holds. It is pointed at a setting of ours, whose function then calls JAX's.
+    """
     use_setting = private.lookup("lib", "jax_jit.set_post_hook_state")
     _our_hook.set_global(_after_warm_call)
     use_setting(_our_hook)
@@ -33,10 +38,14 @@ def warm_calls_reported() -> Iterator[None]:
         use_setting(_jax_hook)
 
 
-def _after_warm_call(jitted: Internal, args: PyTree, kwargs: PyTree, result: PyTree) -> None:
+def _after_warm_call(
+    jitted: Internal, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], result: PyTree
+) -> None:
+    """Report a warm call. This runs after every operation, so it is written for speed."""
     listener = link.arrays
     if listener is not None and not thread.quiet:
-        caller, arrivals = sys._getframe(1), thread.arrivals
+        caller = sys._getframe(1)
+        arrivals = thread.arrivals
         if arrivals:
             thread.arrivals = []
         try:
@@ -50,7 +59,8 @@ def _after_warm_call(jitted: Internal, args: PyTree, kwargs: PyTree, result: PyT
         else:
             listener.called(dispatch, caller)
     if (chained := _jax_hook.value) is not None:
-        quiet, thread.quiet = thread.quiet, True
+        quiet = thread.quiet
+        thread.quiet = True
         try:
             chained(jitted, args, kwargs, result)
         finally:
@@ -58,11 +68,12 @@ def _after_warm_call(jitted: Internal, args: PyTree, kwargs: PyTree, result: PyT
 
 
 def _wrap_execute(original: Wrapped) -> Wrapped:
-    def execute(self: Internal, *inputs: Leaf) -> object:
+    def execute(self: Internal, *inputs: object) -> object:
         listener = array_listener()
         if listener is None:
             return original(self, *inputs)
-        executable, miss = executables.of_execution(self), executables.thread.miss
+        executable = executables.of_execution(self)
+        miss = executables.thread.miss
         executable.arity = len(inputs)
         if listener.limited:
             listener.expect_call(self._local_devices, executable, inputs)
@@ -75,8 +86,9 @@ def _wrap_execute(original: Wrapped) -> Wrapped:
         finally:
             thread.arrivals = []
         function, args, kwargs, _ = miss or (Function(executable.name, jitted=True), (), {}, 0.0)
-        sides = [list(map(physical, side)) for side in (inputs, outputs)]
-        dispatch = Dispatch(function, executable, sides[0], None, sides[1], arrivals, args, kwargs)
+        taken = list(map(physical, inputs))
+        made = list(map(physical, outputs))
+        dispatch = Dispatch(function, executable, taken, None, made, arrivals, args, kwargs)
         listener.called(dispatch, sys._getframe(1))
         return outputs
 

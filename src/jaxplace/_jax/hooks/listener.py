@@ -1,7 +1,5 @@
-"""What the hooks report, and the state that they share."""
+"""Defines what the hooks report, and holds the state that they share."""
 
-import importlib.util
-import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
@@ -10,53 +8,52 @@ from typing import NamedTuple, ParamSpec, Protocol, TypeVar
 import jax
 from jax.sharding import Sharding
 
-from jaxplace._jax import private
 from jaxplace._jax.executables import Executable, Function
-from jaxplace._jax.types import Device, Internal, Leaf, PyTree
+from jaxplace._jax.internals import hide_frames
 from jaxplace._model.sites import Site
+from jaxplace._types import Device, PyTree
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_KeyArray = private.lookup(
-    "random.prng" if importlib.util.find_spec("jax._src.prng") is None else "prng", "PRNGKeyArray"
-)
-_WRAPPERS = (_KeyArray, private.lookup("core", "Ref"))
-unwatched_wait = private.lookup("array", "ArrayImpl.block_until_ready")
-private.hide_frames(__file__)
+hide_frames(__file__)
 
-Arrival = tuple[Leaf, jax.Array]  # What was passed in, and the array that it became.
+Arrival = tuple[object, jax.Array]  # What was passed in, and the array that it became.
 
 
 class Dispatch(NamedTuple):
     """One call of a compiled program, just after it was dispatched."""
 
     function: Function
-    executable: Executable | None  # Of a warm call, `function` has to be asked, with `rest`.
-    inputs: Sequence[Leaf]
-    rest: Hashable
-    outputs: Sequence[Leaf]
-    arrivals: Sequence[Arrival]  # The inputs that Python moved. C++ moves others without a word.
+    executable: Executable | None  # None for a warm call. Then ask `function.executable_for`.
+    inputs: Sequence[object]
+    rest: Hashable  # What else tells a warm call's program apart: see `Function.split`.
+    outputs: Sequence[jax.Array]  # A call from Python may also return a token.
+    arrivals: Sequence[Arrival]  # The inputs that Python moved. C++ moves others and does not say so.
     args: tuple[PyTree, ...]
     kwargs: dict[str, PyTree]
 
 
 class ArrayListener(Protocol):
-    """Hears of all that makes, shares or frees a buffer."""
+    """Is told of all that makes, shares or frees a buffer."""
 
     @property
     def limited(self) -> bool:
-        """Whether `expect_*` are worth calling."""
+        """Whether memory is limited, so that the `expect_` methods are worth calling."""
 
     def expect_call(
-        self, devices: Sequence[Device], executable: Executable, inputs: Sequence[Leaf], /
+        self, devices: Sequence[Device], executable: Executable, inputs: Sequence[object], /
     ) -> None: ...
-    def expect_moves(self, sources: Sequence[Leaf], targets: Sequence[Sharding | Device], /) -> None: ...
+    def expect_moves(self, sources: Sequence[object], targets: Sequence[Sharding | Device], /) -> None: ...
     def called(self, dispatch: Dispatch, caller: FrameType, /) -> None: ...
     def moved(self, arrivals: Sequence[Arrival], copies: bool, /) -> None: ...
-    def assembled(self, shards: Sequence[Leaf], devices: Sequence[Device], result: jax.Array, /) -> None: ...
+    def assembled(
+        self, shards: Sequence[object], devices: Sequence[Device], result: jax.Array, /
+    ) -> None: ...
     def aliased(self, sources: Sequence[jax.Array], views: Sequence[jax.Array], /) -> None: ...
-    def embedded(self, constants: Sequence[Leaf], devices: Sequence[Device], owner: object, /) -> None: ...
+    def embedded(
+        self, constants: Sequence[jax.Array], devices: Sequence[Device], owner: object, /
+    ) -> None: ...
     def imported(self, array: jax.Array, /) -> None: ...
     def deleted(self, array: jax.Array, /) -> None: ...
     def failed(self, error: BaseException, /) -> None: ...
@@ -64,7 +61,7 @@ class ArrayListener(Protocol):
 
 
 class HostListener(Protocol):
-    """Hears of the rest of what the host asks of an accelerator."""
+    """Is told of the rest of what the host asks of an accelerator."""
 
     def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool, /) -> None: ...
     def waited(self, arrays: Sequence[jax.Array], seconds: float, /) -> None: ...
@@ -77,6 +74,8 @@ class HostListener(Protocol):
 
 
 class _Link:
+    """The listeners that are installed, if any."""
+
     __slots__ = ("arrays", "host")
 
     def __init__(self) -> None:
@@ -88,20 +87,25 @@ class _Thread(threading.local):
     quiet = False  # Inside something that is reported as a whole, or inside a listener.
     pacing = False  # Waiting only to bound the memory that a transfer takes.
     polling = False  # Reading a result that is thought to have arrived.
-    swallowed: tuple[int, BaseException] | None = None
+    discarded_error: tuple[int, BaseException] | None = (
+        None  # An array's id, and what its buffer hook raised.
+    )
 
     def __init__(self) -> None:
         self.arrivals: list[Arrival] = []
 
 
-link, thread = _Link(), _Thread()
+link = _Link()
+thread = _Thread()
 
 
 def array_listener() -> ArrayListener | None:
+    """Return the listener to tell of an array, or None if there is none or this thread is quiet."""
     return None if thread.quiet else link.arrays
 
 
 def host_listener() -> HostListener | None:
+    """Return the listener to tell of a read or a wait, or None if there is none or this thread is quiet."""
     return None if thread.quiet else link.host
 
 
@@ -118,7 +122,7 @@ def note_unsized(message: str, decisive: bool = False) -> None:
 
 
 def quietly(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call `function` without reporting its parts."""
+    """Call `function` with the hooks inside it silent. A failure is still reported."""
     thread.quiet = True
     try:
         return function(*args, **kwargs)
@@ -128,42 +132,3 @@ def quietly(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T
         raise
     finally:
         thread.quiet = False
-
-
-def physical(value: Leaf) -> Leaf:
-    """The array behind a PRNG key or a `jax.Ref`, or any other value as it is."""
-    if type(value) not in _WRAPPERS:
-        return value
-    return value._base_array if type(value) is _KeyArray else physical(getattr(value._refs, "_buf", None))
-
-
-# Two objects whose identities settle an array's shape, dtype and sharding, fetched cheaply.
-layout_key = operator.attrgetter("aval", "_sharding")
-
-
-def is_poisoned(array: Internal) -> bool:
-    """Whether the array holds an error in place of a value. Never waits."""
-    try:
-        if not array.is_deleted() and array.is_ready():
-            unwatched_wait(array)
-    except jax.errors.JaxRuntimeError:
-        return True
-    return False
-
-
-def ready_pointers(array: Internal) -> list[int] | None:
-    """Return an array's pointers: none if asking would wait, and None if it is deleted or holds an error."""
-    try:
-        if array.is_deleted():
-            return None
-        return shard_pointers(array) if array.is_ready() else []
-    except jax.errors.JaxRuntimeError:
-        return None
-
-
-def shard_pointers(array: Internal) -> list[int]:
-    """Waits. Asked for the pointer of an array that holds an error, XLA aborts, so that is raised first."""
-    unwatched_wait(array)
-    # For one device, `_arrays` would tie the array into a reference cycle, and so delay its release.
-    shards = [array] if array.sharding.num_devices == 1 else array._arrays
-    return [shard.unsafe_buffer_pointer() for shard in shards]

@@ -1,4 +1,4 @@
-"""Hooks on the host reading an array or waiting for one."""
+"""Hooks the host's reads of an array, and its waits for one."""
 
 import sys
 import time
@@ -8,12 +8,14 @@ import jax
 import numpy as np
 
 from jaxplace._jax import backends, points, private
-from jaxplace._jax.hooks.listener import host_listener, quietly, thread, unwatched_wait
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import HostArray, Internal
+from jaxplace._jax.arrays import unwatched_wait
+from jaxplace._jax.hooks.listener import host_listener, quietly, thread
+from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime.patches import Patch
+from jaxplace._types import HostArray
 
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 def stages() -> dict[points.Point, points.Wrap]:
@@ -29,7 +31,7 @@ def patches() -> list[Patch]:
 
 
 def read_ready(array: jax.Array) -> HostArray:
-    """The value of an array whose `is_ready()` was true. A watch counts a wait if it was not."""
+    """Return the value of an array that should be ready. A watch counts a wait only if it was not."""
     thread.polling = True
     try:
         return np.asarray(array)
@@ -51,7 +53,8 @@ def report_read(array: Internal, fetch: Wrapped = unwatched_wait) -> object:
     listener = host_listener()
     if listener is None:
         return fetch(array)
-    was_cached, was_ready = array._npy_value is not None, thread.polling and array.is_ready()
+    was_cached = array._npy_value is not None
+    was_ready = thread.polling and array.is_ready()
     begun = time.perf_counter()
     value = quietly(fetch, array)
     listener.read(array, time.perf_counter() - begun, was_cached, was_ready)
@@ -60,8 +63,9 @@ def report_read(array: Internal, fetch: Wrapped = unwatched_wait) -> object:
 
 def _wrap_value(original: property) -> property:
     def value(self: jax.Array) -> object:
-        if thread.swallowed is not None:
-            (array_id, error), thread.swallowed = thread.swallowed, None
+        if thread.discarded_error is not None:  # NumPy has ignored it, and now tries this way.
+            array_id, error = thread.discarded_error
+            thread.discarded_error = None
             if array_id == id(self):
                 raise error
         return report_read(self, original.__get__)
@@ -89,6 +93,7 @@ def _wrap_wait_for_all(original: Wrapped) -> Wrapped:
 
 
 def _report_wait(arrays: Sequence[jax.Array], wait: Wrapped, argument: object) -> object:
+    """Call `wait(argument)`, and report it as a wait for `arrays`."""
     listener = host_listener()
     if listener is None:
         return wait(argument)

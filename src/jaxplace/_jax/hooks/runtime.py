@@ -1,17 +1,17 @@
-"""Hooks on the start of a backend, on host callbacks, and on the constants inside programs."""
+"""Hooks the start of a backend, host callbacks, and the loading of a program's constants."""
 
 import time
 import weakref
 
-from jaxplace._jax import backends, contents, points, private
+from jaxplace._jax import backends, jaxprs, points, private
 from jaxplace._jax.hooks.listener import array_listener, link
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Internal, Leaf
+from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime import stack
 from jaxplace._runtime.patches import Patch, apply, once
 
 _loaded: "weakref.WeakSet[Internal]" = weakref.WeakSet()
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 def patches() -> list[Patch]:
@@ -20,19 +20,22 @@ def patches() -> list[Patch]:
 
 @once
 def count_callbacks() -> None:
-    """A callback is bound into its program as that is lowered, so this cannot wait for a watch."""
+    """Permanently hook host callbacks and the constants inside programs.
+
+    A callback is bound into its program as that is lowered, so the hook cannot wait for a watch to begin.
+    """
     apply([private.patch("callback", "emit_python_callback", _wrap_callback)])
     points.hook(points.Stage.WATCH, {points.PYTHON_CALL: _wrap_first_call})
 
 
 def _wrap_first_call(original: Wrapped) -> Wrapped:
-    def call_in_python(*args: Leaf, **params: Internal) -> Internal:
+    def call_in_python(*args: object, **params: Internal) -> Internal:
         result = original(*args, **params)
         _, compiled, _, passed_as_arguments = result
         if compiled is not None and (execute := compiled.unsafe_call) not in _loaded:
             _loaded.add(execute)
             listener = None if passed_as_arguments else array_listener()
-            if listener and (constants := list(contents.constants(params["jaxpr"]))):
+            if listener and (constants := list(jaxprs.constants(params["jaxpr"]))):
                 listener.embedded(constants, execute._local_devices, execute)
         return result
 
@@ -46,7 +49,7 @@ def _wrap_callback(original: Wrapped) -> Wrapped:
             return original(context, callback, *args, **kwargs)
         site = stack.here()
 
-        def counted(*operands: Leaf) -> object:
+        def counted(*operands: object) -> object:
             results = callback(*operands)
             if link.host is not None:
                 sent, returned = (sum(getattr(x, "nbytes", 0) for x in side) for side in (operands, results))

@@ -1,18 +1,20 @@
-"""Hooks on data going to a device, and on arrays that share a buffer or give it up."""
+"""Hooks transfers to a device, and arrays that share a buffer or give it up."""
 
 import sys
 from collections.abc import Sequence
 
 from jaxplace._jax import points, private
+from jaxplace._jax.arrays import layout_key, physical
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.hooks.listener import Arrival, array_listener, physical, quietly, thread
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Device, Internal, Leaf
+from jaxplace._jax.hooks.listener import Arrival, array_listener, quietly, thread
+from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime.patches import Patch
+from jaxplace._types import Device
 
 _ALWAYS_COPY = private.lookup("dispatch", "ArrayCopySemantics.ALWAYS_COPY")
 _default_device = private.lookup("interpreters.pxla", "get_default_device")
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 def stages() -> dict[points.Point, points.Wrap]:
@@ -31,18 +33,19 @@ def patches() -> list[Patch]:
     ]
 
 
-def _changed(sources: Sequence[Leaf], results: Sequence[Leaf]) -> list[Arrival]:
+def _changed(sources: Sequence[Internal], results: Sequence[Internal]) -> list[Arrival]:
+    """Pair each result with its source, leaving out those that were in place already."""
     pairs = zip(map(physical, sources), map(physical, results), strict=True)
     return [
         (source, result)
         for source, result in pairs
         if type(result) is ArrayImpl
-        and (type(source) is not ArrayImpl or source._sharding != result._sharding)
+        and (type(source) is not ArrayImpl or layout_key(source)[1] != layout_key(result)[1])
     ]
 
 
 def _wrap_device_put(original: Wrapped) -> Wrapped:
-    def device_put(*sources: Leaf, devices: Sequence[Device], **kwargs: Internal) -> Internal:
+    def device_put(*sources: Internal, devices: Sequence[Device], **kwargs: Internal) -> Internal:
         listener = array_listener()
         if listener is None:
             return original(*sources, devices=devices, **kwargs)
@@ -63,7 +66,7 @@ def _wrap_device_put(original: Wrapped) -> Wrapped:
 
 
 def _wrap_inputs(original: Wrapped) -> Wrapped:
-    def handle_inputs(self: Internal, inputs: Sequence[Leaf]) -> Internal:
+    def handle_inputs(self: Internal, inputs: Sequence[Internal]) -> Internal:
         listener = array_listener()
         if listener is None:
             return original(self, inputs)

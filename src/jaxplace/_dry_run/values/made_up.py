@@ -1,4 +1,4 @@
-"""Makes up a value for a hollow array that is too dear to compute.
+"""Makes up a value for a hollow array that would cost too much to compute.
 
 Every made-up float is one half and every integer is one, so they are finite, positive and not out of range.
 A boolean, or a count of booleans, is what the program's own comparisons give for such values. So
@@ -15,12 +15,14 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxplace._jax import hollow, jaxprs
-from jaxplace._jax.recipes import Recipe
-from jaxplace._jax.types import DType, HostArray, Internal
+from jaxplace._dry_run import hollow
+from jaxplace._dry_run.recipes import Recipe
+from jaxplace._jax import jaxprs
+from jaxplace._jax.jaxprs import Atom, Jaxpr
+from jaxplace._types import DType, HostArray
 
 _FILLED_BYTES = 16 * 2**20  # A larger array reads as zeros, which take no memory and no disk.
-_DEEPEST = 24
+_DEEPEST = 24  # How many operations to follow backwards.
 
 Number = bool | int | float
 _Lazy = Callable[[], Number]
@@ -48,8 +50,8 @@ def believable(recipe: Recipe) -> HostArray:
     size = math.prod(recipe.shape)
     if size * recipe.dtype.itemsize > _FILLED_BYTES:
         return hollow.zeros(recipe.shape, recipe.dtype)
-    element = _usual(recipe.dtype) if _is_float(recipe.dtype) else _of_recipe(recipe, _DEEPEST)
-    if not size > 1:
+    element = _default(recipe.dtype) if _is_float(recipe.dtype) else _of_recipe(recipe, _DEEPEST)
+    if size <= 1:
         return np.full(recipe.shape, element, recipe.dtype)
     return _filled(recipe.dtype, element)[:size].reshape(recipe.shape)
 
@@ -66,57 +68,63 @@ def _is_float(dtype: DType) -> bool:
     return bool(jax.numpy.issubdtype(dtype, np.inexact))
 
 
-def _usual(dtype: DType) -> Number:
+def _default(dtype: DType) -> Number:
+    """Return the element that is made up for a dtype when nothing better is known."""
     if _is_float(dtype):
         return 0.5
     return False if dtype == np.bool_ else 1
 
 
 def _of_recipe(recipe: Recipe, depth: int) -> Number:
+    """Return a believable element of a recipe's value, following at most `depth` operations backwards."""
     if recipe.value is not None and recipe.value.size:
         return _first(recipe.value)
     call = recipe.computation
     if call is None or depth <= 0 or _is_float(recipe.dtype) or (jaxpr := call.jaxpr()) is None:
-        return _usual(recipe.dtype)
+        return _default(recipe.dtype)
     inputs = [
-        functools.partial(_of_recipe, source, depth - 1) if source else functools.partial(_usual, aval.dtype)
+        functools.partial(_of_recipe, source, depth - 1)
+        if source
+        else functools.partial(_default, aval.dtype)
         for source, aval in zip(call.inputs, jaxpr.in_avals, strict=True)
     ]
     return _of_output(jaxpr, recipe.position, inputs, depth)
 
 
 def _first(value: object) -> Number:
+    """Return the first element of an array, or its real part, as a Python number."""
     first: Number = np.real(np.asarray(value).flat[0]).item()
     return first
 
 
-def _of_output(closed: Internal, position: int, inputs: Sequence[_Lazy], depth: int) -> Number:
+def _of_output(closed: Jaxpr, position: int, inputs: Sequence[_Lazy], depth: int) -> Number:
     """Work backwards from one output of a jaxpr, as far as the operations are ones that `_RULES` knows."""
     jaxpr = jaxprs.opened(closed)
     given = dict(zip(jaxpr.invars, inputs, strict=True))
-    makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+    producers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
 
     @functools.cache
-    def of_variable(variable: Internal, depth: int) -> Number:
+    def of_variable(variable: core.Var, depth: int) -> Number:
         if variable in given:
             return given[variable]()
-        equation = makers.get(variable)
+        aval = jaxprs.type_of(variable)
+        equation = producers.get(variable)
         if equation is None or depth <= 0:
-            return _usual(variable.aval.dtype)
+            return _default(aval.dtype)
         name = equation.primitive.name
         operands = [functools.partial(of_atom, atom, depth - 1) for atom in equation.invars]
         if name == "jit":
             return _of_output(equation.params["jaxpr"], equation.outvars.index(variable), operands, depth - 1)
-        if name == "and" and variable.aval.dtype != np.bool_:
+        if name == "and" and aval.dtype != np.bool_:  # A test for a flag in an error code.
             return 0
         if name in _RULES:
             return _RULES[name](*(operand() for operand in operands))
-        return operands[0]() if name in _KEEPING else _usual(variable.aval.dtype)
+        return operands[0]() if name in _KEEPING else _default(aval.dtype)
 
-    def of_atom(atom: Internal, depth: int) -> Number:
+    def of_atom(atom: Atom, depth: int) -> Number:
         if not isinstance(atom, core.Literal):
             return of_variable(atom, depth)
-        aval: Internal = atom.aval
-        return _first(atom.val) if aval.shape == () else _usual(aval.dtype)
+        aval = jaxprs.type_of(atom)
+        return _first(atom.val) if aval.shape == () else _default(aval.dtype)
 
     return of_atom(jaxpr.outvars[position], depth)

@@ -1,13 +1,12 @@
 """Evaluates a jaxpr again with its checks changed, and everything that holds no check as it was.
 
-`Walk` knows how to get inside each of JAX's higher-order primitives. `Carry`, here, makes the checks into
-a record; `Mask`, in `lanes`, makes them conditional.
+`Walk` knows how to get inside each of JAX's higher-order primitives. Its subclasses say what becomes of a
+check: `Mask`, in `lanes`, makes it conditional, and `Recorder`, in `_checks`, makes it part of a record.
 """
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,10 +15,9 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxplace._jax import jaxprs, private
-from jaxplace._jax.checks import record
-from jaxplace._jax.checks.primitive import check_p, core, has_checks, refuse
-from jaxplace._jax.jaxprs import Equation, Values
-from jaxplace._jax.types import Internal, Leaf, PyTree
+from jaxplace._jax.checks.primitive import check_p, core, has_checks
+from jaxplace._jax.jaxprs import Equation, Jaxpr, Values
+from jaxplace._jax.private import Internal
 
 _partial_eval = private.lookup("interpreters.partial_eval")
 _wrap_init = private.lookup("linear_util", "wrap_init")
@@ -27,22 +25,12 @@ _UNSPECIFIED = private.lookup("sharding_impls", "UNSPECIFIED")
 
 Result = tuple[Values, Values]  # An equation's own outputs, then the walk's: one record, or nothing.
 
-# What each primitive that encloses many runs of a check calls one run.
+# The primitives that run a check many times, and what an error calls one of those runs.
 _POSITIONS = {"scan": "scan iteration", "while": "while_loop iteration", "shard_map": "shard"}
-# Primitives that just call their `call_jaxpr`. Differentiation is over, so custom rules are too.
-_CALLS = {"call", "closed_call", "custom_jvp_call", "custom_vjp_call"}
-# Primitives whose own evaluation rule just calls their jaxprs, and so can be traced.
-_SELF_EVALUATING = {
-    "custom_linear_solve",
-    "custom_vmap_call",
-    "eval_jaxpr",
-    "linear_call",
-    "remat_opt",
-}
 
 
-def stage(function: Callable[..., Values], avals: Values, like: Internal) -> Internal:
-    """The closed jaxpr of `function`, under the name of the jaxpr that it replaces."""
+def stage(function: Callable[..., Values], avals: Sequence[Internal], like: Internal) -> Jaxpr:
+    """Trace `function` to a closed jaxpr, under the name of the jaxpr `like` that it replaces."""
     info = jaxprs.opened(like).debug_info._replace(result_paths=None)
     if len(avals) != len(jaxprs.opened(like).invars):
         info = info.with_unknown_names()
@@ -53,7 +41,7 @@ def stage(function: Callable[..., Values], avals: Values, like: Internal) -> Int
 
 
 def jit_params(params: dict[str, Any], jaxpr: Internal) -> dict[str, Any]:
-    """The parameters of a `jit` whose new `jaxpr` has more inputs in front, or more outputs behind."""
+    """Return the parameters of a `jit` whose new `jaxpr` has more inputs in front, or more outputs behind."""
     more_in = len(jaxpr.in_avals) - len(params["in_shardings"])
     more_out = len(jaxpr.out_avals) - len(params["out_shardings"])
     return params | {
@@ -66,8 +54,8 @@ def jit_params(params: dict[str, Any], jaxpr: Internal) -> dict[str, Any]:
     }
 
 
-def checks_in(equations: Values, depth: int = 0) -> Iterator[tuple[Any, int]]:
-    """Every check in `equations`, with the number of loops and `shard_map`s around it."""
+def checks_in(equations: Sequence[Equation], depth: int = 0) -> Iterator[tuple[Equation, int]]:
+    """Yield every check in `equations`, with the number of loops and `shard_map`s around it."""
     for equation in filter(has_checks, equations):
         if equation.primitive is check_p:
             yield equation, depth
@@ -75,32 +63,46 @@ def checks_in(equations: Values, depth: int = 0) -> Iterator[tuple[Any, int]]:
             yield from checks_in(jaxpr.eqns, depth + (equation.primitive.name in _POSITIONS))
 
 
-def first_site(equations: Values) -> object:
+def first_site(equations: Sequence[Equation]) -> object:
+    """Return the line of the first check in `equations`, for an error."""
     return next((check.params["site"] for check, _ in checks_in(equations)), "an unknown line")
 
 
 @dataclasses.dataclass(frozen=True)
 class Walk(abc.ABC):
+    """Evaluates jaxprs, and threads what their checks give through loops, branches and calls."""
+
     inputs: Values = ()  # What the walk itself must pass into each inner jaxpr.
-    enclosing: tuple[str, ...] = ()
-    manual_axes: tuple[Any, ...] = ()
+    enclosing: tuple[str, ...] = ()  # The loops and `shard_map`s around this jaxpr, outermost first.
+    manual_axes: tuple[Hashable, ...] = ()  # The mesh axes along which a result must be typed as varying.
 
     @abc.abstractmethod
-    def check(self, operands: Values, site: object, lanes: int) -> Values: ...
+    def check(self, operands: Values, site: Any, lanes: int) -> Sequence[object]:
+        """Evaluate one check, and return what `merge` should get for it."""
 
     @abc.abstractmethod
     def other(self, equation: Equation, args: Values) -> Result:
-        """An equation that holds a check, and is none of those that this class handles."""
+        """Evaluate an equation that holds a check, and whose primitive this class does not know."""
 
     def blank(self) -> Values:
+        """Return the walk's result for a jaxpr with no check."""
         return []
 
-    def merge(self, found: Values) -> Values:
-        """One result from those of a jaxpr's equations."""
+    def merge(self, found: Sequence[Any]) -> Values:
+        """Return one result, given those of a jaxpr's equations."""
+        return []
+
+    def after_iteration(self, found: Values, new: Values, position: Values) -> Values:
+        """Return a loop's result so far, given that of the iterations before and that of this one."""
+        return []
+
+    def across_shards(self, rows: Values) -> Values:
+        """Return a `shard_map`'s result, given those of its shards stacked as rows."""
         return []
 
     def run(self, jaxpr: Internal, args: Values) -> Result:
-        found: list[Leaf] = []
+        """Evaluate `jaxpr`, and return its outputs and the walk's result."""
+        found: list[Internal] = []
 
         def rule(equation: Equation, inputs: Values) -> Values:
             if not has_checks(equation):
@@ -111,20 +113,22 @@ class Walk(abc.ABC):
 
         return jaxprs.evaluate(jaxpr, args, rule), self.merge(found)
 
-    def staged(self, jaxpr: Internal) -> Internal:
-        """`jaxpr` as this walk runs it: `inputs` come before its own, and the record after its outputs."""
+    def staged(self, jaxpr: Internal) -> Jaxpr:
+        """Return `jaxpr` as this walk runs it: with `inputs` first, and the walk's result last."""
 
-        def run(*args: PyTree) -> Values:
-            inputs, args = args[: len(self.inputs)], args[len(self.inputs) :]
-            outputs, found = dataclasses.replace(self, inputs=inputs).run(jaxpr, args)
+        def run(*args: Internal) -> Values:
+            count = len(self.inputs)
+            outputs, found = dataclasses.replace(self, inputs=args[:count]).run(jaxpr, args[count:])
             return [*outputs, *found]
 
         return stage(
             run, [*map(jax.typeof, self.inputs), *(v.aval for v in jaxprs.opened(jaxpr).invars)], jaxpr
         )
 
-    def _enter(self, equation: Equation, args: Values) -> Result:
-        name, params = equation.primitive.name, equation.params
+    def _enter(self, equation: Equation, args: Values) -> tuple[Values, Sequence[object]]:
+        """Evaluate an equation that holds a check."""
+        name = equation.primitive.name
+        params = equation.params
         match name:
             case check_p.name:
                 return [], self.check(args, **params)
@@ -135,12 +139,13 @@ class Walk(abc.ABC):
             case "shard_map":
                 return self._inside(name)._shard_map(args, **params)
             case "jit":
-                params, args = jit_params(params, self.staged(params["jaxpr"])), [*self.inputs, *args]
+                params = jit_params(params, self.staged(params["jaxpr"]))
+                args = [*self.inputs, *args]
             case "cond":
                 params = params | {"branches": tuple(map(self.staged, params["branches"]))}
                 args = [args[0], *self.inputs, *args[1:]]
             case "remat2":
-                body = self.staged(params["jaxpr"])
+                body: Internal = self.staged(params["jaxpr"])
                 added = [*body.consts, *self.inputs]
                 params = params | {"jaxpr": _partial_eval.convert_constvars_jaxpr(body.jaxpr)}
                 if isinstance(params["prevent_cse"], tuple):
@@ -154,30 +159,28 @@ class Walk(abc.ABC):
     def _inside(self, primitive: str) -> Self:
         return dataclasses.replace(self, enclosing=(*self.enclosing, _POSITIONS[primitive]))
 
-    def _after(self, found: Values, new: Values, position: Values) -> Values:
-        depth = len(self.enclosing) - 1
-        return [
-            record.earliest(a, record.at_position(b, i, depth))
-            for a, b, i in zip(found, new, position, strict=True)
-        ]
-
     def _scan(
         self, args: Values, *, jaxpr: Internal, length: int, reverse: bool, unroll: int, **split: Internal
     ) -> Result:
-        if "ft_in" in split:
+        if "ft_in" in split:  # Newer releases describe the operands as a tree.
             num_consts, num_carry, _ = map(len, split["ft_in"].unpack())
         else:
-            num_consts, num_carry = split["num_consts"], split["num_carry"]
-        consts, rest = args[:num_consts], list(args[num_consts:])
+            num_consts = split["num_consts"]
+            num_carry = split["num_carry"]
+        consts = args[:num_consts]
+        rest = list(args[num_consts:])
 
-        def step(state: PyTree, xs: Values) -> tuple[Any, Values]:
+        def step(state: Internal, xs: Values) -> tuple[Any, Values]:
             carry, found, position = state
             outputs, new = self.run(jaxpr, [*consts, *carry, *xs])
             following = [i - 1 if reverse else i + 1 for i in position]
-            return (outputs[:num_carry], self._after(found, new, position), following), outputs[num_carry:]
+            return (outputs[:num_carry], self.after_iteration(found, new, position), following), outputs[
+                num_carry:
+            ]
 
         blank = self.blank()
-        start = rest[:num_carry], blank, [jnp.int32(length - 1 if reverse else 0) for _ in blank]
+        first = length - 1 if reverse else 0
+        start = rest[:num_carry], blank, [jnp.int32(first) for _ in blank]
         (carry, found, _), ys = lax.scan(step, start, rest[num_carry:], length, reverse, unroll)
         return [*carry, *ys], found
 
@@ -190,23 +193,25 @@ class Walk(abc.ABC):
         cond_nconsts: int,
         body_nconsts: int,
     ) -> Result:
-        cond_consts, rest = args[:cond_nconsts], args[cond_nconsts:]
-        body_consts, carry = rest[:body_nconsts], list(rest[body_nconsts:])
+        cond_consts = args[:cond_nconsts]
+        rest = args[cond_nconsts:]
+        body_consts = rest[:body_nconsts]
+        carry = list(rest[body_nconsts:])
 
         # A condition has no way to return a record, so it is evaluated at the end of the body.
         def test(carry: Values, found: Values, position: Values) -> Internal:
-            (going,), new = self.run(cond_jaxpr, [*cond_consts, *carry])
-            return jnp.asarray(going), carry, self._after(found, new, position), position
+            (is_running,), new = self.run(cond_jaxpr, [*cond_consts, *carry])
+            return jnp.asarray(is_running), carry, self.after_iteration(found, new, position), position
 
-        def step(state: PyTree) -> PyTree:
-            going, carry, found, position = state
+        def step(state: Internal) -> Internal:
+            is_running, carry, found, position = state
             outputs, new = self.run(body_jaxpr, [*body_consts, *carry])
-            if going.ndim:  # Under vmap, a lane that has ended keeps its values.
+            if is_running.ndim:  # Under vmap, a lane that has ended keeps its values.
                 outputs = [
-                    jnp.where(jnp.expand_dims(going, range(going.ndim, jnp.ndim(old))), output, old)
+                    jnp.where(jnp.expand_dims(is_running, range(is_running.ndim, jnp.ndim(old))), output, old)
                     for output, old in zip(outputs, carry, strict=True)
                 ]
-            return test(outputs, self._after(found, new, position), [i + 1 for i in position])
+            return test(outputs, self.after_iteration(found, new, position), [i + 1 for i in position])
 
         blank = self.blank()
         start = test(carry, blank, [jnp.int32(0) for _ in blank])
@@ -219,14 +224,14 @@ class Walk(abc.ABC):
         *,
         jaxpr: Internal,
         mesh: Internal,
-        in_specs: Values,
-        out_specs: Values,
+        in_specs: Sequence[PartitionSpec],
+        out_specs: Sequence[PartitionSpec],
         **params: Internal,
     ) -> Result:
         axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
         manual_axes = (*self.manual_axes, *axes) if params["check_vma"] else ()
 
-        def per_shard(inputs: Values, *args: PyTree) -> Result:
+        def per_shard(inputs: Values, *args: Internal) -> Result:
             outputs, found = dataclasses.replace(self, inputs=inputs, manual_axes=manual_axes).run(
                 jaxpr, args
             )
@@ -240,51 +245,4 @@ class Walk(abc.ABC):
             axis_names=set(axes),
             check_vma=params["check_vma"],
         )(self.inputs, *args)
-        return outputs, [
-            record.at_position(*record.earliest_row(words), len(self.enclosing) - 1) for words in rows
-        ]
-
-
-@dataclasses.dataclass(frozen=True)
-class Carry(Walk):
-    """Makes the checks of a finished program into a record. No transform may follow."""
-
-    width: int = 0
-    layouts: list[record.Layout] = dataclasses.field(default_factory=list)
-
-    @classmethod
-    def of(cls, jaxpr: Internal) -> "Carry":
-        widths = (
-            depth + record.Layout.of([v.aval for v in check.invars], **check.params).width
-            for check, depth in checks_in(jaxpr.eqns)
-        )
-        return cls(width=max(widths, default=1))
-
-    def blank(self) -> Values:
-        return [record.varying(jnp.zeros(self.width, record.WORD), self.manual_axes)]
-
-    def check(self, operands: Values, site: object, lanes: int) -> Values:
-        operands = [jnp.asarray(x) for x in operands]
-        if not operands[0].size:
-            return []
-        self.layouts.append(record.Layout.of(operands, site, lanes, self.enclosing))
-        words = record.check(*operands, lanes=lanes, depth=len(self.enclosing), width=self.width)
-        return [(words, len(self.layouts))]
-
-    def merge(self, found: Values) -> Values:
-        if not found:
-            return self.blank()
-        # A check comes with the code that it should have. A record from an inner jaxpr has its own already.
-        records, factors = zip(
-            *(part if isinstance(part, tuple) else (part, 1) for part in found), strict=True
-        )
-        return [record.varying(record.earliest_of(records, factors), self.manual_axes)]
-
-    def other(self, equation: Equation, args: Values) -> Result:
-        name = equation.primitive.name
-        if name in _CALLS:
-            return self.run(equation.params["call_jaxpr"], args)
-        if name not in _SELF_EVALUATING:
-            refuse(first_site([equation]), name)
-        evaluate = functools.partial(equation.primitive.impl, **equation.params)
-        return self.run(jax.make_jaxpr(evaluate)(*args), args)
+        return outputs, self.across_shards(rows)

@@ -1,4 +1,4 @@
-"""Writes fields of XLA's protocol buffers, for which jaxlib has no classes."""
+"""Encodes fields of XLA's protocol buffers, for which jaxlib has no classes."""
 
 _VARINT = 0
 _LENGTH_DELIMITED = 2
@@ -12,6 +12,7 @@ def field(number: int, value: int | bytes) -> bytes:
 
 
 def _varint(number: int) -> bytes:
+    """Encode a number seven bits at a time, lowest first. The top bit of a byte says that more follow."""
     if number < 128:
         return bytes([number])
     return bytes([number & 127 | 128]) + _varint(number >> 7)

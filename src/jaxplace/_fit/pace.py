@@ -4,13 +4,14 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from typing import cast
 
-from jaxplace._jax import executables, points, private
-from jaxplace._jax.types import Internal
+from jaxplace._jax import executables, points
+from jaxplace._jax.internals import hide_frames
 from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import stack
 
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 class _Thread(threading.local):
@@ -26,18 +27,20 @@ _thread = _Thread()
 
 def install(listener: Callable[[Site, float], None]) -> None:
     """Tell `listener`, at each jitted call, the seconds spent outside JAX since that line's last one."""
-    timed = (points.PYTHON_CALL, points.EXECUTE, points.SHARD_ARGUMENTS, points.PUT_SHARDS, points.READ)
-    report = functools.partial(_report, listener)
-    wraps = {
-        point: functools.partial(_wrap, report if point is points.PYTHON_CALL else None) for point in timed
-    }
+    wraps = {points.PYTHON_CALL: functools.partial(_wrap, functools.partial(_report, listener))}
+    for point in (points.EXECUTE, points.SHARD_ARGUMENTS, points.PUT_SHARDS, points.READ):
+        wraps[point] = functools.partial(_wrap, None)
     points.hook(points.Stage.PACE, wraps)
 
 
-def _wrap(report: Callable[[], None] | None, original: Internal) -> Internal:
+def _wrap(report: Callable[[], None] | None, original: property | Callable[..., object]) -> object:
+    """Return a function or property of JAX's that stops this thread's clock while it runs."""
     if isinstance(original, property):
-        return property(_wrap(report, original.fget))
+        return property(_timed(report, cast(Callable[..., object], original.fget)))
+    return _timed(report, original)
 
+
+def _timed(report: Callable[[], None] | None, original: Callable[..., object]) -> Callable[..., object]:
     def timed(*args: object, **kwargs: object) -> object:
         if _thread.is_inside:
             return original(*args, **kwargs)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxplace._jax.types import DType, HostArray, Internal, Shape
+from jaxplace._jax.jaxprs import Jaxpr
+from jaxplace._types import DType, HostArray, Shape
 
 LARGEST_COPY = 256 * 2**20  # Bytes.
 _MOST_KEPT = 512 * 2**20
@@ -24,13 +25,13 @@ _LONGEST_CHAIN = 4096  # Calls. A longer history could not be replayed in a few 
 class Computation:
     """One call that was not run."""
 
-    jaxpr: Callable[[], Internal]  # Returns None once JAX has dropped a jaxpr that closes over arrays.
+    jaxpr: Callable[[], Jaxpr | None]  # Returns None once JAX has dropped a jaxpr that closes over arrays.
     inputs: Sequence["Recipe | None"]
-    depth: int
+    depth: int  # The number of calls in the longest chain that leads to it.
 
     @classmethod
-    def of(cls, jaxpr: Callable[[], Internal], inputs: Sequence["Recipe | None"]) -> "Computation | None":
-        """Return None if the history has become too long to keep."""
+    def of(cls, jaxpr: Callable[[], Jaxpr | None], inputs: Sequence["Recipe | None"]) -> "Computation | None":
+        """Return the record of a call, or None if its history has become too long to keep."""
         depth = 1 + max((x.computation.depth for x in inputs if x and x.computation), default=0)
         return cls(jaxpr, inputs, depth) if depth <= _LONGEST_CHAIN else None
 

@@ -8,35 +8,39 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend import core
 
-from jaxplace._jax import contents, hollow, jaxprs, kernels, private, recipes
-from jaxplace._jax.hooks.listener import physical, thread
-from jaxplace._jax.jaxprs import Equation, Values
-from jaxplace._jax.recipes import Computation, Recipe
-from jaxplace._jax.types import HostArray, Internal, Leaf
-from jaxplace._jax.values import cost
+from jaxplace._dry_run import hollow, recipes
+from jaxplace._dry_run.recipes import Computation, Recipe
+from jaxplace._dry_run.stubs import is_stubbed
+from jaxplace._dry_run.values import cost
+from jaxplace._jax import arrays, jaxprs
+from jaxplace._jax.arrays import physical
+from jaxplace._jax.hooks.listener import thread
+from jaxplace._jax.jaxprs import Equation, Jaxpr, Values
 from jaxplace._model.sites import Line
 from jaxplace._runtime import stack
 from jaxplace._runtime.context import EMPTY
+from jaxplace._types import HostArray
 
-# For all the reads of one line. Integers and masks get more, because they decide shapes.
+# The seconds that all the reads of one line may take. Integers and masks decide shapes, so they get more.
 _SECONDS = 1.0
 _SECONDS_FOR_SHAPES = 15.0
 _SHARE_OF_MEMORY = 1 / 12  # For the largest array. A few of that size may be alive at once.
 _FRAMES_OF_A_READ = 12  # From JAX's method, through the hooks, to here.
-_WHILE_TRIPS = 200
-_SECONDS_A_CALL = 0.001
+_WHILE_TRIPS = 200  # Assumed of a `while_loop`.
+_SECONDS_PER_CALL = 0.001
 _COMPILE_SECONDS = 0.02
-_COMPILE_SECONDS_AN_EQUATION = 0.002
+_COMPILE_SECONDS_PER_EQUATION = 0.002
 _PLACEMENTS = {"sharding_constraint", "layout_constraint", "reshard", "mesh_cast", "device_put"}
 
-_prune = private.lookup("interpreters.partial_eval", "dce_jaxpr")
 _spent: dict[Line, float] = collections.defaultdict(float)
 
 
@@ -48,10 +52,10 @@ class _Part:
     constants: list[Recipe]  # Of the hollow arrays that it closes over.
     cost: cost.Cost
     compile_seconds: float
-    compiled: Internal = None
+    compiled: Callable[..., Values] | None = None
 
 
-_parts: "weakref.WeakKeyDictionary[Internal, dict[tuple[int, ...], _Part | None]]"
+_parts: "weakref.WeakKeyDictionary[Jaxpr, dict[tuple[int, ...], _Part | None]]"
 _parts = weakref.WeakKeyDictionary()
 
 _Plan = dict[Computation, dict[int, Recipe]]  # The outputs that are wanted of each call, by position.
@@ -62,8 +66,8 @@ def compute_if_affordable(recipe: Recipe) -> None:
     line = stack.here().location
     is_mask = recipe.dtype == np.bool_ and recipe.shape != ()
     may_be_a_shape = is_mask or jax.numpy.issubdtype(recipe.dtype, np.integer) or _is_read_by_int()
-    allowance = (_SECONDS_FOR_SHAPES if may_be_a_shape else _SECONDS) - _spent[line]
-    if planned := _plan(recipe, allowance):
+    allowance = _SECONDS_FOR_SHAPES if may_be_a_shape else _SECONDS
+    if planned := _plan(recipe, allowance - _spent[line]):
         plan, seconds = planned
         _spent[line] += seconds
         # A new thread is free of the caller's trace, mesh, default device and transfer guard.
@@ -79,13 +83,13 @@ def _attempt(plan: _Plan, x64: bool) -> None:
 
 
 def _is_read_by_int() -> bool:
-    """Whether the value is being made an integer, as in `capacity = int(1.25 * count)`."""
+    """Return whether the value is being made an integer, as in `capacity = int(1.25 * count)`."""
     frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_OF_A_READ)
     return any(frame.f_code.co_name == "__int__" for frame, _ in frames)
 
 
 def _plan(wanted: Recipe, allowance: float) -> tuple[_Plan, float] | None:
-    """Return the calls to make and their seconds, or None if they are too dear or an input is lost."""
+    """Return the calls to make and their seconds, or None if they cost too much or an input is lost."""
     most_bytes = _SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     plan: _Plan = collections.defaultdict(dict)
     charged: dict[Computation, float] = {}
@@ -104,8 +108,8 @@ def _plan(wanted: Recipe, allowance: float) -> tuple[_Plan, float] | None:
         part = _part(jaxpr, (recipe.position,))
         if part is None or part.cost.largest_bytes > most_bytes:
             return None
-        # A call's outputs share most of their work, so it is charged for the dearest.
-        price = max(charged.get(call, 0.0), part.cost.seconds + _SECONDS_A_CALL)
+        # A call's outputs share most of their work, so it is charged for the costliest.
+        price = max(charged.get(call, 0.0), part.cost.seconds + _SECONDS_PER_CALL)
         seconds += price - charged.get(call, 0.0)
         charged[call] = price
         if id(jaxpr) not in compiled and part.compiled is None:
@@ -117,46 +121,41 @@ def _plan(wanted: Recipe, allowance: float) -> tuple[_Plan, float] | None:
     return plan, seconds
 
 
-def _pruned(jaxpr: Internal, outputs: tuple[int, ...]) -> tuple[Internal, list[bool]]:
-    used = [position in outputs for position in range(len(jaxpr.out_avals))]
-    pruned, needed = _prune(jaxprs.opened(jaxpr), used)
-    return jaxprs.close(pruned, jaxpr.consts), needed
-
-
-def _part(jaxpr: Internal, outputs: tuple[int, ...]) -> _Part | None:
-    """Return None if running it would have side effects, or would run a kernel that is only a stub."""
+def _part(jaxpr: Jaxpr, outputs: tuple[int, ...]) -> _Part | None:
+    """Return the part of a jaxpr that gives these outputs, or None if it has side effects or a stub."""
     known = _parts.setdefault(jaxpr, {})
     if outputs not in known:
-        pruned, needed = _pruned(jaxpr, outputs)
+        pruned, needed = jaxprs.prune(jaxpr, outputs)
         equations = list(jaxprs.equations(pruned))
         known[outputs] = None
-        if not pruned.effects and not any(map(kernels.is_stubbed, equations)):
+        if not pruned.effects and not any(map(is_stubbed, equations)):
             known[outputs] = _Part(
                 inputs=[position for position, is_needed in enumerate(needed) if is_needed],
                 constants=list(filter(None, map(hollow.recipe_of, _constants(pruned, equations)))),
                 cost=cost.of(pruned, _WHILE_TRIPS),
-                compile_seconds=_COMPILE_SECONDS + _COMPILE_SECONDS_AN_EQUATION * len(equations),
+                compile_seconds=_COMPILE_SECONDS + _COMPILE_SECONDS_PER_EQUATION * len(equations),
             )
     return known[outputs]
 
 
-def _constants(jaxpr: Internal, equations: list[Equation]) -> Iterator[Leaf]:
-    yield from contents.constants(jaxpr)
+def _constants(jaxpr: Jaxpr, equations: list[Equation]) -> Iterator[object]:
+    """Yield every closed-over value and literal in a jaxpr, given all its equations."""
+    yield from jaxprs.constants(jaxpr)
     atoms = [*jaxprs.opened(jaxpr).outvars, *(atom for equation in equations for atom in equation.invars)]
     yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
 
 
 def _carry_out(plan: _Plan, x64: bool) -> None:
+    """Make the calls of a plan in order, and give each wanted recipe its value."""
     thread.quiet = True
     hollow.thread.is_recomputing = True
-    steps = {call: (tuple(sorted(wanted)), call.jaxpr()) for call, wanted in plan.items()}
+    steps = {call: (tuple(sorted(wanted)), cast(Jaxpr, call.jaxpr())) for call, wanted in plan.items()}
     inputs = {}
     for call, (outputs, jaxpr) in steps.items():
         part = _part(jaxpr, outputs)
         assert part is not None
-        inputs[call] = [
-            recipe for position in part.inputs if (recipe := call.inputs[position])
-        ] + part.constants
+        arguments = [call.inputs[position] for position in part.inputs]
+        inputs[call] = [*filter(None, arguments), *part.constants]
     # The store may forget a value at any moment, so each is also held here, until its last use.
     uses = collections.Counter(recipe for needed in inputs.values() for recipe in needed)
     held = {recipe: recipe.value for recipe in uses if recipe.value is not None}
@@ -178,34 +177,36 @@ def _carry_out(plan: _Plan, x64: bool) -> None:
 
 
 def _run(
-    jaxpr: Internal, outputs: tuple[int, ...], inputs: list[Recipe], held: dict[Recipe, HostArray]
+    jaxpr: Jaxpr, outputs: tuple[int, ...], inputs: list[Recipe], held: dict[Recipe, HostArray]
 ) -> list[HostArray]:
+    """Compute these outputs of a jaxpr on one device, from the values in `held`."""
     part = _part(jaxpr, outputs)
     assert part is not None
     for constant in part.constants:  # The dry run's hooks hand this to JAX in place of the hollow array.
         recipes.cache_value(constant, held[constant])
     if part.compiled is None:
         reference = weakref.ref(jaxpr)  # `_parts` must not keep its own key alive.
-        part.compiled = jax.jit(lambda *args: _evaluate(_pruned(reference(), outputs)[0], args))
+        part.compiled = jax.jit(lambda *args: _evaluate(jaxprs.prune(reference(), outputs)[0], args))
     arguments = [held[recipe] for recipe in inputs[: len(part.inputs)]]
     return [np.array(result) for result in part.compiled(*arguments)]
 
 
-def _evaluate(jaxpr: Internal, args: Values) -> list[Leaf]:
+def _evaluate(jaxpr: Jaxpr, args: Values) -> Values:
     """Trace a jaxpr for one device, taking and returning PRNG keys as their data."""
     typed = [
-        jax.random.wrap_key_data(value, impl=aval.dtype._impl) if _is_key(aval) else value
+        arrays.wrap_key_data(value, aval) if _is_key(aval) else value
         for value, aval in zip(args, jaxpr.in_avals, strict=True)
     ]
     results = jaxprs.evaluate(jaxpr, typed, _without_placement)
     return [jax.random.key_data(x) if _is_key(jax.typeof(x)) else physical(x) for x in results]
 
 
-def _is_key(aval: Internal) -> bool:
+def _is_key(aval: ShapedArray) -> bool:
     return bool(jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
 def _without_placement(equation: Equation, args: Values) -> Values:
+    """Evaluate an equation with its shardings and transfers left out, so that it runs on one device."""
     if equation.primitive.name in _PLACEMENTS:
         return args
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):

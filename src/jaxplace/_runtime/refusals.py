@@ -7,11 +7,12 @@ _MARK = "_jaxplace_refusal"
 
 
 def mark(error: Exception) -> None:
+    """Mark `error` as one that the real hardware would also raise."""
     setattr(error, _MARK, True)
 
 
 def behind(error: BaseException | None) -> BaseException | None:
-    """Return the marked error that this one is, or was raised from."""
+    """Return the marked error that `error` is, or was raised from. Return None if there is none."""
     seen = set()
     while error is not None and not hasattr(error, _MARK) and id(error) not in seen:
         seen.add(id(error))

@@ -1,50 +1,55 @@
-"""Which part of an array each device holds, and what two shardings have in common."""
+"""Works out which part of an array each device holds, and what two shardings have in common."""
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
 from jax.sharding import Sharding
 
-from jaxplace._jax import backends, internals
-from jaxplace._jax.types import Device, Shape
+from jaxplace._devices.labels import is_local, local_index, platform_of
+from jaxplace._jax import internals
 from jaxplace._text import printable
+from jaxplace._types import Device, Shape
 
 Region: TypeAlias = tuple[tuple[int, int], ...]  # The start and stop of a shard along each axis.
 
 
 @functools.lru_cache(maxsize=1024)
 def single(device: Device, memory_kind: str | None = None) -> Sharding:
+    """Return the sharding of an array that is whole on `device`."""
     sharding: Sharding = jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
     return sharding
 
 
 @functools.lru_cache(maxsize=4096)
 def regions(sharding: Sharding, shape: Shape) -> dict[Device, Region]:
-    """The part of the array that each device holds, in every process."""
+    """Return the part of the array that each device holds, in every process."""
     return {
         device: region_of(index or (), shape) for device, index in sharding.devices_indices_map(shape).items()
     }
 
 
 def region_of(index: tuple[slice, ...], shape: Shape) -> Region:
+    """Return the bounds of the part of an array that `index` selects."""
     return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
 
 
 class Overlap(NamedTuple):
-    """What a source has of a target. It is the same in every process, so all of them act alike."""
+    """The part of a target sharding that a source has. Every process gets the same, so all act alike."""
 
     held: frozenset[Device]  # The target's devices that have their shard already, in the right memory.
     covered: frozenset[Device]  # Those, and the ones that can cut theirs from a larger shard.
     missing: int  # How many are not in `held`.
-    shards_at_hand: bool  # Each shard of the target is a shard of the source, in the same process.
+    shards_at_hand: bool  # Whether each shard of the target is a shard of the source, in the same process.
 
 
 @functools.lru_cache(maxsize=4096)
 def overlap(source: Sharding, target: Sharding, shape: Shape) -> Overlap:
-    have, want = regions(source, shape), regions(target, shape)
+    """Compare where an array's shards are with where they are wanted."""
+    have = regions(source, shape)
+    want = regions(target, shape)
     common = want.keys() & have.keys() if source.memory_kind == target.memory_kind else set()
     held = frozenset(device for device in common if have[device] == want[device])
     covered = frozenset(device for device in common if _contains(have[device], want[device]))
@@ -59,14 +64,15 @@ def _contains(outer: Region, inner: Region) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def describe(sharding: Sharding) -> str:
-    """Such as `gpu:0`, `gpu:0-3 P('x',)` or `gpu:0 pinned_host`."""
+    """Return a sharding as text, such as `gpu:0`, `gpu:0-3 P('x',)` or `gpu:0 pinned_host`."""
     kind = f" {sharding.memory_kind}" if sharding.memory_kind not in (None, "device") else ""
     return describe_devices(sharding) + kind
 
 
 def describe_devices(sharding: Sharding) -> str:
+    """Return what `describe` does, without the kind of memory."""
     devices = internals.device_order(sharding)
-    local = [device for device in devices if backends.is_local(device)]
+    local = [device for device in devices if is_local(device)]
     text = _ranges(local)
     if len(local) < len(devices):
         text = f"{text} + {len(devices) - len(local)} remote".removeprefix(" + ")
@@ -77,11 +83,13 @@ def describe_devices(sharding: Sharding) -> str:
     return f"{text} {printable(str(getattr(sharding, 'spec', 'sharded')))}"
 
 
-def _ranges(devices: Iterable[Device]) -> str:
-    """`gpu:0-2,5`, in the order given."""
-    labels = [backends.label(device).partition(":") for device in devices]
-    if not labels:
+def _ranges(devices: Sequence[Device]) -> str:
+    """Return local devices as text such as `gpu:0-2,5`, in the order given."""
+    if not devices:
         return ""
-    numbered = enumerate(int(number) for _, _, number in labels)
-    runs = [[n for _, n in run] for _, run in itertools.groupby(numbered, lambda pair: pair[1] - pair[0])]
-    return f"{labels[0][0]}:" + ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    ranges = []
+    # Consecutive numbers are all at the same distance from their positions.
+    for _, group in itertools.groupby(enumerate(map(local_index, devices)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in group)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{platform_of(devices[0])}:{','.join(ranges)}"

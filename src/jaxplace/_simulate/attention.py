@@ -6,26 +6,25 @@ the place of only the kernel itself, so JAX still checks the arguments and turns
 
 import contextlib
 import functools
-import inspect
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxplace._dry_run.stubs import STUB
 from jaxplace._hardware.chips import Chip
-from jaxplace._jax import private, refusals
+from jaxplace._jax import cudnn
 from jaxplace._jax.hooks.listener import note
-from jaxplace._jax.kernels import STUB
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Internal, Leaf, Option, PyTree
+from jaxplace._jax.internals import hide_frames
 from jaxplace._model.events import LARGE
+from jaxplace._runtime import refusals
 from jaxplace._runtime.patches import Patch
+from jaxplace._types import PyTree
 
-_cudnn = private.lookup("cudnn.fused_attention_stablehlo")
 _LENGTHS = ("query_seq_lengths", "key_value_seq_lengths")
 _SIZED = "cuDNN attention was sized as a fused kernel, which keeps no square of scores."
 _RAN = "cuDNN attention ran as XLA's own implementation."
@@ -33,24 +32,32 @@ _OLDEST_CAPABILITY = 8.0
 # The prediction of time reads these scopes. The second counts operations for each element of the query.
 _SCOPE = "jaxplace_attention"
 _FLOPS = "jaxplace_flops_{}"
-private.hide_frames(__file__)
+hide_frames(__file__)
+
+
+T = TypeVar("T")
+_Arrays = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]  # The query, key, value and bias.
+_Extras = dict[str, object] | None  # The mask and the sequences' lengths, which have no gradient.
+_Residuals = tuple[_Arrays, _Extras, jax.Array, jax.Array]  # With the output and the softmax's statistics.
 
 
 class _Kernel(NamedTuple):
+    """The static arguments of one call of the fused kernel."""
+
     keys: int  # How many each query attends to.
-    plain: Wrapped | None = None  # What the CPU runs in its place. None in a dry run.
+    plain: Callable[..., jax.Array] | None = None  # What the CPU runs in its place. None in a dry run.
 
 
 def patches(chip: Chip, dry: bool) -> Iterator[Patch]:
-    for owner in (jax.nn, private.lookup("nn.functions")):
-        yield Patch(owner, "dot_product_attention", functools.partial(_wrap_public, dry))
+    yield from cudnn.patch_public(functools.partial(_wrap_public, dry))
     if dry:
-        yield Patch(_cudnn, "dot_product_attention", _wrap_direct)
-        yield Patch(_cudnn, "_dot_product_attention", functools.partial(_wrap_kernel, chip))
+        yield cudnn.patch_direct(_wrap_direct)
+        yield cudnn.replace_kernel(functools.partial(_stub_kernel, chip))
 
 
 @contextlib.contextmanager
 def _as_on_hardware() -> Iterator[None]:
+    """Mark the errors from this block as ones that the hardware would raise too."""
     try:
         yield
     except (RuntimeError, ValueError) as error:  # NotImplementedError is among them.
@@ -58,18 +65,24 @@ def _as_on_hardware() -> Iterator[None]:
         raise
 
 
-def _wrap_public(dry: bool, original: Wrapped) -> Wrapped:
+def _wrap_public(dry: bool, original: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     def dot_product_attention(
-        query: Leaf, key: Leaf, value: Leaf, bias: Leaf = None, mask: Leaf = None, **options: Option
-    ) -> PyTree:
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        bias: jax.Array | None = None,
+        mask: jax.Array | None = None,
+        **options: object,
+    ) -> jax.Array:
         if options.get("implementation") != "cudnn":
             return original(query, key, value, bias, mask, **options)
         arrays = (query, key, value, bias)
-        extras = {"mask": mask} | {name: options.pop(name, None) for name in _LENGTHS}
+        extras = {"mask": mask, **{name: options.pop(name, None) for name in _LENGTHS}}
 
-        def call(implementation: str, arrays: PyTree, extras: PyTree) -> PyTree:
+        def call(implementation: str, arrays: _Arrays, extras: dict[str, object]) -> jax.Array:
             return original(*arrays, **extras, **options | {"implementation": implementation})
 
+        # Whether the square of scores, in float32, would be large.
         is_large = 4 * math.prod(jnp.shape(query)[:-1]) * jnp.shape(key)[-3] >= LARGE
         if dry:
             with _as_on_hardware():
@@ -81,14 +94,15 @@ def _wrap_public(dry: bool, original: Wrapped) -> Wrapped:
             note(_RAN)
             return call("xla", arrays, extras)
         note(f"{_RAN} The hardware's compiler sizes it as a fused kernel, which keeps no square of scores.")
-        keys = _keys(jnp.shape(key)[-3], options.get("is_causal", False), None)
-        return _fused(_Kernel(keys, functools.partial(call, "xla")), arrays, extras)
+        keys = _keys(jnp.shape(key)[-3], bool(options.get("is_causal")), None)
+        output: jax.Array = _fused(_Kernel(keys, functools.partial(call, "xla")), arrays, extras)
+        return output
 
     return dot_product_attention
 
 
-def _wrap_direct(original: Wrapped) -> Wrapped:
-    def dot_product_attention(*args: object, **kwargs: object) -> PyTree:
+def _wrap_direct(original: Callable[..., object]) -> Callable[..., object]:
+    def dot_product_attention(*args: object, **kwargs: object) -> object:
         note(_SIZED)
         with _as_on_hardware():
             return original(*args, **kwargs)
@@ -96,37 +110,39 @@ def _wrap_direct(original: Wrapped) -> Wrapped:
     return dot_product_attention
 
 
-def _wrap_kernel(chip: Chip, original: Internal) -> Wrapped:
-    signature = inspect.signature(original.fun)
-
-    def kernel(*args: object) -> PyTree:
-        given = signature.bind(*args).arguments
-        query, key, value, layout = (given[name] for name in ("query", "key", "value", "layout"))
-        has_bias = given["variadic_args"][0]
-        if float(chip.capability or 0) < _OLDEST_CAPABILITY:
-            raise NotImplementedError(f"cuDNN attention needs an Ampere GPU or later, not a {chip.kind}.")
-        is_packed = _cudnn.get_max_seg_per_batch(given["q_offsets"]) > 1
-        _cudnn.check_is_flash_attention(
-            query, key, value, layout, given["cudnn_version"], has_bias, False, is_packed
-        )
-        heads_first = layout == _cudnn.AttentionLayout.BNTH.value
-        is_causal = "CAUSAL" in given["mask_type"].name
-        keys = _keys(key.shape[2 if heads_first else 1], is_causal, given["sliding_window_length"])
-        output = _fused(_Kernel(keys), (query, key, value, given["bias"] if has_bias else None), None)
-        if not given["return_residual"]:
-            return output
-        statistics = lax.stop_gradient(output).astype(jnp.float32).sum(-1)
-        return output, statistics if heads_first else statistics.swapaxes(1, 2)
-
-    return kernel
+def _stub_kernel(chip: Chip, call: cudnn.KernelCall) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Refuse a call that the chip would refuse, and return the stub's results for any other."""
+    if float(chip.capability or 0) < _OLDEST_CAPABILITY:
+        raise NotImplementedError(f"cuDNN attention needs an Ampere GPU or later, not a {chip.kind}.")
+    call.require_supported()
+    length = call.key.shape[2] if call.heads_first else call.key.shape[1]
+    kernel = _Kernel(_keys(length, call.is_causal, call.window))
+    output: jax.Array = _fused(kernel, (call.query, call.key, call.value, call.bias), None)
+    if not call.return_residual:
+        return output
+    statistics = lax.stop_gradient(output).astype(jnp.float32).sum(-1)
+    if not call.heads_first:
+        statistics = statistics.swapaxes(1, 2)
+    return output, statistics
 
 
 def _keys(length: int, is_causal: bool, window: int | None) -> int:
-    return min(length // 2 if is_causal else length, window or length)
+    """Return how many keys a query attends to, on average."""
+    visible = length // 2 if is_causal else length
+    return min(visible, window or length)
+
+
+def _by_platform(kernel: _Kernel, real: Callable[..., T] | None, stub: Callable[..., T], *args: object) -> T:
+    """Call `stub` in a dry run. Otherwise the CPU runs `real`, and the hardware's compiler sees `stub`."""
+    if kernel.plain is None or real is None:
+        return stub(*args)
+    result: T = lax.platform_dependent(*args, cpu=real, default=stub)
+    return result
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(kernel: _Kernel, arrays: PyTree, extras: PyTree) -> jax.Array:
+def _fused(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> jax.Array:
+    """Return attention's output, keeping alive only what cuDNN's kernel and its gradient would."""
     return _forward(kernel, arrays, extras)[0]
 
 
@@ -142,15 +158,9 @@ def _widened(x: jax.Array, width: int) -> jax.Array:
     return x if x.shape[-1] == width else x.mean(-1, keepdims=True) * jnp.ones(width, x.dtype)
 
 
-def _either(kernel: _Kernel, real: Wrapped | None, stub: Wrapped, *args: PyTree) -> PyTree:
-    if kernel.plain is None or real is None:
-        return stub(*args)
-    return lax.platform_dependent(*args, cpu=real, default=stub)
-
-
-def _forward(kernel: _Kernel, arrays: PyTree, extras: PyTree) -> tuple[jax.Array, PyTree]:
+def _forward(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> tuple[jax.Array, _Residuals]:
     @jax.named_scope(_SCOPE)
-    def stub(arrays: PyTree, extras: PyTree) -> PyTree:
+    def stub(arrays: _Arrays, extras: _Extras) -> jax.Array:
         query, key, value, bias = lax.optimization_barrier(arrays)
         query = _widened(query, value.shape[-1])
         rest = _summary(key, query) + _summary(value, query)
@@ -158,21 +168,23 @@ def _forward(kernel: _Kernel, arrays: PyTree, extras: PyTree) -> tuple[jax.Array
             rest += _summary(bias, query)
         with jax.named_scope(_FLOPS.format(4 * kernel.keys)):
             output = lax.add(query, rest)
-        return lax.optimization_barrier((checkpoint_name(output, STUB), arrays))[0]
+        marked: jax.Array = checkpoint_name(output, STUB)
+        marked, _ = lax.optimization_barrier((marked, arrays))
+        return marked
 
-    output = _either(kernel, kernel.plain, stub, arrays, extras)
+    output = _by_platform(kernel, kernel.plain, stub, arrays, extras)
     with jax.named_scope(_SCOPE):
         statistics = lax.optimization_barrier(output.astype(jnp.float32).sum(-1, keepdims=True))
     return output, (arrays, extras, output, statistics)
 
 
-def _backward(kernel: _Kernel, residuals: PyTree, cotangent: jax.Array) -> PyTree:
-    def real(arrays: PyTree, extras: PyTree, *rest: jax.Array) -> PyTree:
+def _backward(kernel: _Kernel, residuals: _Residuals, cotangent: jax.Array) -> tuple[PyTree, None]:
+    def real(arrays: _Arrays, extras: _Extras, *rest: jax.Array) -> PyTree:
         assert kernel.plain is not None
         return jax.vjp(functools.partial(kernel.plain, extras=extras), arrays)[1](rest[-1])[0]
 
     @jax.named_scope(_SCOPE)
-    def stub(arrays: PyTree, extras: PyTree, *rest: jax.Array) -> PyTree:
+    def stub(arrays: _Arrays, extras: _Extras, *rest: jax.Array) -> PyTree:
         (query, key, value, bias), (output, statistics, cotangent) = lax.optimization_barrier((arrays, rest))
         product = (query * _widened(output * cotangent, query.shape[-1])).astype(jnp.float32)
         if bias is not None and kernel.plain is None:
@@ -184,7 +196,7 @@ def _backward(kernel: _Kernel, residuals: PyTree, cotangent: jax.Array) -> PyTre
         of_bias = None if bias is None else (bias * workspace.mean()).astype(bias.dtype)
         return lax.optimization_barrier((workspace.astype(query.dtype), *others, of_bias))
 
-    return _either(kernel, real, stub, *residuals, cotangent), None
+    return _by_platform(kernel, real, stub, *residuals, cotangent), None
 
 
 _fused.defvjp(_forward, _backward)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,35 +10,30 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxplace._jax import jaxprs, private
+from jaxplace._jax import jaxprs
 from jaxplace._jax.jaxprs import Equation, Values
-from jaxplace._jax.types import Internal, Leaf, PyTree
 
-_dce_jaxpr = private.lookup("interpreters.partial_eval", "dce_jaxpr")
-
-
-def used_inputs(program: Internal) -> list[bool]:
-    """For each input of a closed jaxpr, whether an output depends on its value."""
-    jaxpr = jaxprs.opened(program)
-    used = _dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
-    return list(used[len(used) - len(program.in_avals) :])
+T = TypeVar("T")
 
 
-def rounding_each_step(fn: Callable[[], Any], zero: jax.Array) -> Internal:
-    """`fn()` under `jit`, rounded as it is when run eagerly, one operation at a time.
+def rounding_each_step(fn: Callable[[], T], zero: jax.Array) -> T:
+    """Return `fn()` under `jit`, rounded as it is when run eagerly, one operation at a time.
 
     XLA fuses a multiplication with an addition, and divides by a constant through its reciprocal. Both
     change the last bit. It does neither to a value mixed with `zero`, an integer known only at run time.
     """
 
     def rule(equation: Equation, inputs: Values) -> Values:
-        return jaxprs.bind(equation, [_disguise(value, zero) for value in inputs])
+        return jaxprs.bind(equation, [_opaque(value, zero) for value in inputs])
 
     return _rewritten(fn, rule)
 
 
-def without_concatenation(fn: Callable[[], Any]) -> Internal:
-    """`fn()` under `jit`. To concatenate along a split axis, XLA builds the whole on each device."""
+def without_concatenation(fn: Callable[[], T]) -> T:
+    """Return `fn()` under `jit`, with each concatenation done by padding and selecting.
+
+    To concatenate along a sharded axis, XLA builds the whole array on each device.
+    """
 
     def rule(equation: Equation, inputs: Values) -> Values:
         if equation.primitive is core.primitives.jit_p:
@@ -51,6 +46,8 @@ def without_concatenation(fn: Callable[[], Any]) -> Internal:
 
 
 def _join(head: jax.Array, tail: jax.Array, axis: int) -> jax.Array:
+    """Concatenate two arrays with operations that XLA can shard."""
+
     def padded(part: jax.Array, before: int, after: int) -> jax.Array:
         widths = [(before, after, 0) if i == axis else (0, 0, 0) for i in range(part.ndim)]
         return lax.pad(part, np.zeros((), part.dtype), widths)
@@ -65,14 +62,16 @@ def _join(head: jax.Array, tail: jax.Array, axis: int) -> jax.Array:
     return lax.select(lax.broadcasted_iota(index_type, head.shape, axis) < index_type(length), head, tail)
 
 
-def _disguise(value: Leaf, zero: jax.Array) -> Leaf:
+def _opaque(value: jax.Array, zero: jax.Array) -> jax.Array:
+    """Return a float unchanged, but so that XLA cannot fuse or fold the operations on either side of it."""
     dtype = jax.typeof(value).dtype
     wide_float = jnp.issubdtype(dtype, np.floating) and dtype.itemsize > 1
     return _xor(value, zero) if wide_float else value
 
 
 @jax.custom_jvp
-def _xor(value: Leaf, zero: jax.Array) -> jax.Array:
+def _xor(value: jax.Array, zero: jax.Array) -> jax.Array:
+    """Return `value` with its bits xor-ed with `zero`."""
     dtype = jax.typeof(value).dtype
     bits = np.dtype(f"uint{8 * dtype.itemsize}")
     mixed = lax.bitcast_convert_type(value, bits) ^ lax.convert_element_type(zero, bits)
@@ -82,6 +81,7 @@ def _xor(value: Leaf, zero: jax.Array) -> jax.Array:
 _xor.defjvp(lambda primals, tangents: (_xor(*primals), tangents[0]))
 
 
-def _rewritten(fn: Callable[[], PyTree], rule: jaxprs.Rule) -> PyTree:
+def _rewritten(fn: Callable[[], T], rule: jaxprs.Rule) -> T:
+    """Trace `fn`, and evaluate its jaxpr with `rule`."""
     program, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), jaxprs.evaluate(program, (), rule))
+    return cast(T, jax.tree.unflatten(jax.tree.structure(shapes), jaxprs.evaluate(program, (), rule)))

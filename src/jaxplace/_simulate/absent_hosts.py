@@ -4,29 +4,34 @@ Their devices are truly remote, so JAX's own rules for several hosts hold. Whate
 hosts is answered here, as if each had done just what this one did.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxplace._jax import backends, distributed, private
+from jaxplace._devices import processes
+from jaxplace._jax import backends, distributed
 from jaxplace._jax.hooks.listener import note, note_unsized
-from jaxplace._jax.private import Wrapped
-from jaxplace._jax.types import Leaf, Option, PyTree
+from jaxplace._jax.internals import hide_frames
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
 from jaxplace._sizes import format_size
+from jaxplace._types import HostArray, PyTree
+
+Function = Callable[..., object]
 
 _WORTH_LISTING = 64 * 2**20
-private.hide_frames(__file__)
+hide_frames(__file__)
 
 
 def install(real_hosts: int) -> None:
-    """`backends.choice.hosts` is how many the program sees, and `real_hosts` how many the hardware has."""
-    owners = (jax.distributed, private.lookup("distributed"))
-    patches.apply(Patch(owner, "initialize", lambda _: _initialize) for owner in owners)
-    patches.apply(Patch(owner, "shutdown", lambda _: lambda: None) for owner in owners)
+    """Answer for the absent hosts from now on.
+
+    `real_hosts` is how many the hardware has. The program may see fewer: `backends.choice.hosts`.
+    """
+    patches.apply(distributed.replace_initialize(_initialize))
     patches.apply_when_imported("jax.experimental.multihost_utils", _multihost_patches)
     if backends.choice.hosts < real_hosts:
         patches.apply([Patch(jax, "make_array_from_process_local_data", _wrap_local_data)])
@@ -40,6 +45,7 @@ def _initialize(
     *args: object,
     **kwargs: object,
 ) -> None:
+    """Take the place of `jax.distributed.initialize`, and connect to nothing."""
     choice = backends.choice
     if local_device_ids is not None and choice.devices and not backends.started():
         # Each host runs several processes, as with one for each GPU.
@@ -48,7 +54,7 @@ def _initialize(
             choice.hosts *= choice.devices // each
             choice.devices = each
     if choice.hosts > 1:
-        distributed.be_first_of(choice.hosts)
+        processes.be_first_of(choice.hosts)
     else:
         note("jax.distributed.initialize() did nothing: this one process has every device of the job.")
 
@@ -56,20 +62,24 @@ def _initialize(
 def _multihost_patches(module: ModuleType) -> Iterator[Patch]:
     yield Patch(module, "broadcast_one_to_all", _when_alone(_broadcast))
     yield Patch(module, "assert_equal", _when_alone(_assert_equal))
-    yield Patch(module, "_handle_array_process_allgather", _wrap_gather)
+    yield distributed.patch_allgather(module, _wrap_gather)
 
 
-def _when_alone(answer: Wrapped) -> Wrapped:
-    def wrap(original: Wrapped) -> Wrapped:
+def _when_alone(answer: Function) -> Callable[[Function], Function]:
+    """Return a wrapper that calls `answer` in place of a function that would wait for other hosts."""
+
+    def wrap(original: Function) -> Function:
         def call(*args: object, **kwargs: object) -> object:
-            return (answer if jax.process_count() > 1 else original)(*args, **kwargs)
+            if jax.process_count() > 1:
+                return answer(*args, **kwargs)
+            return original(*args, **kwargs)
 
         return call
 
     return wrap
 
 
-def _on_host(value: Leaf) -> Leaf:
+def _on_host(value: ArrayLike) -> HostArray:
     """Return what a value is after a trip through the devices, which narrows 64-bit types."""
     array = np.asarray(value)
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
@@ -80,7 +90,10 @@ def _broadcast(in_tree: PyTree, is_source: bool | None = None) -> PyTree:
 
 
 def _assert_equal(in_tree: PyTree, fail_message: str = "") -> None:
-    """`jax.device_put` calls this for each host array that it spreads over all hosts."""
+    """Pass, and note the memory that JAX's own comparison would take.
+
+    `jax.device_put` calls this for each host array that it spreads over all hosts.
+    """
     largest = max((getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(in_tree)), default=0)
     gathered = largest * (jax.process_count() + 1)
     if gathered >= _WORTH_LISTING:
@@ -92,8 +105,10 @@ def _assert_equal(in_tree: PyTree, fail_message: str = "") -> None:
         )
 
 
-def _wrap_gather(original: Wrapped) -> Wrapped:
-    def gather(value: Leaf, tiled: bool) -> Leaf:
+def _wrap_gather(original: Function) -> Function:
+    """Gather as if every other host had given the same value as this one."""
+
+    def gather(value: ArrayLike, tiled: bool) -> object:
         if jax.process_count() == 1 or not getattr(value, "is_fully_addressable", True):
             return original(value, tiled)
         ours = _on_host(value)
@@ -103,8 +118,10 @@ def _wrap_gather(original: Wrapped) -> Wrapped:
     return gather
 
 
-def _wrap_local_data(original: Wrapped) -> Wrapped:
-    def make_array(sharding: Option, local_data: PyTree, global_shape: Option = None) -> PyTree:
+def _wrap_local_data(original: Function) -> Function:
+    """Say that the run cannot be sized if one process's data is taken for the whole array."""
+
+    def make_array(sharding: object, local_data: PyTree, global_shape: object = None) -> PyTree:
         if global_shape is None:
             note_unsized(
                 "This is one host's share of an array, which in one process was taken for the whole.",

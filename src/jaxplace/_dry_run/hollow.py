@@ -1,4 +1,4 @@
-"""Hollow arrays: true `jax.Array`s whose shards all lie on one read-only mapping of zeros.
+"""Makes hollow arrays: true `jax.Array`s whose shards all lie on one read-only mapping of zeros.
 
 They cost no memory at any size. Each has a recipe, which says how its value would be computed.
 """
@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.sharding import Sharding
 
-from jaxplace._jax import backends, private
+from jaxplace._dry_run.recipes import Recipe
+from jaxplace._jax import arrays, backends, internals
+from jaxplace._jax.arrays import physical, shard_pointers
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.hooks.listener import physical, shard_pointers
-from jaxplace._jax.recipes import Recipe
-from jaxplace._jax.types import Device, DType, HostArray, Internal, Leaf, Shape
 from jaxplace._model.events import LARGE
+from jaxplace._types import Device, DType, HostArray, Shape
 
 _LARGE_ON_THE_CPU = 16 * 2**20  # A loader's own work there should stay real.
 _LARGE_IN_ALL = 64 * 2**20  # With a copy on each device.
@@ -28,10 +29,6 @@ _MAPPED_BYTES = 2**42
 _ALIGNMENT = 64  # XLA's CPU client adopts memory that starts on this boundary.
 _RECIPE = "_jaxplace_recipe"  # An attribute of an array. It is None once the array is known to be real.
 
-_put = private.lookup("lib", "xla_client.batched_device_put")
-_physical_aval = private.lookup("core", "physical_aval")
-_physical_sharding = private.lookup("sharding_impls", "physical_sharding")
-_with_sharding = private.lookup("core", "update_aval_with_sharding")
 _arrays_made = itertools.count()
 
 
@@ -40,6 +37,8 @@ class _Thread(threading.local):
 
 
 class _Mapping(NamedTuple):
+    """The read-only mapping of zeros, which takes address space and no memory."""
+
     zeros: HostArray
     addresses: range
 
@@ -62,7 +61,7 @@ def _mapping() -> _Mapping:
 
 
 def is_large(nbytes: int, devices: Sequence[Device]) -> bool:
-    """Whether a dry run leaves an array of this size hollow on these devices."""
+    """Return whether a dry run leaves an array of this size hollow on these devices."""
     if thread.is_recomputing:
         return False
     if not backends.is_accelerator(devices[0]):
@@ -80,40 +79,43 @@ def _next_offset() -> int:
 
 
 def is_zeros(value: HostArray) -> bool:
-    """Whether a NumPy array is one that `zeros` returned, or a view of one."""
+    """Return whether a NumPy array is one that `zeros` returned, or a view of one."""
     return value.ctypes.data in _mapping().addresses
 
 
-def maker(aval: Internal, sharding: Sharding, committed: bool = True) -> Callable[..., Leaf]:
+def maker(aval: ShapedArray, sharding: Sharding, committed: bool = True) -> Callable[..., object]:
     """Return a function that makes hollow arrays of one kind, each with the recipe given or an empty one."""
     if not hasattr(aval, "dtype"):
         return jax.lax.create_token
     if aval.dtype == jax.dtypes.float0:
         return lambda recipe=None: np.zeros(aval.shape, aval.dtype)
     if jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        make_data = maker(_physical_aval(aval), _physical_sharding(aval, sharding), committed)
-        return lambda recipe=None: jax.random.wrap_key_data(make_data(recipe), impl=aval.dtype._impl)
-    devices: list[Device] = list(sharding._addressable_device_assignment)
-    shard_shape = sharding.shard_shape(aval.shape)
-    placed = _with_sharding(aval, sharding)
+        make_data = _plain_maker(*arrays.key_data_type(aval, sharding), committed)
+        return lambda recipe=None: arrays.wrap_key_data(make_data(recipe), aval)
+    return _plain_maker(aval, sharding, committed)
 
-    def make(recipe: Recipe | None = None) -> Leaf:
+
+def _plain_maker(aval: ShapedArray, sharding: Sharding, committed: bool) -> Callable[..., jax.Array]:
+    shard_shape = sharding.shard_shape(aval.shape)
+    from_one_shard = arrays.from_one_shard(aval, sharding, committed)
+
+    def make(recipe: Recipe | None = None) -> jax.Array:
         start = _next_offset()
         shard = _Shard(shard_shape, aval.dtype, _mapping().zeros, start)
         shard.recipe = recipe or Recipe(aval.shape, aval.dtype)
         _shards[_mapping().addresses[start]] = shard
-        array = _put(placed, sharding, [shard] * len(devices), devices, committed, enable_x64=True)
+        array = from_one_shard(shard)
         set_recipe(array, shard.recipe)
         return array
 
     return make
 
 
-def set_recipe(array: Leaf, recipe: Recipe | None) -> None:
+def set_recipe(array: object, recipe: Recipe | None) -> None:
     physical(array).__dict__[_RECIPE] = recipe
 
 
-def recipe_of(value: Leaf) -> Recipe | None:
+def recipe_of(value: object) -> Recipe | None:
     """Return the recipe of a hollow array, and None for anything else."""
     array = physical(value)
     if type(array) is not ArrayImpl:
@@ -124,19 +126,21 @@ def recipe_of(value: Leaf) -> Recipe | None:
     return known[_RECIPE]
 
 
-def is_hollow(value: Leaf) -> bool:
+def is_hollow(value: object) -> bool:
     return recipe_of(value) is not None
 
 
-def _recipe_of_view(array: Internal) -> Recipe | None:
+def _recipe_of_view(array: jax.Array) -> Recipe | None:
+    """Return the recipe of an array that lies on the mapping of zeros, and None for a real one."""
     if array.is_deleted() or not array.size or not _mapping.cache_info().currsize:
         return None
     unknown = Recipe(array.shape, array.dtype)
     if jax.dtypes.itemsize_bits(array.dtype) < 8:  # XLA packs those, and so copies them. Go by the size.
-        return unknown if is_large(array.size, array.sharding._device_assignment) else None
+        return unknown if is_large(array.size, internals.device_order(array.sharding)) else None
     pointers = set(shard_pointers(array))
     if not any(pointer in _mapping().addresses for pointer in pointers):
         return None
     shard = _shards.get(pointers.pop())
-    is_whole = shard is not None and not pointers and shard.recipe.shape == array.shape
-    return shard.recipe if shard is not None and is_whole else unknown
+    if shard is not None and not pointers and shard.recipe.shape == array.shape:  # It is the whole array.
+        return shard.recipe
+    return unknown

@@ -1,0 +1,273 @@
+"""Runs only the programs that are small and whose inputs are real. The rest give hollow arrays."""
+
+import contextlib
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import Sharding
+
+from jaxplace._dry_run import hollow, recipes, values
+from jaxplace._dry_run.recipes import Computation, Recipe
+from jaxplace._dry_run.values import cost
+from jaxplace._jax import executables, execution, internals, jaxprs, lowering, points
+from jaxplace._jax.arrays import abstract_value, physical
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.executables import Executable
+from jaxplace._jax.execution import Execution
+from jaxplace._jax.hooks import buffer
+from jaxplace._jax.hooks.listener import link, note, thread
+from jaxplace._jax.jaxprs import Jaxpr
+from jaxplace._runtime import patches
+from jaxplace._runtime.activity import activity
+from jaxplace._types import Device, HostArray
+
+internals.hide_frames(__file__)
+_MOST_SECONDS = 5.0  # A program on small arrays that would take longer, by a long scan, is not run either.
+_PROFILER_FUNCTIONS = (
+    "start_trace",
+    "stop_trace",
+    "start_server",
+    "stop_server",
+    "save_device_memory_profile",
+)
+
+
+class _Facts(NamedTuple):
+    """What is the same at every call of one executable."""
+
+    can_run: bool  # Whether it is cheap enough to run on real inputs.
+    used: list[int]  # The positions of the inputs that it uses.
+    makers: list[Callable[[], object]]  # Each makes one hollow output.
+    jaxpr: Callable[[], Jaxpr | None] | None  # None if it was compiled ahead of time.
+    closed_over: int  # How many inputs come ahead of the jaxpr's own.
+
+
+_facts: weakref.WeakKeyDictionary[Executable, _Facts] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    """Make the rest of this process's life a dry run."""
+    patches.apply(
+        [
+            *execution.keep_calls_in_python(),
+            *execution.replace_in_profiler(_PROFILER_FUNCTIONS, _skip_profiler),
+        ]
+    )
+    stages: dict[points.Point, points.Wrap] = {
+        points.COMPILE: _wrap_compile,
+        points.EXECUTE: _wrap_execute,
+        points.SHARD_ARGUMENTS: execution.replacing_values(_transfer_value),
+        points.PUT_SHARDS: execution.replacing_shards(_transfer_shards),
+        points.READ: _wrap_value,
+        buffer.POINT: _wrap_buffer,
+    }
+    points.hook(points.Stage.DRY_RUN, stages)
+
+
+def _skip_profiler(*args: object, **kwargs: object) -> None:
+    note("jax.profiler did nothing, as a dry run has nothing to profile.")
+
+
+def _wrap_compile(original: Callable[..., object]) -> Callable[..., object]:
+    def compile(computation: object, *args: object, **kwargs: object) -> object:
+        with activity.doing("compiling", lowering.Computation(computation).name):
+            return original(computation, *args, **kwargs)
+
+    return compile
+
+
+def _facts_of(call: Execution, arity: int) -> _Facts:
+    """Work out an executable's facts at its first call, which has `arity` inputs."""
+    executable = call.executable
+    jaxpr = executables.thread.jaxpr
+    makers = [hollow.maker(aval, sharding, executable.commits) for aval, sharding in call.output_types()]
+    used = sorted(executable.used)
+    if jaxpr is None:
+        return _Facts(not executable.is_large, used, makers, None, 0)
+    can_run = not executable.is_large and cost.of(jaxpr, while_trips=1).seconds <= _MOST_SECONDS
+    closed_over = arity - len(jaxpr.in_avals)
+    # A jaxpr keeps the arrays that it closes over alive, so a recipe may only keep one that has none.
+    if closed_over or any(isinstance(x, jax.Array) for x in jaxprs.constants(jaxpr)):
+        return _Facts(can_run, used, makers, weakref.ref(jaxpr), closed_over)
+    return _Facts(can_run, used, makers, lambda: jaxpr, closed_over)
+
+
+def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
+    def execute(self: object, *inputs: object) -> object:
+        if hollow.thread.is_recomputing:
+            return original(self, *map(_real_value, inputs))
+        call = Execution(self)
+        facts = _facts.get(call.executable) or _facts_of(call, len(inputs))
+        _facts[call.executable] = facts
+        used = [*(inputs[position] for position in facts.used), *call.references]
+        if facts.can_run and not any(map(hollow.is_hollow, used)):
+            return original(self, *inputs)
+        call.transfer(used)  # So that the ledger hears of the inputs that had to move.
+        written = call.written_inputs
+        with jax.transfer_guard("allow"):
+            outputs = [make() for make in facts.makers]
+            if facts.jaxpr is not None and written is None:
+                _write_recipes(facts.jaxpr, inputs[facts.closed_over :], outputs)
+        call.delete_donated(inputs)
+        return outputs if written is None else _write_references(written, used, outputs)
+
+    return execute
+
+
+def _write_references(
+    positions: Sequence[int | None], inputs: Sequence[object], outputs: Sequence[object]
+) -> list[object]:
+    """Write each output that has a position to the `jax.Ref` among `inputs` there, and return the others."""
+    results = []
+    for position, output in zip(positions, outputs, strict=True):
+        if position is None:
+            results.append(output)
+        else:
+            execution.write_reference(inputs[position], output)
+            hollow.set_recipe(inputs[position], hollow.recipe_of(output))
+    return results
+
+
+def _real_value(value: object) -> object:
+    """Return the computed value of a hollow array, and anything else as it is."""
+    recipe = hollow.recipe_of(value)
+    return value if recipe is None else recipe.value
+
+
+def _write_recipes(
+    jaxpr: Callable[[], Jaxpr | None], inputs: Sequence[object], outputs: Sequence[object]
+) -> None:
+    """Record in each hollow output's recipe the call that would have computed it."""
+    computation = Computation.of(jaxpr, list(map(_recipe_for, inputs)))
+    for position, output in enumerate(outputs):
+        if recipe := hollow.recipe_of(output):
+            recipe.computation = computation
+            recipe.position = position
+
+
+def _recipe_for(value: object) -> Recipe | None:
+    """Return a hollow array's own recipe, or one with a copy of any other value that is small enough."""
+    if recipe := hollow.recipe_of(value):
+        return recipe
+    value = physical(value)
+    if isinstance(value, np.ndarray) and (value.nbytes > recipes.LARGEST_COPY or hollow.is_zeros(value)):
+        return None
+    with _unwatched(), contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError):
+        # A token has no value, and neither has an array that is deleted or partly on other hosts.
+        return recipes.of_copy(value, abstract_value(value).dtype)
+    return None
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """Hide the reads in this block from a watch and from the program's transfer guard."""
+    was_quiet = thread.quiet
+    thread.quiet = True
+    try:
+        with jax.transfer_guard("allow"):
+            yield
+    finally:
+        thread.quiet = was_quiet
+
+
+def _arrives_hollow(value: object, sharding: Sharding) -> bool:
+    """Return whether a transfer of `value` gives a hollow array: whether it is hollow already, or large."""
+    if not hasattr(value, "dtype") or not hasattr(value, "shape") or hollow.thread.is_recomputing:
+        return False
+    if hollow.is_hollow(value):
+        return True
+    return hollow.is_large(math.prod(value.shape) * value.dtype.itemsize, internals.device_order(sharding))
+
+
+def _hollow_copy(aval: ShapedArray, sharding: Sharding, committed: bool, recipe: Recipe | None) -> jax.Array:
+    return cast(jax.Array, physical(hollow.maker(aval, sharding, committed)(recipe)))
+
+
+def _transfer_value(value: object, sharding: Sharding, must_copy: bool) -> jax.Array | None:
+    """Return the hollow array that a transfer gives, or None if JAX should really make the transfer."""
+    if not _arrives_hollow(value, sharding):
+        return None
+    if not isinstance(value, jax.Array):  # An upload, which a transfer guard may forbid.
+        return _hollow_copy(abstract_value(value), sharding, True, _recipe_for(value))
+    if value.sharding == sharding and not must_copy:
+        return physical(value)
+    with jax.transfer_guard_host_to_device("allow"):  # To JAX, making a hollow array is an upload.
+        return _hollow_copy(abstract_value(value), sharding, True, _recipe_for(value))
+
+
+def _transfer_shards(
+    aval: ShapedArray,
+    sharding: Sharding,
+    shards: Sequence[object],
+    devices: Sequence[Device],
+    committed: bool,
+) -> jax.Array | None:
+    """Return the hollow array that these shards make, or None if JAX should really make the array."""
+    pairs = zip(shards, devices, strict=True)
+    in_place = all(type(shard) is ArrayImpl and shard.devices() == {device} for shard, device in pairs)
+    if in_place or not (_arrives_hollow(aval, sharding) or any(map(hollow.is_hollow, shards))):
+        return None
+    is_upload = any(type(shard) is not ArrayImpl for shard in shards)
+    guard = contextlib.nullcontext() if is_upload else jax.transfer_guard_host_to_device("allow")
+    with guard:
+        return _hollow_copy(aval, sharding, committed, _recipe_of_shards(aval, sharding, shards, devices))
+
+
+def _recipe_of_shards(
+    aval: ShapedArray, sharding: Sharding, shards: Sequence[object], devices: Sequence[Device]
+) -> Recipe | None:
+    """Return a recipe for the array that these shards make, if their values are known and small enough."""
+    if shards and np.shape(cast(HostArray, shards[0])) == aval.shape:
+        return _recipe_for(shards[0])
+    if not sharding.is_fully_addressable or aval.size * aval.dtype.itemsize > recipes.LARGEST_COPY:
+        return None
+    whole = np.empty(aval.shape, aval.dtype)
+    indices = sharding.devices_indices_map(aval.shape)
+    for shard, device in zip(shards, devices, strict=True):
+        part = _recipe_for(shard)
+        if part is None or part.value is None:
+            return None
+        whole[indices[device]] = part.value
+    recipe = Recipe(aval.shape, aval.dtype)
+    recipes.cache_value(recipe, whole)
+    return recipe
+
+
+def _wrap_value(original: property) -> property:
+    def value(self: jax.Array) -> object:
+        recipe = hollow.recipe_of(self)
+        if recipe is None or self.is_deleted() or not (self.is_fully_addressable or self.is_fully_replicated):
+            return original.__get__(self)
+        if hollow.thread.is_recomputing:
+            return recipe.value
+        if thread.polling or _is_read_by_jax():  # For `jaxplace.check`, zeros say that all is well.
+            return hollow.zeros(self.shape, self.dtype)
+        result = values.read(recipe)
+        if recipe.is_made_up and link.host is not None:
+            link.host.made_up(self)
+        return result
+
+    return property(value)
+
+
+def _is_read_by_jax() -> bool:
+    """Return whether the read under way is one in which JAX only passes the value on."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jaxplace."):  # The outer stages.
+        frame = frame.f_back
+    return frame.f_code.co_name in execution.FORWARDING_READERS
+
+
+def _wrap_buffer(inner: Callable[[jax.Array], None]) -> Callable[[jax.Array], None]:
+    def before_export(array: jax.Array) -> None:
+        if hollow.is_hollow(array):  # NumPy then asks for the value, and does not take the zeros.
+            raise BufferError("The buffer protocol is only defined for CPU buffers.")
+        inner(array)
+
+    return before_export
