@@ -1,4 +1,4 @@
-"""One module a finding: its explanation, its remedy, and how it is read from a recording's events."""
+"""The findings. Each has a module with its explanation, its remedy, and its detector."""
 
 import importlib
 
@@ -40,7 +40,7 @@ RULES: dict[str, Rule] = {
 
 
 def find(recording: Recording) -> list[Finding]:
-    """The findings, worst first, without those that a comment silences or another finding explains."""
+    """Return the findings, worst first, without those that a comment silences or another one explains."""
     found = [finding for rule in RULES.values() for finding in rule.findings(recording)]
     found = [finding for finding in found if not silences(finding.site.ignores, finding.rule)]
     misplaced = {
@@ -52,7 +52,8 @@ def find(recording: Recording) -> list[Finding]:
     causes = {(finding.rule, finding.file, finding.line) for finding in found}
 
     def is_symptom(finding: Finding) -> bool:
-        rule, line = RULES[finding.rule], (finding.file, finding.line)
+        rule = RULES[finding.rule]
+        line = finding.file, finding.line
         explained = any((cause, *line) in causes for cause in rule.gives_way_to)
         return explained or (rule.follows_misplacement and line in misplaced)
 

@@ -1,3 +1,5 @@
+"""Finds a crash from restoring a checkpoint to devices that are not there."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, crashes

@@ -1,3 +1,5 @@
+"""Finds work for the CPU whose inputs were made on the accelerator."""
+
 import collections
 from collections.abc import Iterator
 
@@ -8,13 +10,16 @@ from jaxplace._model.recording import Recording, Tally
 from jaxplace._model.sites import Line, Site
 from jaxplace._model.steps import count_steps
 
-_FEWEST = 8
+_FEWEST_DETOURS = 8
 _SHARE_OF_STEPS = 0.25  # Less is an evaluation or a log.
 _SECONDS_A_DETOUR = 2e-4  # For ranking only.
 
 
 def _by_start(recording: Recording) -> dict[Site, list[Tally[Detour]]]:
-    """A detour starts on the first line of its route that runs about as often. Earlier ones are set-up."""
+    """Return the frequent detours, by the line on which each starts.
+
+    That is the first line of its route that runs about as often as the detour. Earlier lines are set-up.
+    """
     runs = collections.Counter[Line]()
     for kind in (Call, Upload):
         for _, tally in recording.tallies(kind):
@@ -24,13 +29,14 @@ def _by_start(recording: Recording) -> dict[Site, list[Tally[Detour]]]:
     for _, detour in recording.tallies(Detour):
         start = next((s for s in detour.event.route if 2 * runs[s.location] >= detour.count), detour.site)
         found[starts.setdefault(start.location, start)].append(detour)
-    fewest = max(_FEWEST, _SHARE_OF_STEPS * count_steps(recording))
+    fewest = max(_FEWEST_DETOURS, _SHARE_OF_STEPS * count_steps(recording))
     return {start: tallies for start, tallies in found.items() if sum(t.count for t in tallies) >= fewest}
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
     for start, tallies in _by_start(recording).items():
-        count, end = sum(tally.count for tally in tallies), tallies[0].site
+        count = sum(tally.count for tally in tallies)
+        end = tallies[0].site
         message = (
             f"{count:,} arrays were made on the accelerator here, only to be fetched for work on the CPU."
         )
@@ -39,6 +45,7 @@ def detect(recording: Recording) -> Iterator[Evidence]:
 
 
 def misplaced(recording: Recording, is_reported: bool) -> set[Line]:
+    """Return the lines that fetch the detours' arrays."""
     return {tally.site.location for tallies in _by_start(recording).values() for tally in tallies}
 
 
@@ -50,8 +57,8 @@ RULE = Rule(
     ),
     why=(
         "An operation follows its committed inputs, but JAX prepares indices and constants on the default "
-        "device "
-        "first. The host then waits for the accelerator to send them back, behind whatever it is running."
+        "device first. The host then waits for the accelerator to send them back, behind whatever it is "
+        "running."
     ),
     remedy='Run these lines inside `jaxplace.on("cpu")`, or wrap the loader in `jaxplace.pipeline(...)`.',
     bad='table = jaxplace.numpy.ones((64, 8), device="cpu")\n'

@@ -1,3 +1,5 @@
+"""Finds large arrays that were compiled into a program as constants."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import WORTH_FIXING, Evidence, Rule, groups, held_cost
@@ -7,11 +9,15 @@ from jaxplace._sizes import format_size
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
-    for group in groups(
-        pair for pair in recording.tallies(Constants) if pair[1].nbytes >= WORTH_FIXING * pair[1].count
-    ):
+    large = (
+        (process, tally)
+        for process, tally in recording.tallies(Constants)
+        if tally.nbytes >= WORTH_FIXING * tally.count
+    )
+    for group in groups(large):
         largest = max(group.tallies, key=lambda tally: tally.nbytes / tally.count)
-        event, nbytes = largest.event, largest.nbytes // largest.count
+        event = largest.event
+        nbytes = largest.nbytes // largest.count
         names = ", ".join(f"`{name}`" for name in event.variables) or "arrays that it closes over"
         message = (
             f"{format_size(nbytes)} is built into {event.function} as constants: {names}. "
@@ -30,10 +36,8 @@ RULE = Rule(
         "freed."
     ),
     remedy="Pass them to the function as arguments, after one `jax.device_put`.",
-    bad=(
-        "table = np.arange(2.0**21, dtype=np.float32)\njax.jit(lambda rows: jnp.take(table, "
-        "rows))(np.arange(4))"
-    ),
+    bad="table = np.arange(2.0**21, dtype=np.float32)\n"
+    "jax.jit(lambda rows: jnp.take(table, rows))(np.arange(4))",
     good=(
         "table = jax.device_put(np.arange(2.0**21, dtype=np.float32))\njax.jit(jnp.take)(table, np.arange(4))"
     ),

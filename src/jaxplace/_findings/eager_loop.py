@@ -1,5 +1,7 @@
+"""Finds loops that dispatch many operations one by one at every step."""
+
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jaxplace._findings.rule import Evidence, Rule
 from jaxplace._model.events import Call, Repetition, Visit
@@ -9,20 +11,24 @@ from jaxplace._model.recording import Process, Recording, Tally
 from jaxplace._model.sites import Site
 from jaxplace._model.steps import main_loop
 
-_MANY = 30  # Operations a step, over all the loop's lines.
+_MANY_IN_THE_LOOP = 30  # Operations a step, over all the loop's lines.
 _MANY_ON_ONE_LINE = 10
 _FEWEST_STEPS = 8
 _SECONDS_AN_OPERATION = 3e-5  # For ranking only.
 
 
-class _Busy:
-    """One line's eager operations on the accelerator."""
+class _EagerLine:
+    """One line's eager operations on the accelerator: how many they were, and when they ran."""
 
     def __init__(self, tallies: list[Tally[Call]]) -> None:
         self.site = max(tallies, key=lambda tally: tally.count).site
         self.count = sum(tally.count for tally in tallies)
         self.first = min(tally.first for tally in tallies)
         self.last = max(tally.last for tally in tallies)
+
+    def overlaps(self, first: float, last: float) -> bool:
+        """Return whether the line was running between these two times."""
+        return first < self.last and self.first < last
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
@@ -31,62 +37,66 @@ def detect(recording: Recording) -> Iterator[Evidence]:
 
 
 def _of_process(process: Process) -> Iterator[Evidence]:
+    """Yield evidence for each eager loop of one process, on the loop's busiest line."""
     by_line = collections.defaultdict(list)
     for tally in process.of(Call):
         if not tally.event.jitted and on_accelerator(tally.event.devices) and tally.site.file and tally.last:
             by_line[tally.site.location].append(tally)
-    lines = sorted(map(_Busy, by_line.values()), key=lambda line: -line.count)
+    lines = sorted(map(_EagerLine, by_line.values()), key=lambda line: -line.count)
     while lines:
         busiest = lines[0]
         # The lines of one loop run at the same time. Set-up code ends before it begins.
-        together = [
-            line
-            for line in lines
-            if line is busiest or (line.first < busiest.last and busiest.first < line.last)
-        ]
-        lines = [line for line in lines if line not in together]
-        steps, count = _steps(process, busiest, together), sum(line.count for line in together)
-        if steps >= _FEWEST_STEPS and count >= _MANY * steps and busiest.count >= _MANY_ON_ONE_LINE * steps:
-            others = [line for line in together[1:4] if line.count >= _MANY_ON_ONE_LINE * steps]
-            message = f"This line dispatches {round(busiest.count / steps):,} operations a step, one by one"
-            message += (
-                f", of the loop's {round(count / steps):,}."
-                if round(count / steps) > round(busiest.count / steps)
-                else "."
-            )
-            related = tuple(
-                Related.at(line.site, f"{round(line.count / steps):,} more from") for line in others
-            )
-            yield Evidence(busiest.site, message, count, related=related, remedy=_remedy(busiest.site))
+        loop = [line for line in lines if line is busiest or busiest.overlaps(line.first, line.last)]
+        lines = [line for line in lines if line not in loop]
+        steps = _steps(process, busiest, loop)
+        count = sum(line.count for line in loop)
+        is_busy = count >= _MANY_IN_THE_LOOP * steps and busiest.count >= _MANY_ON_ONE_LINE * steps
+        if steps < _FEWEST_STEPS or not is_busy:
+            continue
+        on_line = round(busiest.count / steps)
+        in_loop = round(count / steps)
+        message = f"This line dispatches {on_line:,} operations a step, one by one"
+        if in_loop > on_line:
+            message += f", of the loop's {in_loop:,}"
+        others = [line for line in loop[1:4] if line.count >= _MANY_ON_ONE_LINE * steps]
+        related = tuple(Related.at(line.site, f"{round(line.count / steps):,} more from") for line in others)
+        yield Evidence(busiest.site, f"{message}.", count, related=related, remedy=_remedy(busiest.site))
 
 
-def _steps(process: Process, busiest: _Busy, together: Sequence[_Busy]) -> int:
-    """The calls of the jitted step, if that runs meanwhile. Or else how often the loop's lines came round."""
+def _steps(process: Process, busiest: _EagerLine, lines: Sequence[_EagerLine]) -> int:
+    """Return how many steps the loop of these `lines` took, or 0 if they do not run at every step.
+
+    That is the calls of the jitted step if one runs meanwhile, or else how often the lines were entered.
+    """
     if loop := main_loop(process):
         calls = [tally for tally in process.of(Call) if loop.makes(tally.event)]
-        first, last = min(tally.first for tally in calls), max(tally.last for tally in calls)
-        if first < busiest.last and busiest.first < last:
-            # Work that is done now and then, such as an evaluation, is not at every step.
-            return (
-                loop.steps
-                if 4 * _visits(process, busiest) >= loop.steps or _visits(process, busiest) == 1
-                else 0
-            )
+        first = min(tally.first for tally in calls)
+        last = max(tally.last for tally in calls)
+        if busiest.overlaps(first, last):
+            # Work that is done now and then, such as an evaluation, is not at every step. A line that is
+            # entered once is the loop's only eager one.
+            visits = _visits(process, busiest)
+            return loop.steps if 4 * visits >= loop.steps or visits == 1 else 0
         if busiest.last <= first:
             return 0
-    if visits := min((n for line in together if (n := _visits(process, line)) >= _FEWEST_STEPS), default=0):
-        return visits
-    again = (
-        tally.count + 1 for tally in process.of(Repetition) if tally.site.location == busiest.site.location
-    )
-    return min((count for count in again if count >= _FEWEST_STEPS), default=0)
+    if steps := _fewest_steps(_visits(process, line) for line in lines):
+        return steps
+    repetitions = (tally for tally in process.of(Repetition) if tally.site.location == busiest.site.location)
+    return _fewest_steps(tally.count + 1 for tally in repetitions)
 
 
-def _visits(process: Process, line: _Busy) -> int:
+def _fewest_steps(counts: Iterable[int]) -> int:
+    """Return the smallest of `counts` that is enough for a loop, or 0."""
+    return min((count for count in counts if count >= _FEWEST_STEPS), default=0)
+
+
+def _visits(process: Process, line: _EagerLine) -> int:
+    """Return how often eager work moved to this line from another."""
     return sum(tally.count for tally in process.of(Visit) if tally.site.location == line.site.location)
 
 
 def _remedy(site: Site) -> str:
+    """Return a remedy in the spelling of the library that does the work, if it is a known one."""
     library = site.library.module if site.library else ""
     if library.startswith(("flax.nnx.", "equinox.")):
         transform = "nnx.jit" if library.startswith("flax") else "eqx.filter_jit"
@@ -104,8 +114,7 @@ RULE = Rule(
     summary="Every step dispatches a great many small operations, one by one.",
     why=(
         "Outside `jax.jit`, each operation is a program of its own. The host takes longer to launch a "
-        "small one "
-        "than the accelerator takes to run it, and nothing is fused."
+        "small one than the accelerator takes to run it, and nothing is fused."
     ),
     remedy="Move this line into a function that `jax.jit` compiles.",
     bad="params = [jnp.ones(8)] * 20\nfor _ in range(10):\n"

@@ -1,14 +1,15 @@
+"""Finds imports that start a backend."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, groups
-from jaxplace._model.events import (
-    StartDuringImport,
-)
+from jaxplace._model.events import StartDuringImport
 from jaxplace._model.recording import Recording
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
-    for group in groups(pair for pair in recording.tallies(StartDuringImport) if not pair[0].worker):
+    starts = recording.tallies(StartDuringImport)
+    for group in groups((process, tally) for process, tally in starts if not process.worker):
         chain = " > ".join(group.first.imports)
         yield group.evidence(f"An import opened the {group.first.platform}. Imported from {chain}.")
 

@@ -1,3 +1,5 @@
+"""Explains a crash from inputs that were committed to different devices."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, crashes
@@ -8,14 +10,19 @@ from jaxplace._model.recording import Recording
 
 def detect(recording: Recording) -> Iterator[Evidence]:
     for crash in crashes(recording, Crash.INCOMPATIBLE_DEVICES):
-        places = [f"{f'`{x.name}`' if x.name else 'an input'} is on {x.place}" for x in crash.operands]
+        places = []
+        related = []
+        for operand in crash.operands:
+            name = f"`{operand.name}`" if operand.name else "an input"
+            places.append(f"{name} is on {operand.place}")
+            if operand.made_at.file:
+                related.append(Related.at(operand.made_at, f"made on {operand.place} by"))
         if crash.detail:
             places.append(f"the {crash.detail} has other devices")
-        made = (Related.at(x.made_at, f"made on {x.place} by") for x in crash.operands if x.made_at.file)
-        message = (
-            "A computation must keep to one set of devices" + ": " * bool(places) + ", and ".join(places)
-        )
-        yield Evidence(crash.site, f"{message}.", related=tuple(made))
+        message = "A computation must keep to one set of devices"
+        if places:
+            message += ": " + ", and ".join(places)
+        yield Evidence(crash.site, f"{message}.", related=tuple(related))
 
 
 RULE = Rule(

@@ -1,3 +1,5 @@
+"""Describes a platform that is chosen after JAX has read it. Only the linter finds this."""
+
 from jaxplace._findings.rule import Rule
 
 RULE = Rule(

@@ -1,3 +1,5 @@
+"""Explains a crash from a choice of platforms that left out the CPU."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, crashes

@@ -1,3 +1,5 @@
+"""Explains a crash from computing with an array in pinned host memory."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, crashes
@@ -6,7 +8,7 @@ from jaxplace._model.findings import Related
 from jaxplace._model.recording import Recording
 
 _INDEXING = {"gather", "dynamic_slice"}
-_LOOK_UP = (
+_REMEDY_FOR_A_TABLE = (
     'Keep a table that is only looked up on the CPU, with `jaxplace.put(table, "cpu")`. Index it inside '
     '`jaxplace.on("cpu")`, and move the rows with `jaxplace.put(rows, "accelerator")`. Or bring all of it '
     'back first, with `jaxplace.put(table, "device")`.'
@@ -18,12 +20,14 @@ def detect(recording: Recording) -> Iterator[Evidence]:
         is_indexed = crash.detail in _INDEXING
         use = "indexed from" if is_indexed else f"given to `{crash.detail}` with one in"
         made = (
-            Related.at(x.made_at, "one of its shape was put there by")
-            for x in crash.operands
-            if x.made_at.file
+            Related.at(operand.made_at, "one of its shape was put there by")
+            for operand in crash.operands
+            if operand.made_at.file
         )
         message = f"An array in pinned_host memory was {use} the accelerator's memory."
-        yield Evidence(crash.site, message, related=tuple(made), remedy=_LOOK_UP if is_indexed else "")
+        yield Evidence(
+            crash.site, message, related=tuple(made), remedy=_REMEDY_FOR_A_TABLE if is_indexed else ""
+        )
 
 
 RULE = Rule(

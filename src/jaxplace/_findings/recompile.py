@@ -1,20 +1,27 @@
+"""Finds functions that are compiled again and again, and says what changed each time."""
+
 import collections
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxplace._findings.rule import Evidence, Rule
 from jaxplace._model.events import Call, Compile
 from jaxplace._model.labels import on_accelerator
-from jaxplace._model.programs import Argument, Program
+from jaxplace._model.programs import Argument, Program, Static
 from jaxplace._model.recording import Process, Recording
-from jaxplace._model.sites import installed_path
+from jaxplace._model.sites import Line, installed_path
 from jaxplace._text import plural
 
 _MANY = 8  # Compilations for different shapes or static values, each hardly used.
 _FAR_TOO_MANY = 20  # However much each is used.
 _MANY_OF_THE_SAME = 4  # Of a small program, with nothing different that matters.
 _WELL_USED = 10  # Calls for each compilation.
-_LARGE_OPERATIONS, _LARGE_BYTES, _LARGE_SECONDS = 200, 64 * 2**20, 2.0  # Any one makes a program large.
+# Any one of these three makes a program large.
+_LARGE_OPERATIONS = 200
+_LARGE_BYTES = 64 * 2**20
+_LARGE_SECONDS = 2.0
 _CONTROL_FLOW = {"scan", "while", "cond"}  # Eager control flow is compiled like a jitted function.
 
 _REMEDIES = {
@@ -36,6 +43,19 @@ _REMEDIES = {
 }
 
 
+class _Change(NamedTuple):
+    """What differs between two compilations of one function."""
+
+    cause: str  # A key of `_REMEDIES`.
+    why: str  # A clause, to follow "because".
+
+
+class _Recompilation(NamedTuple):
+    program: Program
+    change: _Change
+    earlier_calls: int  # How often the compilation before it was called.
+
+
 def detect(recording: Recording) -> Iterator[Evidence]:
     found = (
         evidence
@@ -46,50 +66,49 @@ def detect(recording: Recording) -> Iterator[Evidence]:
 
 
 def _of_jit(process: Process) -> Iterator[Evidence]:
+    """Yield evidence for each jitted function that one process compiled needlessly."""
     calls = collections.Counter[int | None]()
     for tally in process.of(Call):
-        calls[tally.event.program] += tally.count if on_accelerator(tally.event.devices) else 0
-    series = collections.defaultdict(list)
+        if on_accelerator(tally.event.devices):
+            calls[tally.event.program] += tally.count
+    by_function = collections.defaultdict(list)
     for number, program in sorted(process.programs.items()):
         if program.compiled_at >= process.started and calls[number]:
-            series[program.function, program.definition].append((program, calls[number]))
-    for (function, _), members in series.items():
-        changes = [(b, *_change(a, b), uses) for (a, uses), (b, _) in itertools.pairwise(members)]
-        by_cause = collections.Counter(
-            (program.site.location, cause) for program, cause, _, _ in changes if cause
+            by_function[program.function, program.definition].append((program, calls[number]))
+    for compilations in by_function.values():
+        if evidence := _of_function(process, compilations):
+            yield evidence
+
+
+def _of_function(process: Process, compilations: Sequence[tuple[Program, int]]) -> Evidence | None:
+    """Return evidence of the commonest needless change among one function's programs and their calls."""
+    by_cause = collections.defaultdict[tuple[Line, str], list[_Recompilation]](list)
+    for (before, calls), (after, _) in itertools.pairwise(compilations):
+        if change := _change(before, after):
+            by_cause[after.site.location, change.cause].append(_Recompilation(after, change, calls))
+    for again in sorted(by_cause.values(), key=len, reverse=True):
+        program, change, _ = again[-1]
+        uses = sum(each.earlier_calls for each in again) / len(again)
+        if not _is_needless(change.cause, len(again) + 1, uses, program):
+            continue
+        # A trace describes only so many programs. Compilations past that limit are only counted.
+        line = program.site.location
+        counted = sum(
+            tally.count
+            for tally in process.of(Compile)
+            if tally.site.location == line and tally.event.function == program.function
         )
-        for (line, cause), count in by_cause.most_common():
-            ours = [change for change in changes if (change[0].site.location, change[1]) == (line, cause)]
-            program, _, why, _ = ours[-1]
-            uses = sum(change[3] for change in ours) / count
-            if _is_needless(cause, count + 1, uses, program):
-                # Past a limit, programs are only counted.
-                counted = [
-                    t for t in process.of(Compile) if (t.site.location, t.event.function) == (line, function)
-                ]
-                undescribed = max(
-                    0, sum(t.count for t in counted) - sum(p.site.location == line for p, _ in members)
-                )
-                seconds = sum(change[0].compile_seconds for change in ours) * (count + undescribed) / count
-                message = (
-                    f"{function} was compiled {plural(count + undescribed, 'more time')}, because {why}."
-                )
-                yield Evidence(
-                    program.site,
-                    message,
-                    count + undescribed,
-                    seconds=seconds,
-                    remedy=_remedy(cause, program),
-                )
-                break
+        described = sum(each.site.location == line for each, _ in compilations)
+        count = len(again) + max(0, counted - described)
+        seconds = sum(each.program.compile_seconds for each in again) * count / len(again)
+        message = f"{program.function} was compiled {plural(count, 'more time')}, because {change.why}."
+        return Evidence(program.site, message, count, seconds=seconds, remedy=_remedy(change.cause, program))
+    return None
 
 
 def _remedy(cause: str, program: Program) -> str:
-    if (
-        cause in ("object", "function")
-        and (frame := program.site.library)
-        and frame.function == "fori_collect"
-    ):
+    frame = program.site.library
+    if cause in ("object", "function") and frame and frame.function == "fori_collect":  # NumPyro's sampler.
         return (
             "Put the whole fit, from `MCMC(..., progress_bar=False)` to `get_samples()`, in one function "
             "for `jax.jit`."
@@ -98,6 +117,7 @@ def _remedy(cause: str, program: Program) -> str:
 
 
 def _is_needless(cause: str, compilations: int, uses: float, program: Program) -> bool:
+    """Return whether so many compilations for one cause, each called `uses` times, are worth a finding."""
     if cause in ("shape", "value"):
         return compilations >= _FAR_TOO_MANY or (compilations >= _MANY and uses < _WELL_USED)
     is_large = (
@@ -109,60 +129,71 @@ def _is_needless(cause: str, compilations: int, uses: float, program: Program) -
         return uses <= 1 and (is_large or compilations >= _MANY)
     if program.site.library and not program.arguments:
         return False  # A library is making arrays, as Keras does with an initialiser for each variable.
-    is_librarys = cause == "function" or installed_path(program.definition)
-    if is_librarys and program.site.library and compilations < _MANY:
+    may_be_a_librarys = cause == "function" or installed_path(program.definition)
+    if may_be_a_librarys and program.site.library and compilations < _MANY:
         return False  # A library may build a few for each run of it, which is not the caller's choice.
     return compilations >= _MANY_OF_THE_SAME or (is_large and (cause == "object" or compilations > 2))
 
 
-def _change(before: Program, after: Program) -> tuple[str, str]:
-    """The kind of the difference and its description. Nothing, if these are two different jobs."""
-    new_function = before.identity != after.identity
+def _change(before: Program, after: Program) -> _Change | None:
+    """Return what made JAX compile `after`, or None if the two programs do different jobs."""
     if len(before.arguments) != len(after.arguments):
-        return "", ""
+        return None
+    is_same_line = after.site.location == before.site.location
     pairs = list(zip(before.arguments, after.arguments, strict=True))
-    if reshaped := [(a, b) for a, b in pairs if a.shape != b.shape]:
-        # Leaves of a model differ in every way. Batches differ along one axis, the same each time.
-        if (
-            any(len(a.shape) != len(b.shape) for a, b in reshaped)
-            or after.site.location != before.site.location
-        ):
-            return "", ""
-        if all(
-            sum(m != n for m, n in zip(a.shape, b.shape, strict=True)) > max(1, len(a.shape) - 2)
-            for a, b in reshaped
-        ):
-            return "", ""
-        a, b = reshaped[0]
-        return "shape", f"the shape of `{b.path}` keeps changing, as from {a.shape} to {b.shape}"
-    if new_function:
-        is_same_job = (
-            after.site.location == before.site.location and before.output_bytes == after.output_bytes
-        )
-        return ("function", "`jax.jit` is given a new function object each time") if is_same_job else ("", "")
-    for old, new in zip(before.statics, after.statics, strict=False):
-        what = f"the static argument `{new.name}`" if new.is_argument else f"a static field of `{new.name}`"
-        if old.digest_without_addresses != new.digest_without_addresses:
-            values = f", as from {old.text} to {new.text}" if old.text and new.text else ""
-            return "value", f"{what} keeps changing{values}"
-        if old.digest != new.digest:
-            return "object", f"{what} holds a new object or function that looks just like the last"
-    return next(filter(None, (_argument_change(a, b) for a, b in pairs)), ("", ""))
+    if reshaped := [(old, new) for old, new in pairs if old.shape != new.shape]:
+        return _shape_change(reshaped) if is_same_line else None
+    if before.identity != after.identity:
+        if is_same_line and before.output_bytes == after.output_bytes:
+            return _Change("function", "`jax.jit` is given a new function object each time")
+        return None
+    changes = itertools.chain(
+        map(_static_change, before.statics, after.statics), itertools.starmap(_argument_change, pairs)
+    )
+    return next(filter(None, changes), None)
 
 
-def _argument_change(a: Argument, b: Argument) -> tuple[str, str] | None:
-    if (a.dtype, a.weak_type) != (b.dtype, b.weak_type):
-        first, second = (f"{'weakly typed ' * x.weak_type}{x.dtype}" for x in (a, b))
-        return "type", f"`{b.path}` was {first} and then {second}"
-    if a.sharding and b.sharding and a.sharding != b.sharding:
-        return "sharding", f"`{b.path}` was on {a.sharding} and then on {b.sharding}"
-    if a.committed != b.committed:
-        first, second = ("committed" if x.committed else "uncommitted" for x in (a, b))
-        return "sharding", f"`{b.path}` was {first} and then {second}"
+def _shape_change(reshaped: Sequence[tuple[Argument, Argument]]) -> _Change | None:
+    """Return the change if the arguments look like batches of changing sizes.
+
+    Batches keep their rank and most of their axes. The leaves of a model differ in every way.
+    """
+    if any(len(old.shape) != len(new.shape) for old, new in reshaped):
+        return None
+    if all(sum(map(operator.ne, old.shape, new.shape)) > max(1, len(old.shape) - 2) for old, new in reshaped):
+        return None
+    old, new = reshaped[0]
+    return _Change("shape", f"the shape of `{new.path}` keeps changing, as from {old.shape} to {new.shape}")
+
+
+def _static_change(old: Static, new: Static) -> _Change | None:
+    what = f"the static argument `{new.name}`" if new.is_argument else f"a static field of `{new.name}`"
+    if old.digest_without_addresses != new.digest_without_addresses:
+        values = f", as from {old.text} to {new.text}" if old.text and new.text else ""
+        return _Change("value", f"{what} keeps changing{values}")
+    if old.digest != new.digest:
+        return _Change("object", f"{what} holds a new object or function that looks just like the last")
     return None
 
 
+def _argument_change(old: Argument, new: Argument) -> _Change | None:
+    if (old.dtype, old.weak_type) != (new.dtype, new.weak_type):
+        return _Change("type", f"`{new.path}` was {_type(old)} and then {_type(new)}")
+    if old.sharding and new.sharding and old.sharding != new.sharding:
+        return _Change("sharding", f"`{new.path}` was on {old.sharding} and then on {new.sharding}")
+    if old.committed and not new.committed:
+        return _Change("sharding", f"`{new.path}` was committed and then uncommitted")
+    if new.committed and not old.committed:
+        return _Change("sharding", f"`{new.path}` was uncommitted and then committed")
+    return None
+
+
+def _type(argument: Argument) -> str:
+    return f"weakly typed {argument.dtype}" if argument.weak_type else argument.dtype
+
+
 def _of_control_flow(process: Process) -> Iterator[Evidence]:
+    """Yield evidence for each `scan`, `while` or `cond` that is compiled anew outside `jax.jit`."""
     for tally in process.of(Compile):
         name = tally.event.function
         if name in _CONTROL_FLOW and not tally.event.jitted and tally.count >= _FAR_TOO_MANY:
@@ -179,8 +210,7 @@ RULE = Rule(
     summary="One function is compiled again for no good reason.",
     why=(
         "JAX compiles a function for each new shape, dtype, sharding and static value, and for each new "
-        "function "
-        "object. The accelerator idles meanwhile, often for longer than thousands of steps take."
+        "function object. The accelerator idles meanwhile, often for longer than thousands of steps take."
     ),
     remedy=_REMEDIES["function"],
     bad="x = jnp.ones(8)\nfor i in range(10):\n    x = jax.jit(lambda x: x * i)(x)",

@@ -1,3 +1,5 @@
+"""Finds uses of another process's devices as if they were local."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, crashes, groups
@@ -9,8 +11,9 @@ def detect(recording: Recording) -> Iterator[Evidence]:
     for group in groups(recording.tallies(RemoteDeviceUse)):
         users = ", ".join(process.label for process in group.processes[:4])
         yield group.evidence(f"{group.first.device} was used as a local device by {users}.")
-    # An array on another process's device is wholly remote, and the read is only how that showed.
-    for crash in () if any(recording.tallies(RemoteDeviceUse)) else crashes(recording, Crash.SPANS_HOSTS):
+    if any(recording.tallies(RemoteDeviceUse)):
+        return  # A crash on reading the array is only how that use showed.
+    for crash in crashes(recording, Crash.SPANS_HOSTS):
         remedy = "Read it with `jaxplace.get`, at the same point in every process."
         yield Evidence(
             crash.site, "Part of this array is on other hosts, so JAX cannot read it.", remedy=remedy

@@ -1,9 +1,9 @@
+"""Finds host arrays that are uploaded again and again."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import WORTH_FIXING, Evidence, Rule, groups
-from jaxplace._model.events import (
-    Reupload,
-)
+from jaxplace._model.events import Reupload
 from jaxplace._model.recording import Recording
 from jaxplace._sizes import format_size
 

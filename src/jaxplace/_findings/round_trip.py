@@ -1,9 +1,9 @@
+"""Finds arrays that go to the host and straight back."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import WORTH_FIXING, Evidence, Rule, groups
-from jaxplace._model.events import (
-    ReadReturned,
-)
+from jaxplace._model.events import ReadReturned
 from jaxplace._model.recording import Recording
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
@@ -14,7 +14,8 @@ _STORAGE_FUNCTIONS = {"to_bytes", "from_bytes", "__reduce__"}
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
-    for group in groups(pair for pair in recording.tallies(ReadReturned) if not _stores(pair[1].event)):
+    trips = recording.tallies(ReadReturned)
+    for group in groups((process, tally) for process, tally in trips if not _is_checkpoint(tally.event)):
         if group.nbytes >= WORTH_FIXING:
             message = (
                 f"{plural(group.count, 'array')} went to the host and straight back, "
@@ -23,12 +24,12 @@ def detect(recording: Recording) -> Iterator[Evidence]:
             yield group.evidence(message, "uploaded again by", group.first.uploaded_at)
 
 
-def _stores(event: ReadReturned) -> bool:
+def _is_checkpoint(event: ReadReturned) -> bool:
+    """Return whether the functions around a round trip are named like those that save or load."""
     names = {*event.callers, *event.site.names_before("("), *event.uploaded_at.names_before("(")}
     verbs = {name.partition("_")[0] for name in names}
-    return bool(verbs & _STORAGE_VERBS or names & _STORAGE_FUNCTIONS) or any(
-        "seriali" in name for name in names
-    )
+    serialises = any("seriali" in name for name in names)
+    return bool(verbs & _STORAGE_VERBS or names & _STORAGE_FUNCTIONS or serialises)
 
 
 RULE = Rule(

@@ -19,7 +19,7 @@ SECONDS_A_BYTE = 1 / 10e9
 
 
 class Evidence(NamedTuple):
-    """What a detector found. Its rule adds the name, and the remedy unless there is a better one here."""
+    """One occurrence that a detector found. Its rule adds the name, and the remedy if this has none."""
 
     site: Site
     message: str
@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """`run`, `lint`, `explain` and the docs all draw on this."""
+    """One kind of finding: its texts, its detector and its rank. `run`, `lint` and the docs all use it."""
 
     name: str
     summary: str
@@ -46,16 +46,21 @@ class Rule:
     cost: Callable[[Finding], float] = lambda finding: finding.nbytes * SECONDS_A_BYTE
     is_timed: bool = False  # Whether a report shows its seconds.
     gives_way_to: tuple[str, ...] = ()  # Fixing one of these on the same line fixes this too.
-    # The lines whose work should never have reached the accelerator, given whether this rule is reported.
+    # Returns the lines whose work should never have reached the accelerator. Its second argument says
+    # whether this rule has a finding.
     misplaced: Callable[[Recording, bool], Iterable[Line]] | None = None
     follows_misplacement: bool = False  # Whether it is only a symptom on such a line.
 
     @property
     def run(self) -> bool:
+        """Whether `jaxplace run` can find it."""
         return self.detect is not None
 
     def findings(self, recording: Recording) -> Iterator[Finding]:
-        for found in self.detect(recording) if self.detect else ():
+        """Run the detector, and yield a finding for each piece of its evidence."""
+        if self.detect is None:
+            return
+        for found in self.detect(recording):
             site = found.site
             yield Finding(
                 rule=self.name,
@@ -74,7 +79,7 @@ class Rule:
 
 
 class Group(Generic[E]):
-    """Tallies that make one finding, earliest first."""
+    """The tallies that make one finding, earliest first, with their sums."""
 
     def __init__(self, members: list[tuple[Process, Tally[E]]]) -> None:
         self.members = sorted(members, key=lambda member: member[1].first)
@@ -86,11 +91,11 @@ class Group(Generic[E]):
         self.seconds = sum(tally.seconds for tally in self.tallies)
 
     def evidence(self, message: str, note: str = "", cause: Site | None = None) -> Evidence:
-        """On the first event's line. `cause` is shown, after `note`, if it is another line."""
+        """Return evidence on the first event's line. If `cause` is another line, it follows `note`."""
         site = self.first.site
-        related = (
-            (Related.at(cause, note),) if cause and cause.file and cause.location != site.location else ()
-        )
+        related: tuple[Related, ...] = ()
+        if cause and cause.file and cause.location != site.location:
+            related = (Related.at(cause, note),)
         return Evidence(site, message, self.count, self.nbytes, self.seconds, related)
 
 
@@ -98,6 +103,7 @@ def groups(
     members: Iterable[tuple[Process, Tally[E]]],
     key: Callable[[E], Hashable] = lambda event: event.site.location,
 ) -> list[Group[E]]:
+    """Group tallies by a key of their events, which is by default their line."""
     grouped = collections.defaultdict(list)
     for process, tally in members:
         grouped[key(tally.event)].append((process, tally))
@@ -105,18 +111,18 @@ def groups(
 
 
 def crashes(recording: Recording, cause: str) -> list[Crash]:
-    """One for each line, however many processes died there."""
+    """Return the crashes with this cause: one for each line, however many processes died there."""
     deaths = (pair for pair in recording.tallies(Crash) if pair[1].event.cause == cause)
     return [group.first for group in groups(deaths)]
 
 
 def held_cost(finding: Finding) -> float:
-    """Memory that is held all the time counts for as much as a hundred transfers of it."""
+    """Return the cost, for ranking, of memory that is held all the time: that of 100 transfers of it."""
     return 100 * finding.nbytes * SECONDS_A_BYTE
 
 
 def users_line(site: Site, fallback: Site | None) -> Site:
-    """`site`, or else the user's line that led there, when only libraries were on the stack."""
+    """Return `site` if it is the user's, or else `fallback`, the user's line that led there."""
     if site.is_users or fallback is None or not fallback.file:
         return site
     if not installed_path(site.file):  # Unknown, or the line that started the thread.

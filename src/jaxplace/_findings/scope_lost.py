@@ -1,10 +1,9 @@
+"""Finds work that escaped a `jax.default_device` block through a thread or a process."""
+
 from collections.abc import Hashable, Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, groups, users_line
-from jaxplace._model.events import (
-    Event,
-    WorkOutsideScope,
-)
+from jaxplace._model.events import Event, WorkOutsideScope
 from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line
 from jaxplace._sizes import format_size
@@ -26,16 +25,20 @@ def detect(recording: Recording) -> Iterator[Evidence]:
             f"ran on {first.devices}, not {first.requested}, in {runner} that never saw the scope."
         )
         site = users_line(first.site, first.scope)
-        yield group.evidence(message, "the scope", first.scope if site is first.site else None)._replace(
-            site=site
-        )
+        if site is first.site:
+            yield group.evidence(message, "the scope", first.scope)
+        else:  # Only libraries were on the stack, so the scope's own line is blamed.
+            yield group.evidence(message)._replace(site=site)
 
 
 def misplaced(recording: Recording, is_reported: bool) -> Iterator[Line]:
+    """Yield every line of the functions that ran outside their scope."""
     lost = {tally.site for _, tally in recording.tallies(WorkOutsideScope)}
+    if not lost:
+        return
     # Not the function that only started a library's thread: its other lines are no part of that work.
     functions = {(site.file, site.function) for site in lost if site.is_users}
-    for _, tally in recording.tallies(Event) if lost else ():
+    for _, tally in recording.tallies(Event):
         if tally.site in lost or (tally.site.file, tally.site.function) in functions:
             yield tally.site.location
 

@@ -1,11 +1,10 @@
+"""Finds arrays that are built on one device only to be moved."""
+
 import dataclasses
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import WORTH_FIXING, Evidence, Rule, groups
-from jaxplace._model.events import (
-    MovedArrayUsed,
-    NewArrayMoved,
-)
+from jaxplace._model.events import MovedArrayUsed, NewArrayMoved
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
 from jaxplace._sizes import format_size
@@ -31,7 +30,9 @@ def detect(recording: Recording) -> Iterator[Evidence]:
             wasted.append((process, tally))
     for group in groups(wasted):
         if group.nbytes >= WORTH_FIXING:
-            what = format_size(group.nbytes) + (f" in {group.count:,} arrays" if group.count > 1 else "")
+            what = format_size(group.nbytes)
+            if group.count > 1:
+                what += f" in {group.count:,} arrays"
             message = f"{what} was built whole on {group.first.source}, only to go to {group.first.target}."
             evidence = group.evidence(message, "moved by", group.first.moved_at)
             yield evidence._replace(remedy=_FOR_LOADED_ARRAYS if group.first.uploaded else "")

@@ -1,9 +1,9 @@
+"""Finds jitted work that a committed input took to the CPU."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, groups
-from jaxplace._model.events import (
-    StepOnCpu,
-)
+from jaxplace._model.events import StepOnCpu
 from jaxplace._model.recording import Recording
 from jaxplace._text import plural
 
@@ -14,16 +14,16 @@ def detect(recording: Recording) -> Iterator[Evidence]:
     # Committing every input to the CPU is how one asks for it. from_dlpack commits without asking.
     for group in groups(recording.tallies(StepOnCpu), lambda step: (step.site.location, step.function)):
         steps = (tally.event for tally in group.tallies)
-        pulled = next(
+        step_on_cpu = next(
             (step for step in steps if step.from_dlpack or step.fetched_bytes >= _MORE_THAN_A_KEY), None
         )
-        if pulled is None:
+        if step_on_cpu is None:
             continue
         message = (
-            f"{pulled.function} ran on the CPU {plural(group.count, 'time')}, "
-            f"because `{pulled.argument}` was committed there."
+            f"{step_on_cpu.function} ran on the CPU {plural(group.count, 'time')}, "
+            f"because `{step_on_cpu.argument}` was committed there."
         )
-        yield group.evidence(message, "committed by", pulled.committed_at)
+        yield group.evidence(message, "committed by", step_on_cpu.committed_at)
 
 
 RULE = Rule(

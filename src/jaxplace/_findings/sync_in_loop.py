@@ -1,3 +1,5 @@
+"""Finds lines that make the host wait for the accelerator at every step."""
+
 import collections
 from collections.abc import Iterator
 
@@ -19,10 +21,10 @@ _SHORTEST_EAGER_LOOP = 8
 _COMPILED_LOOPS = {"scan", "while"}
 _SECONDS_A_STALL = 1e-4  # For ranking only.
 
-_CHECK = (
+_REMEDY_FOR_ASSERT = (
     "Use `jaxplace.check(...)` or `jaxplace.asserts`, inside `jaxplace.jit`: they never wait for the device."
 )
-_ANY_LIBRARY = (
+_REMEDY_FOR_A_LIBRARY = (
     "The wait is inside a library. Look for an option that turns off its progress reports or checks, or "
     "make the call inside `jax.jit`."
 )
@@ -35,10 +37,12 @@ def detect(recording: Recording) -> Iterator[Evidence]:
         runs[call.event.function, call.site.location] += call.count
         if call.event.jitted or call.event.function in _COMPILED_LOOPS:
             compiled.add(call.site.location)
-    waits = recording.tallies(WaitForLatest)
-    for group in groups(
-        pair for pair in waits if _stalls(pair[1]) and not _is_set_up(pair[1].event, compiled)
-    ):
+    stalls = (
+        (process, tally)
+        for process, tally in recording.tallies(WaitForLatest)
+        if _stalls(tally) and not _is_set_up(tally.event, compiled)
+    )
+    for group in groups(stalls):
         # Several reads below one line, as in a library's logging call, still stall a step only once.
         by_frame = collections.Counter[Site]()
         by_work = collections.Counter[tuple[str, Site]]()
@@ -47,8 +51,8 @@ def detect(recording: Recording) -> Iterator[Evidence]:
             by_frame[tally.site] += _stalls(tally)
             by_work[tally.event.function, tally.event.called_at] += _stalls(tally)
             seconds += tally.seconds * _stalls(tally) / tally.count
-        ((site, count),) = by_frame.most_common(1)
-        (((function, called_at), _),) = by_work.most_common(1)
+        site, count = by_frame.most_common(1)[0]
+        function, called_at = max(by_work, key=lambda work: by_work[work])
         if (
             count / len(group.processes) >= _FEWEST_STALLS
             and count >= _SHARE_OF_STEPS * runs[function, called_at.location]
@@ -58,8 +62,9 @@ def detect(recording: Recording) -> Iterator[Evidence]:
 
 
 def _is_set_up(wait: WaitForLatest, compiled: set[Line]) -> bool:
-    """A library goes over a model's parts eagerly, and then runs its compiled loop in the same call."""
-    entrance, frame = wait.entered_at, wait.site.library
+    """Return whether a library waited while going over a model eagerly, before its own compiled loop."""
+    entrance = wait.entered_at
+    frame = wait.site.library
     if entrance is None or frame is None or entrance.location not in compiled:
         return False
     # In a series of NumPyro's fits, each one's set-up also waits for the whole chain before it.
@@ -67,23 +72,23 @@ def _is_set_up(wait: WaitForLatest, compiled: set[Line]) -> bool:
 
 
 def _stalls(tally: Tally[WaitForLatest]) -> int:
-    """The wait that makes a series long enough stands for those before it too."""
+    """Return how many steps the waits of this tally stalled."""
     wait = tally.event
     shortest = _SHORTEST_LOOP if wait.jitted else _SHORTEST_EAGER_LOOP
     if wait.passes >= MOST_PASSES or wait.in_a_row < shortest:
         return 0
-    return tally.count * (shortest if wait.in_a_row == shortest else 1)
+    if wait.in_a_row == shortest:  # The wait that makes a series long enough stands for those before it too.
+        return tally.count * shortest
+    return tally.count
 
 
 def _remedy(wait: Site, call: Site) -> str:
-    """Advice that fits better than the rule's own, which is for a read in the user's own loop."""
-    one_call = wait.library and call.library and wait.location == call.location
-    for frame in filter(None, [wait.library, call.library if one_call else None]):
-        if remedy := _library_remedy(frame):
-            return remedy
-    if one_call:
-        return _ANY_LIBRARY
-    return _CHECK if wait.is_assert else ""
+    """Return a remedy for an `assert` or a library's wait, or nothing if the rule's own will do."""
+    if wait.library and (remedy := _library_remedy(wait.library)):
+        return remedy
+    if wait.library and call.library and wait.location == call.location:  # One call of a library does both.
+        return _library_remedy(call.library) or _REMEDY_FOR_A_LIBRARY
+    return _REMEDY_FOR_ASSERT if wait.is_assert else ""
 
 
 def _library_remedy(frame: Frame) -> str:

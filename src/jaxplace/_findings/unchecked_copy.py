@@ -1,3 +1,5 @@
+"""Describes `copy=False` with `device=`. Only the linter finds this."""
+
 from jaxplace._findings.rule import Rule
 
 RULE = Rule(

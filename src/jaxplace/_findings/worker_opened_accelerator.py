@@ -1,3 +1,5 @@
+"""Finds worker processes that open the accelerator."""
+
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import Evidence, Rule, groups, users_line
@@ -7,11 +9,11 @@ from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line, Site
 from jaxplace._text import plural
 
-_KERAS = (
+_REMEDY_FOR_A_KERAS_DATASET = (
     "Give Keras `jaxplace.pipeline(dataset)` in place of the dataset. A scope around `fit` would move the "
     "training to the CPU too."
 )
-_UNDER_KERAS = (
+_REMEDY_FOR_A_LOADER_UNDER_KERAS = (
     "Give the loader a `worker_init_fn` that calls `jaxplace.cpu_only()`. Keras takes no pipeline over this "
     "loader, and a scope around `fit` would move the training to the CPU too."
 )
@@ -31,19 +33,22 @@ def detect(recording: Recording) -> Iterator[Evidence]:
 
 
 def _remedy(recording: Recording, start: Site | None) -> str:
-    """Nothing for the usual one, which fails where Keras runs the loader."""
+    """Return a remedy for workers that Keras started at `start`, where the rule's own would fail."""
     if start is None:
         return ""
     if start.library and start.library.module.endswith("py_dataset_adapter"):
-        return _KERAS
+        return _REMEDY_FOR_A_KERAS_DATASET
     libraries = (t.site.library for _, t in recording.tallies(Call) if t.site.location == start.location)
-    return (
-        _UNDER_KERAS if any(library and library.module.startswith("keras.") for library in libraries) else ""
-    )
+    if any(library and library.module.startswith("keras.") for library in libraries):
+        return _REMEDY_FOR_A_LOADER_UNDER_KERAS
+    return ""
 
 
 def misplaced(recording: Recording, is_reported: bool) -> Iterator[Line]:
-    for process, tally in recording.tallies(Event) if is_reported else ():
+    """Yield every line that ran in a worker which was not meant to use the accelerator."""
+    if not is_reported:
+        return
+    for process, tally in recording.tallies(Event):
         if process.worker and not process.wants_accelerator:
             yield tally.site.location
 
