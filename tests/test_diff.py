@@ -186,7 +186,7 @@ def test_a_version_1_trace_is_matched_and_a_crash_cannot_be_vouched_for(cli, tmp
     assert "never checked for that" in cli("diff", old, crashed)[1]
     one = summary.Entry("train.py", "main", "float( loss )", rule="sync-in-loop")
     two = summary.Entry("src/train.py", "main", "float(loss)", 1, "sync-in-loop")
-    assert list(comparison._pair([one], [two])) == [(one, two)]
+    assert list(comparison._match([one], [two])) == [(one, two)]
 
 
 def test_start_up_is_told_from_the_steady_state_and_a_window_is_exact(record, cli):

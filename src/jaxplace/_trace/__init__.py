@@ -1,1 +1,1 @@
-"""What a run recorded, how it is stored, and its analysis into findings. Never imports JAX."""
+"""How a recording is stored, summed, cut into steps and compared with another. Never imports JAX."""

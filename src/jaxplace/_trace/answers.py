@@ -13,6 +13,8 @@ NAME = "verdict.jaxplace.json"
 
 @dataclass(frozen=True)
 class Remark:
+    """Something that a verdict assumes or leaves out, with its line if it has one."""
+
     message: str
     file: str = ""
     line: int = 0

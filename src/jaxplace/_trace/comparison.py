@@ -17,7 +17,7 @@ _FLOOR_OF_BYTES = 1024
 _BURSTS = 3  # By which two runs may differ. A loader's queue is that far ahead when a run ends.
 _MOST_LINES = 3
 
-Pair = tuple[Entry | None, Entry | None]
+Pair = tuple[Entry | None, Entry | None]  # A line in the old run and in the new.
 
 
 def _file(entry: Entry) -> str:
@@ -28,8 +28,8 @@ def _code(entry: Entry) -> Hashable:
     return tokens_of(entry.code) if entry.code else id(entry)  # Lines with no source are not all alike.
 
 
-# From the surest to the loosest.
-_KEYS: list[Callable[[Entry], Hashable]] = [
+# Ways to tell that two entries are one line, from the surest to the loosest.
+_MATCHING_KEYS: list[Callable[[Entry], Hashable]] = [
     lambda e: (e.path, e.function, tokens_of(e.code), e.occurrence),
     lambda e: (_file(e), e.function, tokens_of(e.code)),  # A version 1 trace has only a file's name.
     lambda e: (_file(e), _code(e)),  # The function was renamed.
@@ -41,11 +41,15 @@ _KEYS: list[Callable[[Entry], Hashable]] = [
 
 
 class Share(NamedTuple):
+    """One line's part in the change of a figure."""
+
     entry: Entry
     change: float
 
 
 class Figure(NamedTuple):
+    """One figure in both runs, with the lines that explain its change."""
+
     name: str
     old: float
     new: float
@@ -56,6 +60,8 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
+    """The findings that appeared, went and stayed, and each figure's change."""
+
     hardware: str
     new: list[Entry]
     gone: list[Entry]
@@ -66,14 +72,15 @@ class Comparison:
 
     @property
     def status(self) -> int:
-        """1 for a regression, or else 2 if a run was not whole."""
+        """The exit status: 1 for a regression, or else 2 if a run was not whole, or else 0."""
         if self.new or any(figure.verdict == "worse" for figure in self.figures):
             return 1
         return 2 if self.doubts else 0
 
 
 def compare(old: Summary, new: Summary, tolerance: float = TOLERANCE) -> Comparison:
-    pairs = list(_pair(old.findings, new.findings))
+    """Compare two runs. A figure may rise by `tolerance` percent."""
+    pairs = list(_match(old.findings, new.findings))
     appeared = [after for before, after in pairs if after and not before]
     kept = [after for before, after in pairs if after and before]
     warnings = [
@@ -85,16 +92,17 @@ def compare(old: Summary, new: Summary, tolerance: float = TOLERANCE) -> Compari
         warnings.append(f"The hardware differs: {old.hardware}, and now {new.hardware}.")
     if not (old.steps and new.steps):
         warnings.append("Only findings and the peak count, as a run has no steps to take figures from.")
-    lines = list(_pair(old.lines, new.lines))
+    lines = list(_match(old.lines, new.lines))
     warnings += [
         f"`{entry.code}` in {entry.path} does not count: the old run ended before the step that runs it."
-        for entry in _beyond(old, lines)
+        for entry in _unreached_lines(old, lines)
         if entry.figures.keys() - {PEAK}
     ]
     figures = _peaks(old, new, lines, [pair for pair in pairs if all(pair)], tolerance)
     if bool(old.steps) == bool(new.steps):
-        rates = (_rate(name, old, new, lines, tolerance) for name in RATES)
-        figures += rates if old.steps else map(_unjudged, rates)
+        for name in RATES:
+            rate = _rate(name, old, new, lines, tolerance)
+            figures.append(rate if old.steps else _unjudged(rate))
     if STEP_SECONDS in old.figures and STEP_SECONDS in new.figures:
         time = _rate(STEP_SECONDS, old, new, lines, tolerance)
         figures.append(time if old.hardware == new.hardware else _unjudged(time))
@@ -111,16 +119,19 @@ def compare(old: Summary, new: Summary, tolerance: float = TOLERANCE) -> Compari
     )
 
 
-def _pair(old: Sequence[Entry], new: Sequence[Entry]) -> Iterator[Pair]:
-    for key in _KEYS:
+def _match(old: Sequence[Entry], new: Sequence[Entry]) -> Iterator[Pair]:
+    """Pair each old entry with the new one that is the same line. An entry with no match gets None."""
+    for key in _MATCHING_KEYS:
         groups = collections.defaultdict[Hashable, tuple[list[Entry], list[Entry]]](lambda: ([], []))
         for side, entries in enumerate((old, new)):
             for entry in entries:
                 groups[entry.rule, key(entry)][side].append(entry)
-        old, new = [], []
+        old = []
+        new = []
         for before, after in groups.values():
             common = min(len(before), len(after))
-            common *= key is not _KEYS[-1] or len(before) == len(after) == 1
+            if key is _MATCHING_KEYS[-1] and max(len(before), len(after)) > 1:
+                common = 0  # The loosest key is trusted only where it leaves no choice.
             yield from zip(before[:common], after[:common], strict=True)
             old += before[common:]
             new += after[common:]
@@ -133,6 +144,7 @@ def _amount(entry: Entry | None, name: str) -> float:
 
 
 def _margin(name: str, before: float, tolerance: float) -> float:
+    """Return the largest change of a figure that counts as none."""
     return max(before * tolerance / 100, _FLOORS.get(name, _FLOOR_OF_BYTES))
 
 
@@ -143,10 +155,11 @@ def _verdict(change: float, margin: float) -> str:
 
 
 def _unjudged(figure: Figure) -> Figure:
+    """Return `figure` so that it is shown, but cannot be a regression."""
     return figure if figure.verdict == "same" else figure._replace(verdict="unjudged")
 
 
-def _behind(name: str, lines: Sequence[Pair], verdict: str, change: float) -> list[Share]:
+def _explaining_lines(name: str, lines: Sequence[Pair], verdict: str, change: float) -> list[Share]:
     """Return the lines that do most to explain a figure's change."""
     if verdict == "same":
         return []
@@ -162,7 +175,9 @@ def _peaks(
 
     def peak(name: str, before: float, after: float, lines: Sequence[Pair]) -> Figure:
         verdict = _verdict(after - before, _margin(PEAK, before, tolerance))
-        return Figure(name, before, after, "run", verdict, _behind(PEAK, lines, verdict, after - before))
+        return Figure(
+            name, before, after, "run", verdict, _explaining_lines(PEAK, lines, verdict, after - before)
+        )
 
     def place(entry: Entry | None) -> Hashable:
         return entry and (entry.path, entry.function, entry.code, entry.occurrence)
@@ -177,17 +192,21 @@ def _peaks(
     others = [(a, b) for a, b in lines if place(a) not in old_leaks and place(b) not in new_leaks]
     # A leak raises the peak of a longer run, and that is no regression.
     is_judged = old.steps == new.steps or (new.steps < old.steps and whole.verdict == "worse")
-    return [whole if is_judged else _unjudged(whole), peak(PEAK_WITHOUT_LEAKS, before, after, others)]
+    if not is_judged:
+        whole = _unjudged(whole)
+    return [whole, peak(PEAK_WITHOUT_LEAKS, before, after, others)]
 
 
-def _beyond(old: Summary, lines: Sequence[Pair]) -> list[Entry]:
+def _unreached_lines(old: Summary, lines: Sequence[Pair]) -> list[Entry]:
     """Return the new run's lines that the old one was too short to reach."""
     return [b for a, b in lines if b and not a and b.first_step > old.steps + WARM_UP]
 
 
 def _rate(name: str, old: Summary, new: Summary, lines: Sequence[Pair], tolerance: float) -> Figure:
-    before, after = old.figures[name], new.figures[name]
-    unreached = sum(_amount(entry, name) for entry in _beyond(old, lines))
+    """Compare a figure that is counted for each step, such as the syncs."""
+    before = old.figures[name]
+    after = new.figures[name]
+    unreached = sum(_amount(entry, name) for entry in _unreached_lines(old, lines))
     change = after - unreached - before
     if name == "compiles":  # An occasional line compiles when it first runs. `recompile` judges any more.
         change -= sum(_amount(b, name) - _amount(a, name) for a, b in lines if a and b and a.first_step)
@@ -198,4 +217,4 @@ def _rate(name: str, old: Summary, new: Summary, lines: Sequence[Pair], toleranc
         margin += _BURSTS * old.bursts.get(name, 0) / max(1, min(old.steps, new.steps))
     verdict = _verdict(change, margin)
     per = "step" if new.steps else "run"
-    return Figure(name, before, after, per, verdict, _behind(name, lines, verdict, change))
+    return Figure(name, before, after, per, verdict, _explaining_lines(name, lines, verdict, change))

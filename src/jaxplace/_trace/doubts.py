@@ -6,15 +6,15 @@ from jaxplace._model.recording import Process, Recording
 from jaxplace._model.steps import main_loop
 from jaxplace._text import signal_name
 
-_LOOP = 8  # Calls by one line.
-_KEPT_OFF = (
+_CALLS_OF_A_LOOP = 8  # Calls by one line.
+_HOW_WORK_MISSES_THE_STAND_IN = (
     'A program keeps off it by setting `jax_platforms` or `jax_platform_name` to "cpu", and by '
     '`jax.devices(jax.default_backend())`, because the plain stand-in\'s platform is "cpu".'
 )
 
 
 def doubts(recording: Recording) -> list[str]:
-    """What a reader must know before trusting the report, most telling first."""
+    """Return what a reader must know before trusting the report, most important first."""
     found = [text for process in recording.processes if (text := _ending(process))][:3]
     if not recording.complete:
         cut = ", ".join(process.label for process in recording.processes if not process.complete)
@@ -22,7 +22,7 @@ def doubts(recording: Recording) -> list[str]:
             f"The trace is incomplete ({cut}): the run was killed, is still going, or could not write."
         )
     found += [f"{problem[0].upper()}{problem[1:]}" for problem in recording.problems if problem]
-    unchecked = _unchecked(recording)
+    unchecked = _why_unchecked(recording)
     # With no accelerator at all, the remedy is worth giving whatever else happened.
     if unchecked and (not found or not any(p.simulated or p.accelerators for p in recording.processes)):
         found.append(unchecked)
@@ -30,29 +30,30 @@ def doubts(recording: Recording) -> list[str]:
 
 
 def _ending(process: Process) -> str:
+    """Say how a process failed, or return "" if it did not."""
     who = "The program" if process.label == "main" else process.label.capitalize()
     if process.failure:
         site = process.failure.site
         place = f" at {site.path or site.file}:{site.line}" if site.file else ""
         how = f"raised {process.failure.exception}{place}"
+    elif process.status < 0:
+        how = f"was killed by {signal_name(-process.status)}"
     elif process.status:
-        how = (
-            f"was killed by {signal_name(-process.status)}"
-            if process.status < 0
-            else f"exited with status {process.status}"
-        )
+        how = f"exited with status {process.status}"
     else:
         return ""
     return f"{who} {how}, so only what ran before that was checked."
 
 
 def _scoped_to_cpu(process: Process) -> Call | None:
+    """Return a repeated jitted call that a scope put on the CPU, and whose inputs had to follow it."""
     fetched = {move.site.location for move in process.of(Move) if not on_accelerator(move.event.target)}
     calls = (call for call in process.of(Call) if call.count > 1 and call.site.location in fetched)
     return next((c.event for c in calls if c.event.jitted and c.event.scoped), None)
 
 
-def _unchecked(recording: Recording) -> str:
+def _why_unchecked(recording: Recording) -> str:
+    """Say why the run shows little or nothing about the accelerator, or return "" if it does."""
     if not recording.saw_accelerator:
         if any(process.simulated for process in recording.processes):
             return (
@@ -63,22 +64,29 @@ def _unchecked(recording: Recording) -> str:
             "There was nothing to see: no accelerator was opened. Use `jaxplace run --simulate`, or "
             "`jaxplace.simulate()`, for a stand-in."
         )
-    hint = f" {_KEPT_OFF}" if recording.simulated else ""
+    hint = f" {_HOW_WORK_MISSES_THE_STAND_IN}" if recording.simulated else ""
     calls = [tally.event for _, tally in recording.tallies(Call)]
-    in_a_loop = any(tally.event.scoped and tally.count >= _LOOP for _, tally in recording.tallies(Call))
+    in_a_loop = any(
+        tally.event.scoped and tally.count >= _CALLS_OF_A_LOOP for _, tally in recording.tallies(Call)
+    )
     computed = any(on_accelerator(call.devices) for call in calls)
     reached = computed or (any(recording.tallies(Traffic)) and not in_a_loop)
     # A few operations in a scope for the CPU are a program's own choice, and keeping them there is a result.
     is_few = not in_a_loop and not any(call.jitted for call in calls)
     on_purpose = is_few and any(call.scoped for call in calls)
     if not reached and not on_purpose:
-        return f"Nothing was checked: no work reached the accelerator.{hint if calls else ''}"
-    for process in recording.processes if any(call.jitted for call in calls) else ():
-        for tally in process.of(StepOnCpu) if main_loop(process) is None else ():
+        message = "Nothing was checked: no work reached the accelerator."
+        return message + hint if calls else message
+    if not any(call.jitted for call in calls):
+        return ""
+    for process in recording.processes:
+        if main_loop(process) is not None:
+            continue
+        for tally in process.of(StepOnCpu):
             if tally.count > 1 or not any(call.jitted and on_accelerator(call.devices) for call in calls):
                 ran = f"{tally.event.function} ran on the CPU"
                 return f"Little was checked: {ran}, and no loop ran on the accelerator.{hint}"
-        if main_loop(process) is None and (step := _scoped_to_cpu(process)):
+        if step := _scoped_to_cpu(process):
             return (
                 f"Little was checked: a scope took {step.function} and its state from the accelerator to the "
                 "CPU, and no loop ran on the accelerator. If the scope is meant for the loader, put it "

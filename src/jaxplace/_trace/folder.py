@@ -25,11 +25,12 @@ _LAUNCHERS = (
 
 
 def new_run() -> str:
+    """Return a name for a new run, which starts the names of its files."""
     return os.urandom(6).hex()
 
 
 def launcher() -> tuple[str, int | None]:
-    """The job and rank that a launcher has put in the environment."""
+    """Return the job and the rank that a launcher such as Slurm has put in the environment."""
     for rank, names in _LAUNCHERS:
         if os.environ.get(rank, "").isdecimal():
             return ".".join([rank, *(os.environ.get(name, "") for name in names)]), int(os.environ[rank])
@@ -37,7 +38,7 @@ def launcher() -> tuple[str, int | None]:
 
 
 def load(folder: str | os.PathLike[str], run: str | None = None) -> Recording:
-    """The latest job in `folder`, or the processes of one `run`. Opening a trace runs no code."""
+    """Load the latest job in `folder`, or the processes of one `run`. Opening a trace runs no code."""
     folder = Path(folder)
     if not folder.exists():
         raise TraceError(f"{folder} does not exist. Record a trace with `jaxplace run --output DIR ...`.")
@@ -59,7 +60,7 @@ def load(folder: str | os.PathLike[str], run: str | None = None) -> Recording:
 
 
 def _latest_job(processes: list[Process]) -> set[str]:
-    """The runs that belong together. Under a launcher, each process of a job is a run of its own."""
+    """Return the runs of the latest job. Under a launcher, each process of a job is a run of its own."""
     latest = max(processes, key=lambda process: (not process.worker, process.started), default=Process())
     peers = [
         p for p in processes if None not in (latest.rank, p.rank) and p.job == latest.job and not p.worker
@@ -70,18 +71,18 @@ def _latest_job(processes: list[Process]) -> set[str]:
 
 
 def workers_of(folder: Path, parent: Process) -> list[Process]:
-    names = (
-        [name for name in os.listdir(folder) if name.startswith(parent.run) and name.endswith(SUFFIX)]
-        if folder.exists()
-        else []
-    )
+    """Load the other processes of `parent`'s run, earliest first."""
+    if not folder.exists():
+        return []
+    names = [name for name in os.listdir(folder) if name.startswith(parent.run) and name.endswith(SUFFIX)]
     paths = [folder / name for name in names if not name.startswith(_prefix(parent))]
     return sorted(map(_load_file, paths), key=lambda process: process.started)
 
 
 def note_exit(folder: Path, run: str, pid: int, status: int) -> None:
-    """Only its parent knows how a process ended. If the disk is full, the trace says so already."""
+    """Append a process's exit status, which only its parent knows, to its file."""
     for path in folder.glob(f"{_prefix(Process(run, pid=pid))}*{SUFFIX}"):
+        # If the disk is full, the trace is marked as incomplete already.
         with contextlib.suppress(OSError), path.open("ab") as file:
             file.write(b"\n" + records.encode([{"record": "exit", "status": status}]))
 
@@ -125,6 +126,7 @@ def _modified(path: Path) -> float:
 
 
 def _is_peer(process: Process) -> bool:
+    """Return whether `process` belongs to this job or is still running, so that its file must stay."""
     job, rank = launcher()
     is_named = bool(job.partition(".")[2].strip("."))  # If not, a run with our rank was an earlier job's.
     if job and process.job == job and (is_named or process.rank != rank):
@@ -133,6 +135,7 @@ def _is_peer(process: Process) -> bool:
 
 
 def is_running(process: Process) -> bool:
+    """Return whether `process` is alive. One on another host is, if it wrote lately."""
     if process.complete or process.status or process.pid <= 0:
         return False
     if process.host != socket.gethostname() or os.name != "posix":
@@ -149,24 +152,33 @@ class Journal:
 
     def __init__(self, folder: Path, process: Process) -> None:
         self._path = folder / f"{_prefix(process)}{os.urandom(2).hex()}{SUFFIX}"
-        self._size = self._limit = 0
+        self._size = 0
+        self._limit = 0  # The size at which it is rewritten.
 
     @property
     def wants_rewrite(self) -> bool:
+        """Whether the next write should be a `rewrite`."""
         return self._size >= self._limit
 
     def append(self, changes: list[records.Record]) -> None:
-        data, self._limit, limit = records.encode(changes), 0, self._limit  # A failure asks for a rewrite.
+        """Append `changes` to the file."""
+        data = records.encode(changes)
+        limit = self._limit
+        self._limit = 0  # If the write fails it may leave half a record, so the next must be a rewrite.
         with self._path.open("ab") as file:
             file.write(data)
-        self._size, self._limit = self._size + len(data), limit
+        self._size += len(data)
+        self._limit = limit
 
     def rewrite(self, everything: list[records.Record]) -> None:
-        data, draft = records.encode([records.HEADER, *everything]), Path(f"{self._path}{_REWRITING}")
+        """Replace the file with `everything`, atomically."""
+        data = records.encode([records.HEADER, *everything])
+        draft = Path(f"{self._path}{_REWRITING}")
         try:
             draft.write_bytes(data)
             draft.replace(self._path)
         except OSError:
             draft.unlink(missing_ok=True)
             raise
-        self._size, self._limit = len(data), 2 * len(data) + 2**18
+        self._size = len(data)
+        self._limit = 2 * len(data) + 2**18

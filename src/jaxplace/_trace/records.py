@@ -15,7 +15,7 @@ from jaxplace._trace.schema import DAMAGE, plain, typed
 FORMAT = "jaxplace-trace"
 VERSION = 2
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # An object of JSON. `typed` checks each value as it is read.
 
 HEADER: Record = {"format": FORMAT, "version": VERSION}
 _CONTENTS = ("tallies", "programs", "steps", "spans", "memory")
@@ -23,10 +23,12 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=plain, check_circular=
 
 
 def encode(records: Iterable[Record]) -> bytes:
+    """Return `records` as lines of JSON."""
     return "".join(_encode(record) + "\n" for record in records).encode()
 
 
 def state(process: Process) -> Record:
+    """Return the record of a process's own fields, without its tallies, programs, steps and memory."""
     return {
         "record": "process",
         **{name: value for name, value in vars(process).items() if name not in _CONTENTS},
@@ -34,6 +36,7 @@ def state(process: Process) -> Record:
 
 
 def contents(process: Process) -> Iterator[Record]:
+    """Yield the records of a process's programs, tallies, spans, steps and memory."""
     for number, program in process.programs.items():
         yield {"record": "program", "id": number, **vars(program)}
     for number, tally in process.tallies.items():
@@ -50,8 +53,11 @@ def contents(process: Process) -> Iterator[Record]:
 
 
 def version_of(line: str, name: str) -> int:
+    """Return the format version in `line`, which is the first of the file `name`."""
     # A full disk cuts a file short, and a power cut fills it with zeros. Either may reach the header.
-    if encode([HEADER]).decode()[: -len("2}\n")].startswith(line.rstrip("\0")[:-2]) and "}" not in line:
+    up_to_version = encode([HEADER]).decode().removesuffix(f"{VERSION}}}\n")
+    surviving = line.rstrip("\0")[:-2]  # Less a line end, and perhaps the version's digit.
+    if up_to_version.startswith(surviving) and "}" not in line:
         return VERSION
     try:
         header = json.loads(line)
@@ -68,12 +74,15 @@ def version_of(line: str, name: str) -> int:
 
 
 def decode(lines: Iterable[str | bytes], name: str, version: int = VERSION) -> Process:
-    """The process that the lines after the header describe. Damage leaves it marked incomplete."""
-    process, damaged = Process(), 0
+    """Return the process that the lines after the header describe. Damage marks it as incomplete."""
+    process = Process()
+    damaged = 0
     for line in lines:
         try:
             record = json.loads(line)
-            _apply(process, version_1.upgrade_record(record) if version == 1 else record)
+            if version == 1:
+                record = version_1.upgrade_record(record)
+            _apply(process, record)
         except DAMAGE:
             damaged += 1
     if version == 1:
@@ -88,6 +97,7 @@ def decode(lines: Iterable[str | bytes], name: str, version: int = VERSION) -> P
 
 
 def _apply(process: Process, record: Record) -> None:
+    """Check one record, and add it to `process`."""
     match record["record"]:
         case "process":
             fields = vars(typed(Process, record))

@@ -17,18 +17,20 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def plain(value: object) -> dict[str, object]:
-    """For `json.dumps`, which writes a NamedTuple as a list by itself."""
+    """Return a dataclass as a dict, for `json.dumps`. That writes a NamedTuple as a list by itself."""
     return {"kind": value.kind, **vars(value)} if isinstance(value, Event) else vars(value)
 
 
 def typed(kind: type[T], data: object) -> T:
-    """Raises one of `DAMAGE` if `data` is no such thing. Unknown keys are skipped."""
+    """Build a `kind` from JSON `data`, or raise one of `DAMAGE`. Unknown keys are skipped."""
     return cast(T, _convert(kind, data))
 
 
 def _convert(kind: Any, data: Any) -> object:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
+    """Convert `data` to what the annotation `kind` describes, recursively."""
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # The model's only unions are `X | None`.
         return None if data is None else _convert(parts[0], data)
     if kind in (str, int, bool, float):
         if type(data) is not kind and (type(data), kind) != (int, float):
@@ -40,17 +42,13 @@ def _convert(kind: Any, data: Any) -> object:
         return {parts[0](key): _convert(parts[1], value) for key, value in data.items()}
     if dataclasses.is_dataclass(kind):
         kind = KINDS[data["kind"]] if kind is Event else kind
-        return kind(
-            **{
-                f.name: _convert(_hints(kind)[f.name], data[f.name])
-                for f in dataclasses.fields(kind)
-                if f.name in data
-            }
-        )
+        names = [field.name for field in dataclasses.fields(kind) if field.name in data]
+        return kind(**{name: _convert(_hints(kind)[name], data[name]) for name in names})
     if not isinstance(data, list):
         raise TypeError(data)
     if origin is list or parts[1:] == (...,):
         return origin(_convert(parts[0], item) for item in data)
     if origin is tuple:
         return tuple(_convert(part, item) for part, item in zip(parts, data, strict=True))
+    # A NamedTuple. An older trace lacks its last fields, and a newer one has more.
     return kind(*(_convert(part, item) for part, item in zip(_hints(kind).values(), data, strict=False)))

@@ -1,4 +1,4 @@
-"""What of a run is worth comparing with another. A baseline is one of these in a file."""
+"""The figures and findings of a run that `diff` compares. A baseline is such a summary in a file."""
 
 import collections
 import dataclasses
@@ -25,13 +25,13 @@ PEAK = "peak_accelerator_bytes"
 STEP_SECONDS = "step_seconds"  # Predicted. Only a run on named hardware has it.
 RATES = ("syncs", "to_device_bytes", "to_host_bytes", "between_devices_bytes", "collective_bytes", "compiles")
 _MOST_LINES = 8  # For each figure.
-_LARGEST = 2**24  # Bytes in a baseline.
-_WRITE_ONE = "Write one with `jaxplace report DIR --format baseline --output FILE`."
+_LARGEST_BASELINE = 2**24  # Bytes.
+_HOW_TO_WRITE_ONE = "Write one with `jaxplace report DIR --format baseline --output FILE`."
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A line, by what survives a moved checkout and a line inserted above it."""
+    """A line of the program, named in a way that survives a moved checkout and a line inserted above it."""
 
     path: str
     function: str
@@ -47,6 +47,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Summary:
+    """A run's findings and its figures for each step, with the lines that add most to each figure."""
+
     hardware: str
     checked: list[str]  # The findings that it could have had.
     steps: int  # In the steady state. If 0, the rates are for the whole run.
@@ -59,12 +61,15 @@ class Summary:
 
 
 def of(recording: Recording, findings: Sequence[Finding], rules: Iterable[str]) -> Summary:
+    """Summarise a run that was checked for `rules`, and had these `findings`."""
     steady = windows.steady(recording)
-    counted, steps = (steady.recording, steady.steps) if steady else (recording, 1)
-    sums, lines = totals(counted), dict[Line, Entry]()
+    counted = steady.recording if steady else recording
+    steps = steady.steps if steady else 1
+    sums = totals(counted)
+    lines: dict[Line, Entry] = {}
     bursts, first_steps = _bursts(steady) if steady else ({}, {})
 
-    def put(figure: str, amounts: list[tuple[Site, float]]) -> None:
+    def add_lines(figure: str, amounts: list[tuple[Site, float]]) -> None:
         for site, amount in sorted(amounts, key=lambda pair: -pair[1])[:_MOST_LINES]:
             if amount and site.file:
                 entry = dataclasses.replace(_entry(site), first_step=first_steps.get(site.location, 0))
@@ -72,17 +77,18 @@ def of(recording: Recording, findings: Sequence[Finding], rules: Iterable[str]) 
 
     own = by_line(counted)
     for name in RATES:
-        put(name, [(site, amounts[name] / steps) for site, amounts in own])
-    put(PEAK, [(site, amounts[PEAK]) for site, amounts in by_line(recording)])
+        add_lines(name, [(site, amounts[name] / steps) for site, amounts in own])
+    add_lines(PEAK, [(site, amounts[PEAK]) for site, amounts in by_line(recording)])
     timed = seconds_by_line(counted, steps) if steady else []
-    put(STEP_SECONDS, timed)
+    add_lines(STEP_SECONDS, timed)
     figures = {PEAK: totals(recording)[PEAK]} | {name: _rounded(sums[name] / steps) for name in RATES}
     if timed:
         figures[STEP_SECONDS] = _rounded(sum(seconds for _, seconds in timed), STEP_SECONDS)
-    is_old = any(process.migrated for process in recording.processes)
+    if any(process.migrated for process in recording.processes):
+        rules = version_1.RULES
     return Summary(
         hardware=_hardware(recording),
-        checked=sorted(version_1.RULES if is_old else rules),
+        checked=sorted(rules),
         steps=steady.steps if steady else 0,
         figures=figures,
         findings=[_entry(f.site, f.rule, f.message) for f in findings],
@@ -99,21 +105,24 @@ def _entry(site: Site, rule: str = "", message: str = "") -> Entry:
 
 
 def _rounded(amount: float, figure: str = "") -> float:
+    """Round a figure, so that a baseline does not change with every run."""
     if figure == STEP_SECONDS:
         return float(f"{amount:.4g}")
     return round(amount) if amount >= 100 or amount == int(amount) else round(amount, 3)
 
 
 def _hardware(recording: Recording) -> str:
+    """Name what the run was on, and the compiler that sized it."""
     main = max(recording.processes, key=lambda process: len(process.accelerators), default=None)
     if main is None or not main.accelerators:
         return "no accelerator"
-    name = (
-        main.hardware
-        or f"{main.device_kind or main.accelerators[0].partition(':')[0]}x{len(main.accelerators)}"
-    )
-    sized = f", sized by the {main.compiler} compiler" if main.compiler else ""
-    return f"{'simulated ' * main.simulated}{name}{sized}"
+    kind = main.device_kind or main.accelerators[0].partition(":")[0]
+    name = main.hardware or f"{kind}x{len(main.accelerators)}"
+    if main.simulated:
+        name = f"simulated {name}"
+    if main.compiler:
+        name += f", sized by the {main.compiler} compiler"
+    return name
 
 
 def _bursts(steady: windows.Steady) -> tuple[dict[str, float], dict[Line, int]]:
@@ -122,12 +131,14 @@ def _bursts(steady: windows.Steady) -> tuple[dict[str, float], dict[Line, int]]:
     A log line at every 100th step is no steady rate: a short run may have one more or one fewer.
     """
     occasions = collections.defaultdict[Line, set[int]](set)
-    counts, intervals = collections.Counter[Line](), 0
+    counts = collections.Counter[Line]()
+    intervals = 0  # An interval runs from one sampled step to the next.
     numbers: list[int] = []  # Of the steps that end the intervals.
     for process in steady.recording.processes:
         marks = windows.marks(process)
         numbers = max(numbers, sorted(marks), key=len)
-        ends, interval = set(marks.values()), 0
+        ends = set(marks.values())
+        interval = 0
         for index, step in enumerate(process.steps):
             for change in step.changes:
                 tally = process.tallies.get(change.tally)
@@ -137,20 +148,24 @@ def _bursts(steady: windows.Steady) -> tuple[dict[str, float], dict[Line, int]]:
                 ):
                     occasions[event.site.location].add(interval)
                     counts[event.site.location] += change.count
-            interval += index in ends
+            if index in ends:
+                interval += 1
         intervals = max(intervals, interval)
     bursts = dict.fromkeys(RATES, 0.0)
     first_steps = {}
     for site, amounts in by_line(steady.recording):
-        seen, count = len(occasions[site.location]), counts[site.location]
+        seen = len(occasions[site.location])
+        count = counts[site.location]
         if seen and (seen < intervals or count < steady.steps):
             first_steps[site.location] = [*numbers, steady.last][min(occasions[site.location])]
+            times = seen if seen < intervals else count
             for name in RATES:
-                bursts[name] += amounts[name] / (seen if seen < intervals else count)
+                bursts[name] += amounts[name] / times
     return {name: _rounded(amount) for name, amount in bursts.items() if amount}, first_steps
 
 
 def encode(summary: Summary) -> str:
+    """Return `summary` as the text of a baseline. A run that was not whole is refused."""
     if summary.doubts:
         raise TraceError(f"This run cannot be a baseline. {summary.doubts[0]} Record a whole run.")
 
@@ -174,20 +189,20 @@ def encode(summary: Summary) -> str:
 
 
 def read(path: Path) -> Summary:
+    """Read and check a baseline."""
     if not path.is_file():
-        raise TraceError(
-            f"{path} is {'a folder' if path.is_dir() else 'not there'}, so it is no baseline. {_WRITE_ONE}"
-        )
-    if path.stat().st_size > _LARGEST:
-        raise TraceError(f"{path} is over 16 MiB, so it is no baseline. {_WRITE_ONE}")
+        what = "a folder" if path.is_dir() else "not there"
+        raise TraceError(f"{path} is {what}, so it is no baseline. {_HOW_TO_WRITE_ONE}")
+    if path.stat().st_size > _LARGEST_BASELINE:
+        raise TraceError(f"{path} is over 16 MiB, so it is no baseline. {_HOW_TO_WRITE_ONE}")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise TraceError(
-            f"{path} is not JSON ({error}). Is it cut short, or has it a merge conflict? {_WRITE_ONE}"
+            f"{path} is not JSON ({error}). Is it cut short, or has it a merge conflict? {_HOW_TO_WRITE_ONE}"
         ) from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise TraceError(f"{path} is not a jaxplace baseline. {_WRITE_ONE}")
+        raise TraceError(f"{path} is not a jaxplace baseline. {_HOW_TO_WRITE_ONE}")
     if content.get("version") != VERSION:
         raise TraceError(
             f"{path} is in baseline format version {content.get('version')}, and this jaxplace reads up to "
@@ -198,5 +213,7 @@ def read(path: Path) -> Summary:
         if missing := {PEAK, *RATES} - summary.figures.keys():
             raise ValueError(f"it lacks {min(missing)}")
     except DAMAGE as error:
-        raise TraceError(f"{path} is damaged: a field is missing or wrong ({error}). {_WRITE_ONE}") from None
+        raise TraceError(
+            f"{path} is damaged: a field is missing or wrong ({error}). {_HOW_TO_WRITE_ONE}"
+        ) from None
     return summary

@@ -15,7 +15,7 @@ from jaxplace._model.steps import count_steps
 
 @dataclass(eq=False)
 class Totals(Mapping[str, Any]):
-    """Read as attributes or as a mapping. Only work that involves an accelerator counts as traffic."""
+    """The sums of a run, as attributes or as a mapping. Only an accelerator's transfers count."""
 
     syncs: int = 0
     sync_seconds: float = 0.0
@@ -51,13 +51,15 @@ class Totals(Mapping[str, Any]):
                 self.compiles += tally.count
                 self.compile_seconds += tally.seconds
             case Traffic(source=source, target=target):
-                self.syncs += tally.syncs
-                self.sync_seconds += tally.seconds if tally.syncs else 0.0
+                if tally.syncs:
+                    self.syncs += tally.syncs
+                    self.sync_seconds += tally.seconds
                 if way := direction(source, target):
                     vars(self)[f"{way}_bytes"] += tally.nbytes
 
 
 def totals(recording: Recording) -> Totals:
+    """Return the sums of all the processes, and the peak of the fullest accelerator."""
     result = Totals(steps=count_steps(recording))
     for process, tally in recording.tallies(Event):
         result._add(tally, process)
@@ -69,13 +71,13 @@ def totals(recording: Recording) -> Totals:
 
 
 def traffic_inside(recording: Recording) -> list[Collective]:
-    """What the programs' collectives and offloads sent over the whole run, by kind and line, most first."""
+    """Return what the programs' collectives and offloads sent in the run, by kind and line, most first."""
     sums: dict[tuple[str, Line], Collective] = {}
     for process, tally in recording.tallies(Call):
         program = process.programs.get(tally.event.program or 0)
-        for kind, site, nbytes, runs in (
-            program.collectives if program and on_accelerator(tally.event.devices) else ()
-        ):
+        if program is None or not on_accelerator(tally.event.devices):
+            continue
+        for kind, site, nbytes, runs in program.collectives:
             site = site if site.file else tally.site  # XLA adds some that no line asked for.
             before = sums.get((kind, site.location), Collective(kind, site, 0, 0))
             sums[kind, site.location] = Collective(
@@ -85,7 +87,7 @@ def traffic_inside(recording: Recording) -> list[Collective]:
 
 
 def by_line(recording: Recording) -> list[tuple[Site, Totals]]:
-    """Each line's totals, busiest first. Its peak is what it held when an accelerator was at its fullest."""
+    """Return each line's totals, busiest first. Its peak is its share of an accelerator's peak."""
     lines: dict[Line, tuple[Site, Totals]] = {}
 
     def of(site: Site) -> Totals:
@@ -96,13 +98,16 @@ def by_line(recording: Recording) -> list[tuple[Site, Totals]]:
             of(tally.site)._add(tally, process)
     for process in recording.processes:
         for device, memory in process.memory.items():
+            if not on_accelerator(device):
+                continue
             held = collections.Counter[Line]()
-            for holder in memory.holders if on_accelerator(device) else ():
+            for holder in memory.holders:
                 held[holder.site.location] += holder.nbytes
                 line = of(holder.site)
                 line.peak_accelerator_bytes = max(line.peak_accelerator_bytes, held[holder.site.location])
 
-    def business(line: tuple[Site, Totals]) -> tuple[int, int, int]:
-        return line[1].syncs, line[1].to_host_bytes + line[1].to_device_bytes, line[1].peak_accelerator_bytes
+    def activity(line: tuple[Site, Totals]) -> tuple[int, int, int]:
+        _, sums = line
+        return sums.syncs, sums.to_host_bytes + sums.to_device_bytes, sums.peak_accelerator_bytes
 
-    return sorted(lines.values(), key=business, reverse=True)
+    return sorted(lines.values(), key=activity, reverse=True)

@@ -23,6 +23,7 @@ _HELD = "held"  # Stands for the message of a failure that is only one holder of
 
 
 def upgrade_record(record: Record) -> Record:
+    """Return a record of version 1 as version 2 would have stored it."""
     match record["record"]:
         case "process":
             return record | {"started_at": record["started_at"] and _site(record["started_at"])}
@@ -34,8 +35,9 @@ def upgrade_record(record: Record) -> Record:
 
 
 def upgrade_process(process: Process) -> None:
-    """What held the memory had tallies of its own, and is now part of the failure."""
-    process.migrated, holders = True, collections.defaultdict(list)
+    """Move the holders of each allocation failure, which were tallies of their own, into its event."""
+    process.migrated = True
+    holders = collections.defaultdict(list)
     for number, tally in list(process.tallies.items()):
         if isinstance(tally.event, AllocationFailure) and tally.event.message == _HELD:
             del process.tallies[number]
@@ -47,8 +49,9 @@ def upgrade_process(process: Process) -> None:
 
 
 def _event(tally: Record) -> Record:
-    """Version 1 stored only what had passed its thresholds, so each event gets values that pass them."""
-    site, origin = _site(tally["site"]), _site(tally["origin"] or ["", 0, "", "", "", False])
+    """Return a tally's event. Version 1 stored only what passed its thresholds, so these values pass too."""
+    site = _site(tally["site"])
+    origin = _site(tally["origin"] or ["", 0, "", "", "", False])
     kind, source, target, name = (tally[key] for key in ("kind", "source", "target", "name"))
     if kind == _HELD:
         return {"kind": "full", "site": origin, "device": target, "message": _HELD, "holders": [[site, 0]]}
@@ -69,6 +72,7 @@ def _event(tally: Record) -> Record:
 
 
 def _site(old: list[Any]) -> list[object]:
+    """Return the fields of a `Site`, from the six that version 1 had."""
     file, line, function, source, library, is_users = old
     frame = re.fullmatch(r"(.*):(\d+) in (.*)", library)
     path = installed_path(file) or os.path.basename(file)  # The project's root was not stored.

@@ -1,4 +1,4 @@
-"""Parts of a run, by the steps of its main loop."""
+"""Cuts a recording to a range of its main loop's steps."""
 
 import dataclasses
 import math
@@ -30,8 +30,9 @@ class Steady(NamedTuple):
 
 
 def marks(process: Process) -> dict[int, int]:
-    """The sampled steps of the main loop: each one's number, and its place in `process.steps`."""
-    loop, found = main_loop(process), dict[int, int]()
+    """Return the number of each sampled step of the main loop, with its index in `process.steps`."""
+    loop = main_loop(process)
+    found: dict[int, int] = {}
     for index, step in enumerate(process.steps):
         call = process.tallies[step.tally].event
         if loop and step.changes and isinstance(call, Call) and loop.makes(call):
@@ -40,20 +41,26 @@ def marks(process: Process) -> dict[int, int]:
 
 
 def steady(recording: Recording) -> Steady | None:
+    """Split a run into its start-up and its steady state. Return None if it has too few steps."""
     sampled = _sampled(recording)
-    numbers = sorted(number for number in _in_all(sampled) if number >= WARM_UP)
+    numbers = sorted(number for number in _common_steps(sampled) if number >= WARM_UP)
     if len(numbers) < 2:
         return None
-    before, last = numbers[0], numbers[-1]
-    process, places = next(iter(sampled.items()))
-    seconds = process.steps[places[last]].time - process.steps[places[before]].time
+    before = numbers[0]
+    last = numbers[-1]
+    process, indices = next(iter(sampled.items()))
+    seconds = process.steps[indices[last]].time - process.steps[indices[before]].time
     return Steady(_between(sampled, 0, before), _between(sampled, before, last), before + 1, last, seconds)
 
 
 def window(recording: Recording, first: int, last: int | None) -> Recording:
-    """From just after the call of the step before `first`, to the call of `last` or the end of the run."""
+    """Return the part of a run from step `first` to step `last`, or to its end if that is None.
+
+    A step lasts from just after the call of the one before it to its own call. The part is widened to the
+    nearest steps that were sampled.
+    """
     sampled = _sampled(recording)
-    numbers = _in_all(sampled)
+    numbers = _common_steps(sampled)
     if not numbers:
         raise TraceError(
             "This trace has no steps: it is of format version 1, or no jitted function was called in a loop. "
@@ -64,43 +71,57 @@ def window(recording: Recording, first: int, last: int | None) -> Recording:
         raise TraceError(f"This run has only {steps:,} steps. Give --steps a range within 1:{steps}.")
     before = max((number for number in numbers if number < first), default=0)
     end = min((number for number in numbers if last is not None and number >= last), default=None)
-    part, shown = _between(sampled, before, end), f"steps {before + 1:,} to {end or steps:,}"
-    is_wider = before + 1 != first or (end or steps) != min(last or steps, steps)
-    part.notes = [
-        *recording.notes,
-        f"This is {shown}{', the nearest that were sampled' * is_wider}."
-        + " Processes that take no steps, such as workers, are left out."
-        * (len(sampled) < len(recording.processes)),
-    ]
+    note = f"This is steps {before + 1:,} to {end or steps:,}"
+    if before + 1 != first or (end or steps) != min(last or steps, steps):
+        note += ", the nearest that were sampled"
+    note += "."
+    if len(sampled) < len(recording.processes):
+        note += " Processes that take no steps, such as workers, are left out."
+    part = _between(sampled, before, end)
+    part.notes = [*recording.notes, note]
     return part
 
 
 def _sampled(recording: Recording) -> dict[Process, dict[int, int]]:
+    """Return the `marks` of each process that takes steps."""
     return {
         process: found for process in recording.processes if not process.worker and (found := marks(process))
     }
 
 
-def _in_all(sampled: dict[Process, dict[int, int]]) -> set[int]:
+def _common_steps(sampled: dict[Process, dict[int, int]]) -> set[int]:
+    """Return the numbers of the steps that every process sampled."""
     return set.intersection(*map(set, sampled.values())) if sampled else set()
 
 
 def _between(sampled: dict[Process, dict[int, int]], before: int, last: int | None) -> Recording:
-    return Recording(
-        [_cut(p, places.get(before, -1) + 1, last and places[last] + 1) for p, places in sampled.items()]
-    )
+    """Return what happened after step `before`, up to step `last` or the end. Step 0 is the run's start."""
+    processes = []
+    for process, indices in sampled.items():
+        start = indices[before] + 1 if before in indices else 0
+        stop = indices[last] + 1 if last else None
+        processes.append(_cut(process, start, stop))
+    return Recording(processes)
 
 
 def _cut(process: Process, start: int, stop: int | None) -> Process:
+    """Return what a process did in `process.steps[start:stop]`."""
     begun = process.steps[start - 1].time if start else process.started
     ended = process.steps[stop - 1].time if stop else math.inf
+    before = _sums(process, process.steps[:start])
     after = _sums(process, process.steps[:stop]) if stop else process.tallies
-    before, tallies = _sums(process, process.steps[:start]), {}
+    tallies = {}
     for number, tally in after.items():
         old = before.get(number) or Tally(tally.event, 0)
-        sums = tally.count - old.count, tally.nbytes - old.nbytes, tally.syncs - old.syncs
-        times = max(tally.first, begun), min(tally.last, ended)
-        tallies[number] = Tally(tally.event, *sums, tally.seconds - old.seconds, *times)
+        tallies[number] = Tally(
+            tally.event,
+            count=tally.count - old.count,
+            nbytes=tally.nbytes - old.nbytes,
+            syncs=tally.syncs - old.syncs,
+            seconds=tally.seconds - old.seconds,
+            first=max(tally.first, begun),
+            last=min(tally.last, ended),
+        )
     steps = [step for step in process.steps[start:stop] if step.tally in tallies]
     return dataclasses.replace(
         process,
@@ -113,6 +134,7 @@ def _cut(process: Process, start: int, stop: int | None) -> Process:
 
 
 def _sums(process: Process, steps: Sequence[Step]) -> dict[int, Tally[Event]]:
+    """Return the tallies as they stood after `steps`, which start with the process's first sample."""
     return {
         number: dataclasses.replace(tally, count=count, nbytes=nbytes, syncs=syncs, seconds=seconds)
         for number, count, nbytes, syncs, seconds in merged(step.changes for step in steps)
@@ -121,6 +143,7 @@ def _sums(process: Process, steps: Sequence[Step]) -> dict[int, Tally[Event]]:
 
 
 def _memory(memory: Memory, begun: float, ended: float) -> Memory:
+    """Return a device's memory between two times. Its holders are known only for the run's own peak."""
     series = [point for point in memory.series if begun < point[0] <= ended]
     series = series or [point for point in memory.series if point[0] <= begun][-1:]
     if begun < memory.peak_time <= ended:
@@ -128,4 +151,5 @@ def _memory(memory: Memory, begun: float, ended: float) -> Memory:
     time, peak = max(series, key=lambda point: point[1], default=(begun, 0))
     if peak >= memory.peak:  # A loop comes back to its peak at every step.
         return dataclasses.replace(memory, series=series, peak_time=time)
-    return Memory(series[-1][1] if series else 0, peak, time, series=series)
+    live = series[-1][1] if series else 0
+    return Memory(live, peak, time, series=series)
