@@ -1,4 +1,4 @@
-"""A run as a baseline."""
+"""Summarises a run, to compare it with another or to write it as a baseline."""
 
 from jaxplace._findings import RULES, find
 from jaxplace._model.recording import Recording

@@ -20,17 +20,18 @@ _TITLES = {
     "compiles": "compiles",
     STEP_SECONDS: "predicted time",
 }
-_MOST_IN_MARKDOWN = 30  # Findings of each kind. A comment has a limit.
+_MOST_IN_MARKDOWN = 30  # Findings of each kind. A pull request's comment has a limited length.
 
 
-def amount(name: str, value: float) -> str:
+def _amount(name: str, value: float) -> str:
     if name == STEP_SECONDS:
         return f"{value:.3g} s" if value >= 1 else f"{1000 * value:.3g} ms"
     return format_size(value) if name.endswith("_bytes") else f"{round(value, 2):,g}"
 
 
 def _change(name: str, value: float) -> str:
-    return f"{'-' if value < 0 else '+'}{amount(name, abs(value))}"
+    sign = "-" if value < 0 else "+"
+    return sign + _amount(name, abs(value))
 
 
 def _place(entry: Entry) -> str:
@@ -45,23 +46,28 @@ def _headline(comparison: Comparison) -> str:
     }
     parts = [plural(len(found), noun) for noun, found in counts.items() if found]
     verdict = ("no regression", "regression", "could not tell")[comparison.status]
-    return f"{verdict}{': ' * bool(parts)}{', '.join(parts)}"
+    return f"{verdict}: {', '.join(parts)}" if parts else verdict
 
 
-def _memory(comparison: Comparison) -> Iterator[str]:
+def _memory_sentence(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence on the change of the peak, if there is one."""
     peaks = (figure for figure in comparison.figures if figure.name in (PEAK, PEAK_WITHOUT_LEAKS))
     if peak := next((peak for peak in peaks if peak.verdict in ("worse", "better")), None):
-        size, way = format_size(abs(peak.new - peak.old)), "more" if peak.new > peak.old else "less"
+        size = format_size(abs(peak.new - peak.old))
+        way = "more" if peak.new > peak.old else "less"
         yield f"This change needs {size} {way} on each device ({comparison.hardware})."
 
 
 def _rows(comparison: Comparison) -> Iterator[tuple[Figure, list[str]]]:
+    """Yield each figure that is not zero in both runs, with its cells."""
     for figure in comparison.figures:
         if figure.old or figure.new:
-            title = _TITLES[figure.name] + ("" if figure.name.startswith("peak") else f" a {figure.per}")
+            title = _TITLES[figure.name]
+            if not figure.name.startswith("peak"):
+                title += f" a {figure.per}"
             change = "" if figure.verdict == "same" else _change(figure.name, figure.new - figure.old)
             verdict = "" if figure.verdict == "unjudged" else figure.verdict
-            sides = [amount(figure.name, side) for side in (figure.old, figure.new)]
+            sides = [_amount(figure.name, side) for side in (figure.old, figure.new)]
             yield figure, [title, *sides, f"{change} {verdict}".strip()]
 
 
@@ -70,12 +76,13 @@ def as_text(comparison: Comparison) -> str:
         f"jaxplace: {_headline(comparison)}",
         *comparison.doubts,
         *comparison.warnings,
-        *_memory(comparison),
+        *_memory_sentence(comparison),
     ]
     for label, entries in (("new", comparison.new), ("fixed", comparison.gone)):
         for entry in entries:
             rows += ["", f"{label}  {_place(entry)}  {entry.rule}", f"    {entry.code[:160]}"]
-            rows += [f"  {entry.message}"] * (label == "new" and bool(entry.message))
+            if label == "new" and entry.message:
+                rows.append(f"  {entry.message}")
     figures = list(_rows(comparison))
     heading, *cells = table(["", "old", "new", "change"], [row for _, row in figures]).splitlines()
     rows += ["", heading]
@@ -88,7 +95,7 @@ def as_text(comparison: Comparison) -> str:
 
 
 def _code(text: str) -> str:
-    """All of a user's text goes in a code span, where nothing is a link, a mention or a tag."""
+    """Return a user's text as a Markdown code span, where nothing is a link, a mention or a tag."""
     text = printable(text[:300])
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if text.strip() else ""
@@ -96,13 +103,15 @@ def _code(text: str) -> str:
 
 def as_markdown(comparison: Comparison) -> str:
     rows = [f"### jaxplace: {_headline(comparison)}", ""]
-    for notice in (*comparison.doubts, *comparison.warnings, *_memory(comparison)):
+    for notice in (*comparison.doubts, *comparison.warnings, *_memory_sentence(comparison)):
         rows += [f"> {_code(notice)}", ""]
     for label, entries in (("New", comparison.new), ("Fixed", comparison.gone)):
         for entry in entries[:_MOST_IN_MARKDOWN]:
             rows.append(f"- **{label}** {_code(entry.rule)} at {_code(_place(entry))}: {_code(entry.code)}")
-            rows += [f"  - {_code(entry.message)}"] * (label == "New" and bool(entry.message))
-        rows += [f"- and {len(entries) - _MOST_IN_MARKDOWN:,} more"] * (len(entries) > _MOST_IN_MARKDOWN)
+            if label == "New" and entry.message:
+                rows.append(f"  - {_code(entry.message)}")
+        if len(entries) > _MOST_IN_MARKDOWN:
+            rows.append(f"- and {len(entries) - _MOST_IN_MARKDOWN:,} more")
     figures = list(_rows(comparison))
     rows += [
         "",

@@ -17,10 +17,13 @@ _MOST_LANES = 40
 _MOST_MARKS = 20_000  # In all the lanes. A browser slows down with more.
 _MOST_STEP_MARKS = 128  # On a memory chart.
 _MOST_MEMORIES = 8
-_SET_UP, _AFTERMATH = 20.0, 10.0  # The widths of what comes before and after a dry run's steps.
+_WIDTH_BEFORE_STEPS = 20.0  # In a dry run.
+_WIDTH_AFTER_STEPS = 10.0
 
 
 class Mark(NamedTuple):
+    """One event on the timeline. `style` has its CSS classes."""
+
     left: float
     width: float
     style: str
@@ -28,6 +31,8 @@ class Mark(NamedTuple):
 
 
 class Lane(NamedTuple):
+    """The events of one thread."""
+
     name: str
     marks: list[Mark]
 
@@ -48,7 +53,10 @@ class MemoryChart(NamedTuple):
 
 
 class Charts:
-    """All charts share one axis. It is time, except in a dry run, where time goes on compiling."""
+    """The charts of one page. They share one axis, which is time, or steps in a dry run.
+
+    A dry run's time goes on compiling, so its steps would be a sliver.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self._processes = recording.processes
@@ -59,9 +67,9 @@ class Charts:
         self.by_step = any(process.dry for process in self._processes)
         self.seconds = max(ordered[-1] - ordered[0], 1e-6)
         if self.by_step:
-            self._knots = _knots_by_step(ordered, sorted(steps.values()))
+            self._anchors = _anchors_by_step(ordered, sorted(steps.values()))
         else:
-            self._knots = [(ordered[0], 0.0), (ordered[0] + self.seconds, 100.0)]
+            self._anchors = [(ordered[0], 0.0), (ordered[0] + self.seconds, 100.0)]
         self.steps = [StepMark(self._left(time), number) for number, time in steps.items()]
         self.events = sum(
             tally.count
@@ -72,10 +80,13 @@ class Charts:
         )
 
     def _left(self, time: float) -> float:
-        after = bisect.bisect_right(self._knots, time, key=lambda knot: knot[0])
-        if after in (0, len(self._knots)):
-            return self._knots[after and -1][1]
-        (start, left), (end, right) = self._knots[after - 1 : after + 1]
+        """Return the position of `time` on the axis, by interpolating between the nearest anchors."""
+        after = bisect.bisect_right(self._anchors, time, key=lambda anchor: anchor[0])
+        if after == 0:
+            return self._anchors[0][1]
+        if after == len(self._anchors):
+            return self._anchors[-1][1]
+        (start, left), (end, right) = self._anchors[after - 1 : after + 1]
         return round(left + (right - left) * (time - start) / (end - start), 4)
 
     def lanes(self) -> tuple[list[Lane], int]:
@@ -94,21 +105,27 @@ class Charts:
 
     def _mark(self, process: Process, span: Span) -> Mark:
         tally = process.tallies[span.tally]
-        ends = wording.ends(tally.event)
-        styles: list[str | None] = ["backend"]
-        if isinstance(tally.event, Traffic):
-            styles = [direction(*ends) if span.nbytes else "", "wait" if tally.syncs else ""]
-        facts = [
-            f"{tally.event.kind} {' to '.join(filter(None, ends))}",
-            format_size(span.nbytes) if span.nbytes else "",
-            wording.duration(span.seconds) if span.seconds else "",
-            wording.location(tally.site.file, tally.site.line),
-        ]
+        ends = wording.source_and_target(tally.event)
+        styles: list[str] = []
+        if not isinstance(tally.event, Traffic):
+            styles.append("backend")
+        else:
+            if span.nbytes and (way := direction(*ends)):
+                styles.append(way)
+            if tally.syncs:
+                styles.append("wait")
+        facts = [f"{tally.event.kind} {' to '.join(filter(None, ends))}"]
+        if span.nbytes:
+            facts.append(format_size(span.nbytes))
+        if span.seconds:
+            facts.append(wording.duration(span.seconds))
+        facts.append(wording.location(*tally.site.location))
         left = self._left(span.time - span.seconds)
         width = round(self._left(span.time) - left, 4)
-        return Mark(left, width, " ".join(filter(None, styles)), ", ".join(filter(None, facts)))
+        return Mark(left, width, " ".join(styles), ", ".join(facts))
 
     def memories(self) -> list[MemoryChart]:
+        """Return a chart for each of the fullest devices. Devices that are alike share one."""
         charts = []
         for process in self._processes:
             steps = [StepMark(self._left(time), number) for number, time in _step_times(process).items()]
@@ -118,10 +135,13 @@ class Charts:
                 alike[on_accelerator(device), memory.peak, memory.live].append((device, memory))
             for (device, memory), *others in alike.values():
                 if memory.peak > 0 and memory.series:
-                    device += f" and {len(others)} like it" if others else ""
+                    if others:
+                        device += f" and {len(others)} like it"
                     capacity = process.capacity if on_accelerator(device) else None
                     name = f"{device} · {process.label}"
-                    top = max(memory.peak, capacity if capacity and capacity < 4 * memory.peak else 0)
+                    top = memory.peak
+                    if capacity and memory.peak < capacity < 4 * memory.peak:
+                        top = capacity
                     outline = self._outline(memory, top)
                     left = self._left(memory.peak_time)
                     charts.append(MemoryChart(name, memory, outline, left, capacity, top, steps))
@@ -129,6 +149,7 @@ class Charts:
         return charts[:_MOST_MEMORIES]
 
     def _outline(self, memory: Memory, top: int) -> str:
+        """Return the SVG path of a device's memory over the run."""
         steps = "".join(
             f"H{self._left(time)}V{round(100 - 90 * nbytes / top, 2)}" for time, nbytes in memory.series
         )
@@ -139,8 +160,8 @@ def _step_times(process: Process) -> dict[int, float]:
     return {number: process.steps[index].time for number, index in windows.marks(process).items()}
 
 
-def _knots_by_step(times: Sequence[float], steps: Sequence[float]) -> list[tuple[float, float]]:
-    """Pair times with places, so that each step is as wide as the next. So is each event outside the loop."""
+def _anchors_by_step(times: Sequence[float], steps: Sequence[float]) -> list[tuple[float, float]]:
+    """Pair times with positions, so that all steps are equally wide, as are events outside the loop."""
 
     def spread(part: Sequence[float], left: float, right: float) -> list[tuple[float, float]]:
         return [(time, left + (right - left) * index / len(part)) for index, time in enumerate(part)]
@@ -149,5 +170,6 @@ def _knots_by_step(times: Sequence[float], steps: Sequence[float]) -> list[tuple
         return spread(times, 0, 100)
     before = times[: bisect.bisect_left(times, steps[0])]
     after = times[bisect.bisect_right(times, steps[-1]) :]
-    end = 100 - _AFTERMATH
-    return spread(before, 0, _SET_UP) + spread(steps, _SET_UP, end) + spread(after, end, 100)
+    start = _WIDTH_BEFORE_STEPS
+    end = 100 - _WIDTH_AFTER_STEPS
+    return spread(before, 0, start) + spread(steps, start, end) + spread(after, end, 100)

@@ -4,9 +4,9 @@ import json
 
 from jaxplace._findings import find
 from jaxplace._model.findings import Finding
-from jaxplace._model.memory import Named
+from jaxplace._model.memory import Memory, Named
 from jaxplace._model.programs import Program
-from jaxplace._model.recording import Recording
+from jaxplace._model.recording import Process, Recording
 from jaxplace._model.sites import Site
 from jaxplace._report import holdings, wording
 from jaxplace._trace import windows
@@ -18,6 +18,7 @@ _KEYS = ("rule", "file", "line", "message", "source", "remedy", "count", "nbytes
 
 
 def describe(finding: Finding) -> dict[str, object]:
+    """Return a finding as the JSON formats give it."""
     related = [other._asdict() for other in finding.related]
     return {**{key: getattr(finding, key) for key in _KEYS}, "related": related}
 
@@ -25,35 +26,41 @@ def describe(finding: Finding) -> dict[str, object]:
 def describe_program(program: Program) -> dict[str, object]:
     return {
         "name": program.function,
-        **_place(program.site),
+        **place_keys(program.site),
         "argument_bytes": program.argument_bytes,
         "output_bytes": program.output_bytes,
         "aliased_bytes": program.aliased_bytes,
         "temporary_bytes": program.temporary_bytes,
         "largest_temporaries": [
-            {**_place(t.site), "shape": t.shape, "bytes": t.nbytes} for t in program.largest_temporaries
+            {**place_keys(t.site), "shape": t.shape, "bytes": t.nbytes} for t in program.largest_temporaries
         ],
-        "collectives": [{"kind": c.kind, **_place(c.site), "bytes": c.nbytes} for c in program.collectives],
+        "collectives": [
+            {"kind": c.kind, **place_keys(c.site), "bytes": c.nbytes} for c in program.collectives
+        ],
     }
 
 
 def describe_holder(holder: Named) -> dict[str, object]:
     group = holdings.group_of(holder)
-    return {"name": holder.name or group, "group": group, **_place(holder.site), "bytes": holder.nbytes}
+    return {"name": holder.name or group, "group": group, **place_keys(holder.site), "bytes": holder.nbytes}
 
 
-def _place(site: Site) -> dict[str, object]:
+def place_keys(site: Site) -> dict[str, object]:
+    """Return the keys that say where something is."""
     return {"file": site.file, "line": site.line}
 
 
 def _steady(steady: windows.Steady) -> dict[str, object]:
+    """Return the steady state's range, and its totals for one step."""
     sums = {name: value for name, value in totals(steady.recording).items() if name not in (PEAK, "steps")}
     per_step = {name: value / steady.steps for name, value in (sums | {"seconds": steady.seconds}).items()}
     return {"first_step": steady.first, "last_step": steady.last, "per_step": per_step}
 
 
 def render(recording: Recording) -> str:
-    sums, steady = totals(recording), windows.steady(recording)
+    """Return what `report --format json` prints."""
+    sums = totals(recording)
+    steady = windows.steady(recording)
     report = {
         "version": 1,
         "findings": [describe(finding) for finding in find(recording)],
@@ -67,37 +74,34 @@ def render(recording: Recording) -> str:
         "doubts": doubts(recording),
         "assumptions": wording.assumptions(recording),
         "collectives": [
-            {"kind": kind, **_place(site), "bytes": nbytes, "bytes_per_step": nbytes // (sums.steps or 1)}
+            {"kind": kind, **place_keys(site), "bytes": nbytes, "bytes_per_step": nbytes // (sums.steps or 1)}
             for kind, site, nbytes, _ in traffic_inside(recording)
         ],
-        "lines": [{"file": site.file, "line": site.line, **own} for site, own in by_line(recording)],
-        "processes": [
-            {
-                "name": process.label,
-                "worker": process.worker,
-                "accelerators": process.accelerators,
-                "hardware": process.hardware or None,
-                "programs": [describe_program(program) for program in process.programs.values()],
-                "memory": {
-                    device: {
-                        "live_bytes": memory.live,
-                        "peak_bytes": memory.peak,
-                        "memory_stats": memory.reported or None,
-                        "named_holders": [describe_holder(holder) for holder in memory.named],
-                        "holders": [
-                            {
-                                "file": site.file,
-                                "line": site.line,
-                                "nbytes": nbytes,
-                                "temporaries": temporaries,
-                            }
-                            for site, nbytes, temporaries in memory.holders
-                        ],
-                    }
-                    for device, memory in process.memory.items()
-                },
-            }
-            for process in recording.processes
-        ],
+        "lines": [{**place_keys(site), **own} for site, own in by_line(recording)],
+        "processes": [_describe_process(process) for process in recording.processes],
     }
     return json.dumps(report, indent=2) + "\n"
+
+
+def _describe_process(process: Process) -> dict[str, object]:
+    return {
+        "name": process.label,
+        "worker": process.worker,
+        "accelerators": process.accelerators,
+        "hardware": process.hardware or None,
+        "programs": [describe_program(program) for program in process.programs.values()],
+        "memory": {device: _describe_memory(memory) for device, memory in process.memory.items()},
+    }
+
+
+def _describe_memory(memory: Memory) -> dict[str, object]:
+    return {
+        "live_bytes": memory.live,
+        "peak_bytes": memory.peak,
+        "memory_stats": memory.reported or None,
+        "named_holders": [describe_holder(holder) for holder in memory.named],
+        "holders": [
+            {**place_keys(site), "nbytes": nbytes, "temporaries": temporaries}
+            for site, nbytes, temporaries in memory.holders
+        ],
+    }

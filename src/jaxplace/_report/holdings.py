@@ -17,6 +17,8 @@ _MOST_MEMBERS = 3
 
 
 class Member(NamedTuple):
+    """One pytree leaf, one temporary, or all the unnamed arrays of one line."""
+
     label: str
     nbytes: int
     is_path: bool = False  # Whether the label is a pytree path.
@@ -30,6 +32,7 @@ class Group(NamedTuple):
 
 
 def group_of(holder: Named) -> str:
+    """Return the name of a holder's group, such as "parameters"."""
     return "temporaries" if holder.temporaries else group_of_path(holder.name)
 
 
@@ -41,6 +44,7 @@ def holders_of(memory: Memory) -> list[Named]:
 
 
 def by_line(holders: Sequence[Named]) -> collections.Counter[Line]:
+    """Return the bytes that each line holds."""
     held = collections.Counter[Line]()
     for holder in holders:
         held[holder.site.location] += holder.nbytes
@@ -51,16 +55,7 @@ def groups(holders: Sequence[Named], program: Program | None) -> list[Group]:
     """Return the groups, largest first. `program` is the one that was running."""
     by_name: dict[str, list[Named]] = collections.defaultdict(list)
     for holder in holders:
-        name = group_of(holder)
-        if program and holder.temporaries and program.largest_temporaries:
-            name = f"temporaries of {program.function}"
-        elif (
-            program
-            and not (holder.name or holder.temporaries)
-            and holder.site.location == program.site.location
-        ):
-            name = f"results of {program.function}"
-        by_name[name].append(holder)
+        by_name[_heading(holder, program)].append(holder)
     found = [
         Group(name, sum(holder.nbytes for holder in members), _members(members, program))
         for name, members in by_name.items()
@@ -68,7 +63,19 @@ def groups(holders: Sequence[Named], program: Program | None) -> list[Group]:
     return sorted(found, key=lambda group: -group.nbytes)
 
 
+def _heading(holder: Named, program: Program | None) -> str:
+    """Return the name of a holder's group. The running program's own arrays are named after it."""
+    if program is None:
+        return group_of(holder)
+    if holder.temporaries and program.largest_temporaries:
+        return f"temporaries of {program.function}"
+    if not holder.temporaries and not holder.name and holder.site.location == program.site.location:
+        return f"results of {program.function}"
+    return group_of(holder)
+
+
 def _members(holders: Sequence[Named], program: Program | None) -> list[Member]:
+    """Return the members of one group, largest first."""
     if program and holders[0].temporaries and program.largest_temporaries:
         return [
             Member(f"{shape} at {wording.location(*site.location)}", nbytes)
@@ -76,9 +83,8 @@ def _members(holders: Sequence[Named], program: Program | None) -> list[Member]:
         ]
     sums = collections.Counter[tuple[str, bool]]()  # A step's old and new state have one name, but two sites.
     for holder in holders:
-        sums[holder.name or f"from {wording.location(*holder.site.location)}", bool(holder.name)] += (
-            holder.nbytes
-        )
+        label = holder.name or f"from {wording.location(*holder.site.location)}"
+        sums[label, bool(holder.name)] += holder.nbytes
     sizes = {argument.path: argument.nbytes for argument in program.arguments} if program else {}
     members = []
     for (label, is_path), nbytes in sums.most_common():
@@ -97,7 +103,9 @@ def rows(holders: Sequence[Named], program: Program | None) -> Iterator[str]:
         if 100 * nbytes < total:
             break
         yield f"{format_size(nbytes):>10}  {name}"
-        for member in members[: 0 if name.startswith("results") else _MOST_MEMBERS]:
+        if name.startswith("results"):
+            continue  # Its only member is the line of the call.
+        for member in members[:_MOST_MEMBERS]:
             if 100 * member.nbytes >= nbytes:
                 copies = f" ({member.copies})" if member.copies else ""
                 yield f"{'':10}  {format_size(member.nbytes):>10}  {member.label}{copies}"

@@ -1,5 +1,6 @@
 """The report as one HTML file that loads nothing."""
 
+import collections
 import dataclasses
 import functools
 import os
@@ -20,6 +21,10 @@ from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import by_line
 
 _MOST_LINES = 500
+_FRAME = Markup(
+    '<iframe class="jaxplace" title="jaxplace report" sandbox="allow-scripts" '
+    'style="width:100%;height:40em;border:0" srcdoc="{}"></iframe>'
+)
 # How JupyterLab, VS Code and Colab say which theme is on.
 _THEMES = Markup(
     '<style>:is([data-jp-theme-light="false"], .vscode-dark, [theme="dark"]) .jaxplace {color-scheme: dark} '
@@ -29,7 +34,7 @@ _THEMES = Markup(
 
 
 def render(recording: Recording, results: Sequence[answers.Result] = ()) -> str:
-    """With the `results` of `fit`, the page leads with them. `recording` is then the detailed one's."""
+    """Return the page. It leads with the `results` of `fit`, if any; `recording` is the detailed one's."""
     findings = find(recording)
     shown = answers.detailed(results)
     if shown:
@@ -43,8 +48,10 @@ def render(recording: Recording, results: Sequence[answers.Result] = ()) -> str:
     fullest = wording.fullest(recording)
     if shown and shown.causes:
         held = causes.by_line(shown.causes)
+    elif fullest:
+        held = holdings.by_line(holdings.holders_of(fullest.memory))
     else:
-        held = holdings.by_line(holdings.holders_of(fullest[1]) if fullest else [])
+        held = collections.Counter()
     return _template().render(
         recording=recording,
         results=results,
@@ -68,7 +75,7 @@ def _scale(results: Sequence[answers.Result]) -> float:
 
 
 def _roots(recording: Recording) -> list[str]:
-    """The folders that paths are shown relative to, longest first."""
+    """Return the projects' folders, which the page leaves out of paths, longest first."""
     sites = {tally.site for _, tally in recording.tallies(Event)}
     roots = {
         site.file.removesuffix(site.path) for site in sites if site.path and site.file.endswith(site.path)
@@ -77,7 +84,8 @@ def _roots(recording: Recording) -> list[str]:
 
 
 @jinja2.pass_context
-def _shown(context: jinja2.runtime.Context, value: object) -> object:
+def _finalise(context: jinja2.runtime.Context, value: object) -> object:
+    """Return a value as the template prints it: text loses its roots, and has its controls escaped."""
     if not isinstance(value, str):
         return value
     for root in context["roots"]:
@@ -86,21 +94,15 @@ def _shown(context: jinja2.runtime.Context, value: object) -> object:
 
 
 def render_embedded(recording: Recording) -> str:
-    """For a notebook. The frame keeps our styles and the notebook's apart, and takes its theme."""
-    return (
-        Markup(
-            '<iframe class="jaxplace" title="jaxplace report" sandbox="allow-scripts" '
-            'style="width:100%;height:40em;border:0" '
-            'srcdoc="{}"></iframe>'
-        ).format(render(recording))
-        + _THEMES
-    )
+    """Return the page for a notebook, in a frame that keeps its styles apart and takes the theme."""
+    return _FRAME.format(render(recording)) + _THEMES
 
 
 def _prose(text: str) -> Markup:
-    """Escapes `text`, and sets what is between backticks as code."""
-    parts = map(escape, printable(text).split("`"))
-    return Markup().join(Markup("<code>{}</code>").format(p) if i % 2 else p for i, p in enumerate(parts))
+    """Escape `text`, and set what is between backticks as code."""
+    parts = [escape(part) for part in printable(text).split("`")]
+    parts[1::2] = map(Markup("<code>{}</code>").format, parts[1::2])
+    return Markup().join(parts)
 
 
 @functools.cache
@@ -109,7 +111,7 @@ def _template() -> jinja2.Template:
         loader=jinja2.PackageLoader("jaxplace._report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_shown,
+        finalize=_finalise,
         trim_blocks=True,
         lstrip_blocks=True,
     )

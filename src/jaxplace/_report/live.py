@@ -26,17 +26,20 @@ def follow(path: Path, file: IO[str]) -> None:
     else:
         ended = f". The run there has ended: see it with `jaxplace report {path}`" if earlier else ""
         print(f"jaxplace: waiting for a trace in {path}{ended}", file=file, flush=True)
-    shown, shown_at = None, 0.0
+    shown = None  # The findings that were last shown.
+    shown_at = 0.0
     while True:
         if (recording := _load(path)) and not _runs(recording) <= _runs(earlier):
             if not any(map(folder.is_running, recording.processes)):
                 break
             findings = [(finding.rule, finding.file, finding.line) for finding in find(recording)]
             if file.isatty() or findings != shown or time.monotonic() - shown_at > _REPEAT_EVERY:
-                shown, shown_at = findings, time.monotonic()
+                shown = findings
+                shown_at = time.monotonic()
                 _show_so_far(recording, path, file)
         time.sleep(_LOOK_EVERY)
-    file.write(_CLEAR_SCREEN if file.isatty() else "\n" * (shown is not None))
+    if file.isatty() or shown is not None:
+        _start_afresh(file)
     text.show(_load(path) or recording, file)  # The command may have added how the run ended.
 
 
@@ -54,10 +57,16 @@ def _load(path: Path) -> Recording | None:
     return None
 
 
+def _start_afresh(file: IO[str]) -> None:
+    """Clear a terminal, or leave a blank line in anything else."""
+    separator = _CLEAR_SCREEN if file.isatty() else "\n"
+    file.write(separator)
+
+
 def _show_so_far(recording: Recording, path: Path, file: IO[str]) -> None:
     for process in filter(folder.is_running, recording.processes):
         process.complete = True  # As far as it has got.
-    file.write(_CLEAR_SCREEN if file.isatty() else "\n")
+    _start_afresh(file)
     print(
         f"jaxplace: still running at {time.strftime('%X')}, after {count_steps(recording):,} steps", file=file
     )

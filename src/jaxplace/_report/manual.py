@@ -1,4 +1,4 @@
-"""A catalogue entry as Markdown, for `explain` and the docs."""
+"""Writes a finding's explanation as Markdown, for `explain` and the docs."""
 
 import textwrap
 

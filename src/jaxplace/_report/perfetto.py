@@ -18,16 +18,19 @@ def render(recording: Recording) -> str:
 
 
 def _events(process: Process, pid: int, start: float) -> Iterator[dict[str, object]]:
+    """Yield one process's names, spans and memory counters. Times count from `start`."""
+
     def microseconds(time: float) -> float:
         return round(max(0.0, time - start) * 1e6, 1)
 
-    name = process.label + (" (simulated)" if process.simulated else "")
+    name = f"{process.label} (simulated)" if process.simulated else process.label
     yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}
     threads = {name: tid for tid, name in enumerate(dict.fromkeys(s.thread for s in process.spans), start=1)}
     for name, tid in threads.items():
         yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
     for span in process.spans:
         tally = process.tallies[span.tally]
+        source, target = wording.source_and_target(tally.event)
         yield {
             "ph": "X",
             "name": f"{tally.event.kind} {wording.location(tally.site.file, tally.site.line)}",
@@ -36,12 +39,7 @@ def _events(process: Process, pid: int, start: float) -> Iterator[dict[str, obje
             "tid": threads[span.thread],
             "ts": microseconds(span.time - span.seconds),
             "dur": round(span.seconds * 1e6, 1),
-            "args": {
-                "from": wording.ends(tally.event)[0],
-                "to": wording.ends(tally.event)[1],
-                "bytes": span.nbytes,
-                "code": tally.site.source,
-            },
+            "args": {"from": source, "to": target, "bytes": span.nbytes, "code": tally.site.source},
         }
     for device, memory in process.memory.items():
         for time, nbytes in memory.series:

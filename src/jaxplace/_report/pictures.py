@@ -21,12 +21,15 @@ _MOST_SHARDINGS = 24
 _MOST_DEVICES = 256  # Drawn for one array.
 _MOST_PROGRAMS = 200
 _DEEPEST = 20  # Levels of the tree.
-_AROUND = 3  # Lines of source.
+_LINES_AROUND = 3
+_LONGEST_LINE = 500  # Characters. A trace keeps as many of a line.
 _PATH_PART = re.compile(r"\[[^\]]*\]|\.?[^.\[]+")
 
 
 @dataclass
 class Node:
+    """A node of the tree of arrays. Its bytes are those of all the leaves below it."""
+
     name: str
     nbytes: int = 0
     children: dict[str, "Node"] = field(default_factory=dict)
@@ -83,7 +86,7 @@ def layouts(process: Process) -> dict[str, str]:
     }
 
 
-class Picture(NamedTuple):
+class ShardingPicture(NamedTuple):
     """The devices of a mesh, each with the number of the part that it holds."""
 
     argument: Argument
@@ -93,7 +96,8 @@ class Picture(NamedTuple):
     distinct: int
 
 
-def shardings(recording: Recording) -> list[Picture]:
+def shardings(recording: Recording) -> list[ShardingPicture]:
+    """Return a picture for each of the largest sharded arguments. Leaves that are alike share one."""
     alike = collections.defaultdict[object, dict[str, Argument]](dict)
     for program in (program for process in recording.processes for program in process.programs.values()):
         for leaf in program.arguments:
@@ -103,37 +107,48 @@ def shardings(recording: Recording) -> list[Picture]:
     return [_picture(group[0], [leaf.path for leaf in group[1:]]) for group in groups[:_MOST_SHARDINGS]]
 
 
-def _picture(leaf: Argument, others: list[str]) -> Picture:
+def _picture(leaf: Argument, others: list[str]) -> ShardingPicture:
+    """Number the part of `leaf` that each device of its mesh holds, in the mesh's order."""
     sizes = dict(leaf.mesh)
     used = [axis for axes in leaf.spec for axis in axes if axis in sizes]
     parts = []
     for coordinates in itertools.islice(itertools.product(*map(range, sizes.values())), _MOST_DEVICES):
-        position, part = dict(zip(sizes, coordinates, strict=True)), 0
+        position = dict(zip(sizes, coordinates, strict=True))
+        part = 0
         for axis in used:
             part = part * sizes[axis] + position[axis]
         parts.append(part)
-    return Picture(leaf, others, min(leaf.mesh[-1][1], 16), parts, math.prod(sizes[axis] for axis in used))
+    return ShardingPicture(
+        leaf, others, min(leaf.mesh[-1][1], 16), parts, math.prod(sizes[axis] for axis in used)
+    )
 
 
-class Row(NamedTuple):
+class ProgramRow(NamedTuple):
+    """The calls and compilations of one function from one line."""
+
     program: Program  # The largest, of those for one function and line.
     calls: int
     compiles: int
     seconds: float
 
 
-def programs(recording: Recording) -> list[Row]:
-    rows: dict[object, Row] = {}
+def programs(recording: Recording) -> list[ProgramRow]:
+    """Return the rows of the table of programs, with those that do most work first."""
+    rows: dict[object, ProgramRow] = {}
     for process, tally in recording.tallies(Call):
         program = process.programs.get(tally.event.program or 0)
         if program and (tally.event.jitted or _size(program) >= LARGE):
-            row = rows.get(key := (tally.event.function, tally.site.location), Row(program, 0, 0, 0.0))
+            key = tally.event.function, tally.site.location
+            row = rows.get(key, ProgramRow(program, 0, 0, 0.0))
             rows[key] = row._replace(
                 program=max(row.program, program, key=_size), calls=row.calls + tally.count
             )
     for _, compiled in recording.tallies(Compile):
-        if known := rows.get(key := (compiled.event.function, compiled.site.location)):
-            rows[key] = Row(*known[:2], known.compiles + compiled.count, known.seconds + compiled.seconds)
+        key = compiled.event.function, compiled.site.location
+        if known := rows.get(key):
+            rows[key] = known._replace(
+                compiles=known.compiles + compiled.count, seconds=known.seconds + compiled.seconds
+            )
     return sorted(rows.values(), key=lambda row: -row.calls * _size(row.program))[:_MOST_PROGRAMS]
 
 
@@ -142,14 +157,12 @@ def _size(program: Program) -> int:
 
 
 def source_around(site: Site) -> list[tuple[int, str]]:
-    """From the file, if it is here and still has that line. A trace stores only the line itself."""
+    """Return the numbered lines around `site`, or only its own if the file is gone or has changed."""
+    if not site.source:
+        return []
     is_source = site.file.endswith(".py") and os.path.isfile(site.file)
     lines = linecache.getlines(site.file) if is_source else []
-    if (
-        not site.source
-        or not 0 < site.line <= len(lines)
-        or lines[site.line - 1].strip()[:500] != site.source
-    ):
-        return [(site.line, site.source)] if site.source else []
-    numbers = range(max(1, site.line - _AROUND), min(len(lines), site.line + _AROUND) + 1)
-    return [(number, lines[number - 1].rstrip().expandtabs()[:500]) for number in numbers]
+    if not 0 < site.line <= len(lines) or lines[site.line - 1].strip()[:_LONGEST_LINE] != site.source:
+        return [(site.line, site.source)]
+    numbers = range(max(1, site.line - _LINES_AROUND), min(len(lines), site.line + _LINES_AROUND) + 1)
+    return [(number, lines[number - 1].rstrip().expandtabs()[:_LONGEST_LINE]) for number in numbers]

@@ -41,11 +41,12 @@ def show(
 
 
 def print_blocks(blocks: Iterable[RenderableType], file: IO[str]) -> None:
+    """Write `blocks` to `file`, in colour if it is a terminal, and in whatever encoding it has."""
     console = Console(
         file=file,
         highlight=False,
         force_jupyter=False,
-        force_terminal=False if isinstance(file, io.StringIO) else None,  # A kernel sets FORCE_COLOR.
+        force_terminal=False if isinstance(file, io.StringIO) else None,  # Jupyter sets FORCE_COLOR.
         width=None if file.isatty() else 100,
     )
     with console.capture() as captured:
@@ -57,10 +58,16 @@ def print_blocks(blocks: Iterable[RenderableType], file: IO[str]) -> None:
 
 
 def line(*parts: str | tuple[str, str]) -> Text:
-    return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
+    """Join `parts`, each a text or a text and its style, into one line that is never wrapped."""
+    joined = Text()
+    for part in parts:
+        text, style = (part, None) if isinstance(part, str) else part
+        joined.append(printable(text), style)
+    return joined
 
 
 def paragraph(*parts: str | tuple[str, str], indent: int = 2) -> Padding:
+    """Join `parts` as `line` does, into an indented paragraph that wraps."""
     return Padding(line(*parts), (0, 0, 0, indent))
 
 
@@ -86,11 +93,11 @@ def _blocks(recording: Recording, folder: str | None, result: Result | None) -> 
     reasons = doubts(recording)
     for reason in reasons:
         yield line(("jaxplace: ", "bold"), (reason, "yellow"))
-    if findings or not (reasons or result):
-        verdict = (
-            (plural(len(findings), "finding"), "bold red") if findings else ("no findings", "bold green")
-        )
-        yield line(("jaxplace: ", "bold"), verdict, f" on {wording.hardware(recording)}")
+    where = f" on {wording.hardware(recording)}"
+    if findings:
+        yield line(("jaxplace: ", "bold"), (plural(len(findings), "finding"), "bold red"), where)
+    elif not reasons and not result:
+        yield line(("jaxplace: ", "bold"), ("no findings", "bold green"), where)
     for note in recording.notes:
         yield line(("jaxplace: ", "bold"), note)
     in_full = _SHOWN_IN_FULL if folder else len(findings)
@@ -107,7 +114,9 @@ def _blocks(recording: Recording, folder: str | None, result: Result | None) -> 
     if assumed := wording.assumptions(recording):
         yield ""
         yield line(("Assumptions", "bold"))
-        yield from map(paragraph, assumed[:_SHOWN_BY_NAME] if folder else assumed)
+        if folder:
+            assumed = assumed[:_SHOWN_BY_NAME]
+        yield from map(paragraph, assumed)
 
 
 def _heading(finding: Finding) -> Text:
@@ -115,16 +124,19 @@ def _heading(finding: Finding) -> Text:
 
 
 def clipped(source: str) -> str:
+    """Return a line of source, cut short if it is long."""
     return source if len(source) <= 160 else source[:157] + "..."
 
 
 def finding_blocks(finding: Finding, simulated: bool) -> Iterator[RenderableType]:
+    """Yield a finding in full: its line, what was seen, the related lines and the remedy."""
     yield _heading(finding)
     if finding.source:
         yield line("    ", (clipped(finding.source), "cyan"))
     waited = ""
     if RULES[finding.rule].is_timed:
-        waited = f" That took {wording.duration(finding.seconds)}{' on the stand-in' if simulated else ''}."
+        where = " on the stand-in" if simulated else ""
+        waited = f" That took {wording.duration(finding.seconds)}{where}."
     yield paragraph(finding.message, waited)
     if finding.library:
         yield line(("  inside ", "dim"), finding.library)
@@ -135,22 +147,24 @@ def finding_blocks(finding: Finding, simulated: bool) -> Iterator[RenderableType
 
 
 def _totals(recording: Recording, result: Result | None) -> Iterator[RenderableType]:
-    yield line(
-        ("Totals", "bold"), " (simulated: times are not an accelerator's)" if recording.simulated else ""
-    )
-    for name, rows in wording.figures(recording).items():
-        yield from (line((f"  {'' if index else name:<14}", "dim"), row) for index, row in enumerate(rows))
-    if result and result.causes:
-        yield from (line((f"{'':14}{row}", "dim")) for row in causes.rows(result.causes, result.peak_bytes))
-        return
+    caveat = " (simulated: times are not an accelerator's)" if recording.simulated else ""
+    yield line(("Totals", "bold"), caveat)
+    for name, (first, *others) in wording.figures(recording).items():
+        yield line((f"  {name:<14}", "dim"), first)
+        yield from (line(f"{'':16}", row) for row in others)
+    yield from (line((f"{'':14}{row}", "dim")) for row in _peak_rows(recording, result))
+
+
+def _peak_rows(recording: Recording, result: Result | None) -> Iterator[str]:
+    """Yield what held the peak: by cause after `fit`, or else by name, or else by line."""
     fullest = wording.fullest(recording)
-    if fullest and any(holder.name for holder in fullest[1].named):
-        program = fullest[2].programs.get(fullest[1].peak_program or 0)
-        yield from (line((f"{'':14}{row}", "dim")) for row in holdings.rows(fullest[1].named, program))
-        return
-    for site, nbytes, temporaries in fullest[1].holders[:3] if fullest else ():
-        if fullest and nbytes >= max(1, fullest[1].peak / 10):
-            note = " (temporaries)" if temporaries else ""
-            yield line(
-                (f"{'':16}{format_size(nbytes)} from {wording.location(site.file, site.line)}{note}", "dim")
-            )
+    if result and result.causes:
+        yield from causes.rows(result.causes, result.peak_bytes)
+    elif fullest and any(holder.name for holder in fullest.memory.named):
+        program = fullest.process.programs.get(fullest.memory.peak_program or 0)
+        yield from holdings.rows(fullest.memory.named, program)
+    elif fullest:
+        for site, nbytes, temporaries in fullest.memory.holders[:3]:
+            if nbytes >= max(1, fullest.memory.peak / 10):
+                note = " (temporaries)" if temporaries else ""
+                yield f"  {format_size(nbytes)} from {wording.location(*site.location)}{note}"

@@ -10,6 +10,7 @@ from jaxplace._model import times
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast, Loop, Stage
 from jaxplace._report import wording
+from jaxplace._report.data import place_keys
 from jaxplace._report.text import clipped, line, paragraph
 from jaxplace._text import plural
 
@@ -20,6 +21,7 @@ _KINDS = {
     times.LAUNCHES: "kernel launches",
     times.HOST: "the host",
 }
+# Each unit, its seconds, and the smallest number of it that is shown.
 _UNITS = (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 2), ("s", 1, 0.1), ("ms", 1e-3, 0.1))
 _NOTABLE = 0.01  # Of a step or a run.
 _MOST_LINES = 4
@@ -32,6 +34,7 @@ def rounded(number: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a predicted time, to two figures in a suitable unit."""
     for unit, length, least in _UNITS:
         if seconds >= least * length:
             return f"{rounded(seconds / length)} {unit}"
@@ -39,6 +42,7 @@ def duration(seconds: float) -> str:
 
 
 def dollars(amount: float, is_floor: bool = False) -> str:
+    """Format a predicted cost. With `is_floor`, it is only the least that the cost could be."""
     if is_floor:
         return "over $0" if amount < 0.01 else f"over {dollars(amount)}"
     if amount < 0.01:
@@ -51,18 +55,23 @@ def cells(forecast: Forecast | None, run: float | None = None) -> list[str]:
     if forecast is None:
         return ["", "", ""]
     run = run or forecast.run
-    floor, cost = "over " * forecast.is_floor, forecast.cost(run)
-    return [
-        "over " * forecast.step_is_floor + duration(forecast.step) if forecast.step else "",
-        floor + duration(run) if run else "",
-        "" if cost is None else dollars(cost, forecast.is_floor),
-    ]
+    cost = forecast.cost(run)
+    cost_cell = "" if cost is None else dollars(cost, forecast.is_floor)
+    return [_time_cell(forecast.step, forecast.step_is_floor), _time_cell(run, forecast.is_floor), cost_cell]
+
+
+def _time_cell(seconds: float | None, is_floor: bool) -> str:
+    if not seconds:
+        return ""
+    return f"over {duration(seconds)}" if is_floor else duration(seconds)
 
 
 def as_json(forecast: Forecast | None) -> dict[str, object]:
     """Return the keys that a result of `fit` has for time. Their values are null where not known."""
     forecast = forecast or Forecast(None, None, None, (1, 1), rough=False)
-    step, run, price = forecast.known_step, forecast.known_run, forecast.price
+    step = forecast.known_step
+    run = forecast.known_run
+    price = forecast.price
     return {
         "step_seconds": step,
         "step_cost": forecast.cost(step),
@@ -77,23 +86,19 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
         "price": price and price.dollars,
         "price_source": (price and price.source) or None,
         "time": [
-            {"kind": part.kind, **_place(part.site), "seconds": part.seconds, "link": part.link or None}
+            {"kind": part.kind, **place_keys(part.site), "seconds": part.seconds, "link": part.link or None}
             for part in forecast.parts
         ],
-        "calls": [_describe(stage) for stage in forecast.stages],
-        "untimed": [{**_place(gap.site), "message": gap.message} for gap in forecast.gaps],
+        "calls": [_stage_keys(stage) for stage in forecast.stages],
+        "untimed": [{**place_keys(gap.site), "message": gap.message} for gap in forecast.gaps],
     }
 
 
-def _place(site: Site) -> dict[str, object]:
-    return {"file": site.file, "line": site.line}
-
-
-def _describe(stage: Stage) -> dict[str, object]:
-    loops = [{**_place(loop.site), "trips": loop.trips, "seconds": loop.seconds} for loop in stage.loops]
+def _stage_keys(stage: Stage) -> dict[str, object]:
+    loops = [{**place_keys(loop.site), "trips": loop.trips, "seconds": loop.seconds} for loop in stage.loops]
     return {
         "name": stage.function,
-        **_place(stage.site),
+        **place_keys(stage.site),
         "count": stage.calls,
         "seconds": stage.seconds,
         "loops": loops,
@@ -101,6 +106,7 @@ def _describe(stage: Stage) -> dict[str, object]:
 
 
 def blocks(forecast: Forecast | None) -> Iterator[RenderableType]:
+    """Yield the section of `fit`'s text on time: the step, the run and its cost, and where the time goes."""
     if forecast is None or not forecast.parts:
         return
     how = "roughly, from FLOPs and bytes" if forecast.rough else "not measured"
@@ -125,7 +131,8 @@ def blocks(forecast: Forecast | None) -> Iterator[RenderableType]:
             f"{effect}: a step would take {duration(forecast.step + forecast.slow_host)}."
         )
     for gap in forecast.gaps[:_MOST_LINES]:
-        yield paragraph((f"{_location(gap.site)}  " * bool(gap.site.file), "dim"), gap.message)
+        place = f"{_location(gap.site)}  " if gap.site.file else ""
+        yield paragraph((place, "dim"), gap.message)
     if len(forecast.gaps) > _MOST_LINES:
         yield paragraph(f"`--format json` has {len(forecast.gaps) - _MOST_LINES} more under `untimed`.")
 
@@ -147,6 +154,7 @@ def _with_range(seconds: float, is_floor: bool, forecast: Forecast) -> str:
 
 
 def _headlines(forecast: Forecast) -> Iterator[str]:
+    """Yield a sentence each on the step's time, and on the run's time and cost."""
     figures = []
     if forecast.examples and forecast.known_step:
         rate = rounded(forecast.examples / forecast.known_step)
@@ -185,13 +193,15 @@ def _stages(forecast: Forecast) -> Iterator[str]:
     longest = max((stage.seconds for stage in forecast.stages if stage.in_step), default=math.inf)
     # A prefill is worth its own figure even where thousands of decoding steps dwarf it.
     shown = [s for s in forecast.stages if s.calls * s.seconds >= _NOTABLE * total or s.seconds >= longest]
-    for stage in shown[:_MOST_LINES] if len(shown) > 1 or not forecast.step else ():
-        loops = "".join(map(_loop, stage.loops[:2]))
+    if len(shown) <= 1 and forecast.step:
+        return
+    for stage in shown[:_MOST_LINES]:
+        loops = "".join(map(_describe_loop, stage.loops[:2]))
         calls = f"{plural(stage.calls, 'call')} of {duration(stage.seconds)}"
         yield f"{stage.function} at {_location(stage.site)}: {calls}{loops}."
 
 
-def _loop(loop: Loop) -> str:
+def _describe_loop(loop: Loop) -> str:
     trips = "trips" if loop.trips is None else plural(loop.trips, "trip")
     place = f" at {_location(loop.site)}" if loop.site.file else ""
     return f"; its loop{place} has {trips} of {duration(loop.seconds)}"

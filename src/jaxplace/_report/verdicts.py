@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 
 from jaxplace._model.events import LARGE
-from jaxplace._model.verdict import Loop, Remark, Verdict
+from jaxplace._model.sites import Site
+from jaxplace._model.times import Forecast
+from jaxplace._model.verdict import Loop, Remark, Search, Verdict
 from jaxplace._report import causes, cheapest, data, holdings, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
@@ -17,18 +19,13 @@ _MOST_REMARKS = 12
 
 
 def as_json(verdicts: Sequence[Verdict]) -> str:
+    """Return what `fit --format json` prints."""
     return json.dumps({"version": 1, "results": [_result(verdict) for verdict in verdicts]}, indent=2) + "\n"
 
 
 def _result(verdict: Verdict) -> dict[str, object]:
-    search, site = verdict.search, verdict.failure_site or verdict.peak_site
-    searched = search and {
-        "largest": search.largest,
-        "safe": search.safe,
-        "fixed_bytes": search.fixed_bytes,
-        "item_bytes": search.item_bytes,
-        "trials": [{"number": number, "peak_bytes": peak} for number, peak in search.trials.items()],
-    }
+    """Return one entry of the JSON's `results`."""
+    site = verdict.failure_site or verdict.peak_site
     return {
         "hardware": verdict.hardware.name,
         "compiler": verdict.compiler,
@@ -42,7 +39,7 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "nvidia_smi_bytes": verdict.nvidia_smi_bytes,
         "file": site and site.file,
         "line": site and site.line,
-        **(searched or {}),
+        **_search_keys(verdict.search),
         **times.as_json(verdict.forecast),
         "projected_from": verdict.projected_from or None,
         "programs": [data.describe_program(program) for program in verdict.programs],
@@ -60,8 +57,21 @@ def _result(verdict: Verdict) -> dict[str, object]:
     }
 
 
+def _search_keys(search: Search | None) -> dict[str, object]:
+    """Return the keys that a result has only with `--largest`."""
+    if search is None:
+        return {}
+    return {
+        "largest": search.largest,
+        "safe": search.safe,
+        "fixed_bytes": search.fixed_bytes,
+        "item_bytes": search.item_bytes,
+        "trials": [{"number": number, "peak_bytes": peak} for number, peak in search.trials.items()],
+    }
+
+
 def blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
-    """Several verdicts give a table, and the details of the first that does not fit."""
+    """Yield the text of `fit`. Several verdicts give a table, and then the first that does not fit."""
     shown = next((verdict for verdict in verdicts if not verdict.fits), verdicts[0])
     if len(verdicts) > 1:
         yield from map(line, _table(verdicts).splitlines())
@@ -71,38 +81,39 @@ def blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
 
 def cheapest_blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
     """Yield the table of `--cheapest`, and the details of its first row that had a dry run."""
-    yield from cheapest.blocks(verdicts, lambda verdict: wording.answer(verdict.fits, verdict.near))
-    for verdict in [verdict for verdict in verdicts if not verdict.projected_from][:1]:
+    yield from cheapest.blocks(verdicts)
+    if tried := [verdict for verdict in verdicts if not verdict.projected_from]:
         yield ""
-        yield from _details(verdict)
+        yield from _details(tried[0])
+
+
+def _forecast(verdict: Verdict) -> Forecast | None:
+    """Return the forecast to show. A program that does not fit has no time."""
+    return verdict.forecast if verdict.fits else None
 
 
 def _table(verdicts: Sequence[Verdict]) -> str:
-    headings = [
-        "hardware",
-        "verdict",
-        "peak",
-        "limit",
-        *times.HEADINGS,
-        "compiler",
-        *["largest"] * bool(verdicts[0].search),
-    ]
-    rows = [
-        [
+    headings = ["hardware", "verdict", "peak", "limit", *times.HEADINGS, "compiler"]
+    if verdicts[0].search:
+        headings.append("largest")
+    rows = []
+    for verdict in verdicts:
+        row = [
             verdict.hardware.name,
             wording.answer(verdict.fits, verdict.near),
             format_size(verdict.peak_bytes),
             format_size(verdict.limit_bytes),
-            *times.cells(verdict.forecast if verdict.fits else None),
+            *times.cells(_forecast(verdict)),
             verdict.compiler,
-            *([str(verdict.search.largest or "none")] if verdict.search else []),
         ]
-        for verdict in verdicts
-    ]
+        if verdict.search:
+            row.append(str(verdict.search.largest or "none"))
+        rows.append(row)
     return table(headings, rows)
 
 
 def _details(verdict: Verdict) -> Iterator[RenderableType]:
+    """Yield all that the text says of one verdict."""
     yield from _summary(verdict)
     if unsized := [remark for remark in verdict.unsized if not verdict.reason.endswith(remark.message)]:
         yield ""
@@ -116,7 +127,7 @@ def _details(verdict: Verdict) -> Iterator[RenderableType]:
         else:
             rows = holdings.rows(verdict.holders, verdict.peak_program)
         yield from (line("  ", row) for row in rows)
-    yield from times.blocks(verdict.forecast if verdict.fits else None)
+    yield from times.blocks(_forecast(verdict))
     if verdict.advice:
         yield ""
         yield line(("What would help", "bold"))
@@ -144,11 +155,12 @@ def _describe_loop(loop: Loop) -> str:
         return (
             f"This loop is endless, or of unknown length. It was left after {plural(loop.ran, 'iteration')}."
         )
-    kept = f" They would keep {format_size(loop.growth_bytes)}, which is counted." * (
-        loop.growth_bytes >= LARGE
+    message = (
+        f"Ran {loop.ran:,} of this loop's {loop.length:,} iterations, and took the rest to be like them."
     )
-    ran = f"Ran {loop.ran:,} of this loop's {loop.length:,} iterations"
-    return f"{ran}, and took the rest to be like them.{kept}"
+    if loop.growth_bytes >= LARGE:
+        message += f" They would keep {format_size(loop.growth_bytes)}, which is counted."
+    return message
 
 
 def _remarks(remarks: Sequence[Remark]) -> Iterator[RenderableType]:
@@ -158,8 +170,10 @@ def _remarks(remarks: Sequence[Remark]) -> Iterator[RenderableType]:
 
 
 def _summary(verdict: Verdict) -> Iterator[RenderableType]:
+    """Yield the headline, how sure it is, what a search found, and the lines of the failure and the peak."""
     search = verdict.search
-    scope = wording.scope(verdict.fits, search.shown if search else None, verdict.steps)
+    number = search.shown if search else None
+    scope = wording.scope(verdict.fits, number, verdict.steps)
     yield from text.headline(verdict, verdict.hardware.name + scope)
     if verdict.fits is None:
         return
@@ -169,35 +183,35 @@ def _summary(verdict: Verdict) -> Iterator[RenderableType]:
             f"{format_size(verdict.most_bytes)}."
         )
     if search:
-        found = (
-            "None of the numbers fits."
-            if search.largest is None
-            else f"The largest that fits is {search.largest}."
-        )
-        if search.safe is not None and search.safe != search.largest:
-            found += f" {search.safe} is safe."
-        if search.largest is not None and search.largest == max(search.trials):
-            found += " That is the top of the range, so a larger one may fit too."
-        if search.fixed_bytes is not None and search.item_bytes is not None:
-            found += (
-                f" It takes about {format_size(search.fixed_bytes)}, and {format_size(search.item_bytes)} "
-                "more each time the number goes up by one."
-            )
-        yield paragraph(found)
+        yield paragraph(" ".join(_search_sentences(search)))
     failure = verdict.failure_site
-    places = [("runs out at", failure), ("peaks at", verdict.peak_site)]
-    for note, site in (
-        places[:1]
-        if failure and verdict.peak_site and failure.location == verdict.peak_site.location
-        else places
-    ):
-        if site and site.file:
-            yield line(
-                (f"  {note} ", "dim"),
-                wording.location(*site.location),
-                "  ",
-                (text.clipped(site.source), "cyan"),
-            )
+    peak = verdict.peak_site
+    if failure and failure.file:
+        yield _noted_line("runs out at", failure)
+    if peak and peak.file and not (failure and failure.location == peak.location):
+        yield _noted_line("peaks at", peak)
+
+
+def _search_sentences(search: Search) -> Iterator[str]:
+    """Yield the sentences that say what `--largest` found."""
+    if search.largest is None:
+        yield "None of the numbers fits."
+    else:
+        yield f"The largest that fits is {search.largest}."
+    if search.safe is not None and search.safe != search.largest:
+        yield f"{search.safe} is safe."
+    if search.largest is not None and search.largest == max(search.trials):
+        yield "That is the top of the range, so a larger one may fit too."
+    if search.fixed_bytes is not None and search.item_bytes is not None:
+        yield (
+            f"It takes about {format_size(search.fixed_bytes)}, and {format_size(search.item_bytes)} "
+            "more each time the number goes up by one."
+        )
+
+
+def _noted_line(note: str, site: Site) -> RenderableType:
+    place = wording.location(*site.location)
+    return line((f"  {note} ", "dim"), place, "  ", (text.clipped(site.source), "cyan"))
 
 
 def _remark(remark: Remark) -> RenderableType:

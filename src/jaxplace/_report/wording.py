@@ -1,7 +1,8 @@
 """The phrases that the text and HTML reports share."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxplace._model.events import Assumption, BackendStart, Event, MadeUpRead, Traffic
 from jaxplace._model.findings import Finding
@@ -27,13 +28,24 @@ _COMPILERS = {"cuda": "XLA's GPU compiler", "tpu": "XLA's TPU compiler", "cpu": 
 _MOST_COLLECTIVES = 4
 
 
+class Device(NamedTuple):
+    """One process's view of one device."""
+
+    name: str
+    memory: Memory
+    process: Process
+
+
 def answer(fits: bool | None, near: bool) -> str:
+    """Word a verdict, as in "probably fits"."""
     if fits is None:
         return "could not tell"
-    return ("probably " if near else "") + ("fits" if fits else "does not fit")
+    words = "fits" if fits else "does not fit"
+    return f"probably {words}" if near else words
 
 
 def tone(fits: bool | None, near: bool) -> str:
+    """Return a verdict's colour: "good", "warn" or "bad"."""
     if fits is None or near:
         return "warn"
     return "good" if fits else "bad"
@@ -60,18 +72,19 @@ def besides_verdict(findings: Sequence[Finding]) -> list[Finding]:
 
 
 def compiler(name: str) -> str:
+    """Return the full name of a platform's compiler."""
     return _COMPILERS.get(name, name)
 
 
 def location(file: str, line: int) -> str:
-    """`file:line`, shortened for a file below the working folder or in an installed package."""
+    """Return `file:line`, shortened for a file below the working folder or in an installed package."""
     if not file:
         return "(before watching, or by JAX itself)"
     return f"{installed_path(file) or shorten(file)}:{line}"
 
 
 def shorten(text: str) -> str:
-    """Without the working folder, if `text` starts with a path below it."""
+    """Remove the working folder from the start of `text`."""
     try:
         return text.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
     except OSError:
@@ -79,19 +92,26 @@ def shorten(text: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    """Format a measured time."""
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    decimals = 0 if seconds >= 0.01 else 1
+    return f"{seconds * 1000:.{decimals}f} ms"
 
 
 def hardware(recording: Recording) -> str:
-    """What the run was on, such as `a simulated gpu (2 devices), 2 worker processes`."""
+    """Say what the run was on, as in `a simulated gpu (2 devices), 2 workers`."""
     devices = max((process.accelerators for process in recording.processes), key=len, default=[])
     if not devices:
         return "no accelerator"
-    parts = [f"a {'simulated' if recording.simulated else 'real'} {devices[0].partition(':')[0]}"]
     if named := next((process.hardware for process in recording.processes if process.hardware), ""):
-        parts = [f"a simulated {named}{', in a dry run' * any(p.dry for p in recording.processes)}"]
-    elif len(devices) > 1:
-        parts[0] += f" ({len(devices)} devices)"
+        parts = [f"a simulated {named}"]
+        if any(process.dry for process in recording.processes):
+            parts.append("in a dry run")
+    else:
+        kind = "simulated" if recording.simulated else "real"
+        count = f" ({len(devices)} devices)" if len(devices) > 1 else ""
+        parts = [f"a {kind} {devices[0].partition(':')[0]}{count}"]
     workers = sum(process.worker for process in recording.processes)
     if len(recording.processes) - workers > 1:
         parts.append(f"{len(recording.processes) - workers} processes")
@@ -101,56 +121,61 @@ def hardware(recording: Recording) -> str:
 
 
 def notices(recording: Recording) -> list[str]:
+    """Return the doubts about a run, and the notes on what its report leaves out."""
     return doubts(recording) + recording.notes
 
 
 def assumptions(recording: Recording) -> list[str]:
-    """Where the stand-in, passing for hardware, did something else."""
+    """List where the stand-in did something other than the hardware would."""
     found = [caveat for process in recording.processes for caveat in process.caveats]
     found += [f"{location(*t.site.location)}  {t.event.message}" for _, t in recording.tallies(Assumption)]
     found += [f"{location(*t.site.location)}  {MadeUpRead.message}" for _, t in recording.tallies(MadeUpRead)]
     return list(dict.fromkeys(found))
 
 
-def ends(event: Event) -> tuple[str, str]:
-    """Where an event on the timeline came from, and where it went."""
+def source_and_target(event: Event) -> tuple[str, str]:
+    """Return the labels of the places that an event on the timeline came from and went to."""
     if isinstance(event, Traffic):
         return event.source, event.target
-    return "", event.platform if isinstance(event, BackendStart) else ""
+    if isinstance(event, BackendStart):
+        return "", event.platform
+    return "", ""
 
 
-def fullest(recording: Recording) -> tuple[str, Memory, Process] | None:
-    """The accelerator with the highest peak, with its name and its process."""
-    several = len(recording.processes) > 1
-    candidates = [
-        (f"{device} of {process.label}" if several and process.label != "main" else device, memory, process)
-        for process in recording.processes
-        for device, memory in process.memory.items()
-        if on_accelerator(device)
-    ]
-    return max(candidates, key=lambda pair: pair[1].peak, default=None)
+def fullest(recording: Recording) -> Device | None:
+    """Return the accelerator with the highest peak."""
+    devices = []
+    for process in recording.processes:
+        owner = f" of {process.label}" if len(recording.processes) > 1 and process.label != "main" else ""
+        for name, memory in process.memory.items():
+            if on_accelerator(name):
+                devices.append(Device(name + owner, memory, process))
+    return max(devices, key=lambda device: device.memory.peak, default=None)
 
 
-def phases(recording: Recording) -> dict[str, str]:
-    """Start-up and the steady state, in a line each."""
+def _phases(recording: Recording) -> dict[str, str]:
+    """Return a row of the totals for start-up, and one for a step of the steady state."""
     steady = windows.steady(recording)
     if steady is None:
         return {}
+    start_up = [f"to step {steady.first - 1}", *_rates(totals(steady.start_up), 1)]
+    each_step = list(_rates(totals(steady.recording), steady.steps))
+    if not any(process.dry for process in recording.processes):
+        each_step.insert(0, duration(steady.seconds / steady.steps))
+    return {"start-up": ", ".join(start_up), "then a step": ", ".join(each_step) or "no traffic"}
 
-    def listed(sums: Totals, steps: int) -> list[str]:
-        return [
-            f"{format_size(rate) if name.endswith('_bytes') else f'{round(rate, 2):,g}'} "
-            + words.removesuffix("s" * (rate == 1 and not name.endswith("_bytes")))
-            for name, words in _RATES.items()
-            if (rate := sums[name] / steps) >= (1 if name.endswith("_bytes") else 0.005)
-        ]
 
-    timed = [] if any(p.dry for p in recording.processes) else [duration(steady.seconds / steady.steps)]
-    each = [*timed, *listed(totals(steady.recording), steady.steps)] or ["no traffic"]
-    return {
-        "start-up": ", ".join([f"to step {steady.first - 1}", *listed(totals(steady.start_up), 1)]),
-        "then a step": ", ".join(each),
-    }
+def _rates(sums: Totals, steps: int) -> Iterator[str]:
+    """Yield each figure for one step, as in `2 syncs`, unless it rounds to nothing."""
+    for name, words in _RATES.items():
+        rate = sums[name] / steps
+        if name.endswith("_bytes"):
+            if rate >= 1:
+                yield f"{format_size(rate)} {words}"
+        elif rate == 1:
+            yield f"1 {words.removesuffix('s')}"
+        elif rate >= 0.005:
+            yield f"{round(rate, 2):,g} {words}"
 
 
 def figures(recording: Recording) -> dict[str, list[str]]:
@@ -169,7 +194,7 @@ def figures(recording: Recording) -> dict[str, list[str]]:
     if sums.compiles:
         rows["compiles"] = f"{sums.compiles:,}, taking {duration(sums.compile_seconds)}"
     if sums.steps:
-        rows |= {"steps": f"{sums.steps:,}", **phases(recording)}
+        rows |= {"steps": f"{sums.steps:,}", **_phases(recording)}
     found = {name: [row] for name, row in rows.items()}
     traffic = traffic_inside(recording)
     for kind, site, nbytes, _ in traffic[:_MOST_COLLECTIVES]:
@@ -177,12 +202,12 @@ def figures(recording: Recording) -> dict[str, list[str]]:
             size = f"{format_size(nbytes / sums.steps)} a step" if sums.steps else format_size(nbytes)
             found.setdefault("in programs", []).append(f"{size}, {kind} at {location(*site.location)}")
     if device := fullest(recording):
-        name, memory, _ = device
-        found["peak memory"] = [f"{format_size(memory.peak)} on {name}{own_figure(memory)}"]
+        peak = format_size(device.memory.peak)
+        found["peak memory"] = [f"{peak} on {device.name}{own_figure(device.memory)}"]
     return found
 
 
 def own_figure(memory: Memory) -> str:
-    """The peak that a real device reports, to stand beside ours."""
+    """Return a clause with the peak that a real device reports, to follow ours."""
     peak = memory.reported.get("peak_bytes_in_use")
     return "" if peak is None else f"; the device itself reports {format_size(peak)}"

@@ -1,12 +1,17 @@
+// Sorts and filters the page's tables, and zooms its charts.
+
 const all = selector => [...document.querySelectorAll(selector)];
 
 for (const table of all("table")) {
-  const body = table.tBodies[0], headers = [...table.tHead.rows[0].cells];
+  const body = table.tBodies[0];
+  const headers = [...table.tHead.rows[0].cells];
   for (const header of headers) {
     header.addEventListener("click", () => {
-      const column = header.cellIndex, key = row => row.cells[column].dataset.sort;
-      const descending = header.ariaSort ? header.ariaSort === "ascending" : column > 0;
-      const order = (a, b) => column ? key(a) - key(b) : key(a).localeCompare(key(b), "en", {numeric: true});
+      // The first column has names, which start in ascending order. The others have numbers, largest first.
+      const isNumber = header.cellIndex > 0;
+      const key = row => row.cells[header.cellIndex].dataset.sort;
+      const descending = header.ariaSort ? header.ariaSort === "ascending" : isNumber;
+      const order = (a, b) => isNumber ? key(a) - key(b) : key(a).localeCompare(key(b), "en", {numeric: true});
       body.append(...[...body.rows].sort((a, b) => descending ? order(b, a) : order(a, b)));
       for (const other of headers) other.ariaSort = null;
       header.ariaSort = descending ? "descending" : "ascending";
@@ -21,8 +26,10 @@ for (const table of all("table")) {
 
 // Every chart shows the same part of the run, from `start` for `width`, as shares of its whole length.
 const seconds = Number(document.body.dataset.seconds);
-let start = 0, width = 1;
+let start = 0;
+let width = 1;
 
+// Zoom every chart to a part of the run, and label the axes and the steps for it.
 function show(from, share) {
   width = Math.min(1, Math.max(1 / 2048, share));
   start = Math.min(1 - width, Math.max(0, from));
@@ -42,10 +49,12 @@ const place = mark => parseFloat(mark.style.left) / 100;
 // Write the number of each step in view that has room for it.
 function numberSteps(chart) {
   const room = chart.clientWidth;
-  let free = 0;
+  let free = 0;  // The first pixel that no label covers.
   for (const mark of chart.querySelectorAll(".step")) {
-    const left = (place(mark) - start) / width * room, label = `step ${mark.dataset.step}`;
-    const right = left + 7 * label.length + 8, fits = left >= free && right <= room;
+    const label = `step ${mark.dataset.step}`;
+    const left = (place(mark) - start) / width * room;
+    const right = left + 7 * label.length + 8;  // A character is about 7 pixels wide.
+    const fits = left >= free && right <= room;
     mark.textContent = fits ? label : "";
     if (fits) free = right;
   }
@@ -55,7 +64,8 @@ function showLoop() {
   const steps = all(".step").map(place);
   if (!steps.length) return;
   // The first step compiles, which would squeeze the rest.
-  const first = steps[steps.length > 3 ? 1 : 0], length = Math.max(...steps) - first;
+  const first = steps[steps.length > 3 ? 1 : 0];
+  const length = Math.max(...steps) - first;
   show(first - length / 20, length * 1.1);
 }
 
@@ -79,9 +89,10 @@ document.addEventListener("keydown", event => {
   }
 });
 
+// A drag across a chart shows its selection, and then zooms to it.
 for (const chart of all(".plot, .lane")) {
   const selection = Object.assign(document.createElement("div"), {className: "selection"});
-  let pressed = null;
+  let pressed = null;  // Where the drag began, as a share of the chart's width.
   const share = event => {
     const box = chart.getBoundingClientRect();
     return Math.min(1, Math.max(0, (event.clientX - box.left) / box.width));
