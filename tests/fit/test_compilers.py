@@ -56,7 +56,9 @@ def test_each_architecture_is_sized_by_its_own_compiler(script, platform):
         assert (result["compiler"], result["fits"]) == ({"gpu": "cuda", "tpu": "tpu"}[chip.platform], True)
         assert 2 * GIB <= result["peak_bytes"] < 9 * GIB, "the square is 4 GiB, or half in bfloat16"
         messages = " ".join(remark["message"] for remark in result["assumptions"])
-        assert ("rough" in messages, "compiled as for" in messages) == (False, bool(chip.borrows)), messages
+        assert ("rough" in messages, "compiled as for" in messages) == (False, bool(chip.compiled_as)), (
+            messages
+        )
 
 
 @pytest.mark.compilers

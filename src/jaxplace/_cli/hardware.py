@@ -4,6 +4,7 @@ import argparse
 import os
 
 from jaxplace import _config
+from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import Chip, Hardware
 from jaxplace._hardware.prices import Price
 from jaxplace._runtime import plugins
@@ -33,25 +34,24 @@ def execute(args: argparse.Namespace) -> int:
     print(table(_HEADINGS, [_row(chip, prices.get(chip.name)) for chip in _config.chips().values()]))
     print("\nTFLOP/s are the peak in 16 bits, and GB/s the memory's bandwidth. List prices are indicative.")
     for platform, name in plugins.COMPILERS.items():
-        missing = plugins.why_not(platform)
-        state = (
-            f"the CPU's, whose temporaries are rough, because {missing}" if missing else f"{name}, installed"
-        )
+        state = f"{name}, installed"
+        if missing := plugins.why_not(platform):
+            state = f"the CPU's, whose temporaries are rough, because {missing}"
         print(f"Compiler for {platform.upper()}s: {state}.")
     return 0
 
 
 def _row(chip: Chip, price: Price | None) -> list[str]:
-    example = Hardware(chip, 8)
+    dollars = f"{price.dollars:.2f}" if price else ""
     return [
         chip.name,
-        example.name,
+        Hardware(chip, 8).name,
         chip.kind,
         format_size(chip.memory),
-        format_size(example.limit(os.environ)),
+        format_size(allocator.pool(chip, os.environ).limit()),
         f"{(chip.float16_flops or chip.float32_flops) / 1e12:,.0f}",
         f"{chip.memory_bandwidth / 1e9:,.0f}",
         chip.link,
-        f"{price.dollars:.2f}" if price else "",
+        dollars,
         chip.source,
     ]

@@ -11,6 +11,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 
+from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import Chip, Hardware
 from jaxplace._hardware.prices import Price
 from jaxplace._model.times import REMATERIALISED
@@ -196,9 +197,9 @@ class _Search:
 
 def _limit(hardware: Hardware, other: Verdict) -> int:
     """Return the limit that a dry run on `hardware` would have, from one on another chip."""
-    outside = other.hardware.limit(os.environ) - other.limit_bytes
+    outside = allocator.pool(other.hardware.chip, os.environ).limit() - other.limit_bytes
     if 0 <= outside <= _MOST_OUTSIDE_POOL:
-        return max(hardware.limit(os.environ) - outside, 1)
+        return max(allocator.pool(hardware.chip, os.environ).limit() - outside, 1)
     return other.limit_bytes * hardware.chip.memory // other.hardware.chip.memory
 
 

@@ -24,7 +24,7 @@ _POLICY = re.compile(r"([\d.]+)(?:(\+)|-([\d.]+))?")
 
 
 class Accelerator(Protocol):
-    """What is needed of a `Chip`."""
+    """The parts of a `Chip` that the allocator depends on."""
 
     @property
     def platform(self) -> str: ...
@@ -65,12 +65,13 @@ def pool(chip: Accelerator, environment: Mapping[str, str], grows: bool | None =
     memory = chip.memory
     if chip.platform == "tpu":
         return Pool(memory, memory, memory)
-    grows = grows_by_default() if grows is None else grows
+    if grows is None:
+        grows = grows_by_default()
     kind = environment.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
     preallocates = environment.get("XLA_PYTHON_CLIENT_PREALLOCATE", "") not in ("false", "False", "0")
     flags = environment.get("XLA_FLAGS", "")
     given = _fraction(environment)
-    start = given or _DEFAULT_FRACTION
+    start = given or _DEFAULT_FRACTION  # The pool starts with this share, and may grow to `end`.
     end = 1.0 if grows and given is None else start
     if kind in ("platform", "address"):  # Neither has a pool.
         return Pool(memory, 0, memory, CONTEXT_BYTES)
@@ -91,6 +92,7 @@ def pool(chip: Accelerator, environment: Mapping[str, str], grows: bool | None =
 
 
 def _fraction(environment: Mapping[str, str]) -> float | None:
+    """Return the share of memory that the environment gives JAX, or None if it sets none."""
     names = [name for name in FRACTIONS if environment.get(name)]
     if len(names) > 1:
         raise PlaceError(f"JAX refuses {' together with '.join(names)}. Set only the first.")
@@ -107,7 +109,7 @@ def _fraction(environment: Mapping[str, str]) -> float | None:
 
 
 def _policy(text: str) -> tuple[float, float]:
-    """Read `START`, `START+` or `START-CAP`."""
+    """Return the shares that the pool starts with and may grow to, from `START`, `START+` or `START-CAP`."""
     start = end = math.nan
     if match := _POLICY.fullmatch(text):
         with contextlib.suppress(ValueError):

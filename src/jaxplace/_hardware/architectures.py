@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Architecture(NamedTuple):
-    """What one multiprocessor has."""
+    """The resources of one streaming multiprocessor."""
 
     shared_memory: int  # KiB.
     shared_memory_per_block: int  # KiB, for a kernel that opts in to all that it may have.

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxplace._errors import PlaceError
-from jaxplace._hardware import allocator, settings, spellings
+from jaxplace._hardware import settings, spellings
 
 MOST_DEVICES = 4096  # Each stand-in has threads of its own.
 _SLICES_2D = (1, 4, 8, 16, 32, 64, 128, 256)  # The chips in each slice of v5e or v6e.
 _SLICES_3D = (4, 8, 16, 32, *range(64, MOST_DEVICES + 1, 64))  # Of v4 or v5p: from 64 on, whole cubes.
-_NEEDED = ("memory", "capability", "multiprocessors", "memory-bandwidth", "tflops")
+_NEEDED_FOR_A_TPU = ("memory", "memory-bandwidth", "tflops")
+_NEEDED_FOR_A_GPU = ("memory", "capability", "multiprocessors", "memory-bandwidth", "tflops")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Chip:
 
     @property
     def cores(self) -> int:
-        """How many a TPU slice's name counts for each device."""
+        """The cores of one chip, which is what the name of a TPU slice counts."""
         return 2 if self.family in ("v4", "v5p") else 1
 
     @property
@@ -63,7 +64,7 @@ class Chip:
         return _SLICES_3D if self.cores == 2 else _SLICES_2D
 
     @property
-    def borrows(self) -> str:
+    def compiled_as(self) -> str:
         """The GPU whose compute capability XLA compiles for, if CUDA 13 has dropped this one's."""
         return "Tesla T4" if self.capability == "7.0" else ""
 
@@ -83,7 +84,7 @@ class Hardware:
 
     @property
     def exists(self) -> bool:
-        """Whether it can be had. Any number of GPUs can, but only some slices of a TPU."""
+        """Whether it can be rented. Any number of GPUs can, but only some slices of a TPU."""
         return self.chip.platform == "gpu" or self.devices in self.chip.slices
 
     @property
@@ -107,17 +108,15 @@ class Hardware:
     @property
     def grid(self) -> tuple[int, ...]:
         """A TPU slice's shape, as near to a square or a cube as it can be."""
-        sides = [1] * (3 if self.chip.cores == 2 else 2)
+        sides = [1, 1, 1] if self.chip.cores == 2 else [1, 1]
         left = self.devices
         while left > 1:
             factor = next(n for n in range(2, left + 1) if left % n == 0)
-            sides[min(range(len(sides)), key=lambda axis: sides[axis])] *= factor
+            sides[sides.index(min(sides))] *= factor
             left //= factor
-        return (2, 2, 1) if sides == [2, 2, 1] else tuple(sorted(sides))
-
-    def limit(self, environment: Mapping[str, str]) -> int:
-        """What JAX's allocator would let a program with this environment have, on each device."""
-        return allocator.pool(self.chip, environment).limit()
+        if sides == [2, 2, 1]:  # The smallest slice is written so. All others have their sides in order.
+            return (2, 2, 1)
+        return tuple(sorted(sides))
 
 
 def describe(name: str, table: Mapping[str, object], known: Mapping[str, Chip], source: str) -> Chip:
@@ -130,7 +129,7 @@ def describe(name: str, table: Mapping[str, object], known: Mapping[str, Chip], 
     if "like" in table:
         chip = dataclasses.replace(parse(str(table["like"]), known).chip, name=name, **fields)  # type: ignore[arg-type]
     else:
-        needed = _NEEDED if "family" not in table else ("memory", "memory-bandwidth", "tflops")
+        needed = _NEEDED_FOR_A_TPU if "family" in table else _NEEDED_FOR_A_GPU
         if missing := [key for key in needed if key not in table]:
             raise ValueError(f'give {", ".join(missing)}, or start from a preset, as in like = "h100".')
         chip = Chip(**{"name": name, "kind": name, **fields})  # type: ignore[arg-type]
@@ -151,7 +150,7 @@ def parse(text: str, chips: Mapping[str, Chip] | None = None) -> Hardware:
     for reading in readings:
         chip = chips.get(reading.chip) or by_key.get(spellings.key(reading.chip))
         if chip and (chip.platform == "tpu" or not reading.is_slice):
-            return _counted(text, chip, reading)
+            return _with_count(text, chip, reading)
     stem = readings[-1].chip
     alike = [name for name in chips if name.startswith(stem)]
     alike = sorted(alike, key=len) or difflib.get_close_matches(stem, chips, cutoff=0.5)
@@ -167,10 +166,13 @@ def of_kind(kind: str, devices: int) -> Hardware | None:
     return next((Hardware(chip, devices) for chip in PRESETS.values() if chip.kind == kind), None)
 
 
-def _counted(text: str, chip: Chip, reading: spellings.Reading) -> Hardware:
+def _with_count(text: str, chip: Chip, reading: spellings.Reading) -> Hardware:
+    """Return as many of `chip` as `reading` gives, or raise an error about `text` if that cannot be."""
     if reading.count_given is None:
-        return Hardware(chip, chip.slices[0] if chip.platform == "tpu" else 1)
-    devices, odd = divmod(reading.count_given, chip.cores if reading.is_slice else 1)
+        fewest = chip.slices[0] if chip.platform == "tpu" else 1
+        return Hardware(chip, fewest)
+    per_device = chip.cores if reading.is_slice else 1
+    devices, odd = divmod(reading.count_given, per_device)
     if odd:
         raise PlaceError(f"{text!r} is no slice: a {chip.name}'s name counts two cores for each chip.")
     if not 1 <= devices <= MOST_DEVICES:
@@ -185,6 +187,7 @@ def _counted(text: str, chip: Chip, reading: spellings.Reading) -> Hardware:
 
 
 def _presets() -> dict[str, Chip]:
+    """Read presets.toml, and return its chips by platform and then by memory."""
     chips: dict[str, Chip] = {}
     for name, table in tomllib.loads(Path(__file__).with_name("presets.toml").read_text("utf-8")).items():
         chips[name] = describe(name, table, chips, "")

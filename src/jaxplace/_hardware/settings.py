@@ -24,11 +24,15 @@ def fields(table: Mapping[str, object]) -> dict[str, object]:
             read = _READERS[key](value)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
-        found |= read if isinstance(read, dict) else {key.replace("-", "_"): read}
+        if isinstance(read, dict):  # One setting that is several fields.
+            found |= read
+        else:
+            found[key.replace("-", "_")] = read
     return found
 
 
 def positive(value: object) -> float:
+    """Return `value` as a float, or raise `ValueError` if it is not a finite number above zero."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{value!r} is not a number above zero.")
     return float(value)
@@ -53,6 +57,7 @@ def _text(value: object) -> str:
 
 
 def _size(value: object, unit: str = "GiB") -> int:
+    """Read a size. `unit` is the one to suggest if a small number has none."""
     nbytes = parse_size(value)  # type: ignore[arg-type]
     if nbytes < _SMALLEST and not str(value).strip()[-1].isalpha():
         raise ValueError(f'{value!r} needs a unit, as in "{value}{unit}".')
@@ -64,10 +69,14 @@ def _size(value: object, unit: str = "GiB") -> int:
 def _bandwidth(value: object) -> int:
     if isinstance(value, str) and value.endswith(("b/s", "bps")):
         raise ValueError(f'{value!r} is in bits. Give bytes, as in "50GB/s" for 400 Gb/s.')
-    return _size(value.removesuffix("/s") if isinstance(value, str) else value, "GB/s")
+    if isinstance(value, str):
+        value = value.removesuffix("/s")
+    return _size(value, "GB/s")
 
 
 def _one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
+    """Return a reader that accepts any of `choices`, in any letter case."""
+
     def read(value: object) -> str:
         for choice in choices:
             if str(value).lower() == choice.lower():
@@ -78,6 +87,7 @@ def _one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
 
 
 def _rates(value: object) -> dict[str, float]:
+    """Read the table `tflops` as the fields of a `Chip`, which are in FLOP/s."""
     if not isinstance(value, dict):
         raise ValueError(f"{value!r} is not a table, such as {{ float32 = 67, float16 = 989 }}.")
     return {f"{_one_of(PRECISIONS)(name)}_flops": positive(rate) * 1e12 for name, rate in value.items()}

@@ -36,6 +36,7 @@ OTHER_NAMES = {
 
 
 def _instances(chip: str, pattern: str, counts: dict[str, int]) -> dict[str, str]:
+    """Return the hardware's name for each size of a cloud's instance, whose own name is `pattern`."""
     return {pattern.format(size): f"{chip}x{count}" for size, count in counts.items()}
 
 

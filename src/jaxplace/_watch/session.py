@@ -138,10 +138,10 @@ class Session:
             process.caveats.append(
                 f"Temporaries are the CPU compiler's, and rough, because {compiler.missing}."
             )
-        elif hardware.chip.borrows:
+        elif hardware.chip.compiled_as:
             process.caveats.append(
                 f"CUDA 13 no longer compiles for the {hardware.chip.kind}, so this was compiled as for "
-                f"the {hardware.chip.borrows}, with the {hardware.chip.name}'s memory."
+                f"the {hardware.chip.compiled_as}, with the {hardware.chip.name}'s memory."
             )
 
     def note_exception(self, error: BaseException, traceback: TracebackType | None) -> None:
