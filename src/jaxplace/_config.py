@@ -1,6 +1,7 @@
-"""`[tool.jaxplace]` in pyproject.toml."""
+"""Reads `[tool.jaxplace]` in pyproject.toml: the linter's settings, and a project's chips and prices."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ class ConfigError(JaxplaceError, ValueError):
 
 @dataclass(frozen=True)
 class Config:
-    """Patterns follow `.gitignore`, relative to `root`."""
+    """The settings of one pyproject.toml. Its patterns are like `.gitignore`'s, relative to `root`."""
 
     root: Path
     rules: frozenset[str] = LINT_RULES
@@ -38,45 +39,54 @@ class Config:
     prices: tuple[tuple[str, object], ...] = ()  # As they were written.
 
     def excludes(self, path: Path, is_folder: bool = False) -> bool:
-        return bool(self.exclude.patterns) and self.exclude.match_file(
-            path.relative_to(self.root).as_posix() + "/" * is_folder
-        )
+        """Return whether the linter should skip `path`."""
+        if not self.exclude.patterns:
+            return False
+        slash = "/" if is_folder else ""
+        return self.exclude.match_file(path.relative_to(self.root).as_posix() + slash)
 
     def ignored_in(self, path: Path) -> set[str]:
-        relative = path.relative_to(self.root).as_posix() if self.per_file_ignores else ""
+        """Return the rules that `per-file-ignores` turns off in `path`."""
+        if not self.per_file_ignores:
+            return set()
+        relative = path.relative_to(self.root).as_posix()
         return {
             rule for files, rules in self.per_file_ignores if files.match_file(relative) for rule in rules
         }
 
 
 def unknown(kind: str, name: str, known: Collection[str]) -> str:
+    """Return a message that `name` is no known `kind` of thing, with the nearest that is."""
     nearest = difflib.get_close_matches(name.lower().replace("_", "-"), known, n=1, cutoff=0.4)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(sorted(known))}."
     return f"unknown {kind} {name!r}. {advice}"
 
 
 def rule_names(names: Iterable[str], where: str) -> frozenset[str]:
-    """The lint rules among `names`, in which `ALL` stands for every one."""
+    """Check `names` as lint rules and return them. `ALL` stands for all, and `where` heads an error."""
     found: set[str] = set()
     for name in filter(None, map(str.strip, names)):
         if name in RULES and name not in LINT_RULES:
             raise ConfigError(f"{where}: only `jaxplace run` finds {name!r}. Remove it here.")
         if name not in LINT_RULES and name != "ALL":
             raise ConfigError(f"{where}: {unknown('rule', name, LINT_RULES)}")
-        found |= LINT_RULES if name == "ALL" else {name}
+        if name == "ALL":
+            found |= LINT_RULES
+        else:
+            found.add(name)
     return frozenset(found)
 
 
 def load(folder: Path) -> Config | None:
-    """The settings in `folder`'s own pyproject.toml, if it has any."""
+    """Return the settings in `folder`'s own pyproject.toml, if it has any."""
     path = folder / "pyproject.toml"
     if not path.is_file():
         return None
     try:
         text = path.read_text("utf-8-sig")
-        tools = (
-            tomllib.loads(text).get("tool") if "jaxplace" in text else None
-        )  # Others' mistakes are theirs.
+        if "jaxplace" not in text:
+            return None  # A file with no settings of ours need not even be valid.
+        tools = tomllib.loads(text).get("tool")
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not TOML in UTF-8: {error}.") from None
     if not isinstance(tools, dict) or "jaxplace" not in tools:
@@ -110,22 +120,26 @@ def load(folder: Path) -> Config | None:
 
 
 def _nearest() -> Config | None:
+    """Return the settings of the working folder, or of the nearest folder above it that has some."""
     return next(filter(None, map(load, (Path.cwd(), *Path.cwd().parents))), None)
 
 
 def chips() -> dict[str, Chip]:
-    """The presets, and those of the nearest pyproject.toml that has settings for jaxplace."""
+    """Return the presets, and the chips of the nearest pyproject.toml that has settings for jaxplace."""
     config = _nearest()
-    return {**PRESETS, **{chip.name: chip for chip in (config.chips if config else ())}}
+    own = config.chips if config else ()
+    return {**PRESETS, **{chip.name: chip for chip in own}}
 
 
 def hardware(name: str) -> Hardware:
+    """Parse the name of some hardware, which may be one of the project's own chips."""
     return parse(name, chips())
 
 
 def prices(flags: Iterable[str] = ()) -> dict[str, Price]:
     """Return each chip's price: from `--price CHIP=DOLLARS`, or else pyproject.toml, or else the list."""
-    known, config = chips(), _nearest()
+    known = chips()
+    config = _nearest()
     # A list price is for the preset, and not for a project's own chip of that name.
     found = {name: price for name, price in LIST_PRICES.items() if known[name].kind == PRESETS[name].kind}
     given = [(f"{config.root / 'pyproject.toml'}: prices", *pair) for pair in config.prices] if config else []
@@ -142,7 +156,9 @@ def prices(flags: Iterable[str] = ()) -> dict[str, Price]:
             named = parse(name, known)
             if named.devices != parse(named.chip.name, known).devices:
                 raise ValueError(f"a price is for one device. Give that of one {named.chip.name}.")
-            found[named.chip.name] = Price(0.0 if value == 0 and value is not False else positive(value))
+            is_free = value == 0 and value is not False
+            hourly = 0.0 if is_free else positive(value)
+            found[named.chip.name] = Price(hourly)
         except ValueError as error:
             raise ConfigError(f"{where}: {name}: {error}") from None
     return found
@@ -172,7 +188,8 @@ def _strings(value: object, where: str) -> list[str]:
 def _patterns(value: object, where: str) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec  # Only the linter needs it.
 
-    patterns = [f"/{p[2:]}" if p.startswith("./") else p for p in _strings(value, where)]
+    # A `.gitignore` spells "./build" as "/build".
+    patterns = [re.sub(r"^\./", "/", pattern) for pattern in _strings(value, where)]
     try:
         return GitIgnoreSpec.from_lines(patterns)
     except ValueError as error:

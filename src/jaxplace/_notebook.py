@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 from jaxplace._errors import JaxplaceError
 
-Shell: TypeAlias = Any  # IPython is no dependency.
+Shell: TypeAlias = Any  # IPython's `InteractiveShell`. IPython is no dependency, so it cannot be named.
 
 
 def register(shell: Shell) -> None:
-    shell.register_magic_function(
-        functools.wraps(_watch_cell)(functools.partial(_watch_cell, shell)), "cell", "jaxplace"
-    )
+    """Add the cell magic to `shell`."""
+    magic = functools.wraps(_watch_cell)(functools.partial(_watch_cell, shell))  # Its docstring is the help.
+    shell.register_magic_function(magic, "cell", "jaxplace")
 
 
 def _watch_cell(shell: Shell, options: str, cell: str) -> object:
@@ -26,8 +26,11 @@ def _watch_cell(shell: Shell, options: str, cell: str) -> object:
     source = "\n" + shell.transform_cell(cell)  # So that the lines keep their numbers.
     source = "\n" * (len(cell) - len(cell.lstrip("\n"))) + source  # IPython drops blank ones at the top.
     name = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1)
-    module, trace = ast.parse(source, name), None
-    last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None
+    module = ast.parse(source, name)
+    last = None  # An expression that ends the cell, and so gives its value.
+    if module.body and isinstance(module.body[-1], ast.Expr):
+        last = module.body.pop()
+    trace = None
     try:
         with watch() as trace:
             exec(compile(module, name, "exec"), shell.user_ns)

@@ -14,7 +14,7 @@ import jaxplace
 if TYPE_CHECKING:
     from jaxplace import Trace
 
-_VALUES = {
+_OPTIONS_WITH_VALUES = {
     "as": "make the stand-in pass for this hardware, as h100x8; implies --jaxplace-simulate",
     "devices": "how many stand-in accelerators there are; implies --jaxplace-simulate",
     "memory": "each stand-in's memory, as 16GiB; implies --jaxplace-simulate",
@@ -23,17 +23,18 @@ _SIMULATED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group, summary = parser.getgroup("jaxplace"), "give JAX a stand-in accelerator on the CPU"
+    group = parser.getgroup("jaxplace")
+    summary = "give JAX a stand-in accelerator on the CPU"
     group.addoption("--jaxplace-simulate", action="store_true", help=summary)
     parser.addini("jaxplace_simulate", summary, type="bool", default=False)
-    for name, summary in _VALUES.items():
+    for name, summary in _OPTIONS_WITH_VALUES.items():
         group.addoption(f"--jaxplace-{name}", help=summary)
         parser.addini(f"jaxplace_{name}", summary)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may make arrays as it is imported, so the stand-in has to be there first."""
+    """Set up the stand-in before any conftest.py, which may make arrays as it is imported."""
     _simulate_if_asked(early_config, early_config.known_args_namespace)
 
 
@@ -48,8 +49,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _simulate_if_asked(config: pytest.Config, options: argparse.Namespace) -> None:
+    """Set up the stand-in, for this process and its children, if a flag or a setting asks for it."""
     hardware, devices, memory = (
-        getattr(options, f"jaxplace_{n}") or config.getini(f"jaxplace_{n}") for n in _VALUES
+        getattr(options, f"jaxplace_{n}") or config.getini(f"jaxplace_{n}") for n in _OPTIONS_WITH_VALUES
     )
     asked = bool(
         options.jaxplace_simulate or config.getini("jaxplace_simulate") or hardware or devices or memory
@@ -77,10 +79,8 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     marker = item.get_closest_marker("jaxplace_budget")
-    with (
-        _collecting_checks(),
-        jaxplace.budget(*marker.args, **marker.kwargs) if marker else contextlib.nullcontext(),
-    ):
+    budget = jaxplace.budget(*marker.args, **marker.kwargs) if marker else contextlib.nullcontext()
+    with _collecting_checks(), budget:
         return (yield)
 
 
@@ -109,6 +109,7 @@ def _collecting_checks() -> Iterator[None]:
 
 
 def _flush() -> None:
+    """Raise the first failed check of any thread, if the test used checks at all."""
     __tracebackhide__ = True
     if checks := sys.modules.get("jaxplace._checks"):  # Only a test that uses checks has imported them.
         checks.flush_all_threads()
@@ -116,6 +117,6 @@ def _flush() -> None:
 
 @pytest.fixture
 def jaxplace_trace() -> Iterator["Trace"]:
-    """A `jaxplace.watch()` that is open for the length of the test."""
+    """Give the trace of a `jaxplace.watch()` that is open for the length of the test."""
     with jaxplace.watch() as trace:
         yield trace

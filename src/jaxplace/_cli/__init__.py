@@ -23,6 +23,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status. An error of the user's is one line, and status 2."""
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser(prog="jaxplace", description=(jaxplace.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"jaxplace {jaxplace.__version__}")

@@ -36,6 +36,7 @@ def _percent(text: str) -> float:
 
 
 def _open(path: Path) -> summary.Summary:
+    """Return the summary of a baseline, a trace's folder, or one file of a trace."""
     if not path.exists():
         raise TraceError(f"{path} does not exist. Give a trace's folder, or a baseline.")
     if path.is_file() and not path.name.endswith(folder.SUFFIX):

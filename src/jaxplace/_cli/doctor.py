@@ -33,18 +33,20 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _trial(title: str, simulated: bool) -> bool:
+    """Run the trials and print them under `title`. Return whether all passed."""
     # It has a process to itself, so that a crash in JAX is a result and not the end.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             lines, passed = pool.submit(_run_trials, simulated).result()
         except Exception as error:
-            lines, passed = [f"FAILED  {type(error).__name__}: {error}"], False
+            lines = [f"FAILED  {type(error).__name__}: {error}"]
+            passed = False
     _section(title, lines)
     return passed
 
 
 def _run_trials(simulated: bool) -> tuple[list[str], bool]:
-    from jaxplace._cli import trials
+    from jaxplace._cli import trials  # It imports JAX, which only the child process may do.
 
     return trials.run(simulated)
 

@@ -19,9 +19,9 @@ def execute(args: argparse.Namespace) -> int:
     name = args.name.strip().lower().replace("_", "-")
     if name not in RULES:
         nearest = difflib.get_close_matches(name, RULES, n=1, cutoff=0.4)
+        guess = f"Did you mean {nearest[0]}? " if nearest else ""
         raise JaxplaceError(
-            f"There is no finding named {args.name!r}. {f'Did you mean {nearest[0]}? ' if nearest else ''}"
-            f"The findings are {', '.join(RULES)}."
+            f"There is no finding named {args.name!r}. {guess}The findings are {', '.join(RULES)}."
         )
     print(manual.entry(RULES[name]), end="")
     return 0

@@ -1,4 +1,4 @@
-"""`jaxplace lint`."""
+"""`jaxplace lint`: finds placement faults in source files, and fixes some."""
 
 import argparse
 import io
@@ -38,10 +38,12 @@ def execute(args: argparse.Namespace) -> int:
         raise ConfigError(f"--diff prints a patch, so it cannot be combined with --format {args.format}.")
     selected = rule_names(",".join(args.select or ()).split(","), "--select")
     ignored = rule_names(",".join(args.ignore or ()).split(","), "--ignore")
-    finder, jobs = Finder(), []
+    finder = Finder()
+    jobs = []
     for path in finder.find(args.paths, args.force_exclude):
         config = finder.config(path.parent)
-        rules = (selected if args.select else config.rules) - ignored - config.ignored_in(path)
+        wanted = selected if args.select else config.rules
+        rules = wanted - ignored - config.ignored_in(path)
         is_selected = bool(args.select) or config.selects
         jobs.append(Job(path, _shown(path), rules, args.fix, args.unsafe_fixes, args.diff, is_selected))
     outcomes = check_all(jobs) + [Outcome(_shown(p), error=why) for p, why in finder.unreadable.items()]
@@ -55,13 +57,17 @@ def execute(args: argparse.Namespace) -> int:
             _tell("warning", f"{outcome.file}: {warning}")
         if outcome.error:
             _tell("error", f"{outcome.file}: {outcome.error}")
-    (_show_diff if args.diff else FORMATS[args.format])(outcomes)
+    show = _show_diff if args.diff else FORMATS[args.format]
+    show(outcomes)
     if any(outcome.error for outcome in outcomes):
         return 2
-    return int(any(outcome.diff if args.diff else outcome.findings for outcome in outcomes))
+    if args.diff:
+        return int(any(outcome.diff for outcome in outcomes))
+    return int(any(outcome.findings for outcome in outcomes))
 
 
 def _shown(path: Path) -> str:
+    """Return `path` as the output spells it: relative to the working folder, with forward slashes."""
     return str(path).removeprefix(os.path.join(os.getcwd(), "")).replace(os.sep, "/")
 
 
@@ -76,5 +82,6 @@ def _show_diff(outcomes: list[Outcome]) -> None:
             print(printable(line.decode(errors="backslashreplace")))
     else:  # A patch applies only if its bytes are the file's own.
         sys.stdout.buffer.write(patch)
-    fixed, left = sum(o.fixed for o in outcomes), sum(len(o.findings) for o in outcomes)
+    fixed = sum(outcome.fixed for outcome in outcomes)
+    left = sum(len(outcome.findings) for outcome in outcomes)
     print(f"Would fix {plural(fixed, 'finding')}, and leave {left:,}.", file=sys.stderr)

@@ -16,12 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def count(text: str) -> int:
+    """Parse a flag's value as a whole number, 1 or more."""
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
     return int(text)
 
 
 def command(args: argparse.Namespace, example: str) -> list[str]:
+    """Return the command line that runs the user's program. `example` is shown if none was named."""
     if args.module:
         return [sys.executable, "-m", *args.module, *args.script]
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
@@ -34,7 +36,7 @@ def command(args: argparse.Namespace, example: str) -> list[str]:
 
 
 def die_by(number: int) -> int:
-    """End as the program did, so that a shell or a scheduler sees the same signal."""
+    """End by the signal that ended the program, or else return the status that a shell gives for it."""
     sys.stdout.flush()
     sys.stderr.flush()
     if number in (signal.SIGINT, signal.SIGTERM):

@@ -24,11 +24,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _steps(text: str) -> tuple[int, int | None]:
+    """Parse `FROM:TO` as the first and the last step. The last is None for the run's end."""
     match = re.fullmatch(r"([0-9]{0,15}):([0-9]{0,15})", re.sub(r"[\s_,]", "", text))
-    first, last = (max(1, int(match[1] or 1)), int(match[2]) if match[2] else None) if match else (1, 0)
-    if last is not None and last < first:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a range of steps, such as 100:200, 100: or :10")
-    return first, last
+    if match:
+        first = max(1, int(match[1] or 1))
+        last = int(match[2]) if match[2] else None
+        if last is None or last >= first:
+            return first, last
+    raise argparse.ArgumentTypeError(f"{text!r} is not a range of steps, such as 100:200, 100: or :10")
 
 
 def _follow(args: argparse.Namespace) -> int:
@@ -57,7 +60,9 @@ def execute(args: argparse.Namespace) -> int:
     place = Path(args.folder)
     results = answers.load(place)
     shown = answers.detailed(results)
-    recording = folder.load(place / shown.trace if shown else place)
+    if shown:
+        place /= shown.trace
+    recording = folder.load(place)
     if shown and len(results) > 1 and (args.format != "html" or args.steps):
         recording.notes.append(
             f"This is {shown.hardware}. Each other hardware has a folder in {args.folder}."

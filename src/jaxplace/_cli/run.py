@@ -51,11 +51,9 @@ def _size(text: str) -> int:
 
 
 def execute(args: argparse.Namespace) -> int:
-    command, output, run = (
-        program.command(args, "jaxplace run train.py"),
-        Path(args.output).absolute(),
-        folder.new_run(),
-    )
+    command = program.command(args, "jaxplace run train.py")
+    output = Path(args.output).absolute()
+    run = folder.new_run()
     if args.hardware is not None:
         simulator.describe(args.devices, args.memory, "gpu", args.hardware)  # Before an old trace is cleared.
     if args.processes is not None:
@@ -81,7 +79,7 @@ def execute(args: argparse.Namespace) -> int:
     if status:
         folder.note_exit(output, run, pid, status)
 
-    from jaxplace._report import baseline, changes, text
+    from jaxplace._report import baseline, changes, text  # Only now, so that the program starts sooner.
 
     recording = folder.load(output, run) if output.exists() else Recording([])
     print(file=sys.stderr)
@@ -95,17 +93,27 @@ def execute(args: argparse.Namespace) -> int:
         result = comparison.compare(known, baseline.summarise(recording))
         print(f"\n{changes.as_text(result)}", end="", file=sys.stderr)
         return result.status
-    return status or (_verdict(recording) if args.strict else 0)
+    if args.strict and not status:
+        return _strict_status(recording)
+    return status
 
 
 def _simulates(args: argparse.Namespace) -> bool:
+    """Return whether any flag asks for the stand-in."""
     return bool(args.simulate or args.hardware is not None or args.devices or args.memory is not None)
 
 
 def _environment(
     args: argparse.Namespace, order: session.Order, member: children.Part | None = None
 ) -> dict[str, str]:
-    base, parts = dict(os.environ), [member, session.part(order), children.REPAIR if args.repair else None]
+    """Return the environment in which a child is watched, and is simulated or repaired if asked.
+
+    `member` makes it one process of a distributed job.
+    """
+    base = dict(os.environ)
+    parts = [member, session.part(order)]
+    if args.repair:
+        parts.append(children.REPAIR)
     if _simulates(args):
         simulator.forget_platforms(base)
         settings = simulator.describe(args.devices, args.memory, "gpu", args.hardware)
@@ -113,7 +121,8 @@ def _environment(
     return children.environment(base, list(filter(None, parts)))
 
 
-def _verdict(recording: Recording) -> int:
+def _strict_status(recording: Recording) -> int:
+    """Return the exit status of `--strict`: 1 for a finding, or 2 if the run proves nothing."""
     if find(recording):
         return 1
     if recording.processes and not doubts(recording):

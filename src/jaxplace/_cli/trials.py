@@ -12,12 +12,14 @@ import jaxplace
 from jaxplace._devices.labels import device_label
 from jaxplace._jax import backends
 
-Trial = tuple[str, Callable[[], object], object]
+Trial = tuple[str, Callable[[], object], object]  # A name, what to run, and what that must return.
 
 _SIZE = 4096  # Bytes in each array.
 
 
 def _total(name: str, action: Callable[[], object]) -> Callable[[], int]:
+    """Return a function that runs `action` in a watch, and gives the total called `name`."""
+
     def measure() -> int:
         with jaxplace.watch() as trace:
             action()
@@ -27,6 +29,7 @@ def _total(name: str, action: Callable[[], object]) -> Callable[[], int]:
 
 
 def _peak_of(action: Callable[[], object]) -> int:
+    """Return the bytes that `action` adds to the peak."""
     before = _total("peak_accelerator_bytes", lambda: None)()
     return _total("peak_accelerator_bytes", action)() - before
 
@@ -56,7 +59,8 @@ def _check_fires() -> bool:
 
 
 def _trials() -> Iterator[Trial]:
-    data, double = np.ones(_SIZE // 4, np.float32), jax.jit(lambda x: x + x)
+    data = np.ones(_SIZE // 4, np.float32)
+    double = jax.jit(lambda x: x + x)
     array = jax.device_put(data)
     yield "first calls", _total("to_device_bytes", lambda: double(data)), _SIZE
     yield "warm calls", _total("to_device_bytes", lambda: double(data)), _SIZE
@@ -78,8 +82,9 @@ def _call_back(array: jax.Array) -> None:
 
 
 def run(simulated: bool) -> tuple[list[str], bool]:
-    """What to print, and whether all is well."""
-    lines, passed = list[str](), True
+    """Run every trial. Return the lines to print, and whether all passed."""
+    lines: list[str] = []
+    passed = True
     if simulated:
         jaxplace.simulate()
     else:
@@ -93,8 +98,9 @@ def run(simulated: bool) -> tuple[list[str], bool]:
             seen = attempt()
         except Exception as error:
             seen = error
-        passed &= seen == expected
-        lines.append(
-            f"ok      {name}" if seen == expected else f"FAILED  {name}: expected {expected}, got {seen!r}"
-        )
+        if seen == expected:
+            lines.append(f"ok      {name}")
+        else:
+            lines.append(f"FAILED  {name}: expected {expected}, got {seen!r}")
+            passed = False
     return lines, passed

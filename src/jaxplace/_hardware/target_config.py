@@ -18,6 +18,8 @@ def target_config(chip: Chip, memory: int | None = None) -> str:
 
     XLA rematerialises to stay within a share of the memory in it, which is the chip's own unless given.
     """
+    if memory is None:
+        memory = chip.memory
     capability = compiled_capability(chip)
     major, minor = map(int, capability.split("."))
     limits = ARCHITECTURES[capability]
@@ -39,7 +41,7 @@ def target_config(chip: Chip, memory: int | None = None) -> str:
           memory_bandwidth: {chip.memory_bandwidth}
           l2_cache_size: {chip.l2_cache}
           clock_rate_ghz: {chip.clock_ghz}
-          device_memory_size: {chip.memory if memory is None else memory}
+          device_memory_size: {memory}
           registers_per_core_limit: 65536
           registers_per_block_limit: 65536
           cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
