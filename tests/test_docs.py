@@ -2,9 +2,11 @@ import argparse
 import doctest
 import importlib
 import inspect
+import json
 import re
 import runpy
 import shutil
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,9 @@ import pytest
 
 import jaxplace
 from jaxplace import _cli
+from jaxplace._hardware.chips import PRESETS, describe, parse
+from jaxplace._model.verdict import Search, Verdict
+from jaxplace._report import verdicts
 from jaxplace.numpy import _overrides
 
 from manual import PAGES, assert_shows, blocks, follow, sessions
@@ -124,6 +129,23 @@ def test_every_flag_is_documented(name):
         rf"^## {name}\n(.*?)(?=^## |\Z)", PAGES["docs/commands.md"].read_text(), re.S | re.M
     )
     assert [flag for flag in re.findall(r"--[\w-]+", parser.format_help()) if flag not in section] == []
+
+
+def test_every_preset_is_documented():
+    assert [name for name in PRESETS if f"`{name}`" not in PAGES["docs/hardware.md"].read_text()] == []
+
+
+def test_the_gpu_that_the_contributors_guide_adds_is_valid():
+    (text,) = (text for language, text, _ in blocks("CONTRIBUTING.md") if language == "toml")
+    ((name, table),) = tomllib.loads(text).items()
+    chip = describe(name, table, PRESETS, "")
+    assert (chip.capability, chip.memory_bandwidth) == ("8.9", 960 * 10**9)
+
+
+def test_every_key_of_fits_json_is_documented():
+    verdict = Verdict(parse("h100"), "cuda", True, "", 1, 2, search=Search(8, 8, {8: 1}, 0, 0, 8))
+    (result,) = json.loads(verdicts.as_json([verdict]))["results"]
+    assert [key for key in result if f"`{key}`" not in PAGES["docs/fit-json.md"].read_text()] == []
 
 
 def test_the_changelog_has_this_version_as_its_latest_release():
