@@ -34,6 +34,7 @@ from jaxplace._sizes import format_size
 from jaxplace._types import Device
 
 _COLLECTIVE = re.compile(r" (all-\w+|reduce-scatter|collective-\w+|ragged-all-to-all)[\w-]*\(")
+_MOST_FRAMES = 100
 hide_frames(__file__)
 
 
@@ -72,6 +73,8 @@ def install(hardware: Hardware, dry: bool) -> None:
     points.hook(points.Stage.SIZE, {points.COMPILE: stage.wrap_compile})
     if dry:
         points.hook(points.Stage.SIZE, {points.EXECUTE: stage.wrap_execute})
+        # JAX keeps an operation's ten innermost frames, which a library's own calls can use up.
+        jax.config.update("jax_traceback_in_locations_limit", _MOST_FRAMES)
 
 
 class _Stage:

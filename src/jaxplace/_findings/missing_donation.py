@@ -1,11 +1,13 @@
+"""`missing-donation`: a step holds its old state beside the new, though nothing needs the old."""
+
 import collections
 from collections.abc import Iterator
 
-from jaxplace._findings.rule import WORTH_FREEING, Evidence, Rule, groups, held_cost
-from jaxplace._model.events import ArgumentFate
+from jaxplace._findings.rule import WORTH_FREEING, Evidence, Rule, held_cost
+from jaxplace._model.events import ArgumentFate, ArgumentNeeded
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.programs import Argument, Program
-from jaxplace._model.recording import Recording, Tally
+from jaxplace._model.recording import Process, Recording, Tally
 from jaxplace._model.sites import Line, Site
 from jaxplace._sizes import format_size
 
@@ -14,38 +16,83 @@ _FEWEST_SAMPLES = 2
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
-    def same_call(fate: ArgumentFate) -> tuple[Line, str]:
-        return fate.site.location, fate.function
+    reported: set[tuple[Line, str]] = set()  # Every process of a job makes the same calls.
+    for process in recording.processes:
+        peaks = (memory.peak for name, memory in process.memory.items() if on_accelerator(name))
+        least = max(WORTH_FREEING, _SHARE_OF_PEAK * max(peaks, default=0))
+        for program, fates in _steps(process):
+            site = fates[0].site
+            evidence = _unusable(program) or _missing(process, program, _spent(process, program, fates))
+            if evidence and evidence.nbytes >= least and (site.location, program.function) not in reported:
+                reported.add((site.location, program.function))
+                yield evidence._replace(site=site)
 
-    for group in groups(recording.tallies(ArgumentFate), same_call):
-        process = group.processes[0]
-        fates = [tally for owner, tally in group.members if owner is process]
+
+def donatable(process: Process) -> Iterator[tuple[Program, list[Argument]]]:
+    """Yield each step that donation would help, with the leaves that are never needed after the call."""
+    for program, fates in _steps(process):
+        leaves = _spent(process, program, fates)
+        if _savings(program, leaves) >= WORTH_FREEING:
+            yield program, leaves
+
+
+def needed_parameters(process: Process, program: Program) -> set[str]:
+    """Return the parameters that must not be donated.
+
+    Donation is written at the `jit`, so every line that calls the function has a say.
+    """
+
+    def is_same_function(number: int) -> bool:
+        other = process.programs.get(number, program)
+        return other.identity == program.identity
+
+    events: list[ArgumentNeeded | ArgumentFate] = [tally.event for tally in process.of(ArgumentNeeded)]
+    # The first call's argument is often kept for its own sake, so only the step's own results count.
+    events += [t.event for t in process.of(ArgumentFate) if t.event.source != "new" and not t.event.dropped]
+    return {
+        event.parameter
+        for event in events
+        if event.function == program.function and is_same_function(event.program)
+    }
+
+
+def _steps(process: Process) -> Iterator[tuple[Program, list[Tally[ArgumentFate]]]]:
+    """Yield the latest program of each line's calls of a function, with the samples of its arguments."""
+    by_call = collections.defaultdict(list)
+    for tally in process.of(ArgumentFate):
+        by_call[tally.site.location, tally.event.function].append(tally)
+    for fates in by_call.values():
         program = process.programs.get(fates[-1].event.program)
-        peak = max(
-            (memory.peak for name, memory in process.memory.items() if on_accelerator(name)), default=0
-        )
-        if program and _can_be_changed(group.first.site):
-            evidence = _unusable(program) or _missing(program, fates)
-            if evidence and evidence.nbytes >= max(WORTH_FREEING, _SHARE_OF_PEAK * peak):
-                yield evidence._replace(site=group.first.site)
+        if program and _can_be_changed(fates[0].site):
+            yield program, fates
 
 
 def _can_be_changed(site: Site) -> bool:
-    """Whether the user's own code says what is donated."""
+    """Return whether the user's own code says what is donated."""
     return site.library is None or site.library.module.startswith(("flax.nnx.", "equinox."))
 
 
-def _missing(program: Program, fates: list[Tally[ArgumentFate]]) -> Evidence | None:
+def _spent(process: Process, program: Program, fates: list[Tally[ArgumentFate]]) -> list[Argument]:
+    """Return the leaves that the step replaces, and that nothing needs afterwards."""
     carried = collections.Counter[str]()
     for tally in fates:
-        carried[tally.event.parameter] += tally.count if tally.event.source == "carried" else 0
-    # The first call's argument is often kept for its own sake, so only the step's own results count.
-    needed = {t.event.parameter for t in fates if t.event.source != "new" and not t.event.dropped}
-    spent = {name for name, count in carried.items() if count >= _FEWEST_SAMPLES} - needed
-    leaves = [a for a in program.arguments if a.parameter in spent and a.matches and not a.donated]
+        if tally.event.source == "carried":
+            carried[tally.event.parameter] += tally.count
+    replaced = {name for name, count in carried.items() if count >= _FEWEST_SAMPLES}
+    spent = replaced - needed_parameters(process, program)
+    return [
+        leaf for leaf in program.arguments if leaf.parameter in spent and leaf.matches and not leaf.donated
+    ]
+
+
+def _savings(program: Program, leaves: list[Argument]) -> int:
+    return min(sum(leaf.nbytes for leaf in leaves), program.reusable_bytes)
+
+
+def _missing(process: Process, program: Program, leaves: list[Argument]) -> Evidence | None:
     if not leaves:
         return None
-    nbytes = min(sum(leaf.nbytes for leaf in leaves), program.reusable_bytes)
+    nbytes = _savings(program, leaves)
     names = " and ".join(f"`{name}`" for name in dict.fromkeys(_users_name(program, leaf) for leaf in leaves))
     message = (
         f"{program.function} returns a new {names}, and the old is never used again, yet both are held "
@@ -53,22 +100,42 @@ def _missing(program: Program, fates: list[Tally[ArgumentFate]]) -> Evidence | N
     )
     if program.inner_donors:
         message += f" {program.inner_donors[0]} donates, but that counts for nothing inside another `jit`."
-    return Evidence(program.site, message, nbytes=nbytes, remedy=_remedy(program, leaves))
+    library = program.site.library
+    if library and library.module.startswith("equinox."):
+        remedy = _equinox_remedy(program, needed_parameters(process, program))
+    else:
+        remedy = _remedy(program, leaves)
+    return Evidence(program.site, message, nbytes=nbytes, remedy=remedy)
 
 
 def _users_name(program: Program, leaf: Argument) -> str:
     return leaf.root if program.site.library or leaf.parameter.startswith("args[") else leaf.parameter
 
 
-def _remedy(program: Program, leaves: list[Argument]) -> str:
-    library = program.site.library.module if program.site.library else ""
-    if library.startswith("equinox."):
+def _equinox_remedy(program: Program, needed: set[str]) -> str:
+    """Equinox donates either all the arguments, or all but the first."""
+    kept = [leaf for leaf in program.arguments if leaf.parameter in needed]
+    if not kept:
         return (
             'Use `eqx.filter_jit(donate="all")`. To keep some arguments, such as the batch, put them '
             'first, in one tuple, and use `donate="all-except-first"`.'
         )
+    names = " and ".join(f"`{name}`" for name in dict.fromkeys(leaf.root for leaf in kept))
+    if all(leaf.position == 0 for leaf in kept):
+        return f'Use `eqx.filter_jit(donate="all-except-first")`, which keeps {names}.'
+    return (
+        f"The program needs {names} again, so pass that as the first argument, in one tuple, and use "
+        '`eqx.filter_jit(donate="all-except-first")`.'
+    )
+
+
+def _remedy(program: Program, leaves: list[Argument]) -> str:
     donated = [*leaves, *(argument for argument in program.arguments if argument.donated)]
-    transform = "`nnx.jit`" if library else "`jax.pmap`" if program.is_pmap else "`jax.jit`"
+    transform = "`jax.jit`"
+    if program.site.library:
+        transform = "`nnx.jit`"
+    elif program.is_pmap:
+        transform = "`jax.pmap`"
     if any(leaf.position is None for leaf in donated):
         option = f"donate_argnames={tuple(dict.fromkeys(leaf.parameter for leaf in donated))!r}"
     else:
@@ -82,7 +149,8 @@ def _unusable(program: Program) -> Evidence | None:
     wasted = [a for a in program.arguments if a.donated and not a.reused and a.obstacle]
     if not wasted:
         return None
-    first, nbytes = max(wasted, key=lambda leaf: leaf.nbytes), sum(leaf.nbytes for leaf in wasted)
+    first = max(wasted, key=lambda leaf: leaf.nbytes)
+    nbytes = sum(leaf.nbytes for leaf in wasted)
     why = f"the result of that shape {first.obstacle}"
     message = (
         f"`{first.path}` is donated to {program.function}, which cannot use it: {why}. "
@@ -99,8 +167,7 @@ RULE = Rule(
     summary="A large input that is never used again doubles the peak, or its donation could not be used.",
     why=(
         "A jitted function writes its results into new memory, so the old state and the new are both held "
-        "during "
-        "the call. An argument that is donated is overwritten in place."
+        "during the call. An argument that is donated is overwritten in place."
     ),
     remedy="Give `jax.jit` the option `donate_argnums`.",
     bad="step, state = jax.jit(lambda state: state * 0.9), jnp.ones((4096, 4096))\n"

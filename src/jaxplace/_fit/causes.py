@@ -4,11 +4,12 @@ from jaxplace._model import causes
 from jaxplace._model.causes import Cause
 from jaxplace._model.memory import Memory
 from jaxplace._model.sites import UNKNOWN
+from jaxplace._predict import grouping
 
 
 def of_peak(memory: Memory, peak_bytes: int) -> list[Cause]:
     """Return the causes of a peak, largest first. `peak_bytes` includes what other processes hold."""
-    found = list(memory.causes)
+    found = grouping.at_most(memory.causes, memory.peak)
     if not found:  # A peak that is too small to be explained is still known by line.
         for site, nbytes, is_temporary in memory.holders:
             cause = causes.TEMPORARIES if is_temporary else causes.KEPT_ARRAYS

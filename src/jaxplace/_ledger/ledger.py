@@ -10,6 +10,7 @@ import jax
 from jaxplace._jax.arrays import ready_pointers
 from jaxplace._ledger import footprint
 from jaxplace._ledger.footprint import Footprint, Location
+from jaxplace._model.events import ArgumentNeeded
 from jaxplace._model.memory import Holder
 from jaxplace._model.sites import UNKNOWN, Site
 from jaxplace._types import Device
@@ -72,6 +73,7 @@ class History:
     resharded: bool = False
     name: str = ""  # Its pytree path, as an argument of a step.
     original: "History | None" = None  # If it is a view of another array, that one's.
+    passed_as: ArgumentNeeded | None = None  # The event to report if it is used again.
 
 
 class Entry(weakref.ref[jax.Array]):

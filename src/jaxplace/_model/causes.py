@@ -25,7 +25,8 @@ _WORDS = {
     OPTIMISER_STATE: "opt optim optimiser optimizer mu nu momentum moments adam ema",
     CACHE: "cache caches cached kv",
     GRADIENTS: "grad grads gradient gradients",
-    PARAMETERS: "params param parameters weights weight w model net network kernel variables trainable",
+    PARAMETERS: "params param parameters weights weight w model net network variables trainable "
+    "kernel bias embedding",
     BATCH: "batch x y xs ys data inputs images labels tokens targets",
 }
 

@@ -245,6 +245,16 @@ class ArgumentFate(Event):
 
 
 @event
+class ArgumentNeeded(Event):
+    """An argument of a step was still needed after the call, so it must not be donated."""
+
+    kind = "needed"
+    function: str
+    program: int
+    parameter: str
+
+
+@event
 class Reshard(Event):
     """An array went from some accelerators to others, or to other parts on the same ones."""
 

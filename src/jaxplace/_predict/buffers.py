@@ -191,7 +191,7 @@ class _Walk:
 
     def _roots(self, whole: Part) -> list[Part]:
         """Return the part that computes each of a kernel's outputs."""
-        if whole.instruction.opcode != "fusion":
+        if whole.instruction.opcode not in ("fusion", "fusion-start"):
             return [whole]
         body = self._module.computations[whole.instruction.callees[0]]
         root = body.instructions[body.root]

@@ -23,6 +23,14 @@ def by_variable(arrays: Iterable[Cause]) -> list[Cause]:
     return [_merged(group, _common_path([array.name for array in group])) for group in groups]
 
 
+def at_most(found: Sequence[Cause], total: int) -> list[Cause]:
+    """Return the causes, shrunk in proportion if they add up to more than `total`."""
+    counted = sum(cause.nbytes for cause in found)
+    if counted <= total:
+        return list(found)
+    return [cause._replace(nbytes=cause.nbytes * total // counted) for cause in found]
+
+
 def _grouped(labelled: Iterable[tuple[Hashable, Cause]]) -> Iterable[list[Cause]]:
     groups = collections.defaultdict(list)
     for label, array in labelled:

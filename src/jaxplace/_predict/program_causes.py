@@ -8,7 +8,7 @@ from jaxplace._model import causes
 from jaxplace._model.causes import Cause
 from jaxplace._model.hlo import COLLECTIVES, Instruction, Module
 from jaxplace._model.sites import UNKNOWN
-from jaxplace._predict import buffers, name_stacks, softmaxes
+from jaxplace._predict import buffers, grouping, name_stacks, softmaxes
 from jaxplace._predict.buffers import Buffer, Kernel, Lifetimes
 
 GAPS = "gaps between buffers"
@@ -69,9 +69,7 @@ def _outside_results(program: Lifetimes, temporary_bytes: int) -> list[Buffer]:
 
 def _fitted(found: list[Cause], total: int) -> list[Cause]:
     """Return causes that add up to the compiler's total, which also counts the gaps that it leaves."""
-    counted = sum(cause.nbytes for cause in found)
-    if counted > total:  # XLA has shared more buffers than its text shows.
-        found = [cause._replace(nbytes=cause.nbytes * total // counted) for cause in found]
+    found = grouping.at_most(found, total)  # XLA may have shared more buffers than its text shows.
     rest = total - sum(cause.nbytes for cause in found)
     return [*found, Cause(causes.TEMPORARIES, UNKNOWN, rest, GAPS if found else "", arrays=0)]
 

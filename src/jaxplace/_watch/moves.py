@@ -1,5 +1,6 @@
 """Makes events of an array on its way to a device."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,7 +15,6 @@ from jaxplace._model.labels import HOST
 from jaxplace._model.sites import Site
 from jaxplace._runtime.context import current
 from jaxplace._types import HostArray
-from jaxplace._watch.arguments import Arguments
 from jaxplace._watch.new_arrays import NewArrays
 from jaxplace._watch.reshards import Reshards
 from jaxplace._watch.uploads import Uploads
@@ -28,7 +28,7 @@ class Moves:
     _waits: Waits
     _uploads: Uploads
     _new_arrays: NewArrays
-    _arguments: Arguments
+    _used: Callable[[Sequence[Entry | None]], None]
 
     def __post_init__(self) -> None:
         self._reshards = Reshards(self._emit, self._waits)
@@ -51,8 +51,8 @@ class Moves:
                     self._uploads.uploaded(site, cast("HostArray | jax.Array", value), there, nbytes)
             return
         entry = self._ledger.entries.get(id(value))
-        if self._arguments.open and not by_jit:
-            self._arguments.used([entry])
+        if not by_jit:
+            self._used([entry])
         if entry and nbytes and source.in_accelerator_memory and target.in_accelerator_memory:
             self._reshards.moved(site, transfer, entry, by_jit)
         if nbytes and (source.in_accelerator_memory or target.in_accelerator_memory):

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 import reprlib
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -25,18 +27,28 @@ _KERAS_STATE = {
     "state[1]": "non_trainable_variables",
     "state[2]": "optimizer_variables",
 }
+_WRAPS_JIT = ("equinox.", "flax.nnx.")
+
+
+class Owner(NamedTuple):
+    """The argument that one of a call's arrays is part of."""
+
+    parameter: str = ""
+    position: int | None = None  # None if it was passed by keyword.
+    path: str = ""
 
 
 def arguments(dispatch: Dispatch | Miss) -> dict[str, PyTree]:
-    """By the names of the function's parameters, where it has a signature."""
-    named = {f"args[{position}]": value for position, value in enumerate(dispatch.args)}
-    if signature := dispatch.function.signature:
-        positional = (
-            p for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        )
-        names = [parameter.name for parameter in positional] + list(named)[len(signature.parameters) - 1 :]
-        named = dict(zip([*names[: len(named)], *list(named)[len(names) :]], dispatch.args, strict=True))
-    return named | dispatch.kwargs
+    """Return a call's arguments, under the names of the function's parameters."""
+    return _by_parameter(dispatch.function.signature, dispatch.args) | dispatch.kwargs
+
+
+def _by_parameter(signature: inspect.Signature | None, args: Sequence[PyTree]) -> dict[str, PyTree]:
+    """Name positional arguments. One that has no parameter of its own is called `args[2]`."""
+    parameters = signature.parameters.values() if signature else ()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"args[{position}]" for position in range(len(names), len(args))]
+    return dict(zip(names, args, strict=False))
 
 
 def as_written(dispatch: Dispatch) -> Dispatch:
@@ -48,8 +60,8 @@ def as_written(dispatch: Dispatch) -> Dispatch:
     return dispatch._replace(function=function, args=call.args, kwargs=call.kwargs)
 
 
-def owners(dispatch: Dispatch) -> list[tuple[str, int | None, str]]:
-    """For each of the call's arrays: its parameter, that one's position if it has one, and its path."""
+def owners(dispatch: Dispatch) -> list[Owner]:
+    """Return the owner of each of the call's arrays, in the order in which JAX flattens them."""
     function, count = dispatch.function, len(dispatch.args)
     items = list(arguments(dispatch).items())
     ordered = [
@@ -57,7 +69,7 @@ def owners(dispatch: Dispatch) -> list[tuple[str, int | None, str]]:
         *((None, item) for item in sorted(items[count:], key=lambda item: item[0])),
     ]
     return [
-        (name, position, name + jax.tree_util.keystr(path))
+        Owner(name, position, name + jax.tree_util.keystr(path))
         for position, (name, value) in ordered
         if not _is_static(function, name, position, count)
         for path, _ in jax.tree.leaves_with_path(value)
@@ -85,19 +97,69 @@ def statics(dispatch: Dispatch) -> Iterator[Static]:
             yield Static(name, is_static, shown, *digests)
 
 
-def in_users_terms(site: Site, paths: list[str], inputs: Sequence[object]) -> list[str]:
-    """A library's `jit` flattens a model into lists. The user's own variables still have its shape."""
+def in_users_terms(site: Site, given: list[Owner], inputs: Sequence[object]) -> list[Owner]:
+    """Rename the arrays of a call that a library made, as its `jit` flattens a model into lists."""
     if site.library is None:
-        return paths
+        return given
     if site.library.module.startswith("keras."):
-        return [_KERAS_STATE.get(path[:8], path[:8]) + path[8:] for path in paths]
-    frame, known = next(stack.frames(stack.Owner.USER), None), dict[int, str]()
-    variables = {**frame.f_globals, **stack.variables(frame)} if frame else {}
-    for name in dict.fromkeys(token for token in site.tokens if token in variables):
-        with contextlib.suppress(Exception):  # So is flattening.
-            for path, leaf in jax.tree.leaves_with_path(variables[name]):
-                known.setdefault(id(physical(leaf)), name + jax.tree_util.keystr(path).removesuffix(".value"))
-    return [known.get(id(physical(value)), path) for path, value in zip(paths, inputs, strict=True)]
+        return [owner._replace(path=_in_keras_terms(owner.path)) for owner in given]
+    written = _wrapper_owners(site.library.module)
+    variables = _variable_paths(site)
+    renamed = []
+    for owner, value in zip(given, inputs, strict=True):
+        key = id(physical(value))
+        path = variables.get(key) or written.get(key, owner).path
+        # Equinox passes all the arguments on as one. NNX keeps their positions.
+        source = written.get(key, owner) if site.library.module.startswith("equinox.") else owner
+        renamed.append(source._replace(path=path))
+    return renamed
+
+
+def _in_keras_terms(path: str) -> str:
+    for part, name in _KERAS_STATE.items():
+        if path.startswith(part):
+            return name + path.removeprefix(part)
+    return path
+
+
+def _leaf_paths(name: str, tree: PyTree) -> dict[int, str]:
+    """Return the path of each leaf, by the id of its array."""
+    paths: dict[int, str] = {}
+    with contextlib.suppress(Exception):  # Flattening may run the user's own code.
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            paths.setdefault(id(physical(leaf)), name + jax.tree_util.keystr(path).removesuffix(".value"))
+    return paths
+
+
+def _variable_paths(site: Site) -> dict[int, str]:
+    """Return the paths of the arrays in the variables that the user's line names."""
+    frame = next(stack.frames(stack.Owner.USER), None)
+    variables = stack.visible(frame) if frame else {}
+    attributes = {name for before, name in itertools.pairwise(site.tokens) if before == "."}
+    paths: dict[int, str] = {}
+    for name in dict.fromkeys(site.tokens):
+        if name in variables and name not in attributes:
+            paths = _leaf_paths(name, variables[name]) | paths
+    return paths
+
+
+def _wrapper_owners(module: str) -> dict[int, Owner]:
+    """Return the owners of the arrays that `eqx.filter_jit` or `nnx.jit` is being called with, by id."""
+    if not module.startswith(_WRAPS_JIT):
+        return {}
+    nearest = itertools.islice(stack.frames(stack.Owner.LIBRARY), 2)
+    frame = next((frame for frame in nearest if frame.f_code.co_name == "__call__"), None)
+    variables = stack.variables(frame) if frame else {}
+    try:
+        args = variables["args"]
+        named = _by_parameter(inspect.signature(variables["self"]), args) | variables["kwargs"]
+    except (KeyError, TypeError, ValueError):  # The library has changed.
+        return {}
+    found: dict[int, Owner] = {}
+    for position, (name, value) in enumerate(named.items()):
+        for key, path in _leaf_paths(name, value).items():
+            found.setdefault(key, Owner(name, position if position < len(args) else None, path))
+    return found
 
 
 def of_constants(function: Function, constants: Sequence[jax.Array]) -> tuple[str, ...]:

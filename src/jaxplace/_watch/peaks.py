@@ -52,7 +52,7 @@ def take(ledger: Ledger, memory: str, provenance: Provenance | None, running: La
     ]
     if provenance is None:
         return Snapshot(arrays, temporaries)
-    inside = provenance.temporaries(running) if running else []
+    inside = provenance.temporaries(running) if running and temporaries else []
     # The ledger counts among a call's temporaries the inputs that it had to bring to the device.
     brought = sum(holder.nbytes for holder in temporaries) - sum(cause.nbytes for cause in inside)
     if running and brought:

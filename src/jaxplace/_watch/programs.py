@@ -97,16 +97,14 @@ def _with_history(
 ) -> Program:
     written = naming.as_written(dispatch)
     owners = naming.owners(written)
-    owners = ([("", None, "")] * len(entries) + owners)[len(owners) :]  # Closed-over arrays come first.
-    paths = naming.in_users_terms(program.site, [path for _, _, path in owners], dispatch.inputs)
+    owners = ([naming.Owner()] * len(entries) + owners)[len(owners) :]  # Closed-over arrays come first.
+    owners = naming.in_users_terms(program.site, owners, dispatch.inputs)
     # Outputs take over donated arguments first. What is left could take over others.
     spare = collections.Counter(_kind(_argument(output)) for output in dispatch.outputs)
     spare.subtract(_kind(argument) for argument in program.arguments if argument.reused)
     by_shape = {kind[0]: kind for kind in +spare}
     arguments = []
-    for argument, path, (parameter, position, _), entry in zip(
-        program.arguments, paths, owners, entries, strict=True
-    ):
+    for argument, (parameter, position, path), entry in zip(program.arguments, owners, entries, strict=True):
         kind = _kind(argument)
         has_match = not argument.reused and spare[kind] > 0
         obstacle = ""

@@ -54,6 +54,7 @@ class _Caller(NamedTuple):
     site: Site
     callers: tuple[Line, ...]
     name_stack: str
+    is_eager_operation: bool
 
     def of(self, inner: Cause) -> Cause:
         """Return a cause from inside the called program, as seen from the user's program."""
@@ -61,12 +62,43 @@ class _Caller(NamedTuple):
         cause = inner.cause
         if cause == causes.TEMPORARIES and name_stacks.is_mapped(operation):
             cause = causes.MAPPED_AXIS
+        # JAX compiles an eager operation once, with the stack of whichever line used it first.
+        if self.is_eager_operation and inner.site.file:
+            inner = inner._replace(site=UNKNOWN, callers=(), name="")
         site = inner.site if inner.site.file else self.site
         # JAX keeps only the innermost frames of an operation, so this call's own may be missing.
         lines = dict.fromkeys([*self.callers, self.site.location, *inner.callers])
         callers = tuple(line for line in lines if line != site.location)
         name = inner.name or name_stacks.layer(operation)
         return inner._replace(cause=cause, site=site, name=name, callers=callers, operation=operation)
+
+
+def _current_caller(launch: Launch) -> _Caller:
+    name_stack = str(source_info_util.current_name_stack())
+    sites = [stack.here(frame) for frame in stack.frames(stack.Owner.USER)]
+    traceback = source_info_util.current().traceback if "transpose(" in name_stack else None
+    if traceback is not None:  # In the backward pass, JAX has the stack that the forward pass had.
+        frames = [frame for frame in traceback.frames if stack.owner(frame.file_name) is stack.Owner.USER]
+        sites = [stack.at(frame.file_name, frame.line_num, frame.function_name) for frame in frames]
+    site = sites[0] if traceback is not None and sites else launch.site
+    callers = tuple(each.location for each in reversed(sites) if each.line)
+    return _Caller(site, callers, name_stack, _is_eager_operation(launch))
+
+
+def _is_eager_operation(launch: Launch) -> bool:
+    """Return whether a call is of one of JAX's own functions.
+
+    Under an eager transformation a jitted function does not count as jitted, so go by its lines.
+    """
+    breakdown = _breakdown_of(launch)
+    found = [*breakdown.temporaries, *(result.cause for result in breakdown.results)]
+    sites = {cause.site for cause in found if cause.site.file}
+    is_named = any(site.function.rpartition(".")[2] == launch.producer.name for site in sites)
+    return not (launch.producer.jitted or is_named or len(sites) > 1)
+
+
+def _breakdown_of(launch: Launch) -> Breakdown:
+    return _breakdowns.get(launch.executable, Breakdown()) if launch.executable else Breakdown()
 
 
 class _Result(NamedTuple):
@@ -81,8 +113,10 @@ class _Result(NamedTuple):
 class _Made:
     """The outputs of one call that have one `Origin`, in order."""
 
+    name_stack: str  # Of the transformations that the call was made under.
     results: list[_Result] = field(default_factory=list)
     is_saved: bool = False  # Whether the forward pass made them, and the backward pass has read one.
+    is_gradient: bool = False  # Whether the backward pass made them, and code outside it has read one.
 
 
 class HeldArray(NamedTuple):
@@ -111,27 +145,27 @@ class Provenance:
         outputs: Sequence[jax.Array],
     ) -> None:
         """Record what a call's outputs are, and whether its inputs were saved for a gradient."""
-        callers = [stack.here(frame).location for frame in stack.frames(stack.Owner.USER)]
-        name_stack = str(source_info_util.current_name_stack())
-        caller = _Caller(launch.site, tuple(line for line in reversed(callers) if line[1]), name_stack)
-        self._callers[launch] = caller
-        if "transpose(" in name_stack:
-            self._note_saved(inputs)
+        caller = self._callers[launch] = _current_caller(launch)
+        self._note_uses(inputs, caller.name_stack)
         if len(self._made) > _MOST_ORIGINS:
             self._made.clear()
-        made = collections.defaultdict[Origin, _Made](_Made)
+        made = {origin: _Made(caller.name_stack) for origin in launch.origins}
         replaced = self._replaced_arguments(program if launch.producer.jitted else None, inputs, outputs)
         for origin, cause, (path, in_place) in zip(launch.origins, _results(launch), replaced, strict=True):
             made[origin].results.append(_Result(caller.of(cause), path, in_place))
         for origin, new in made.items():
-            new.is_saved = origin in self._made and self._made[origin].is_saved
-        self._made |= made
+            old = self._made.get(origin)
+            if old is None or old.results != new.results:
+                self._made[origin] = new
 
-    def _note_saved(self, inputs: Sequence[Entry | None]) -> None:
+    def _note_uses(self, inputs: Sequence[Entry | None], name_stack: str) -> None:
+        """Follow arrays across the many programs that a gradient takes outside `jit`."""
         for entry in filter(None, inputs):
             if made := self._made.get(entry.origin):
-                operation = made.results[0].cause.operation
-                made.is_saved |= "jvp(" in operation and not name_stacks.is_backward(operation)
+                if name_stacks.is_backward(made.name_stack):
+                    made.is_gradient |= not name_stacks.is_differentiated(name_stack)
+                elif name_stacks.is_differentiated(made.name_stack):
+                    made.is_saved |= "transpose(" in name_stack
 
     def _replaced_arguments(
         self, program: Program | None, inputs: Sequence[Entry | None], outputs: Sequence[jax.Array]
@@ -156,17 +190,15 @@ class Provenance:
         shape = ""
         if isinstance(array, jax.Array):
             shape = spell_shape(array.dtype.name, _shard_shape(origin))
-        is_new = running is not None and origin.producer is running.producer
-        is_new = is_new and running is not None and entry.run == running.producer.runs
+        producer = origin.producer
+        is_new = running is not None and producer is running.producer and entry.run == producer.runs
         return HeldArray(entry.details(), origin, shape, self._made.get(origin), is_new)
 
     def temporaries(self, launch: Launch) -> list[Cause]:
         """Return the causes of the temporaries of a call."""
         caller = self._callers[launch]
-        breakdown = _breakdowns.get(launch.executable) if launch.executable else None
-        if breakdown is None:
-            return [caller.of(Cause(causes.TEMPORARIES, UNKNOWN, launch.temporary_bytes, arrays=0))]
-        return [caller.of(cause) for cause in breakdown.temporaries]
+        unexplained = Cause(causes.TEMPORARIES, UNKNOWN, launch.temporary_bytes, arrays=0)
+        return [caller.of(cause) for cause in _breakdown_of(launch).temporaries or [unexplained]]
 
     def explain(self, arrays: Sequence[HeldArray]) -> list[Cause]:
         """Return the causes of the arrays that were alive outside any program."""
@@ -194,6 +226,8 @@ class Provenance:
             if made.cause not in (causes.ATTENTION_SCORES, causes.LOGITS):
                 made = made._replace(cause=causes.SAVED_FOR_GRADIENT)
             return made, False
+        if array.made and array.made.is_gradient:
+            made = made._replace(cause=causes.GRADIENTS)
         is_state = result.is_in_place or made.cause not in (causes.GRADIENTS, causes.LOGITS)
         replaced = result.replaces if is_state else ""
         if replaced and array.is_new and not result.is_in_place:
@@ -209,7 +243,10 @@ class Provenance:
             return Cause(cause, site, 0, path), True
         if made.cause == causes.TEMPORARIES:
             made = made._replace(cause=causes.KEPT_ARRAYS)
-        return made._replace(name=made.name or name_stacks.primitive(made.operation)), False
+        producer = array.origin.producer
+        if producer and not made.name:
+            made = made._replace(name=f"results of {producer.name}")
+        return made, False
 
 
 def _shard_shape(origin: Origin) -> tuple[int, ...]:
@@ -218,9 +255,8 @@ def _shard_shape(origin: Origin) -> tuple[int, ...]:
 
 def _results(launch: Launch) -> Iterator[Cause]:
     """Yield the cause of each output, as the HLO has it. JAX adds and drops some, so they pair by size."""
-    breakdown = _breakdowns.get(launch.executable) if launch.executable else None
     by_size = collections.defaultdict[int, list[Cause]](list)
-    for result in reversed(breakdown.results if breakdown else ()):
+    for result in reversed(_breakdown_of(launch).results):
         by_size[result.size].append(result.cause)
     unknown = Cause(causes.TEMPORARIES, UNKNOWN, 0, operation=launch.producer.name)
     for origin in launch.origins:

@@ -42,6 +42,7 @@ from jaxplace._watch.new_arrays import NewArrays
 from jaxplace._watch.observer import MemoryView, ObservedCall, Observer
 from jaxplace._watch.provenance import Provenance
 from jaxplace._watch.recorder import Gauge, Recorder
+from jaxplace._watch.reuse import Followed, Reuse
 from jaxplace._watch.uploads import Uploads
 from jaxplace._watch.waits import FETCHING, Waits
 
@@ -73,6 +74,7 @@ class _Note:
     unreported: int = 0
     since: float = 0.0
     on_cpu: events.StepOnCpu | None = None
+    followed: Followed | None = None
 
 
 class Watcher:
@@ -91,6 +93,7 @@ class Watcher:
         self._new_arrays = NewArrays(self.emit)
         self._uploads = Uploads(self.emit, self._waits)
         self._arguments = Arguments(self.emit)
+        self._reuse = Reuse(self.emit)
         self._last_line: Line | None = None
         self._unreported: list[_Note] = []
         self._described: dict[tuple[Line, str], set[int]] = collections.defaultdict(set)
@@ -108,7 +111,7 @@ class Watcher:
             self.memory = MemoryView(self.books, lambda: self.recorders, self.measure)
             self._growths = Growths(self.emit, self.ledger)
             self._moves = Moves(
-                self.emit, self.ledger, self._waits, self._uploads, self._new_arrays, self._arguments
+                self.emit, self.ledger, self._waits, self._uploads, self._new_arrays, self._used
             )
             self.crashes = Crashes(self.ledger)
             executables.refusal_listeners.append(self._call_failed)
@@ -130,6 +133,7 @@ class Watcher:
         self.flush()
         self.recorders = recorders
         self._notes.clear()  # They were for the old recorders.
+        self._reuse.forget()
         self._quiet_until = 0.0
         self.urgent = any(recorder.process.worker for recorder in recorders)
 
@@ -242,8 +246,10 @@ class Watcher:
             ):
                 note.repetitions += 1
         self._last_line = note.line
-        if self._arguments.open:
-            self._arguments.used(entries)
+        if self._arguments.open or self._reuse.is_active:
+            self._used(entries)
+        if note.followed is not None:
+            self._reuse.called(note.followed, producer, entries)
         if self.allowances and note.program:
             for allowance in self._own_allowances():
                 allowance.spend("between_devices", producer.site, note.program.collective_bytes)
@@ -283,6 +289,11 @@ class Watcher:
         if self.observer is not None and location.accelerator:
             self.observer.called(_observed(launch, note, dispatch, entries))
 
+    def _used(self, entries: Sequence[Entry | None]) -> None:
+        if self._arguments.open:
+            self._arguments.used(entries)
+        self._reuse.used(entries)
+
     def _new_note(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None]) -> _Note:
         producer, executable, program = launch.producer, launch.executable, None
         if executable and (
@@ -318,6 +329,8 @@ class Watcher:
             ends=(_identity(entries, dispatch, 0), _identity(entries, dispatch, -1)),
             is_work=producer.jitted or producer.name not in FETCHING,
         )
+        if program and producer.jitted and producer.location.accelerator and self.recorders:
+            note.followed = self._reuse.follow(note.event, program)
         return note
 
     def _ran_on_cpu(self, note: _Note, dispatch: Dispatch, entries: Sequence[Entry | None]) -> None:
@@ -354,7 +367,7 @@ class Watcher:
     def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool) -> None:
         entry = self.ledger.find(array)
         where = entry.footprint
-        self._arguments.used([entry])
+        self._used([entry])
         # A GPU's array keeps the value that it has sent. The stand-in's does not, so we remember.
         if was_cached or entry.details().fetched or not where.in_accelerator_memory:
             return
@@ -371,6 +384,8 @@ class Watcher:
     def waited(self, arrays: Sequence[jax.Array], seconds: float) -> None:
         entries = [entry for entry in map(self.ledger.find, arrays) if entry.footprint.location.accelerator]
         if entries:
+            if not thread.pacing:
+                self._reuse.used(entries)
             site = stack.here()
             self.emit(events.Wait(site, entries[0].footprint.location.label, ""), 0, seconds, 1)
             if not thread.pacing:
