@@ -99,13 +99,13 @@ def test_every_figure_of_the_text_is_on_the_page(recording):
     )
 
 
-KINDS = [value for name, value in vars(causes).items() if name.isupper()]
+KINDS = [value for name, value in vars(causes).items() if name.isupper() and isinstance(value, str)]
 shapes = st.sampled_from(["", "f32[8,2048]"])
 
 
 @st.composite
 def whole_verdicts(draw):
-    cause = st.builds(Cause, st.sampled_from(KINDS), sites, sizes, paths, shapes, st.integers(1, 3))
+    cause = st.builds(Cause, st.sampled_from(KINDS), sites, sizes, paths, shapes, st.integers(0, 3))
     found = draw(st.lists(cause, min_size=1, max_size=12))
     peak = sum(each.nbytes for each in found) + draw(st.just(0) | sizes)
     limit = draw(sizes)

@@ -379,11 +379,15 @@ def test_the_page_of_a_fit_has_its_fixes_as_diffs_and_then_its_causes(browser, s
     assert page.locator("#causes .leaf:visible").count() == 5
 
 
-@pytest.mark.parametrize("width", [375, 900])
-def test_the_timeline_has_every_wait_and_can_be_zoomed_from_anywhere(browser, stalling, width):
+def test_the_timeline_has_every_wait(browser, stalling):
     recording = folder.load(stalling)
-    page = open_page(browser, html.render(recording), width)
+    page = open_page(browser, html.render(recording), 375)
     assert page.locator("#timeline .wait").count() == totals(recording).syncs == 201
+
+
+@pytest.mark.parametrize("width", [375, 900])
+def test_the_timeline_can_be_zoomed_from_anywhere(browser, stalling, width):
+    page = open_page(browser, html.render(folder.load(stalling)), width)
     lane = page.locator(".lane").first
 
     def zoom():
@@ -400,6 +404,8 @@ def test_the_timeline_has_every_wait_and_can_be_zoomed_from_anywhere(browser, st
         assert page.evaluate("all('.row > span').every(name => name.scrollWidth <= name.clientWidth)")
 
     before = numbered()
+    page.keyboard.press("+")
+    assert round(zoom()) == 2
     page.keyboard.press("s")
     page.keyboard.press("+")
     assert zoom() > 2
@@ -421,6 +427,9 @@ def test_a_dry_runs_memory_is_drawn_by_step_and_an_overflow_is_red(browser, stal
     recording.processes[0].dry = True
     recording.processes[0].capacity = totals(recording).peak_accelerator_bytes // 2
     page = open_page(browser, html.render(recording), 375)
-    places = page.evaluate("[...all('.plot')[0].querySelectorAll('.step')].map(place)")
-    assert places[-1] - places[0] > 0.6
+    plot = page.locator(".plot").first
+    first, last = (
+        step.bounding_box()["x"] for step in (plot.locator(".step").first, plot.locator(".step").last)
+    )
+    assert last - first > 0.6 * plot.bounding_box()["width"]
     assert page.locator("#peak > p i").get_attribute("class") == "bad"

@@ -92,7 +92,7 @@ def by_line(found: Sequence[answers.Cause]) -> collections.Counter[Line]:
 
 def describe(member: answers.Cause) -> str:
     """Say which arrays a line holds, as in `params, 18 arrays up to f32[512,512]`."""
-    if member.arrays == 1:
+    if member.arrays <= 1:  # 0 if they were not counted.
         arrays = member.shape
     elif member.shape:
         arrays = f"{member.arrays:,} arrays up to {member.shape}"

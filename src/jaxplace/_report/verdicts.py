@@ -10,7 +10,7 @@ from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Loop, Remark, Search, Verdict
-from jaxplace._report import causes, cheapest, data, holdings, text, times, wording
+from jaxplace._report import causes, cheapest, data, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, table
@@ -119,13 +119,10 @@ def _details(verdict: Verdict) -> Iterator[RenderableType]:
         yield ""
         yield line(("Not sized", "bold"))
         yield from _remarks(unsized)
-    if (verdict.causes or verdict.holders) and verdict.peak_bytes:
+    if verdict.causes:
         yield ""
         yield line(("At the peak", "bold"))
-        if verdict.causes:
-            rows = causes.rows([causes.stored(cause) for cause in verdict.causes], verdict.peak_bytes)
-        else:
-            rows = holdings.rows(verdict.holders, verdict.peak_program)
+        rows = causes.rows([causes.stored(cause) for cause in verdict.causes], verdict.peak_bytes)
         yield from (line("  ", row) for row in rows)
     yield from times.blocks(_forecast(verdict))
     if verdict.advice:
