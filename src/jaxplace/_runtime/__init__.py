@@ -1,4 +1,4 @@
-"""What jaxplace does to the Python process: patches, the stack, and what threads and children inherit.
+"""Patches the Python process, reads its stack, and hands the context down to threads and children.
 
 Nothing here imports JAX.
 """

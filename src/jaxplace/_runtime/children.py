@@ -1,6 +1,6 @@
 """Hands the context, the simulator and the recorder down to child processes, leaving `os.environ` alone.
 
-A child takes up its inheritance before its main module is imported: from multiprocessing's
+A child takes these up before its main module is imported: from multiprocessing's
 preparation data, or from `boot/sitecustomize.py` when it is started by `subprocess`.
 """
 
@@ -26,10 +26,10 @@ Method = Callable[..., object]
 
 
 class Part(NamedTuple):
-    """Has a child call `module.inherit(value)`. The value travels as JSON."""
+    """Something that a child inherits, by calling `module.inherit(value)`. The value travels as JSON."""
 
     module: str
-    value: Any
+    value: Any  # Whatever that module's `inherit` takes.
     needs_jax: bool = False  # Then the call waits until the child imports JAX.
     variables: Mapping[str, str] = {}  # These also reach an interpreter that has no jaxplace.
     passes_on: bool = False  # To the child's own children, even if it never imports JAX.
@@ -48,6 +48,7 @@ def hand_down(module: str, describe: Callable[[], Part | None]) -> None:
 
 
 def take_up(parts: Iterable[Iterable[Any]]) -> None:
+    """Have this process inherit these parts, each of which may be a `Part` or its fields from JSON."""
     for part in (Part(*fields) for fields in parts):
         if part.module.startswith("jaxplace."):
             os.environ.update(part.variables)
@@ -65,12 +66,13 @@ def _deliver(part: Part, jax: object = None) -> None:
 
 
 def inherit(request: tuple[str, str, int, str]) -> None:
-    device, *line = request
-    current.set(current.get()._replace(requests=(Request(device, stack.at(*line)),)))  # type: ignore[arg-type]
+    """Remember the `jax.default_device` block in which the parent started this process."""
+    device, file, line, function = request
+    current.set(current.get()._replace(requests=(Request(device, stack.at(file, line, function)),)))
 
 
 def environment(base: Mapping[str, str], parts: list[Part]) -> dict[str, str]:
-    """`base`, with what makes a Python interpreter take up `parts` as it starts."""
+    """Return `base` with the variables that make a Python interpreter take up `parts` as it starts."""
     env = {os.fsdecode(name): os.fsdecode(value) for name, value in base.items()}
     env["JAXPLACE_INHERIT"] = json.dumps(parts)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT_FOLDER, env.get("PYTHONPATH")]))
@@ -84,7 +86,8 @@ class Task:
 
     def __init__(self, function: Method) -> None:
         context = current.get()
-        self._function, self._requests = function, context.requests
+        self._function = function
+        self._requests = context.requests
         self._scope = context.scope.for_process() if context.scope else None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -94,6 +97,7 @@ class Task:
 
 @once
 def install() -> None:
+    """Patch `subprocess` and `multiprocessing` to hand each new child its parts."""
     _sources[__name__] = _describe_request
     apply([Patch(subprocess.Popen, "__init__", _wrap_popen)])
     for spawn in ("multiprocessing.spawn", *(f"{loky}.backend.spawn" for loky in LOKY)):
@@ -105,7 +109,8 @@ def _describe_request() -> Part | None:
     return request and Part(__name__, (request.device, *request.site[:3]))
 
 
-def _inheritance() -> list[Part]:
+def _parts_for_child() -> list[Part]:
+    """Return everything that a child started now should inherit."""
     parts = inherited | {module: describe() for module, describe in list(_sources.items())}
     # The scope goes last, because resolving it may start the backends that the others configure.
     return sorted(filter(None, parts.values()), key=lambda part: part.module == SCOPE)
@@ -122,13 +127,15 @@ class _Preparation:
 
 
 def _wrap_preparation(original: Callable[..., dict[str, object]]) -> Method:
+    """Add the child's parts to the data that `multiprocessing` sends to a spawned child."""
+
     def get_preparation_data(*args: object, **kwargs: object) -> dict[str, object]:
         data = original(*args, **kwargs)
         if sys._getframe(1).f_globals["__name__"] == "multiprocessing.forkserver":
             # Python 3.14's server imports the main module, with no inheritance, and all workers are forks of
             # it. Left to them, each imports it after taking up its own.
             data.pop("init_main_from_path", None)
-        if parts := _inheritance():
+        if parts := _parts_for_child():
             data["jaxplace"] = _Preparation(parts)
         return data
 
@@ -136,7 +143,7 @@ def _wrap_preparation(original: Callable[..., dict[str, object]]) -> Method:
 
 
 def _with_own_parts(env: Mapping[str, str] | None, parts: list[Part]) -> list[Part]:
-    """Put first what `fit` or `run` has asked for in `env`. Their own parent may simulate too."""
+    """Return `parts` behind those that `fit` or `run` has put in `env`, whose own parent may simulate."""
     asked = env.get("JAXPLACE_INHERIT") if env else None
     if not asked or asked == os.environ.get("JAXPLACE_INHERIT"):
         return parts
@@ -145,20 +152,22 @@ def _with_own_parts(env: Mapping[str, str] | None, parts: list[Part]) -> list[Pa
 
 
 def _wrap_popen(original: Method) -> Method:
+    """Add the child's parts to the environment of each new subprocess."""
     env_position = 9  # Among the arguments that follow `args`.
 
     def init(process: object, args: object, *rest: Any, **kwargs: Any) -> None:
         try:
-            parts = _inheritance()
+            parts = _parts_for_child()
         except PlaceError:
             if isinstance(args, list | tuple) and args and args[0] == sys.executable:
                 vars(process)["_child_created"] = False  # Popen.__del__ reads it.
                 raise
-            parts = EMPTY.run(_inheritance)  # `git` has no use for a sharding.
+            parts = EMPTY.run(_parts_for_child)  # A program such as `git` has no use for the scope.
         if parts:
             positional = len(rest) > env_position
-            base = rest[env_position] if positional else kwargs.get("env")
-            env = environment(os.environ if base is None else base, _with_own_parts(base, parts))
+            given = rest[env_position] if positional else kwargs.get("env")
+            base = os.environ if given is None else given
+            env = environment(base, _with_own_parts(given, parts))
             if positional:
                 rest = (*rest[:env_position], env, *rest[env_position + 1 :])
             else:

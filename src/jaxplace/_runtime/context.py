@@ -1,4 +1,4 @@
-"""The one context that threads, tasks and child processes inherit."""
+"""Defines the one context that threads, tasks and child processes inherit."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,19 +14,19 @@ T = TypeVar("T")
 
 
 class Scope(Protocol):
-    """Where computation runs. `jaxplace._place` has the JAX side of it."""
+    """Says where computation runs. `jaxplace._place` has the JAX side of it."""
 
     def captured(self) -> "Scope":
-        """This scope, with the calling thread's settings, for another thread."""
+        """Return this scope with the calling thread's settings, for another thread."""
 
     def applied(self) -> AbstractContextManager[None]:
         """Make JAX in this thread follow it."""
 
     def for_process(self) -> Callable[[], "Scope"]:
-        """A function that pickles, and gives this scope in another process."""
+        """Return a function that pickles, and gives this scope in another process."""
 
     def forgoes_accelerator(self) -> bool:
-        """Whether a process that starts in it does without an accelerator that it could have had."""
+        """Return whether a process that starts in it does without an accelerator that it could have had."""
 
 
 class Request(NamedTuple):
@@ -37,6 +37,8 @@ class Request(NamedTuple):
 
 
 class Budget(Protocol):
+    """An open `jaxplace.budget` block. `jaxplace._watch` implements it."""
+
     def overrun_to_raise(self) -> str: ...
 
 
@@ -49,6 +51,8 @@ class Assignment:
 
 
 class Context(NamedTuple):
+    """All that work inherits from the code that started it."""
+
     scope: Scope | None = None
     requests: tuple[Request | None, ...] = ()  # Innermost last. None stands for `default_device(None)`.
     budgets: tuple[Budget, ...] = ()
@@ -56,18 +60,22 @@ class Context(NamedTuple):
 
     @property
     def request(self) -> Request | None:
+        """The innermost `jax.default_device` block, if there is one."""
         return self.requests[-1] if self.requests else None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Put this context in force in the calling thread, for the length of a block."""
         token = current.set(self)
         try:
-            with contextlib.nullcontext() if self.scope is None else self.scope.applied():
+            applied = contextlib.nullcontext() if self.scope is None else self.scope.applied()
+            with applied:
                 yield
         finally:
             current.reset(token)
 
     def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `function` in this context."""
         with self.entered():
             return function(*args, **kwargs)
 
@@ -77,13 +85,16 @@ current: ContextVar[Context] = ContextVar("jaxplace", default=EMPTY)
 
 
 def capture() -> Context:
-    """The context in force, ready to be entered in another thread."""
+    """Return the context in force, ready to be entered in another thread."""
     context = current.get()
     return context if context.scope is None else context._replace(scope=context.scope.captured())
 
 
 def without(items: tuple[T, ...], item: T) -> tuple[T, ...]:
-    """Blocks need not end in order: a generator that holds one can be closed at any time."""
+    """Return `items` without the last that is `item`.
+
+    Blocks need not end in order, because a generator that holds one can be closed at any time.
+    """
     for index in reversed(range(len(items))):
         if items[index] is item:
             return items[:index] + items[index + 1 :]

@@ -1,4 +1,4 @@
-"""Decorators whose block covers a generator's or coroutine's own code, and not that of whoever resumes it."""
+"""Makes decorators whose block covers a generator's or coroutine's own code, and not its caller's."""
 
 import functools
 import inspect
@@ -19,7 +19,10 @@ class Use(AbstractContextManager[object], Protocol):
 
 
 def decorate(function: Function, new_use: Callable[[], Use]) -> Function:
-    """`function` in a block. What a call returns decides how, as another decorator may hide what it is."""
+    """Return `function` wrapped so that each call runs in a block from `new_use()`.
+
+    What a call returns is looked at too, since another decorator may hide that the function is a generator.
+    """
 
     def call(*args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
@@ -29,7 +32,9 @@ def decorate(function: Function, new_use: Callable[[], Use]) -> Function:
             return _generate(lambda: result, new_use)
         if isinstance(result, types.CoroutineType):
             return _wait(lambda: result, new_use)
-        return _stream(lambda: result, new_use) if isinstance(result, types.AsyncGeneratorType) else result
+        if isinstance(result, types.AsyncGeneratorType):
+            return _streaming(lambda: result, new_use)()
+        return result
 
     # Frameworks look at the function's kind, so the wrapper is of the same one.
     def generate(*args: object, **kwargs: object) -> Generator[object, object, object]:
@@ -42,30 +47,33 @@ def decorate(function: Function, new_use: Callable[[], Use]) -> Function:
         return functools.wraps(function)(_streaming(function, new_use))
     if inspect.isgeneratorfunction(function):
         return functools.wraps(function)(generate)
-    return functools.wraps(function)(wait if inspect.iscoroutinefunction(function) else call)
+    if inspect.iscoroutinefunction(function):
+        return functools.wraps(function)(wait)
+    return functools.wraps(function)(call)
 
 
 def _generate(start: Function, new_use: Callable[[], Use]) -> Generator[object, object, object]:
+    """Run the generator or coroutine that `start()` returns, inside a block."""
     use = new_use()
 
     def inside() -> Generator[object, object, object]:
         with use:
-            return (yield from _awaitable(start()))
+            return (yield from _as_generator(start()))
 
     return (yield from _drive(inside(), use))
 
 
 async def _wait(start: Function, new_use: Callable[[], Use]) -> object:
+    """Await the coroutine that `start()` returns, inside a block."""
     return await _Awaited(_generate(start, new_use))
 
 
-def _stream(start: Function, new_use: Callable[[], Use]) -> AsyncGenerator[object, object]:
-    return _streaming(start, new_use)()
-
-
 def _streaming(start: Function, new_use: Callable[[], Use]) -> Callable[..., AsyncGenerator[object, object]]:
+    """Return an async generator function that runs the one from `start` inside a block."""
+
     async def stream(*args: object, **kwargs: object) -> AsyncGenerator[object, object]:
-        use, inner = new_use(), start(*args, **kwargs)
+        use = new_use()
+        inner = start(*args, **kwargs)
         with use.resumed():
             use.__enter__()
         try:
@@ -89,12 +97,15 @@ def _streaming(start: Function, new_use: Callable[[], Use]) -> Callable[..., Asy
     return stream
 
 
-def _awaitable(suspended: object) -> Generator[object, object, object]:
+def _as_generator(suspended: object) -> Generator[object, object, object]:
+    """Return a coroutine or a generator as something that `yield from` takes."""
     steps = suspended.__await__() if isinstance(suspended, types.CoroutineType) else suspended
     return cast(Generator[object, object, object], steps)
 
 
 class _Awaited(Awaitable[object]):
+    """Lets a generator be awaited."""
+
     def __init__(self, steps: Generator[object, object, object]) -> None:
         self._steps = steps
 
@@ -103,9 +114,9 @@ class _Awaited(Awaitable[object]):
 
 
 def _drive(inner: Generator[object, object, object], use: Use) -> Generator[object, object, object]:
-    """`yield from inner`, with `use` in force only while `inner` runs."""
+    """Do `yield from inner`, with `use` in force only while `inner` runs."""
     resume: Function = inner.send
-    argument = None
+    argument: object = None
     while True:
         try:
             with use.resumed():
@@ -113,10 +124,12 @@ def _drive(inner: Generator[object, object, object], use: Use) -> Generator[obje
         except StopIteration as stop:
             return stop.value
         try:
-            resume, argument = inner.send, (yield item)
+            argument = yield item
+            resume = inner.send
         except GeneratorExit:
             with use.resumed():
                 inner.close()
             raise
         except BaseException as error:
-            resume, argument = inner.throw, error
+            resume = inner.throw
+            argument = error

@@ -1,4 +1,4 @@
-"""The one handler of `fork`."""
+"""Runs jaxplace's handlers of `fork`, in a fixed order."""
 
 import os
 from collections.abc import Callable
@@ -11,16 +11,20 @@ _resumptions: list[Handler] = []
 
 
 def before(handler: Handler) -> None:
+    """Call `handler` in the parent, just before each fork."""
     _before.append(handler)
 
 
 def in_child(handler: Handler) -> None:
-    """For renewing locks, which a thread that no longer exists may hold, and dropping the parent's state."""
+    """Call `handler` first in a forked child, to drop the parent's state or to renew a lock.
+
+    A thread that the child does not have may be holding that lock.
+    """
     _repairs.append(handler)
 
 
 def in_repaired_child(handler: Handler) -> None:
-    """For work that takes those locks."""
+    """Call `handler` in a forked child once its locks have been renewed."""
     _resumptions.append(handler)
 
 

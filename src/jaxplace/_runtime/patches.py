@@ -1,4 +1,4 @@
-"""The one way in which jaxplace changes other people's code.
+"""Applies and undoes all of jaxplace's changes to other people's code.
 
 Patches of one name stack up, and come off in any order. If someone else has patched on top of ours, ours
 has to stay until theirs is gone, so a replacement must do nothing when jaxplace is not in use.
@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from jaxplace._runtime import forks
@@ -26,7 +26,9 @@ class Patch(NamedTuple):
     wrap: Callable[[Any], object]
 
     def read(self) -> object:
-        return (self.owner if type(self.owner) is dict else vars(self.owner)).get(self.name, _INHERITED)
+        """Return the owner's own current value, or `_INHERITED` if that comes from a base class."""
+        namespace = self.owner if type(self.owner) is dict else vars(self.owner)
+        return namespace.get(self.name, _INHERITED)
 
     def write(self, value: object) -> None:
         if type(self.owner) is dict:
@@ -39,12 +41,15 @@ class Patch(NamedTuple):
 
 @dataclass(eq=False)
 class _Layer:
+    """A patch that has been applied, with what it replaced."""
+
     patch: Patch
     below: object = None
     replacement: object = None
-    wanted: bool = True
+    wanted: bool = True  # False once it has been undone, though it may not have come off yet.
 
     def put_on(self) -> None:
+        """Wrap the current value, and write the replacement over it."""
         owner, name, wrap = self.patch
         self.below = self.patch.read()
         original = inspect.getattr_static(owner, name) if self.below is _INHERITED else self.below
@@ -55,6 +60,8 @@ class _Layer:
 
 
 class _Registry:
+    """The layers on each patched name, lowest first."""
+
     def __init__(self) -> None:
         self._layers: dict[tuple[int, object], list[_Layer]] = {}
         self.renew_lock()
@@ -72,9 +79,11 @@ class _Registry:
 
     def remove(self, layer: _Layer) -> None:
         """Take off every layer that can be reached, down to the last unwanted one, and put the rest back."""
-        patch, lifted = layer.patch, []
+        patch = layer.patch
+        lifted = []
         with self.lock:
-            layer.wanted, layers = False, self._layers[id(patch.owner), patch.name]
+            layer.wanted = False
+            layers = self._layers[id(patch.owner), patch.name]
             top = patch.read()
             while not all(other.wanted for other in layers) and top is layers[-1].replacement:
                 lifted.append(layers.pop())
@@ -121,7 +130,7 @@ def once(install: Callable[[], object]) -> Callable[[], None]:
     return ensure
 
 
-def when_imported(name: str, callback: Callable[[Any], object]) -> None:
+def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
     """Call `callback(module)` now if `name` is imported, or else as soon as the program imports it.
 
     Importing JAX ourselves would freeze its environment variables before the program has set them. A
@@ -132,6 +141,6 @@ def when_imported(name: str, callback: Callable[[Any], object]) -> None:
     wrapt.register_post_import_hook(callback, name)
 
 
-def apply_when_imported(name: str, patches: Callable[[Any], Iterable[Patch]]) -> None:
-    """Apply `patches(module)` for good."""
+def apply_when_imported(name: str, patches: Callable[[ModuleType], Iterable[Patch]]) -> None:
+    """Permanently apply `patches(module)`, once the program has imported the module `name`."""
     when_imported(name, lambda module: apply(patches(module)))

@@ -1,4 +1,4 @@
-"""Which of the hardware's own compilers are installed, and what libtpu needs to keep to itself.
+"""Finds which of the hardware's own compilers are installed, and keeps libtpu off the network.
 
 JAX starts the CUDA plugin wherever it can import it, and with no GPU prints a traceback. So the plugin may
 live in a folder of its own, which only the compiler's process has on its path.
@@ -26,7 +26,7 @@ def cuda_folder() -> str:
 
 @functools.cache
 def why_not(platform: str) -> str:
-    """Why this platform's compiler cannot be used, or nothing if it can."""
+    """Return why this platform's compiler cannot be used, or an empty string if it can."""
     return _why_not_cuda() if platform == "gpu" else _why_not_tpu()
 
 
@@ -53,12 +53,13 @@ def _why_not_tpu() -> str:
 
 
 def _can_leave_network() -> bool:
+    """Return whether this user may start a process in a network namespace of its own."""
     found = shutil.which(WITHOUT_NETWORK[0])
     return bool(found) and subprocess.run([*WITHOUT_NETWORK, "true"], capture_output=True).returncode == 0
 
 
 def tpu_environment(hardware: Hardware) -> dict[str, str]:
-    """Left alone, libtpu asks a cloud's metadata server what it is running on."""
+    """Return the variables that tell libtpu its hardware. Without them it asks a cloud's metadata server."""
     family = {"v5e": "v5litepod"}.get(hardware.chip.family, hardware.chip.family)
     return {
         "TPU_SKIP_MDS_QUERY": "1",
@@ -72,7 +73,10 @@ def tpu_environment(hardware: Hardware) -> dict[str, str]:
 
 
 def hide_libtpu() -> None:
-    """JAX imports it wherever it is installed. Only the process that has left the network may."""
+    """Keep JAX from importing libtpu, which it does wherever that is installed.
+
+    Only the compiler's process, which has no network, may load it.
+    """
     sys.modules.setdefault("libtpu", None)  # type: ignore[arg-type]
 
 
@@ -92,5 +96,6 @@ def versions(compiler: str) -> str:
 
 
 def _version(package: str) -> str:
+    """Return a package's version, or an empty string if it is not installed."""
     found = importlib.metadata.distributions(name=package, path=[cuda_folder(), *sys.path])
     return next((distribution.version for distribution in found), "")

@@ -1,4 +1,4 @@
-"""One object for the whole process, which exists while anyone is using it."""
+"""Keeps one object for the whole process, for as long as anyone is using it."""
 
 import contextlib
 import threading
@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Shared(Generic[T]):
+    """Enters `make()` for its first user, and exits it when the last has gone."""
+
     def __init__(self, make: Callable[[], AbstractContextManager[T]]) -> None:
         self.value: T | None = None
         self._make = make

@@ -19,12 +19,15 @@ from jaxplace._runtime.context import current
 
 
 class Owner(enum.Enum):
+    """Whose code a frame is running."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()
     PLUMBING = enum.auto()  # JAX, NumPy, the standard library and jaxplace: never the cause.
 
 
-_USER, _LIBRARY = Owner.USER, Owner.LIBRARY
+_USER = Owner.USER
+_LIBRARY = Owner.LIBRARY
 _ANONYMOUS = "<dynamic-code>"
 _MAINS = ("__main__", "__mp_main__")
 _MOST_SITES = 50_000  # Generated code could bring new lines without end.
@@ -38,6 +41,7 @@ _sites: dict[tuple[int, ...], tuple[Site, CodeType, CodeType | None]] = {}
 
 @functools.lru_cache(maxsize=8192)
 def owner(filename: str) -> Owner:
+    """Return whose code is in this file."""
     installed = installed_path(filename)
     if installed is not None and not filename.startswith(_OURS):
         return Owner.PLUMBING if installed.split(os.sep)[0] in _PLUMBING_PACKAGES else Owner.LIBRARY
@@ -50,18 +54,25 @@ def owner(filename: str) -> Owner:
 
 
 def file_of(frame: FrameType) -> str:
-    """cloudpickle, which takes transforms to workers, drops a function's file name but keeps its module's."""
+    """Return the file of a frame's code.
+
+    cloudpickle, which takes functions to workers, drops a function's file name but keeps its module's.
+    """
     file = frame.f_code.co_filename
     return str(frame.f_globals.get("__file__", file)) if file == _ANONYMOUS else file
 
 
 def frames(*owners: Owner) -> Iterator[FrameType]:
-    """The frames on this thread's stack that these own, innermost first."""
+    """Yield the frames on this thread's stack that these own, innermost first."""
     return (frame for frame, _ in walk_stack(sys._getframe(1)) if owner(file_of(frame)) in owners)
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    """A frame's locals. Before Python 3.13 it would keep this copy of them, and their arrays with it."""
+    """Return a copy of a frame's locals.
+
+    Before Python 3.13, reading them leaves a snapshot on the frame, which would keep their arrays alive. So
+    that is cleared.
+    """
     snapshot = frame.f_locals
     found = dict(snapshot)
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(snapshot, dict):
@@ -75,14 +86,18 @@ def visible(frame: FrameType) -> dict[str, Any]:
 
 
 def here(frame: FrameType | None = None) -> Site:
-    """The innermost line of the user's on this thread's stack, or on that of `frame`.
+    """Return the innermost line of the user's on this thread's stack, or on that of `frame`.
 
     Every dispatch comes this way, so it stops at the first frame of the user's and caches the rest.
     """
-    frame, library = frame or sys._getframe(1), None
+    frame = frame or sys._getframe(1)
+    library = None
     while frame is not None:
         code = frame.f_code
-        whose = owner(code.co_filename if code.co_filename != _ANONYMOUS else file_of(frame))
+        file = code.co_filename
+        if file == _ANONYMOUS:  # Only then is `file_of` worth a call.
+            file = file_of(frame)
+        whose = owner(file)
         if whose is _USER:
             key: tuple[int, ...] = (id(code), frame.f_lasti)
             if library is not None:
@@ -102,7 +117,7 @@ def here(frame: FrameType | None = None) -> Site:
 
 
 def entrance(site: Site) -> Site | None:
-    """The outermost call on this stack of the library that `site` is in, which may have called back."""
+    """Return the outermost call on this stack of the library that `site` is in, which may call back."""
     if site.library is None:
         return None
     package = _package(site.library.file)
@@ -115,26 +130,31 @@ def _package(short_name: str) -> str:
 
 
 def user_line() -> str:
-    """`file:line`, for an error message."""
+    """Return the user's current line as `file:line`, for an error message."""
     site = here()
     return f"{site.file or '<unknown>'}:{site.line}"
 
 
 def in_traceback(traceback: TracebackType) -> Site:
+    """Return the innermost line of the user's in a traceback, or else its outermost line."""
     lines = list(walk_tb(traceback))
     return site_of(*next((pair for pair in reversed(lines) if owner(file_of(pair[0])) is _USER), lines[0]))
 
 
 def site_of(frame: FrameType, line: int | None = None) -> Site:
+    """Return the site of a frame's current line, or of another `line` of its function."""
     code = frame.f_code
     return at(file_of(frame), line or frame.f_lineno or 0, code.co_qualname, code.co_firstlineno)
 
 
 def at(file: str, line: int, function: str = "", first_line: int = 1) -> Site:
-    lines, shown = linecache.getlines(file), _shown_name(file)
+    """Return the site of a line of a file, in the function that starts at `first_line`."""
+    lines = linecache.getlines(file)
+    shown = _shown_name(file)
     text = lines[line - 1].strip() if 0 < line <= len(lines) else ""
     code = text.partition("#")[0].rstrip()
-    twins = (other.strip() for other in lines[first_line - 1 : line - 1] if code and code in other)
+    # Lines of this function with the same tokens are told apart by how many come before them.
+    similar = (other.strip() for other in lines[first_line - 1 : line - 1] if code and code in other)
     return Site(
         shown,
         line,
@@ -142,13 +162,13 @@ def at(file: str, line: int, function: str = "", first_line: int = 1) -> Site:
         text[:500],
         is_users=owner(file) is _USER,
         path=installed_path(file) or _project_path(shown),
-        occurrence=sum(tokens_of(other) == tokens_of(text) for other in twins),
+        occurrence=sum(tokens_of(other) == tokens_of(text) for other in similar),
         ignores=_suppressions(tuple(lines)).at(line, line),
     )
 
 
 def callers() -> list[str]:
-    """The names of the functions on this thread's stack, out to the innermost of the user's."""
+    """Return the names of the functions on this thread's stack, out to the innermost of the user's."""
     names = []
     for frame in frames(*Owner):
         names.append(frame.f_code.co_name)
@@ -158,10 +178,13 @@ def callers() -> list[str]:
 
 
 def import_chain() -> tuple[str, ...]:
-    """The `file:line` of each import that is under way in this thread, outermost first."""
-    chain, importing, called_import = [], False, False
+    """Return the `file:line` of each import that is under way in this thread, outermost first."""
+    chain = []
+    importing = False
+    called_import = False
     for frame in frames(*Owner):
-        code, module = frame.f_code, frame.f_globals.get("__name__")
+        code = frame.f_code
+        module = frame.f_globals.get("__name__")
         if owner(code.co_filename) is not Owner.PLUMBING:
             if called_import:
                 chain.append(f"{_short_name(code.co_filename)}:{frame.f_lineno}")
@@ -177,13 +200,14 @@ def _suppressions(lines: tuple[str, ...]) -> Suppressions:
 
 @functools.lru_cache(maxsize=1024)
 def _project_path(file: str) -> str:
-    """`file`, relative to the nearest checkout or `pyproject.toml`, or else to the main script's folder."""
+    """Return `file` relative to the nearest checkout or `pyproject.toml`, or else the script's folder."""
     path = Path(file)
     if not path.is_absolute():
         return file
     roots = (f for f in path.parents if any(os.path.exists(f / name) for name in (".git", "pyproject.toml")))
-    script_folder = Path(os.path.abspath(sys.path[0] if sys.path else ""))
-    root = next(roots, script_folder if path.is_relative_to(script_folder) else path.parent)
+    script_folder = Path(os.path.abspath(next(iter(sys.path), "")))
+    fallback = script_folder if path.is_relative_to(script_folder) else path.parent
+    root = next(roots, fallback)
     return path.relative_to(root).as_posix()
 
 
@@ -198,7 +222,7 @@ def _short_name(file: str) -> str:
 
 
 def _shown_name(file: str) -> str:
-    """A notebook cell's name as the notebook shows it, or else the file's absolute path."""
+    """Return a notebook cell's name as the notebook shows it, or else the file's absolute path."""
     ipython = sys.modules.get("IPython")
     shell = ipython and getattr(ipython, "get_ipython", lambda: None)()
     if shell and (cell := shell.compile.format_code_name(file)):

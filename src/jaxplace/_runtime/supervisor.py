@@ -21,29 +21,38 @@ _PASSED_ON = [
 _FROM_A_TERMINAL = [number for number in _PASSED_ON if number.name in ("SIGINT", "SIGHUP")]
 _GRACE = 3.0  # Seconds that the others get to end by themselves after one has failed.
 _PR_SET_PDEATHSIG = 1
+# The note that JAX prints after a traceback, and the traceback's own frames.
+_NOT_THE_ERROR = (b"---", b"For simplicity", b" ")
 
 Process = subprocess.Popen[bytes]
 
 
 class Ending(NamedTuple):
+    """How a process ended."""
+
     status: int  # Or minus the signal that ended the process.
     pid: int
 
 
 def run_one(command: list[str], env: dict[str, str]) -> Ending:
+    """Run a command to its end, passing our signals on to it."""
     process = start(command, env, close_fds=False)
     with _passing_signals([process]):
         return Ending(process.wait(), process.pid)
 
 
 def run_job(command: list[str], envs: Sequence[dict[str, str]]) -> Ending:
-    """The ending of the first process to fail. Only the first process gets standard input."""
+    """Run a command once in each environment, and return the ending of the first process to fail.
+
+    Only the first process gets standard input. Once one has failed, the others are soon ended.
+    """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    processes = [
-        start(command, {"PYTHONUNBUFFERED": "1"} | env, stdin=subprocess.DEVNULL if index else None, **pipes)
-        for index, env in enumerate(envs)
-    ]
-    failed, deadline = None, float("inf")
+    processes = []
+    for index, env in enumerate(envs):
+        stdin = subprocess.DEVNULL if index else None
+        processes.append(start(command, {"PYTHONUNBUFFERED": "1"} | env, stdin=stdin, **pipes))
+    failed = None
+    deadline = float("inf")
     output = _Output(processes)
     try:
         with _passing_signals(processes):
@@ -60,22 +69,30 @@ def run_job(command: list[str], envs: Sequence[dict[str, str]]) -> Ending:
     if failed is None and (failed := _first_failure(processes, output)) is None:
         return Ending(0, processes[0].pid)
     status = processes[failed].returncode
-    how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
-    others = (
-        f", so {'process' if len(ended) == 1 else 'processes'} {', '.join(map(str, ended))} had to be ended"
-    )
-    cause = f". Its last words: {output.last_words(failed)}" if output.last_words(failed) else "."
-    print(f"jaxplace: process {failed} {how}{others if ended else ''}{cause}", file=sys.stderr)
+    print(_describe_failure(failed, status, ended, output.last_error(failed)), file=sys.stderr)
     return Ending(status, processes[failed].pid)
 
 
+def _describe_failure(failed: int, status: int, ended: Sequence[int], last_error: str) -> str:
+    """Say how a process failed, which others had to be ended, and what it last wrote to standard error."""
+    if status < 0:
+        text = f"jaxplace: process {failed} was killed by {signal_name(-status)}"
+    else:
+        text = f"jaxplace: process {failed} exited with status {status}"
+    if ended:
+        noun = "process" if len(ended) == 1 else "processes"
+        text += f", so {noun} {', '.join(map(str, ended))} had to be ended"
+    return f"{text}. Its last words: {last_error}" if last_error else f"{text}."
+
+
 def _first_failure(processes: Sequence[Process], output: "_Output") -> int | None:
-    """Of those that have failed, the one that fell silent first: the others may only have lost contact."""
+    """Return the failed process that fell silent first. The others may only have lost contact with it."""
     failures = [index for index, process in enumerate(processes) if process.poll()]
     return min(failures, key=output.last_heard.__getitem__, default=None)
 
 
 def start(command: list[str], env: dict[str, str], **options: Any) -> Process:
+    """Start a process that ends if we are killed, and that gets each signal only once."""
     if sys.platform == "linux":  # If we are killed outright, the program should not run on unseen.
         prctl = ctypes.CDLL(None).prctl
         options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -97,12 +114,15 @@ class _Output:
                 self._selector.register(pipe, selectors.EVENT_READ, (index, ours, bytearray()))
 
     def relay(self, timeout: float) -> bool:
+        """Copy whatever output arrives within `timeout` seconds, and return whether there was any."""
         ready = self._selector.select(timeout)
         for key, _ in ready:
             index, ours, pending = key.data
             chunk = os.read(key.fd, 2**16)
             pending += chunk
-            end = max(pending.rfind(b"\n"), pending.rfind(b"\r", 0, -1)) + 1 if chunk else len(pending)
+            end = len(pending)
+            if chunk:  # Keep an unfinished line back. A final "\r" may be the start of a "\r\n".
+                end = max(pending.rfind(b"\n"), pending.rfind(b"\r", 0, -1)) + 1
             self._write(index, ours, bytes(pending[:end]))
             del pending[:end]
             if not chunk:
@@ -111,21 +131,21 @@ class _Output:
 
     def _write(self, index: int, ours: IO[bytes], text: bytes) -> None:
         for line in text.splitlines(keepends=True):
-            ours.write(b"[%d] %s%s" % (index, line, b"" if line.endswith((b"\n", b"\r")) else b"\n"))
-            if (
-                ours is sys.stderr.buffer
-                and line.strip()
-                and not line.startswith((b"---", b"For simplicity", b" "))
-            ):
-                self._last_error[index], self.last_heard[index] = line, time.monotonic()
+            ending = b"" if line.endswith((b"\n", b"\r")) else b"\n"
+            ours.write(b"[%d] %s%s" % (index, line, ending))
+            if ours is sys.stderr.buffer and line.strip() and not line.startswith(_NOT_THE_ERROR):
+                self._last_error[index] = line
+                self.last_heard[index] = time.monotonic()
         ours.flush()
 
     def drain(self) -> None:
+        """Copy the output that is left once the processes have ended."""
         deadline = time.monotonic() + _GRACE  # A grandchild may hold a pipe open and keep writing.
         while self.relay(0.05) and time.monotonic() < deadline:
             pass
 
-    def last_words(self, index: int) -> str:
+    def last_error(self, index: int) -> str:
+        """Return the last line of a process's standard error that says something."""
         return printable(self._last_error[index].decode(errors="replace").strip()[:300])
 
 
@@ -149,8 +169,9 @@ def _passing_signals(processes: Sequence[Process]) -> Iterator[None]:
     def handle(number: int, _: object) -> None:
         for process in processes:
             if not shares_group:
+                send = os.killpg if number in _FROM_A_TERMINAL else os.kill
                 with contextlib.suppress(ProcessLookupError):
-                    (os.killpg if number in _FROM_A_TERMINAL else os.kill)(process.pid, number)
+                    send(process.pid, number)
             elif number not in _FROM_A_TERMINAL:
                 process.send_signal(number)
 

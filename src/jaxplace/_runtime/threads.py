@@ -30,6 +30,7 @@ _RESTRICTED = (
 
 @once
 def install() -> None:
+    """Patch threads and pools so that new work inherits the context."""
     children.install()
     apply(
         [
@@ -44,24 +45,29 @@ def install() -> None:
 
 
 def _for_new_work() -> Context:
+    """Return the context for a new thread or task. Under a watch, it records the line that asked."""
     context = capture()
     if not watchers:
         return context
     site = stack.here()
     if not site.is_users and context.assignment is None:
-        return context  # A library's own idea.
+        return context  # A library has started this work for itself.
     return context._replace(assignment=Assignment(site._replace(is_users=False)))
 
 
 def _carrying(function: Callable[P, T]) -> Callable[P, T]:
+    """Return `function` bound to the context that is in force now."""
     context = capture()
     return function if context == EMPTY else functools.partial(context.run, function)
 
 
 def _wrap_start(original: Method) -> Method:
+    """Make a new thread run in the context from which it was started."""
+
     def start(thread: threading.Thread, *args: object, **kwargs: object) -> None:
         if (watchers or current.get() != EMPTY) and thread.ident is None:
-            context, run = _for_new_work(), thread.run
+            context = _for_new_work()
+            run = thread.run
 
             def run_once() -> None:
                 del thread.run  # Or the thread and its target would be kept alive by a cycle.
@@ -79,6 +85,7 @@ def _wrap_done(original: Method) -> Method:
 
 
 def _wrap_submit(original: Method) -> Method:
+    """Make a thread pool's task run in the context from which it was submitted."""
     get = current.get  # Every task of the program comes this way.
 
     def submit(executor: object, fn: Method, /, *args: object, **kwargs: object) -> object:
@@ -96,29 +103,31 @@ def _wrap_submit(original: Method) -> Method:
 
 
 def _process_executor_patches(module: ModuleType) -> Iterator[Patch]:
+    """Yield the patches for a module's `ProcessPoolExecutor`: the standard library's, or loky's."""
+
     def wrap_init(original: Method) -> Method:
         def init(executor: object, *args: object, **kwargs: object) -> None:
             original(executor, *args, **kwargs)
             if current.get().scope:
-                vars(executor)["_jaxplace_birth"] = capture()._replace(budgets=())
+                vars(executor)["_jaxplace_context"] = capture()._replace(budgets=())
 
         return init
 
     def wrap_submit(original: Method) -> Method:
         def submit(executor: Any, fn: Method, /, *args: object, **kwargs: object) -> object:
-            workers, context = len(executor._processes or ()), current.get()
+            workers = len(executor._processes or ())
+            context = current.get()
             task = children.Task(fn) if context.scope or context.request else fn
             if context.scope:
                 future = original(executor, task, *args, **kwargs)
                 if len(executor._processes or ()) > workers and context.scope.forgoes_accelerator():
-                    executor._jaxplace_restricted = not hasattr(executor, "_jaxplace_birth")
+                    executor._jaxplace_restricted = not hasattr(executor, "_jaxplace_context")
                 return future
             if vars(executor).pop("_jaxplace_restricted", False):
                 warnings.warn(_RESTRICTED, RuntimeWarning, stacklevel=2)
             # Workers start lazily, but belong to the scope in which the pool was made.
-            return getattr(executor, "_jaxplace_birth", context).run(
-                original, executor, task, *args, **kwargs
-            )
+            pools_context = getattr(executor, "_jaxplace_context", context)
+            return pools_context.run(original, executor, task, *args, **kwargs)
 
         return submit
 
@@ -127,6 +136,8 @@ def _process_executor_patches(module: ModuleType) -> Iterator[Patch]:
 
 
 def _pool_patches(module: ModuleType) -> Iterator[Patch]:
+    """Yield the patches for the pools in `multiprocessing.pool`."""
+
     def wrap_init(original: Method) -> Method:
         return lambda *args, **kwargs: EMPTY.run(original, *args, **kwargs)
 

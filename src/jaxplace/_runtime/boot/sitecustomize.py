@@ -1,4 +1,4 @@
-"""Runs as a child interpreter starts: leaves no mark, then takes up what its parent handed down."""
+"""Takes up what the parent handed down as a child interpreter starts, and leaves no trace of itself."""
 
 import contextlib
 import importlib
@@ -7,6 +7,7 @@ import sys
 
 
 def _boot() -> None:
+    """Run any other `sitecustomize`, restore the environment, and take up the parent's parts."""
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     ourselves = sys.modules.pop("sitecustomize")
