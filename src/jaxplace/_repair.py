@@ -1,4 +1,4 @@
-"""`repair`: makes JAX's own spellings behave like jaxplace's, for code that cannot be edited."""
+"""Defines `repair`, which makes unchanged JAX code place its work as jaxplace would."""
 
 import functools
 import threading
@@ -8,13 +8,15 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 import jaxplace.numpy as ours
 from jaxplace._arrays import routes
 from jaxplace._jax import internals, settings
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._jax.types import Device, DType, Leaf
 from jaxplace._place import scope
+from jaxplace._place.placement import Entry
+from jaxplace._place.places import Place
 from jaxplace._runtime import children, patches
 from jaxplace._runtime.context import current
 from jaxplace._runtime.patches import Patch
@@ -31,6 +33,7 @@ class Repair:
     """What `repair` returns. Call `undo()`, or use it as a context manager."""
 
     def undo(self) -> None:
+        """End this repair. JAX's own functions come back once every repair has ended."""
         with _lock:
             if self in _active:
                 _active.remove(self)
@@ -68,6 +71,7 @@ def repair() -> Repair:
 
 
 def inherit(_: None) -> None:
+    """Repair JAX in a child of a process that has done so."""
     repair()
 
 
@@ -80,37 +84,43 @@ def _patches() -> Iterator[Patch]:
     yield Patch(ArrayImpl, "astype", _diverting("astype", lambda: _astype_method))
 
 
-def _carry_block(device: Device) -> Callable[[], object]:
+def _carry_block(device: settings.DefaultDevice) -> Callable[[], object]:
+    """Enter a scope for a `jax.default_device` block that has begun. Return what leaves it."""
     # Carrying enable_x64 and its kin, as `on` does, would change the values that threads compute.
-    block, context = object(), current.get()
-    entered = scope.Scope(device or "accelerator", device, None, False, scope.Entry(block, context))
+    block = object()
+    context = current.get()
+    entered = scope.Scope(device or "accelerator", device, None, False, Entry(block, context))
     current.set(context._replace(scope=entered))
     return functools.partial(scope.leave, block)
 
 
 def _astype_method(
-    array: jax.Array, dtype: DType, copy: bool | None = None, device: Device = None
+    array: jax.Array, dtype: DTypeLike | None, copy: bool | None = None, device: Place | None = None
 ) -> jax.Array:
     return ours.astype(array, dtype, copy=copy, device=device)
 
 
 def _diverting(name: str, replacement: Callable[[], Creation]) -> Callable[[Creation], Creation]:
+    """Return a wrapper that sends a call of this function to `replacement()` if it names a place."""
     follows_argument = name.endswith("_like")
     fills = follows_argument or name == "full"
 
     def wrap(original: Creation) -> Creation:
-        def diverted(*args: Leaf, **kwargs: object) -> jax.Array:
-            placed = kwargs.get("device") is not None or (
-                follows_argument and args and type(args[0]) is ArrayImpl and args[0].committed
-            )
+        def diverted(*args: object, **kwargs: object) -> jax.Array:
+            has_device = kwargs.get("device") is not None
+            placed = has_device or (follows_argument and args and _is_committed(args[0]))
             # Under jit nothing is built on the wrong device, and a program that compiled must still do so.
             if not placed or not _active or internals.staging():
                 return original(*args, **kwargs)
             result = replacement()(*args, **kwargs)
-            if fills and kwargs.get("device") is not None and type(result) is ArrayImpl and result.weak_type:
+            if fills and has_device and type(result) is ArrayImpl and result.weak_type:
                 return routes.relabel(result, weak_type=False)  # As JAX does, which affects promotion.
             return result
 
         return diverted
 
     return wrap
+
+
+def _is_committed(value: object) -> bool:
+    return type(value) is ArrayImpl and value.committed

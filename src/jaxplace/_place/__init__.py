@@ -1,3 +1,3 @@
 """Says where computation runs."""
 
-import jax  # noqa: F401  First, for `when_imported`.
+import jax  # noqa: F401  Before our own modules: see `patches.when_imported`.

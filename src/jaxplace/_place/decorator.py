@@ -1,4 +1,4 @@
-"""`on` as a decorator: of any kind of callable, and so that the result pickles."""
+"""Lets `on` decorate any kind of callable, in such a way that the result pickles."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ Block = AbstractContextManager[None]
 
 
 def placed(function: object, block: Block) -> object:
+    """Return `function` wrapped so that its own code runs inside `block`."""
     if isinstance(function, staticmethod | classmethod):
         return type(function)(placed(function.__func__, block))  # type: ignore[arg-type]
     if not callable(function) or isinstance(function, type):
@@ -26,6 +27,7 @@ def placed(function: object, block: Block) -> object:
 
 
 def _by_name(function: object) -> object:
+    """Return what pickle would find under this function's module and qualified name."""
     found: object = sys.modules.get(getattr(function, "__module__", ""))
     for name in getattr(function, "__qualname__", "?").split("."):
         found = getattr(found, name, None)
@@ -77,6 +79,7 @@ class _Use:
 
 
 def _swap(state: tuple[Scope | None, settings.Saved] | None) -> tuple[Scope | None, settings.Saved]:
+    """Put a scope and JAX's settings in force, unless `state` is None. Return those from before."""
     before = current.get().scope, settings.save()
     if state is not None:
         current.set(current.get()._replace(scope=state[0]))

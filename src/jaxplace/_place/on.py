@@ -1,4 +1,4 @@
-"""`on`: says where computation runs."""
+"""Defines `on`, which says where computation runs."""
 
 import inspect
 import sys
@@ -15,11 +15,14 @@ from jaxplace._runtime.context import Context, current
 
 F = TypeVar("F", bound=Callable[..., object])
 
-# Bound once: a block may be entered for each example, and should cost little more than JAX's own.
+# A block may be entered for each example, and should cost little more than JAX's own. So these are bound
+# once, and `__enter__` and `__exit__` treat `Scope`, `Entry` and `Context` as plain tuples.
 _new = tuple.__new__
-_get_context, _set_context = current.get, current.set
+_get_context = current.get
+_set_context = current.set
 _swap_device = settings.device_state.swap_local
-_mesh, _NO_MESH = settings.mesh_state, settings.mesh_state.get_global()
+_mesh = settings.mesh_state
+_NO_MESH = settings.mesh_state.get_global()
 
 
 class on:
@@ -52,32 +55,37 @@ class on:
 
     def __enter__(self) -> None:
         place, device, mesh, _, _, overrides = resolved.get(self.place) or scope_for(self.place)
-        meshes = None if mesh is None and _mesh.value is _NO_MESH else settings.enter_mesh(mesh)
+        meshes = None
+        if mesh is not None or _mesh.value is not _NO_MESH:
+            meshes = settings.enter_mesh(mesh)
         outer = _get_context()
-        scope = _new(
-            Scope, (place, device, mesh, True, (self, outer, _swap_device(device), meshes), overrides)
-        )
-        _set_context(_new(Context, (scope, outer[1], outer[2], outer[3])))
+        _, requests, budgets, assignment = outer
+        entry = self, outer, _swap_device(device), meshes
+        scope = _new(Scope, (place, device, mesh, True, entry, overrides))
+        _set_context(_new(Context, (scope, requests, budgets, assignment)))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         scope: Scope
         scope, requests, budgets, _ = _get_context()  # type: ignore[assignment]
-        entry = scope and scope[4]
-        if entry and entry[0] is self and entry[1][1] is requests and entry[1][2] is budgets:
+        entry = scope and scope.entry
+        # Usually this is the innermost block, and the rest of the context is as it was before it.
+        if entry and entry[0] is self and entry[1].requests is requests and entry[1].budgets is budgets:
             _set_context(entry[1])
         elif not (entry := leave(self)):
             return
-        found = _swap_device(entry[2])
-        if found is not scope[1] and sys._getframe(1).f_code.co_flags & inspect.CO_GENERATOR:
+        _, _, device_before, meshes_before = entry
+        found = _swap_device(device_before)
+        if found is not scope.device and sys._getframe(1).f_code.co_flags & inspect.CO_GENERATOR:
             _swap_device(found)  # Whoever resumed this generator has a `jax.default_device` block open.
-        if entry[3]:
-            settings.restore(entry[3])
+        if meshes_before:
+            settings.restore(meshes_before)
 
     def __call__(self, function: F) -> F:
         return cast(F, decorator.placed(function, self))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return on, (self.place if isinstance(self.place, str) else places.name_for_child(self.place),)
+        name = self.place if isinstance(self.place, str) else places.name_for_child(self.place)
+        return on, (name,)
 
     def __repr__(self) -> str:
         return f"jaxplace.on({self.place!r})"

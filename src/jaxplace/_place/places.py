@@ -9,15 +9,15 @@ from jaxplace._devices import opening
 from jaxplace._devices.labels import device_label, is_local, platform_of
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends
-from jaxplace._jax.types import Device
 from jaxplace._place import spelling
 from jaxplace._runtime.stack import user_line
+from jaxplace._types import Device
 
 Place: TypeAlias = str | Device | Sharding
 
 
 def devices(place: Place = "accelerator") -> list[Device]:
-    """This process's devices at `place`. Unlike `jax.devices`, never another host's.
+    """Return this process's devices at `place`. Unlike `jax.devices`, never another host's.
 
     Examples:
         >>> all(device.process_index == jax.process_index() for device in jaxplace.devices("cpu"))
@@ -41,7 +41,7 @@ def devices(place: Place = "accelerator") -> list[Device]:
 
 
 def device(place: Place = "accelerator") -> Device:
-    """This process's first device at `place`. Unlike `jax.devices(...)[0]`, never another host's.
+    """Return this process's first device at `place`. Unlike `jax.devices(...)[0]`, never another host's.
 
     Examples:
         >>> jaxplace.device("cpu") == jax.local_devices(backend="cpu")[0]
@@ -72,18 +72,19 @@ def cpu_only() -> None:
 
 
 def resolve(place: Place) -> Device | Sharding:
-    """A sharding as it is, and any other place as one local device."""
+    """Return a sharding as it is, and any other place as one local device."""
     return place if isinstance(place, Sharding) else device(place)
 
 
 def name_for_child(place: Place) -> str:
-    """`place` as a string that means the same in a child process."""
+    """Return `place` as a string that means the same in a child process."""
     if isinstance(place, Sharding):
         raise PlaceError(
             "A sharding cannot be sent to a child process, which has devices of its own. "
             'Start the process inside on("cpu"), or another place that is a string.'
         )
-    name = spelling.parse(place if isinstance(place, str) else device_label(device(place)))
+    text = place if isinstance(place, str) else device_label(device(place))
+    name = spelling.parse(text)
     if name.platform == "cpu" and (name.number or 0) >= opening.cpu_devices_of_a_child():
         raise PlaceError(
             f'A child process will not have {name}. Start it inside on("cpu"), '
@@ -93,6 +94,7 @@ def name_for_child(place: Place) -> str:
 
 
 def _named_devices(name: spelling.Name) -> list[Device]:
+    """Return this process's devices of a platform, or the one with the name's index."""
     if name.platform != "cpu" and (reason := backends.choice.denied_because):
         raise PlaceError(f"There is no {name.platform} in this process: {reason}")
     if name.platform == "accelerator":
@@ -112,6 +114,7 @@ def _named_devices(name: spelling.Name) -> list[Device]:
 
 
 def _absent(platform: str) -> PlaceError:
+    """Return the error for a platform that this process does not have, with the likely remedy."""
     chosen = ",".join(backends.chosen_platforms())
     if platform == "cpu":
         remedy = f"Its platforms are set to {chosen!r}: add the CPU, as in JAX_PLATFORMS={chosen},cpu."
@@ -126,6 +129,7 @@ def _absent(platform: str) -> PlaceError:
 
 
 def _inventory() -> str:
+    """Return the labels of all this process's devices, for an error."""
     return ", ".join(
         device_label(d) for client in backends.clients().values() for d in client.local_devices()
     )

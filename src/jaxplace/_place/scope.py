@@ -1,50 +1,26 @@
-"""A scope: the place that this thread or task computes on."""
+"""Resolves a place to a scope, and takes a scope out of the context when its block ends."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import cast
 
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxplace._devices import opening
 from jaxplace._errors import PlaceError
-from jaxplace._jax import backends, settings
-from jaxplace._jax.types import Device
+from jaxplace._jax import backends
 from jaxplace._place import places, spelling, tasks, workers
+from jaxplace._place.placement import Entry, Placement
 from jaxplace._place.places import Place
 from jaxplace._runtime import forks, threads
-from jaxplace._runtime.context import Context, current
+from jaxplace._runtime.context import current
 from jaxplace._runtime.patches import once
 
 
-class Entry(NamedTuple):
-    """What a block must undo. It is kept in the scope, since threads and tasks may share the block."""
+class Scope(Placement):
+    """A placement that can also be sent to a child process."""
 
-    block: object
-    outer: Context
-    device: object = None  # JAX's settings before.
-    meshes: settings.Saved | None = None
-
-
-class Scope(NamedTuple):
-    place: Place  # As the user gave it.
-    device: Device  # What JAX's default device is set to.
-    mesh: Mesh | None = None
-    carries_settings: bool = True
-    entry: Entry | None = None
-    overrides: Mapping[str, object] = {}  # The settings that it took along from another thread.
-
-    def captured(self) -> "Scope":
-        return self._replace(overrides=settings.result_settings()) if self.carries_settings else self
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        saved = settings.enter(self.device, self.mesh, self.overrides)
-        try:
-            yield
-        finally:
-            settings.restore(saved)
+    __slots__ = ()
 
     def for_process(self) -> Callable[[], "Scope"]:
         return functools.partial(_in_worker, places.name_for_child(self.place), self.captured().overrides)
@@ -54,6 +30,8 @@ class Scope(NamedTuple):
 
 
 class _Resolved(dict[Place, Scope]):
+    """A cache of scopes by place, which `jax.clear_backends` can clear."""
+
     cache_clear = dict.clear
     __hash__ = object.__hash__  # type: ignore[assignment]  # JAX keeps its caches in a weak dict.
 
@@ -65,18 +43,19 @@ forks.in_child(resolved.clear)
 
 @once
 def install() -> None:
+    """Install the patches that carry a scope into threads, workers and asyncio tasks."""
     threads.install()
     workers.install()
     tasks.install()
 
 
 def scope_for(place: Place) -> Scope:
-    """Resolves `place` in this process, and installs the patches that carry a scope."""
+    """Resolve `place` in this process, and install the patches that carry a scope."""
     install()
     workers.prepare_for_scope()
     if isinstance(place, Sharding):
         if isinstance(place, NamedSharding) and place.num_devices > 1:
-            return Scope(place, places.device(place), place.mesh)  # type: ignore[arg-type]
+            return Scope(place, places.device(place), cast(Mesh, place.mesh))
         if place.num_devices > 1:
             raise PlaceError(f"on() cannot compute on {place}. Use a NamedSharding or a single device.")
         return Scope(place, places.device(place))
@@ -93,14 +72,15 @@ def _in_worker(place: str, overrides: Mapping[str, object]) -> Scope:
 
 
 def leave(block: object) -> Entry | None:
-    """Take `block` out of the context. Returns its entry if it was the innermost, so that JAX must follow.
+    """Take `block` out of the context. If it was the innermost, return its entry, for JAX to be restored.
 
     A generator that was suspended inside a block can end it at any depth, or in another thread.
     """
     context = current.get()
-    scope, inner = context.scope, list[tuple[Scope, Entry]]()
+    scope = context.scope
+    inner: list[tuple[Scope, Entry]] = []  # The blocks inside this one, innermost first.
     while isinstance(scope, Scope) and scope.entry is not None:
-        entry = Entry(*scope.entry)
+        entry = Entry(*scope.entry)  # For speed, `on` stores a plain tuple.
         if entry.block is not block:
             inner.append((scope, entry))
             scope = entry.outer.scope
@@ -109,10 +89,12 @@ def leave(block: object) -> Entry | None:
             current.set(context._replace(scope=entry.outer.scope))
             return entry
         # The block just inside takes over what this one had to restore.
-        heir, heirs = inner.pop()
-        scope = heir._replace(entry=entry._replace(block=heirs.block, meshes=entry.meshes or heirs.meshes))
-        for above, its in reversed(inner):
-            scope = above._replace(entry=its._replace(outer=its.outer._replace(scope=scope)))
+        next_scope, next_entry = inner.pop()
+        meshes = entry.meshes or next_entry.meshes
+        scope = next_scope._replace(entry=entry._replace(block=next_entry.block, meshes=meshes))
+        for inner_scope, inner_entry in reversed(inner):
+            outer = inner_entry.outer._replace(scope=scope)
+            scope = inner_scope._replace(entry=inner_entry._replace(outer=outer))
         current.set(context._replace(scope=scope))
         break
     return None

@@ -1,27 +1,29 @@
-"""A scope on its way to a worker process, and what it does there."""
+"""Hands a scope down to a worker process, and makes the worker keep to it."""
 
 import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypedDict, cast
+from typing import TypedDict, cast
 
 import jax
 
 from jaxplace._devices import opening
 from jaxplace._jax import backends, forked, settings
 from jaxplace._place import places, spelling
+from jaxplace._place.placement import placement_of
 from jaxplace._runtime import children, forks
 from jaxplace._runtime.context import current
 from jaxplace._runtime.patches import once, when_imported
-
-if TYPE_CHECKING:
-    from jaxplace._place.scope import Scope
 
 _FORKED = (
     "This process was forked after JAX had started, so JAX would hang in it. Start workers with 'spawn' "
     "or 'forkserver': multiprocessing.get_context('spawn'), ProcessPoolExecutor(mp_context=...), "
     "DataLoader(multiprocessing_context='spawn'), or for Keras multiprocessing.set_start_method('spawn')."
+)
+_STARTED_ON_CPU = (
+    'it was started inside on("cpu"), and a process keeps the platforms that it started with. '
+    "Start this work in another process, outside the scope."
 )
 _PRELOADED = (
     "The fork server that made this process had started JAX, by importing the main module or one in "
@@ -31,6 +33,8 @@ _PRELOADED = (
 
 
 class Description(TypedDict):
+    """A scope as it travels to a child, in JSON."""
+
     place: str
     settings: Mapping[str, object]
     accelerator: bool  # Whether the parent has one.
@@ -63,8 +67,8 @@ def prepare_for_scope() -> None:
 
 
 def describe_scope() -> children.Part | None:
-    """The scope in force, for a child. Raises `PlaceError` if a child could not follow it."""
-    scope = cast("Scope | None", current.get().scope)
+    """Return the scope in force, for a child. Raise `PlaceError` if a child could not follow it."""
+    scope = placement_of(current.get())
     if scope is None:
         return children.inherited.get(__name__)
     place = places.name_for_child(scope.place)
@@ -82,18 +86,20 @@ def inherit(description: Description) -> None:
         return _refuse_work(_PRELOADED)
     name = spelling.parse(description["place"])
     if name.platform == "cpu":
-        reason = (
-            'it was started inside on("cpu"), and a process keeps the platforms that it started with. '
-            "Start this work in another process, outside the scope."
-        )
-        opening.restrict_to_cpu(reason if description["accelerator"] else None)
+        reason = _STARTED_ON_CPU if description["accelerator"] else None
+        opening.restrict_to_cpu(reason)
     # Only an index has to be resolved now; a platform's name can wait until the first array.
-    lazy = {"accelerator": None, "cuda": "gpu"}.get(name.platform, name.platform)
-    settings.set_for_process(places.device(str(name)) if name.number else lazy, description["settings"])
+    device: settings.DefaultDevice
+    if name.number:
+        device = places.device(str(name))
+    else:
+        device = {"accelerator": None, "cuda": "gpu"}.get(name.platform, name.platform)
+    settings.set_for_process(device, description["settings"])
     _keep_results_on_host()
 
 
 def _after_fork() -> None:
+    """Have a forked child take up its parent's scope, or refuse work if JAX would hang in it."""
     _process.forked_after_start = backends.started()
     if current.get().scope is None:
         return
@@ -108,7 +114,10 @@ _refuse_work = functools.cache(forked.refuse_work)
 
 @once
 def _keep_results_on_host() -> None:
-    """A pickled array lands on the receiver's default device. Send ours with a note to stay on the CPU."""
+    """Pickle this worker's CPU arrays so that they stay on the CPU in the process that receives them.
+
+    JAX would put each on the receiver's default device.
+    """
 
     def reduce(array: jax.Array) -> tuple[object, ...]:
         rebuild, arguments = cast(tuple[object, ...], array.__reduce__())[:2]
