@@ -1,6 +1,6 @@
-"""Making arrays in place, moving them, and saying where they are."""
+"""Makes arrays in place, moves them, and says where they are."""
 
-import jax  # noqa: F401  First, for `when_imported`.
+import jax  # noqa: F401  Before our own modules: see `patches.when_imported`.
 
 from jaxplace._arrays.creating import create
 from jaxplace._arrays.locating import assert_on, where

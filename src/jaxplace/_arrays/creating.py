@@ -1,21 +1,22 @@
-"""`create`: runs a function so that its results are built in place."""
+"""Defines `create`, which runs a function so that its results are built in place."""
 
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar, cast
 
 import jax
 from jax.sharding import Sharding
+from jax.stages import Compiled, Wrapped
 
 from jaxplace._arrays import planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import put
 from jaxplace._jax import internals, jaxprs
-from jaxplace._jax.types import Device, DType, Leaf, PyTree
 from jaxplace._place import spelling
+from jaxplace._types import Device, DType, PyTree, TreeDef
 
 Result = TypeVar("Result")
 
@@ -64,11 +65,15 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
     outputs = maker.whole.eval_shape(inputs)
     result = Leaves(outputs.combine(), "result")
 
-    groups: dict[tuple[Any, ...], dict[int, Sharding]] = {}
+    groups: dict[
+        tuple[Device, ...], dict[int, Sharding]
+    ] = {}  # The targets by array, for each set of devices.
     positions = [index for index, leaf in enumerate(outputs.rest.leaves) if leaf is None]
     places = result.places(to)
     for number, index in enumerate(positions):
-        place = shardings.default_device() if places[index] is None else places[index]
+        place = places[index]
+        if place is None:
+            place = shardings.default_device()
         if spelling.memory_kind(place):
             target = shardings.sharding_at(place, maker.natural_sharding(inputs, number))
         else:
@@ -80,16 +85,16 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
     for devices, targets in groups.items():  # One computation cannot span two sets of devices.
         for number, array in zip(targets, maker.build(inputs, devices, targets), strict=True):
             made[number] = routes.with_true_sharding(array, targets[number])
-    built: Result = _Partition([made[number] for number in range(len(made))], outputs.rest).combine()
-    return built
+    return cast(Result, _Partition([made[number] for number in range(len(made))], outputs.rest).combine())
 
 
 class _Static:
-    """A pytree with None in the stead of its arrays, as a key for JAX's caches."""
+    """A pytree with None in place of its arrays, which can be a key in JAX's caches."""
 
-    def __init__(self, structure: Any, leaves: Sequence[Leaf]) -> None:
-        self.structure, self.leaves = structure, tuple(leaves)
-        self._key: Any = (structure, self.leaves, tuple(map(type, leaves)))  # The types keep 1 from 1.0.
+    def __init__(self, structure: TreeDef, leaves: Sequence[object]) -> None:
+        self.structure = structure
+        self.leaves = tuple(leaves)
+        self._key: Hashable = (structure, self.leaves, tuple(map(type, leaves)))  # The types tell 1 from 1.0.
         try:
             hash(self._key)
         except TypeError:
@@ -122,16 +127,18 @@ jax.tree_util.register_static(_Unread)
 class _Partition:
     """Any pytree, in a form that can go into and come out of `jit`."""
 
-    arrays: list[Leaf]
+    arrays: list[object]
     rest: _Static
 
     @classmethod
     def of(cls, tree: PyTree) -> "_Partition":
+        """Separate a tree's arrays from the rest of it."""
         leaves, structure = jax.tree.flatten(tree)
         rest = _Static(structure, [None if is_array(leaf) else leaf for leaf in leaves])
         return cls([leaf for leaf in leaves if is_array(leaf)], rest)
 
-    def combine(self) -> Any:
+    def combine(self) -> PyTree:
+        """Return the tree, with zeros for the arrays whose values are not used."""
         supply = (array.imitate() if isinstance(array, _Unread) else array for array in self.arrays)
         leaves = [next(supply) if leaf is None else leaf for leaf in self.rest.leaves]
         return jax.tree.unflatten(self.rest.structure, leaves)
@@ -140,24 +147,31 @@ class _Partition:
 class _Maker:
     """The compiled forms of one function."""
 
-    def __init__(self, get_fn: Callable[[], Any]) -> None:
+    def __init__(self, get_fn: Callable[[], Callable[..., PyTree] | None]) -> None:
         def create(inputs: _Partition) -> _Partition:
-            return _Partition.of(get_fn()(*inputs.combine()))
+            fn = get_fn()
+            assert fn is not None  # The caller of `create` holds it.
+            return _Partition.of(fn(*cast(tuple[PyTree, ...], inputs.combine())))
 
         self.whole = jax.jit(create)
-        self._natural: tuple[Callable[[], object], Any] | None = None
-        self._parts: dict[tuple[tuple[int, Sharding], ...], Any] = {}
+        self._natural: tuple[Callable[[], object], Compiled] | None = None
+        self._parts: dict[tuple[tuple[int, Sharding], ...], Wrapped] = {}
 
     def build(
         self, inputs: _Partition, devices: tuple[Device, ...], targets: dict[int, Sharding]
     ) -> list[jax.Array]:
+        """Compute the outputs that `targets` numbers, which all go to these devices."""
         part = self._part(targets)
         # A mesh over the same devices stays set, since the function may name its axes.
         with internals.without_mesh(unless=internals.mesh_over(devices)), internals.with_jit():
-            return list(part(_brought(inputs, part, devices, targets)))
+            return list(part(_without_foreign(inputs, part, devices, targets)))
 
     def natural_sharding(self, inputs: _Partition, number: int) -> Sharding:
-        """Where an output would be, left to itself. One like an argument, as a moment is, goes with that."""
+        """Return the sharding that an output would have if no place were given.
+
+        A replicated output with the shape of a committed argument, such as an optimiser's moment, takes that
+        argument's sharding.
+        """
         if self._natural is None or self._natural[0]() is not inputs:
             self._natural = weakref.ref(inputs), self.whole.lower(inputs).compile()
         compiled = self._natural[1]
@@ -166,11 +180,14 @@ class _Maker:
         placed = [x for x in inputs.arrays if isinstance(x, jax.Array) and getattr(x, "committed", False)]
         if not chosen.is_fully_replicated or not placed:
             return chosen
-        twins = (array.sharding for array in placed if array.shape == shape)
-        return next(twins, None) or shardings.replicated(placed[0].sharding)
+        alike = (array.sharding for array in placed if array.shape == shape)
+        return next(alike, None) or shardings.replicated(placed[0].sharding)
 
-    def _part(self, targets: dict[int, Sharding]) -> Any:
-        key, whole, numbers = tuple(targets.items()), self.whole, tuple(targets)
+    def _part(self, targets: dict[int, Sharding]) -> Wrapped:
+        """Return a jitted function that gives only the outputs that `targets` numbers, at those shardings."""
+        key = tuple(targets.items())
+        whole = self.whole
+        numbers = tuple(targets)
 
         def create(inputs: _Partition) -> list[jax.Array]:
             everything = whole(inputs).arrays
@@ -182,7 +199,7 @@ class _Maker:
 
 
 # Weak, because a function may close over large arrays.
-_makers: weakref.WeakKeyDictionary[Any, _Maker] = weakref.WeakKeyDictionary()
+_makers: weakref.WeakKeyDictionary[Callable[..., PyTree], _Maker] = weakref.WeakKeyDictionary()
 
 
 def _maker(fn: Callable[..., PyTree]) -> _Maker:
@@ -194,28 +211,32 @@ def _maker(fn: Callable[..., PyTree]) -> _Maker:
         return _Maker(lambda: fn)
 
 
-def _brought(
-    inputs: _Partition, part: Any, devices: tuple[Device, ...], targets: dict[int, Sharding]
+def _without_foreign(
+    inputs: _Partition, part: Wrapped, devices: tuple[Device, ...], targets: dict[int, Sharding]
 ) -> _Partition:
-    """`inputs` with nothing that would tie the computation to other devices."""
-    values = list(inputs.arrays)
-    foreign = [index for index, value in enumerate(values) if _is_foreign(value, devices)]
+    """Return `inputs` with each array that is committed to other devices moved, or dropped if unread."""
+    foreign = {
+        index: cast(jax.Array, value)
+        for index, value in enumerate(inputs.arrays)
+        if _is_foreign(value, devices)
+    }
     if not foreign:
         return inputs
-    for index in foreign:
-        value = values[index]
-        values[index] = jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=jax.typeof(value).weak_type)
+    values = list(inputs.arrays)
+    for index, array in foreign.items():
+        values[index] = jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=jax.typeof(array).weak_type)
     used = jaxprs.used_inputs(part.trace(_Partition(values, inputs.rest)).jaxpr)
     everywhere = shardings.replicated(next(iter(targets.values())))
-    for index in foreign:
+    for index, array in foreign.items():
         if used[index]:
-            values[index] = put(inputs.arrays[index], everywhere)
+            values[index] = put(array, everywhere)
         else:
-            values[index] = _Unread(values[index].shape, values[index].dtype, values[index].weak_type)
+            values[index] = _Unread(array.shape, array.dtype, jax.typeof(array).weak_type)
     return _Partition(values, inputs.rest)
 
 
-def _is_foreign(value: Leaf, devices: tuple[Device, ...]) -> bool:
-    if is_numpy(value) or isinstance(value, jax.core.Tracer) or not value.committed:
+def _is_foreign(value: object, devices: tuple[Device, ...]) -> bool:
+    """Return whether `value` is committed to anything but the own memory of these devices."""
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer) or not value.committed:
         return False
     return internals.device_order(value.sharding) != devices or shardings.is_offloaded(value.sharding)

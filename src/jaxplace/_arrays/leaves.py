@@ -1,8 +1,8 @@
-"""Which leaves of a pytree are arrays, what they are called, and the place that each is given."""
+"""Says which leaves of a pytree are arrays, what they are called, and the place that each is given."""
 
 import functools
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxplace._errors import PlaceError
-from jaxplace._jax.types import DType, Leaf, PyTree
+from jaxplace._place.places import Place
 from jaxplace._text import printable
+from jaxplace._types import DType, HostArray, PyTree, Shaped, TreeDef
 
 _NUMPY = (np.ndarray, np.generic)
 
@@ -20,31 +21,34 @@ class Leaves:
     """A flattened pytree. Paths are worked out only when asked for, as they cost more than the rest."""
 
     def __init__(self, tree: PyTree, root: str = "tree") -> None:
-        self._tree, self._root = tree, root
-        self.structure: Any
+        self._tree = tree
+        self._root = root
+        self.structure: TreeDef
         self.values, self.structure = jax.tree.flatten(tree)
 
     @functools.cached_property
-    def _key_paths(self) -> list[tuple[Any, ...]]:
+    def _key_paths(self) -> list[tuple[object, ...]]:
         return [path for path, _ in jax.tree.leaves_with_path(self._tree)]
 
     def path(self, index: int) -> str:
+        """Return a leaf's path, such as `['w']`."""
         return keystr(self._key_paths[index])
 
     def name(self, index: int) -> str:
-        """The leaf as an error calls it, such as `tree['w']`."""
+        """Return what an error calls a leaf, such as `tree['w']`."""
         return self._root + printable(self.path(index))
 
-    def rebuild(self, values: list[Leaf]) -> Any:
+    def rebuild(self, values: list[object]) -> Any:
+        """Return the tree with `values` as its leaves."""
         return jax.tree.unflatten(self.structure, values)
 
-    def places(self, to: PyTree) -> list[Leaf]:
-        """One entry of `to` for each leaf. `to` is a place, a prefix of the tree, or a function."""
-        prefix: Any
+    def places(self, to: PyTree) -> list[Place | None]:
+        """Return the place of each leaf. `to` is a place, a prefix of the tree, or a function."""
+        prefix: TreeDef
         places, prefix = jax.tree.flatten(to, is_leaf=_is_none)
         if prefix.num_nodes == prefix.num_leaves == 1:
             if not callable(to):
-                return [to] * len(self.values)
+                return places * len(self.values)
             return [
                 to(self.path(index), tuple(leaf.shape)) if is_array(leaf) else None
                 for index, leaf in enumerate(self.values)
@@ -59,6 +63,7 @@ class Leaves:
         return [place for place, part in zip(places, subtrees, strict=True) for _ in jax.tree.leaves(part)]
 
     def _mismatch(self, to: PyTree) -> str:
+        """Say where `to` fails to be a prefix of the tree."""
         given = [path for path, _ in jax.tree.leaves_with_path(to, is_leaf=_is_none)]
         covered = set(given)
         for index, path in enumerate(self._key_paths):
@@ -97,40 +102,44 @@ class Leaves:
             )
 
 
-def is_array(leaf: Leaf) -> bool:
-    """True for JAX's arrays and shapes, and for NumPy's of a dtype that JAX has (so not strings)."""
+def is_array(leaf: object) -> TypeGuard[Shaped]:
+    """Return whether `leaf` is a JAX array or shape, or a NumPy one of a dtype that JAX has (no strings)."""
     if is_numpy(leaf):
         return _jax_has(leaf.dtype)
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def is_numpy(leaf: Leaf) -> bool:
+def is_numpy(leaf: object) -> TypeGuard[HostArray]:
+    """Return whether `leaf` is a NumPy array or scalar."""
     return isinstance(leaf, _NUMPY)
 
 
-def is_key(leaf: Leaf) -> bool:
+def is_key(leaf: Shaped) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def device_dtype(leaf: Leaf) -> Leaf:
-    """The dtype that `leaf` has as a JAX array."""
+def device_dtype(leaf: Shaped) -> DType:
+    """Return the dtype that `leaf` has, or would have, as a JAX array."""
     dtype = leaf.dtype
     if not is_numpy(leaf) and (isinstance(leaf, jax.Array) or is_key(leaf)):
         return dtype
-    return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def size_of(shape: tuple[int, ...], dtype: DType) -> int:
+    """Return the bytes of an array of this shape and dtype."""
     return math.prod(shape) * int(dtype.itemsize)
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return node is None
 
 
 @functools.lru_cache(maxsize=256)
 def _jax_has(dtype: DType) -> bool:
-    if dtype.kind in "mMOSTU":
+    if dtype.kind in "mMOSTU":  # Times, objects and strings.
         return False
     try:
         jax.typeof(np.empty(0, dtype.newbyteorder("=")))

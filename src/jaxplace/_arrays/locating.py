@@ -1,4 +1,4 @@
-"""`where` and `assert_on`."""
+"""Defines `where` and `assert_on`."""
 
 import collections
 
@@ -11,10 +11,11 @@ from jaxplace._devices import shards
 from jaxplace._devices.labels import device_label, platform_of
 from jaxplace._errors import CheckError, PlaceError
 from jaxplace._jax import backends
-from jaxplace._jax.types import Leaf, PyTree
 from jaxplace._place import places, spelling
+from jaxplace._place.places import Place
 from jaxplace._sizes import format_size
 from jaxplace._text import listing, plural, table
+from jaxplace._types import PyTree, Shaped
 
 
 def where(tree: PyTree) -> None:
@@ -36,7 +37,8 @@ def where(tree: PyTree) -> None:
     from rich.console import Console
 
     leaves = Leaves(tree)
-    rows, present = [], {}
+    rows = []
+    present = {}  # By identity, so that an array counts once. Each use of a mere shape counts.
     for index, leaf in enumerate(leaves.values):
         if not is_array(leaf):
             continue
@@ -47,7 +49,8 @@ def where(tree: PyTree) -> None:
         size = format_size(size_of(leaf.shape, leaf.dtype))
         rows.append((leaves.path(index) or "(root)", kind, size, *_location(leaf, deleted)))
         if not deleted:
-            present[index if isinstance(leaf, jax.ShapeDtypeStruct) else id(leaf)] = leaf
+            identity = index if isinstance(leaf, jax.ShapeDtypeStruct) else id(leaf)
+            present[identity] = leaf
     shown = table(("path", "shape", "bytes", "devices", "committed", "memory"), rows)
     text = f"{shown}\n\n{_totals(list(present.values()))}" if rows else "No arrays."
     Console().print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -78,39 +81,46 @@ def assert_on(tree: PyTree, place: PyTree) -> None:
             f"A {type(tree).__name__} is neither an array nor a pytree, so there is nothing to check. "
             "Pass the arrays that it holds."
         )
-    astray = []
+    elsewhere = []
     for index, (leaf, wanted) in enumerate(zip(leaves.values, leaves.places(place), strict=True)):
         if wanted is None or not is_array(leaf):
             continue
         leaves.require_data(index, "locate", shape_will_do=True)
         try:
             if not _is_at(leaf, wanted):
-                astray.append(f"{leaves.name(index)} is on {planning.whereabouts(leaf)}, not {_name(wanted)}")
+                elsewhere.append(
+                    f"{leaves.name(index)} is on {planning.whereabouts(leaf)}, not {_name(wanted)}"
+                )
         except PlaceError as error:
             raise PlaceError(f"Cannot check {leaves.name(index)}: {error}") from None
-    if astray:
+    if elsewhere:
         raise CheckError(
-            f"{plural(len(astray), 'array is', 'arrays are')} elsewhere:{listing(astray, most=20)}\n"
+            f"{plural(len(elsewhere), 'array is', 'arrays are')} elsewhere:{listing(elsewhere, most=20)}\n"
             "jaxplace.put moves arrays, and jaxplace.create makes them in place."
         )
 
 
-def _location(leaf: Leaf, deleted: bool) -> tuple[str, str, str]:
-    sharding = None if deleted else shardings.sharding_of(leaf)
+def _location(leaf: Shaped, deleted: bool) -> tuple[str, str, str]:
+    """Return a leaf's cells in the columns "devices", "committed" and "memory"."""
+    if deleted:
+        return "deleted", "-", "-"
+    sharding = shardings.sharding_of(leaf)
     if sharding is None:
-        return "deleted" if deleted else planning.whereabouts(leaf), "-", "-"
-    committed = ("yes" if leaf.committed else "no") if isinstance(leaf, jax.Array) else "-"
+        return planning.whereabouts(leaf), "-", "-"
+    committed = "-"
+    if isinstance(leaf, jax.Array):
+        committed = "yes" if leaf.committed else "no"
     return shards.describe_devices(sharding), committed, sharding.memory_kind or "device"
 
 
-def _totals(present: list[Leaf]) -> str:
+def _totals(present: list[Shaped]) -> str:
+    """Return a table of the bytes that these arrays take in each memory."""
     totals: collections.Counter[tuple[str, int, str]] = collections.Counter()
     for leaf in present:
         sharding = shardings.sharding_of(leaf)
         if sharding is None:
-            totals[planning.whereabouts(leaf), 0, planning.whereabouts(leaf)] += size_of(
-                leaf.shape, leaf.dtype
-            )
+            name = planning.whereabouts(leaf)
+            totals[name, 0, name] += size_of(leaf.shape, leaf.dtype)
             continue
         nbytes = size_of(sharding.shard_shape(leaf.shape), leaf.dtype)
         for device in places.devices(sharding):
@@ -119,24 +129,22 @@ def _totals(present: list[Leaf]) -> str:
     return table(("total on", "bytes"), [(key[2], format_size(totals[key])) for key in sorted(totals)])
 
 
-def _is_at(leaf: Leaf, place: PyTree) -> bool:
+def _is_at(leaf: Shaped, place: Place) -> bool:
+    """Return whether `leaf` is at `place`, by the rules that `assert_on` gives."""
     sharding = shardings.sharding_of(leaf)
     if kind := spelling.memory_kind(place):
         return sharding is not None and sharding.memory_kind == kind
     target = shardings.sharding_at(place)
     if isinstance(place, str) and spelling.parse(place).number is None:
-        backend = shardings.first_device(target)
         if sharding is None:
-            return is_numpy(leaf) and not backends.is_accelerator(backend)
-        return shardings.first_device(sharding).client is backend.client and not shardings.is_offloaded(
-            sharding
-        )
+            return is_numpy(leaf) and not backends.is_accelerator(shardings.first_device(target))
+        return shardings.same_backend(sharding, target) and not shardings.is_offloaded(sharding)
     if sharding is None or sharding.memory_kind != target.memory_kind or shardings.misfit(target, leaf.shape):
         return False
     return sharding == target or shards.regions(sharding, leaf.shape) == shards.regions(target, leaf.shape)
 
 
-def _name(place: PyTree) -> str:
+def _name(place: Place) -> str:
     if isinstance(place, str):
         return place.strip().lower()
     return shards.describe(place) if isinstance(place, Sharding) else device_label(place)

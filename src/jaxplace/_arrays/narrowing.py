@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxplace._jax.types import HostArray
+from jaxplace._types import HostArray
 
 
 def require_fit(array: HostArray | np.generic, leaf_name: str) -> None:

@@ -13,10 +13,11 @@ from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy, si
 from jaxplace._devices import shards
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends
-from jaxplace._jax.types import Leaf, PyTree, Shape
 from jaxplace._place import spelling
+from jaxplace._place.places import Place
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, table
+from jaxplace._types import HostArray, PyTree, Shape
 
 ALIGNMENT = 64  # XLA's CPU client adopts memory that starts on this boundary, and copies any other.
 
@@ -77,9 +78,9 @@ class Plan:
 
 
 class Step(NamedTuple):
-    """One leaf's part in a `put`."""
+    """One leaf's part in a `put`. Its fields are as in `Move`."""
 
-    leaf: int
+    leaf: int  # Its position among the tree's leaves.
     target: Sharding
     nbytes: int
     reason: str
@@ -117,18 +118,24 @@ def plan(tree: PyTree, to: PyTree) -> Plan:
 
 
 def describe(leaves: Leaves, step: Step) -> Move:
+    """Return a step in the words that `plan` shows."""
     source = whereabouts(leaves.values[step.leaf])
     return Move(leaves.path(step.leaf), source, shards.describe(step.target), step.nbytes, step.reason)
 
 
-def whereabouts(leaf: Leaf) -> str:
+def whereabouts(leaf: object) -> str:
+    """Return where a leaf is, as text."""
     if (sharding := shardings.sharding_of(leaf)) is not None:
         return shards.describe(sharding)
     return "NumPy" if is_numpy(leaf) else "no device"
 
 
 def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool) -> Iterator[Step]:
-    """A step for each array that has a place. Raises for whatever is wrong with a leaf or its place."""
+    """Yield a step for each array that has a place. Raise for whatever is wrong with a leaf or its place.
+
+    With `shape_will_do`, a `ShapeDtypeStruct` counts as an array. With `skip_placed`, an array that is
+    already committed to its place gets no step.
+    """
     last_place = last_source = target = None
     follows_source = False  # Whether the place is a kind of memory, which keeps each leaf's sharding.
     judged: dict[Hashable, tuple[int, str]] = {}  # Most trees have few kinds of leaf.
@@ -141,13 +148,16 @@ def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool)
             leaves.require_data(index, "move", shape_will_do=shape_will_do)
         if target is None or place is not last_place:
             target = target_for(leaves, index, place)
-            last_place, last_source = place, shardings.sharding_of(leaf)
+            last_place = place
+            last_source = shardings.sharding_of(leaf)
             follows_source = bool(spelling.memory_kind(place))
         elif follows_source and (source := shardings.sharding_of(leaf)) != last_source:
-            target, last_source = target_for(leaves, index, place), source
-        kind: Hashable = index
+            target = target_for(leaves, index, place)
+            last_source = source
+        kind: Hashable = index  # Leaves of one kind need the same bytes copied, for the same reason.
         if concrete:
-            sharding, committed = leaf.sharding, leaf.committed
+            sharding = leaf.sharding
+            committed = leaf.committed
             if skip_placed and committed and sharding == target:
                 continue
             kind = sharding, committed, leaf.aval, target
@@ -159,7 +169,8 @@ def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool)
         yield Step(index, target, *verdict)
 
 
-def target_for(leaves: Leaves, index: int, place: PyTree) -> Sharding:
+def target_for(leaves: Leaves, index: int, place: Place) -> Sharding:
+    """Return the sharding that `place` means for a leaf. An error names the leaf."""
     try:
         return shardings.sharding_at(place, shardings.sharding_of(leaves.values[index]))
     except ValueError as error:
@@ -167,16 +178,19 @@ def target_for(leaves: Leaves, index: int, place: PyTree) -> Sharding:
 
 
 def require_divisible(leaves: Leaves, index: int, target: Sharding) -> None:
+    """Raise `PlaceError` unless a leaf's shape divides into the shards of `target`."""
     if problem := shardings.misfit(target, leaves.values[index].shape):
         raise PlaceError(f"Cannot place {leaves.name(index)}: {problem}.")
 
 
 def _judge(leaves: Leaves, index: int, target: Sharding) -> tuple[int, str]:
-    """The bytes that must be copied to bring a leaf to `target`, and why."""
+    """Return the bytes that must be copied to bring a leaf to `target`, and why."""
     leaf = leaves.values[index]
     source = shardings.sharding_of(leaf)
     if source == target:
-        return 0, "already there" if getattr(leaf, "committed", True) else "already there, but uncommitted"
+        if getattr(leaf, "committed", True):
+            return 0, "already there"
+        return 0, "already there, but uncommitted"
     if any(getattr(getattr(s, "spec", None), "unreduced", None) for s in (source, target)):
         raise PlaceError(
             f"Cannot place {leaves.name(index)}: an unreduced sharding holds partial sums, not parts of the "
@@ -205,8 +219,10 @@ def _judge(leaves: Leaves, index: int, target: Sharding) -> tuple[int, str]:
 
 
 def _difference(source: Sharding, target: Sharding, shape: Shape) -> str:
-    have, want = shards.regions(source, shape), shards.regions(target, shape)
-    if shardings.first_device(source).client is not shardings.first_device(target).client:
+    """Return why the shards of `source` are not those of `target`."""
+    have = shards.regions(source, shape)
+    want = shards.regions(target, shape)
+    if not shardings.same_backend(source, target):
         return "the host and the accelerator have separate memory"
     if source.memory_kind != target.memory_kind:
         return f"from {source.memory_kind} to {target.memory_kind} memory"
@@ -217,7 +233,8 @@ def _difference(source: Sharding, target: Sharding, shape: Shape) -> str:
     return "the shards are on the devices in another order"
 
 
-def _obstacle_to_sharing(leaf: Leaf, target: Sharding) -> str | None:
+def _obstacle_to_sharing(leaf: HostArray | np.generic, target: Sharding) -> str | None:
+    """Return why `target` cannot adopt a NumPy array's memory, or None if it can."""
     if backends.is_accelerator(shardings.first_device(target)):
         return "NumPy's memory is not the accelerator's"
     if not target.is_fully_addressable:

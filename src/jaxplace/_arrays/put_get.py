@@ -1,9 +1,9 @@
-"""`put` and `get`."""
+"""Defines `put` and `get`."""
 
 import collections
 import zlib
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -17,12 +17,12 @@ from jaxplace._errors import CopyRequiredError, PlaceError
 from jaxplace._jax import internals
 from jaxplace._jax.arrays import shard_pointers
 from jaxplace._jax.hooks.reads import wait_for_room
-from jaxplace._jax.types import Device, Leaf, PyTree
 from jaxplace._sizes import format_size
 from jaxplace._text import listing, plural
+from jaxplace._types import Device, HostArray, PyTree
 
 
-def put(tree: PyTree, to: PyTree, *, copy: bool | None = None, donate: bool = False) -> PyTree:
+def put(tree: PyTree, to: PyTree, *, copy: bool | None = None, donate: bool = False) -> Any:
     """Return `tree` with its arrays committed to `to`, copying no more and no less than `copy` says.
 
     Every leaf is checked before any moves. Leaves that are not arrays, such as Python numbers, strings and
@@ -60,7 +60,7 @@ def put(tree: PyTree, to: PyTree, *, copy: bool | None = None, donate: bool = Fa
     return put_leaves(Leaves(tree), to, copy=copy, donate=donate)
 
 
-def get(tree: PyTree) -> PyTree:
+def get(tree: PyTree) -> Any:
     """Return `tree` with each JAX array as a read-only NumPy array. Waits for the values.
 
     A PRNG key comes back as its `jax.random.key_data`. Other leaves pass through.
@@ -96,7 +96,8 @@ def get(tree: PyTree) -> PyTree:
     return leaves.rebuild(values)
 
 
-def put_leaves(leaves: Leaves, to: PyTree, *, copy: bool | None, donate: bool = False) -> PyTree:
+def put_leaves(leaves: Leaves, to: PyTree, *, copy: bool | None, donate: bool = False) -> Any:
+    """Do what `put` does, to a tree that has been flattened already."""
     copy = checked_copy(copy)
     steps = list(planning.steps(leaves, to, shape_will_do=False, skip_placed=not copy))
     if copy is False:
@@ -114,24 +115,34 @@ def put_leaves(leaves: Leaves, to: PyTree, *, copy: bool | None, donate: bool = 
     return leaves.rebuild(values)
 
 
-def checked_copy(copy: Any) -> bool | None:
+def checked_copy(copy: object) -> bool | None:
+    """Return the argument `copy` as True, False or None. Raise `TypeError` for anything else."""
     if copy is not None and not isinstance(copy, bool | np.bool_):
         raise TypeError(f"copy must be True (always), False (never) or None (if needed), not {copy!r}.")
     return None if copy is None else bool(copy)
 
 
-def _deliver(leaf: Leaf, step: Step, *, fresh: bool) -> jax.Array:
+def _deliver(leaf: object, step: Step, *, fresh: bool) -> jax.Array:
+    """Move one leaf. With `fresh`, the result shares no buffer with it."""
     if is_numpy(leaf):
         return routes.upload(np.asarray(leaf), step.target, detach=fresh or routes.must_detach(step))
-    if not fresh and leaf.committed and leaf.sharding == step.target:
-        placed: jax.Array = leaf
-        return placed
-    return routes.move(leaf, step.target, share=not fresh)
+    array = cast(jax.Array, leaf)
+    if not fresh and array.committed and array.sharding == step.target:
+        return array
+    return routes.move(array, step.target, share=not fresh)
 
 
-def _deliver_and_free(leaves: Leaves, steps: list[Step], values: list[Leaf], copy: bool | None) -> None:
-    """JAX's own donation often frees nothing and has crashed, so sources are copied and then deleted."""
-    freed = {s.leaf for s in steps if not is_numpy(values[s.leaf]) and (copy or _strands(values[s.leaf], s))}
+def _deliver_and_free(leaves: Leaves, steps: list[Step], values: list[object], copy: bool | None) -> None:
+    """Replace each of `values` with its moved array, and delete each source once that is safe.
+
+    JAX's own donation often frees nothing, and on 0.10 it can crash the process.
+    """
+    sources = leaves.values
+    freed = {
+        step.leaf
+        for step in steps
+        if not is_numpy(sources[step.leaf]) and (copy or _leaves_buffer_unused(sources[step.leaf], step))
+    }
     buffers = {
         index: _buffers(leaf)
         for index, leaf in enumerate(values)
@@ -142,22 +153,23 @@ def _deliver_and_free(leaves: Leaves, steps: list[Step], values: list[Leaf], cop
     waiting: list[int] = []
     try:
         for step in steps:
-            source = values[step.leaf]
+            source = sources[step.leaf]
             # Deleting an array deletes all its buffers, and JAX 0.10 crashes on one that has lost only some.
             # So the result takes over those that it shares, or, in the host's memory, copies them.
             fresh = bool(copy) or (step.leaf in freed and shardings.is_offloaded(step.target))
             moved = values[step.leaf] = _deliver(source, step, fresh=fresh)
-            if step.leaf in freed and not fresh and (lenders := _lenders(source, step)):
+            if step.leaf not in freed:
+                continue
+            if not fresh and (sharing := _sharing_devices(source, step)):
                 if any(users[buffer] > 1 for buffer in buffers[step.leaf]):
                     continue
-                moved = routes.take_over(wait_for_room(moved), source, lenders)
-            values[step.leaf] = wait_for_room(moved) if step.leaf in freed else moved
-            if step.leaf in freed:
-                users.subtract(buffers[step.leaf])
-                waiting.append(step.leaf)
-                for index in [i for i in waiting if not any(users[buffer] for buffer in buffers[i])]:
-                    waiting.remove(index)
-                    leaves.values[index].delete()
+                moved = routes.take_over(wait_for_room(moved), source, sharing)
+            values[step.leaf] = wait_for_room(moved)
+            users.subtract(buffers[step.leaf])
+            waiting.append(step.leaf)
+            for index in [i for i in waiting if not any(users[buffer] for buffer in buffers[i])]:
+                waiting.remove(index)
+                sources[index].delete()
     except BaseException as error:
         error.partial_result = leaves.rebuild(values)  # type: ignore[attr-defined]
         error.add_note(
@@ -167,8 +179,8 @@ def _deliver_and_free(leaves: Leaves, steps: list[Step], values: list[Leaf], cop
         raise
 
 
-def _strands(array: jax.Array, step: Step) -> bool:
-    """Whether sharing would leave a buffer of `array` that the result does not use."""
+def _leaves_buffer_unused(array: jax.Array, step: Step) -> bool:
+    """Return whether sharing would leave a buffer of `array` that the result does not use."""
     source = array.sharding
     if source == step.target:
         return False
@@ -177,14 +189,15 @@ def _strands(array: jax.Array, step: Step) -> bool:
     return len(shards.overlap(source, step.target, array.shape).held) < source.num_devices
 
 
-def _lenders(array: jax.Array, step: Step) -> frozenset[Device]:
-    """The devices on which the result has the very buffer of `array`."""
+def _sharing_devices(array: jax.Array, step: Step) -> frozenset[Device]:
+    """Return the devices on which the result has the very buffer of `array`."""
     if not array.size or (array.sharding.is_fully_addressable and not step.target.is_fully_addressable):
         return frozenset()
     return shards.overlap(array.sharding, step.target, array.shape).held
 
 
 def _buffers(array: jax.Array) -> set[Hashable]:
+    """Return keys for an array's local buffers, which are equal where two arrays share one."""
     if array.is_deleted() or not array.size:
         return {id(array)}
     with internals.eagerly():
@@ -193,6 +206,7 @@ def _buffers(array: jax.Array) -> set[Hashable]:
 
 
 def _require_no_copy(leaves: Leaves, steps: list[Step]) -> None:
+    """Raise `CopyRequiredError`, naming the leaves, if any step would copy."""
     copied = [(leaves.name(step.leaf), planning.describe(leaves, step)) for step in steps if step.nbytes]
     if copied:
         lines = [
@@ -205,7 +219,10 @@ def _require_no_copy(leaves: Leaves, steps: list[Step]) -> None:
 
 
 def _require_agreement(leaves: Leaves, steps: list[Step]) -> None:
-    """Each process uploads only its own shards of a local value, so differing values would be spliced."""
+    """Raise `ValueError` if a local value that goes to all processes' devices differs between them.
+
+    Each process uploads only its own shards, so differing values would be spliced together.
+    """
     spread = [
         step.leaf
         for step in steps
@@ -230,6 +247,7 @@ def _require_agreement(leaves: Leaves, steps: list[Step]) -> None:
             )
 
 
-def checksum(value: Leaf) -> int:
+def checksum(value: HostArray) -> int:
+    """Return a CRC of an array's dtype, shape and data."""
     header = zlib.crc32(f"{value.dtype}{value.shape}".encode())
     return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, header)

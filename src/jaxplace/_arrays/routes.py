@@ -1,8 +1,4 @@
-"""Moves one array.
-
-`jax.device_put` decides for itself which buffers to share, and lets the stand-in share the host's. So each
-route here is one on which the sharing is known.
-"""
+"""Moves one array, by the route that `route_choice` gives."""
 
 import contextlib
 import functools
@@ -10,21 +6,21 @@ from collections.abc import Callable, Collection
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
 
-from jaxplace._arrays import shardings
+from jaxplace._arrays import route_choice, shardings
 from jaxplace._arrays.leaves import device_dtype, is_key
 from jaxplace._arrays.planning import ALIGNMENT, Step
 from jaxplace._devices import shards
 from jaxplace._dry_run import hollow
-from jaxplace._jax import backends, internals
-from jaxplace._jax.types import Device, DType, HostArray
+from jaxplace._jax import internals
+from jaxplace._types import Device, DType, HostArray
 
 _WORTH_ALIGNING = 32 * 2**10  # Bytes. To copy less than this twice is quicker than to align it.
 
 
 def move(array: jax.Array, target: Sharding, *, share: bool = True) -> jax.Array:
-    """`array` at `target`. With `share`, it keeps each buffer that is in place; without, none."""
+    """Return `array` at `target`. With `share`, it keeps each buffer that is in place; without, none."""
     with internals.eagerly(), _keeping_64_bits(array):
         if is_key(array):
             data = move(jax.random.key_data(array), target, share=share)
@@ -33,7 +29,10 @@ def move(array: jax.Array, target: Sharding, *, share: bool = True) -> jax.Array
 
 
 def take_over(array: jax.Array, source: jax.Array, devices: Collection[Device]) -> jax.Array:
-    """`array` as the only owner of the buffers that it shares with `source` on `devices`. Frees the rest."""
+    """Return `array` as the only owner of the buffers that it shares with `source` on `devices`.
+
+    The other buffers of `source` are freed.
+    """
     with internals.eagerly(), _keeping_64_bits(array):
         if is_key(array):
             data = take_over(jax.random.key_data(array), jax.random.key_data(source), devices)
@@ -47,18 +46,19 @@ def take_over(array: jax.Array, source: jax.Array, devices: Collection[Device]) 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _donated(part: jax.Array) -> jax.Array:
+    """Return the same buffer as a new array. Donation takes it from every other array that has it."""
     return jax.lax.optimization_barrier(part)  # type: ignore[no-any-return]
 
 
 def labelled(moved: jax.Array, source: jax.Array, target: Sharding) -> jax.Array:
-    """`moved`, with the very sharding that was asked for, and as weakly typed as its source."""
+    """Return `moved` with the very sharding that was asked for, and as weakly typed as its source."""
     if moved.weak_type == source.weak_type and moved.sharding == target:
         return moved
     return _assemble(source, target, buffers_of(moved))
 
 
 def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
-    """A NumPy array at `target`. With `detach`, JAX never sees `value`'s memory, so later writes are safe."""
+    """Return a NumPy array at `target`. With `detach`, JAX never sees its memory, so writes are safe."""
 
     @functools.cache
     def part(region: shards.Region) -> HostArray:
@@ -75,22 +75,24 @@ def upload(value: HostArray, target: Sharding, *, detach: bool) -> jax.Array:
 
 
 def for_upload(value: HostArray, *, detach: bool) -> HostArray:
-    """`value` with JAX's dtype, and with `detach`, in new memory."""
+    """Return `value` with the dtype that JAX would give it, and with `detach`, in new memory."""
     dtype = device_dtype(value)
     if not detach and value.dtype == dtype:
         return value
-    return value.astype(dtype, order="C") if value.nbytes < _WORTH_ALIGNING else snapshot(value, dtype)
+    if value.nbytes < _WORTH_ALIGNING:
+        return value.astype(dtype, order="C")
+    return snapshot(value, dtype)
 
 
 def download(array: jax.Array) -> HostArray:
-    """The whole value. If other processes hold part of it, they must all ask at the same point."""
+    """Return the whole value. If other processes hold part of it, they must all ask at the same point."""
     if not (array.is_fully_addressable or array.is_fully_replicated):
         array = move(array, shardings.replicated(array.sharding))
     return np.asarray(jax.device_get(array))  # An explicit transfer, which jax.transfer_guard allows.
 
 
 def snapshot(value: HostArray, dtype: DType) -> HostArray:
-    """A copy that XLA's CPU client adopts, so that it is the only copy made."""
+    """Return a copy that is aligned for XLA's CPU client to adopt, so that it is the only copy made."""
     nbytes = value.size * dtype.itemsize
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
@@ -100,24 +102,19 @@ def snapshot(value: HostArray, dtype: DType) -> HostArray:
 
 
 def buffers_of(array: jax.Array) -> dict[Device, jax.Array]:
-    """This process's buffers of `array`, each as an array."""
+    """Return this process's buffers of `array`, each as an array."""
     if array.sharding.num_devices == 1:  # Its addressable_shards would tie it into a reference cycle.
         return {shardings.first_device(array.sharding): array}
     return {shard.device: shard.data for shard in array.addressable_shards}
 
 
-def adopts_numpy(sharding: Sharding) -> bool:
-    """Whether these devices' memory is really the host's, as the stand-in's is."""
-    return backends.has_host_memory(shardings.first_device(sharding))
-
-
 def must_detach(step: Step) -> bool:
-    """Whether the plan says that a NumPy leaf is copied, where JAX might adopt its memory."""
-    return step.nbytes > 0 and adopts_numpy(step.target)
+    """Return whether the plan says that a NumPy leaf is copied, though JAX might adopt its memory."""
+    return step.nbytes > 0 and shardings.has_host_memory(step.target)
 
 
 def relabel(array: jax.Array, *, weak_type: bool, committed: bool = True) -> jax.Array:
-    """The same buffers as another array."""
+    """Return an array on the same buffers, with this weak type and commitment."""
     if is_key(array):
         data = relabel(jax.random.key_data(array), weak_type=False, committed=committed)
         return _as_keys(data, array)
@@ -126,70 +123,60 @@ def relabel(array: jax.Array, *, weak_type: bool, committed: bool = True) -> jax
 
 
 def with_true_sharding(output: jax.Array, target: Sharding) -> jax.Array:
-    """An output of `jit`. XLA replicates an empty one, whatever sharding it is said to have."""
+    """Return an output of `jit` at `target`. XLA replicates an empty one, whatever it was told."""
     if output.size or isinstance(output, jax.core.Tracer):
         return output
     return move(output, target)
 
 
 def _move(array: jax.Array, target: Sharding, share: bool) -> jax.Array:
+    """Follow the route. The result's sharding may be only equivalent to `target`, and its type not weak."""
     source = array.sharding
-    if not array.size:
-        return upload(np.empty(array.shape, array.dtype), target, detach=False)
-    same_backend = shardings.same_backend(source, target)
-    if same_backend and (target.is_fully_addressable or not source.is_fully_addressable):
-        common = shards.overlap(source, target, array.shape)
-        kept = {d: shard for d, shard in buffers_of(array).items() if share and d in common.held}
-        if common.shards_at_hand:
-            return _assemble(array, target, _send_shards(array, target, kept))
-        offloaded = shardings.is_offloaded(source) or shardings.is_offloaded(target)
-        if can_exchange(source, target) and not (offloaded and source.is_fully_addressable):
-            return _assemble(array, target, buffers_of(_exchange(array, target)) | kept)
-        if source.is_fully_replicated and target.is_fully_addressable and not offloaded:
+    moved: jax.Array
+    match route_choice.route(source, target, array.shape):
+        case "empty":
+            moved = upload(np.empty(array.shape, array.dtype), target, detach=False)
+        case "send shards":
+            moved = _assemble(array, target, _send_shards(array, target, _kept(array, target, share)))
+        case "exchange":
+            kept = _kept(array, target, share)
+            moved = _assemble(array, target, buffers_of(_exchange(array, target)) | kept)
+        case "split replica":
             device, whole = next(iter(buffers_of(array).items()))
-            split: jax.Array = jax.device_put(
-                _assemble(array, shards.single(device), {device: whole}), target
-            )
-            return split
-    if source.num_devices == target.num_devices == 1 and _comes_home(source, target):
-        arrived: jax.Array = jax.device_put(array, target)
-        return _move(arrived, target, share=not adopts_numpy(source))
-    if hollow.is_hollow(array):  # A dry run has no data to take through the host.
-        return jax.device_put(array, target)  # type: ignore[no-any-return]
-    return upload(download(array), target, detach=would_alias(source, target))
+            moved = jax.device_put(_assemble(array, shards.single(device), {device: whole}), target)
+        case "to cpu":  # The stand-in would share its buffer with the CPU, so that one is then copied.
+            moved = _move(jax.device_put(array, target), target, share=not shardings.has_host_memory(source))
+        case "through host" if hollow.is_hollow(array):  # A dry run has no data to take there.
+            moved = jax.device_put(array, target)
+        case "through host":
+            moved = upload(download(array), target, detach=route_choice.would_alias(source, target))
+    return moved
 
 
-def would_alias(source: Sharding, target: Sharding) -> bool:
-    """Whether an array that went by way of NumPy would still be in its old memory."""
-    return source.is_fully_replicated and adopts_numpy(source) and adopts_numpy(target)
+def _kept(array: jax.Array, target: Sharding, share: bool) -> dict[Device, jax.Array]:
+    """Return the buffers of `array` that the result will share: with `share`, those that are in place."""
+    held = shards.overlap(array.sharding, target, array.shape).held
+    return {device: shard for device, shard in buffers_of(array).items() if share and device in held}
 
 
 def _send_shards(
     array: jax.Array, target: Sharding, kept: dict[Device, jax.Array]
 ) -> dict[Device, jax.Array]:
     """Copy whole shards from device to device, or within a device where it has the shard."""
-    have, want = shards.regions(array.sharding, array.shape), shards.regions(target, array.shape)
+    lacking = [device for device in target.addressable_devices if device not in kept]
+    if not lacking:
+        return kept
+    have = shards.regions(array.sharding, array.shape)
+    want = shards.regions(target, array.shape)
     local = buffers_of(array)
     holder = {have[device]: device for device in local}
-    needy = [device for device in target.addressable_devices if device not in kept]
-    if not needy:
-        return kept
+    senders = [device if have.get(device) == want[device] else holder[want[device]] for device in lacking]
     copies = jax.device_put(
-        [local[d if have.get(d) == want[d] else holder[want[d]]] for d in needy],
-        [shards.single(device, target.memory_kind) for device in needy],
+        [local[sender] for sender in senders],
+        [shards.single(device, target.memory_kind) for device in lacking],
         may_alias=False,
     )
-    return kept | dict(zip(needy, copies, strict=True))
-
-
-def _comes_home(source: Sharding, target: Sharding) -> bool:
-    """From an accelerator to the host. Left to `device_put`, so that a watch sees one move and not a read."""
-    return shardings.on_accelerator(source) and not backends.is_accelerator(shardings.first_device(target))
-
-
-def can_exchange(source: Sharding, target: Sharding) -> bool:
-    named = isinstance(source, NamedSharding) and isinstance(target, NamedSharding)
-    return named and source.device_set == target.device_set
+    return kept | dict(zip(lacking, copies, strict=True))
 
 
 def _exchange(array: jax.Array, target: Sharding) -> jax.Array:
@@ -205,6 +192,8 @@ def _exchange(array: jax.Array, target: Sharding) -> jax.Array:
 
 @functools.lru_cache(maxsize=256)
 def resharder(target: Sharding) -> Callable[[jax.Array], jax.Array]:
+    """Return a jitted identity function whose output has the sharding `target`."""
+
     def reshard(array: jax.Array) -> jax.Array:
         return array
 
@@ -212,6 +201,7 @@ def resharder(target: Sharding) -> Callable[[jax.Array], jax.Array]:
 
 
 def _assemble(like: jax.Array, target: Sharding, buffers: dict[Device, jax.Array]) -> jax.Array:
+    """Make an array of `buffers` at `target`, with the shape and weak type of `like`."""
     ordered = [buffers[device] for device in internals.device_order(target) if device in buffers]
     return internals.assemble(like.shape, target, ordered, weak_type=like.weak_type)
 
@@ -222,7 +212,7 @@ def _as_keys(data: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _keeping_64_bits(array: jax.Array) -> contextlib.AbstractContextManager[object]:
-    """An array made under `jax.enable_x64` would be narrowed by a move outside it."""
+    """Turn on 64-bit types if `array` has one. A move would narrow it if they were off."""
     if is_key(array) or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return contextlib.nullcontext()
     wide: contextlib.AbstractContextManager[object] = jax.enable_x64(True)

@@ -1,6 +1,7 @@
-"""Every place as a sharding, and what two shardings have in common."""
+"""Turns places into shardings, and answers questions about a sharding."""
 
 import functools
+import math
 
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -8,13 +9,13 @@ from jaxplace._devices.labels import device_label
 from jaxplace._devices.shards import Region, single
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends, internals
-from jaxplace._jax.types import Device, HostArray, Leaf, Shape
 from jaxplace._place import places, spelling
 from jaxplace._place.places import Place
+from jaxplace._types import Device, HostArray, Shape
 
 
 def sharding_at(place: Place, current: Sharding | None = None) -> Sharding:
-    """`place` as a sharding. A memory kind applies to `current`, or else to the default device."""
+    """Return `place` as a sharding. A memory kind applies to `current`, or else to the default device."""
     if isinstance(place, Sharding):
         _require_usable(place)
         return place
@@ -24,17 +25,19 @@ def sharding_at(place: Place, current: Sharding | None = None) -> Sharding:
     return single(places.device(place))
 
 
-def sharding_of(leaf: Leaf) -> Sharding | None:
-    """Where `leaf` is. None for NumPy's arrays, and for a `ShapeDtypeStruct` that names no devices."""
+def sharding_of(leaf: object) -> Sharding | None:
+    """Return where `leaf` is, or None for a NumPy array or a `ShapeDtypeStruct` that names no devices."""
     sharding: Sharding | None = getattr(leaf, "sharding", None)
     return None if is_abstract(sharding) else sharding
 
 
 def default_device() -> Device:
+    """Return the device on which this thread would make a new array."""
     return places.device(internals.config.jax_default_device or "accelerator")
 
 
 def is_abstract(sharding: object) -> bool:
+    """Return whether `sharding` is on an abstract mesh, which has no devices."""
     return isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh)
 
 
@@ -47,11 +50,17 @@ def same_backend(first: Sharding, second: Sharding) -> bool:
 
 
 def on_accelerator(sharding: Sharding) -> bool:
-    """Whether `sharding` takes up an accelerator's own memory."""
+    """Return whether `sharding` takes up an accelerator's own memory."""
     return backends.is_accelerator(first_device(sharding)) and not is_offloaded(sharding)
 
 
+def has_host_memory(sharding: Sharding) -> bool:
+    """Return whether its devices are really CPUs, as the stand-in's are, and so can adopt NumPy's memory."""
+    return backends.has_host_memory(first_device(sharding))
+
+
 def is_offloaded(sharding: Sharding) -> bool:
+    """Return whether `sharding` is in a device's host memory, such as `pinned_host`."""
     return sharding.memory_kind not in (None, "device")
 
 
@@ -61,7 +70,7 @@ def in_device_memory(sharding: Sharding) -> Sharding:
 
 @functools.lru_cache(maxsize=256)
 def replicated(sharding: Sharding) -> Sharding:
-    """The whole array on each device of `sharding`, where a computation with that result can use it."""
+    """Return the sharding that has the whole array on each device of `sharding`, in the same order."""
     devices = internals.device_order(sharding)
     if len(devices) == 1:
         return single(devices[0])
@@ -70,12 +79,12 @@ def replicated(sharding: Sharding) -> Sharding:
 
 
 def automatic(mesh: Mesh | AbstractMesh) -> Mesh:
-    """`mesh` with Auto axes. On Explicit ones, XLA does not split work on a replicated operand."""
+    """Return `mesh` with Auto axes. On Explicit ones, XLA does not split work on a replicated operand."""
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 def misfit(sharding: Sharding, shape: Shape) -> str | None:
-    """Why an array of `shape` cannot have `sharding`, if it cannot."""
+    """Return why an array of `shape` cannot have `sharding`, or None if it can."""
     if not isinstance(sharding, NamedSharding):
         return None
     for axis, entry in enumerate(sharding.spec):
@@ -83,9 +92,8 @@ def misfit(sharding: Sharding, shape: Shape) -> str | None:
             return f"its shape {shape} has fewer axes than {sharding.spec}. Use a shorter PartitionSpec"
         if entry is PartitionSpec.UNCONSTRAINED:
             return f"{sharding.spec} leaves axis {axis} open. Name a mesh axis for it, or None"
-        parts = 1
-        for name in () if entry is None else entry if isinstance(entry, tuple) else (entry,):
-            parts *= sharding.mesh.shape[name]
+        names = entry if isinstance(entry, tuple) else (entry,)
+        parts = math.prod(sharding.mesh.shape[name] for name in names if name is not None)
         if shape[axis] % parts:
             return (
                 f"axis {axis} of its shape {shape} does not divide into the {parts} parts that "
@@ -95,7 +103,7 @@ def misfit(sharding: Sharding, shape: Shape) -> str | None:
 
 
 def cut(value: HostArray, region: Region) -> HostArray:
-    """A view of this part of a NumPy array."""
+    """Return a view of this part of a NumPy array."""
     return value[(*(slice(*bounds) for bounds in region), ...)]  # type: ignore[arg-type]
 
 
