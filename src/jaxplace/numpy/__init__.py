@@ -7,7 +7,7 @@ Every function that takes `device=` accepts any place (a string such as `"cpu"`,
 # ruff: noqa: F403, I001
 from typing import TYPE_CHECKING
 
-import jax.numpy as _jnp  # First, for `when_imported`.
+import jax.numpy as _jnp  # Before our own modules: see `patches.when_imported`.
 
 from jaxplace.numpy import fft as fft, linalg as linalg
 from jaxplace.numpy._conversion import *

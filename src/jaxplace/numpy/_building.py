@@ -2,28 +2,34 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import TypeAlias, cast
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.typing import ArrayLike
 
 from jaxplace._arrays import routes, shardings
 from jaxplace._arrays.leaves import Leaves
 from jaxplace._arrays.put_get import put_leaves
 from jaxplace._errors import PlaceError
 from jaxplace._jax import internals
-from jaxplace._jax.types import Leaf, OutSharding, PyTree
 from jaxplace._place.places import Place
 
+OutSharding: TypeAlias = NamedSharding | PartitionSpec | None
+ShapeLike: TypeAlias = ArrayLike | Sequence[ArrayLike]  # A size, or a sequence or an array of sizes.
+_Pair: TypeAlias = tuple[jax.Array, jax.Array | None]  # An array, and what else is returned with it.
+Recipe: TypeAlias = Callable[..., jax.Array | _Pair]
 
-def target_of(device: Place) -> Sharding:
-    """Where a new array goes. A kind of memory alone is the default device's."""
+
+def target_of(device: Place | None) -> Sharding:
+    """Return the sharding for a `device=` that is not `left_to_jax`."""
+    assert device is not None
     return shardings.sharding_at(device)
 
 
 def left_to_jax(device: Place | None, out_sharding: OutSharding = None) -> bool:
-    """Whether a call names no devices, so that JAX's own function is the right one."""
+    """Return whether a call names no devices, so that JAX's own function is the right one."""
     if device is not None and out_sharding is not None:
         raise ValueError("Give device= or out_sharding=, not both: each says where the result goes.")
     return device is None or shardings.is_abstract(device)
@@ -31,32 +37,35 @@ def left_to_jax(device: Place | None, out_sharding: OutSharding = None) -> bool:
 
 def build(
     name: str,
-    recipe: Callable[..., PyTree],
+    recipe: Recipe,
     target: Sharding,
-    static: Sequence[Leaf],
-    operands: Sequence[Leaf] = (),
+    static: Sequence[object],
+    operands: Sequence[object] = (),
 ) -> jax.Array:
-    """`recipe(*static, *operands)` at `target`. If that is a pair, the second is replicated beside it."""
+    """Return `recipe(*static, *operands)`, computed at `target`. Errors call it `name`.
+
+    If the recipe returns a pair, so does this, with the second replicated on the same devices.
+    """
     transformed = internals.staging() or any(isinstance(value, jax.core.Tracer) for value in operands)
     key = (name, recipe, target, transformed, *map(_frozen, static))
     try:
         program = _program(*key)
     except TypeError:  # Something unhashable, such as a tracer for a size. JAX's error explains it best.
         program = _program.__wrapped__(*key)
-    with (
-        internals.without_mesh(unless=getattr(target, "mesh", None) if transformed else None),
-        internals.with_jit(),
-    ):
+    own_mesh = getattr(target, "mesh", None) if transformed else None
+    with internals.without_mesh(unless=own_mesh), internals.with_jit():
         array, extra = program(*[_within_reach(name, value, target, transformed) for value in operands])
     array = routes.with_true_sharding(array, target)
-    return cast(jax.Array, array if extra is None else (array, extra))
+    return array if extra is None else cast(jax.Array, (array, extra))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _program(
-    name: str, recipe: Callable[..., PyTree], target: Sharding, transformed: bool, *static: Any
-) -> Callable[..., PyTree]:
-    def compute(*operands: Leaf) -> tuple[jax.Array, Any]:
+    name: str, recipe: Recipe, target: Sharding, transformed: bool, *static: object
+) -> Callable[..., _Pair]:
+    """Return the jitted function of a recipe's operands."""
+
+    def compute(*operands: object) -> _Pair:
         result = recipe(*static, *operands)
         array, extra = result if isinstance(result, tuple) else (result, None)
         if problem := shardings.misfit(target, array.shape):
@@ -69,34 +78,39 @@ def _program(
     return jax.jit(compute, out_shardings=(target, shardings.replicated(target)))
 
 
-def _constrained(compute: Callable[..., PyTree], target: NamedSharding) -> Callable[..., PyTree]:
-    """Shards the result from inside: `grad` and an Explicit mesh's types do not follow `out_shardings`."""
+def _constrained(compute: Callable[..., _Pair], target: NamedSharding) -> Callable[..., _Pair]:
+    """Return `compute` with its result sharded from inside.
+
+    `grad`, and the types on an Explicit mesh, do not follow `out_shardings`.
+    """
     explicit = set(target.mesh.explicit_axes)
     axes = [entry if isinstance(entry, tuple) else (entry,) for entry in target.spec]
     typed = PartitionSpec(*(tuple(name for name in entry if name in explicit) or None for entry in axes))
 
-    def pinned(constraint: Any, *operands: Leaf) -> tuple[jax.Array, Any]:
+    def pinned(constraint: NamedSharding | PartitionSpec, *operands: object) -> _Pair:
         array, extra = compute(*operands)
         return jax.lax.with_sharding_constraint(array, constraint), extra
 
     @functools.wraps(compute)
-    def constrained(*operands: Leaf) -> Leaf:
+    def constrained(*operands: object) -> _Pair:
         if not explicit:
             return pinned(target, *operands)
+        constraint: NamedSharding | PartitionSpec = target.spec
         if jax.sharding.get_abstract_mesh().empty:  # Nothing else would tell jit which devices to use.
-            constraint: Any = target.update(mesh=shardings.automatic(target.mesh))
-        else:
-            constraint = target.spec
+            constraint = target.update(mesh=shardings.automatic(target.mesh))
         types = (NamedSharding(target.mesh, typed), NamedSharding(target.mesh, PartitionSpec()))
-        return jax.sharding.auto_axes(functools.partial(pinned, constraint), out_sharding=types)(*operands)
+        automatic = jax.sharding.auto_axes(functools.partial(pinned, constraint), out_sharding=types)
+        return cast(_Pair, automatic(*operands))
 
     return constrained
 
 
-def _within_reach(name: str, value: Leaf, target: Sharding, transformed: bool) -> Leaf:
-    """An operand that is committed elsewhere would pull the computation there, or be refused."""
+def _within_reach(name: str, value: object, target: Sharding, transformed: bool) -> object:
+    """Return an operand on the target's devices. Committed elsewhere, it would pull the work there."""
     traced = isinstance(value, jax.core.Tracer)
-    if internals.staging() if traced else not (isinstance(value, jax.Array) and value.committed):
+    if traced and internals.staging():
+        return value
+    if not traced and not (isinstance(value, jax.Array) and value.committed):
         return value
     everywhere = shardings.replicated(target)
     if transformed and isinstance(target, NamedSharding):
@@ -106,8 +120,8 @@ def _within_reach(name: str, value: Leaf, target: Sharding, transformed: bool) -
     return put_leaves(Leaves(value, f"an argument of {name}"), everywhere, copy=None)
 
 
-def _frozen(value: Leaf) -> Leaf:
-    """A shape or a scalar in a form that can be a cache key."""
+def _frozen(value: object) -> object:
+    """Return a shape or a scalar in a form that can be a cache key."""
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
         value = value.item() if value.weak_type and not value.ndim else np.asarray(value)
     if isinstance(value, np.ndarray):

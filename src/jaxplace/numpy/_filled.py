@@ -1,6 +1,7 @@
-"""Arrays of one value."""
+"""Makes arrays that are filled with one value."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxplace._arrays import routes, shardings
 from jaxplace._jax import internals
-from jaxplace._jax.types import DType, Leaf, OutSharding, ShapeLike
 from jaxplace._place import places, spelling
 from jaxplace._place.places import Place
-from jaxplace.numpy._building import build, left_to_jax, target_of
+from jaxplace._types import DType, Shaped
+from jaxplace.numpy._building import OutSharding, ShapeLike, build, left_to_jax, target_of
 from jaxplace.numpy._overrides import original
 
 __all__ = ["empty", "empty_like", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
@@ -26,7 +27,7 @@ def zeros(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.zeros`: an array of zeros, built on and committed to the place `device`.
+    """Return an array of zeros, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.zeros(2, device="cpu")
@@ -42,7 +43,7 @@ def ones(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.ones`: an array of ones, built on and committed to the place `device`.
+    """Return an array of ones, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.ones(2, device="cpu")
@@ -58,7 +59,7 @@ def empty(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.empty`: an array of unspecified values, built on and committed to the place `device`.
+    """Return an array of unspecified values, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.empty((2, 3), device="cpu").shape
@@ -75,7 +76,7 @@ def full(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.full`: an array of `fill_value`, built on and committed to the place `device`.
+    """Return an array of `fill_value`, built on and committed to the place `device`.
 
     `fill_value` may be an array that broadcasts to `shape`, on any device. A new value compiles nothing.
 
@@ -91,14 +92,14 @@ def full(
 
 
 def zeros_like(
-    a: Leaf,
+    a: object,
     dtype: DTypeLike | None = None,
-    shape: ShapeLike = None,
+    shape: ShapeLike | None = None,
     *,
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.zeros_like`: zeros like `a`, built at the place `device`, or else where `a` is.
+    """Return zeros like `a`, built at the place `device`, or else where `a` is.
 
     See `full_like` for what "where `a` is" means.
 
@@ -110,14 +111,14 @@ def zeros_like(
 
 
 def ones_like(
-    a: Leaf,
+    a: object,
     dtype: DTypeLike | None = None,
-    shape: ShapeLike = None,
+    shape: ShapeLike | None = None,
     *,
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.ones_like`: ones like `a`, built at the place `device`, or else where `a` is.
+    """Return ones like `a`, built at the place `device`, or else where `a` is.
 
     See `full_like` for what "where `a` is" means.
 
@@ -129,9 +130,13 @@ def ones_like(
 
 
 def empty_like(
-    prototype: Leaf, dtype: DTypeLike | None = None, shape: ShapeLike = None, *, device: Place | None = None
+    prototype: object,
+    dtype: DTypeLike | None = None,
+    shape: ShapeLike | None = None,
+    *,
+    device: Place | None = None,
 ) -> jax.Array:
-    """`jax.numpy.empty_like`: unspecified values, built at the place `device`, or else where `prototype` is.
+    """Return unspecified values, built at the place `device`, or else where `prototype` is.
 
     See `full_like` for what "where it is" means.
 
@@ -143,15 +148,15 @@ def empty_like(
 
 
 def full_like(
-    a: Leaf,
+    a: object,
     fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
-    shape: ShapeLike = None,
+    shape: ShapeLike | None = None,
     *,
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.full_like`: an array of `fill_value`, built at the place `device`, or else where `a` is.
+    """Return an array of `fill_value`, built at the place `device`, or else where `a` is.
 
     Without `device`, the result has the sharding and kind of memory of `a`, and is committed if `a` is. If a
     new `shape` does not fit that sharding, it is replicated over the same devices. `device="pinned_host"`
@@ -165,45 +170,50 @@ def full_like(
 
 
 def _constant(
-    name: str, shape: ShapeLike, dtype: DType, device: Place | None, out_sharding: OutSharding
+    name: str, shape: ShapeLike, dtype: DTypeLike | None, device: Place | None, out_sharding: OutSharding
 ) -> jax.Array:
+    """Do `zeros`, `ones` or `empty`."""
     function = original[name]
     if left_to_jax(device, out_sharding):
         return function(shape, dtype, device=device, out_sharding=out_sharding)
     return build(name, function, target_of(device), (shape, dtype))
 
 
-def _full(shape: ShapeLike, dtype: DType, fill_value: Leaf) -> Leaf:
+def _full(shape: ShapeLike, dtype: DTypeLike | None, fill_value: ArrayLike) -> jax.Array:
     return original["full"](shape, fill_value, dtype)
 
 
 def _like(
     name: str,
-    a: Leaf,
-    fill: tuple[Any, ...],
-    dtype: DType,
-    shape: ShapeLike,
+    a: object,
+    fill: tuple[ArrayLike, ...],
+    dtype: DTypeLike | None,
+    shape: ShapeLike | None,
     device: Place | None,
     out_sharding: OutSharding,
 ) -> jax.Array:
+    """Do the `*_like` function of this name. `fill` holds its fill value, if it takes one."""
     function = original[name]
     if not hasattr(a, "shape") and hasattr(a, "__jax_array__"):
         a = a.__jax_array__()
-    home = None if isinstance(a, jax.core.Tracer) else shardings.sharding_of(a)
+    home = None if isinstance(a, jax.core.Tracer) else shardings.sharding_of(a)  # Where `a` is.
     stays = device is None and out_sharding is None and home is not None and not internals.staging()
     if (left_to_jax(device, out_sharding) and not stays) or not (hasattr(a, "shape") or np.isscalar(a)):
         return function(a, *fill, dtype, shape, device=device, **_given(out_sharding))
 
-    shape = np.shape(a) if shape is None else shape
+    if shape is None:
+        shape = np.shape(cast(ArrayLike, a))
     if home is not None and (device is None or spelling.memory_kind(device)):
         target = _fitted(home, shape)
-        target = target if device is None else shardings.sharding_at(device, target)
+        if device is not None:
+            target = shardings.sharding_at(device, target)
     else:
         target = target_of(device)
-    kind = a if hasattr(a, "dtype") else jax.typeof(a)
+    kind = cast(Shaped, a) if hasattr(a, "dtype") else jax.typeof(a)
     weak_type = not isinstance(a, jax.ShapeDtypeStruct) and bool(getattr(kind, "weak_type", False))
     own_dtype = jax.dtypes.canonicalize_dtype(kind.dtype, allow_extended_dtype=True)
-    fill = tuple(_converted(value, own_dtype if dtype is None else dtype, target) for value in fill)
+    final_dtype = cast(DType, own_dtype) if dtype is None else dtype
+    fill = tuple(_converted(value, final_dtype, target) for value in fill)
     result = build(name, _from_prototype, target, (function, shape, dtype, own_dtype, weak_type), fill)
     if stays and not getattr(a, "committed", True) and not isinstance(result, jax.core.Tracer):
         return routes.relabel(result, weak_type=jax.typeof(result).weak_type, committed=False)
@@ -211,19 +221,26 @@ def _like(
 
 
 def _from_prototype(
-    function: Any, shape: ShapeLike, dtype: DType, own_dtype: DType, weak_type: bool, *fill: Leaf
-) -> Leaf:
+    function: Callable[..., jax.Array],
+    shape: ShapeLike,
+    dtype: DTypeLike | None,
+    own_dtype: DType,
+    weak_type: bool,
+    *fill: ArrayLike,
+) -> jax.Array:
+    """Call JAX's `*_like` function on a scalar with the prototype's type."""
     return function(internals.zeros((), own_dtype, weak_type), *fill, dtype, shape)
 
 
 def _fitted(home: Sharding, shape: ShapeLike) -> Sharding:
-    if shardings.misfit(home, tuple(np.atleast_1d(shape).tolist())):
+    """Return `home` if an array of `shape` can have it, and otherwise its replicated form."""
+    if shardings.misfit(home, tuple(np.array(shape, ndmin=1).tolist())):
         return home.update(spec=jax.sharding.PartitionSpec())  # type: ignore[attr-defined, no-any-return]
     return home
 
 
-def _converted(fill_value: Leaf, dtype: DType, target: Sharding) -> Leaf:
-    """A host value in its final dtype. As an argument of `jit` it would be narrowed to 32 bits first."""
+def _converted(fill_value: ArrayLike, dtype: DTypeLike | None, target: Sharding) -> ArrayLike:
+    """Return a host value in its final dtype. As an argument of `jit` it would be narrowed first."""
     if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
         return fill_value
     if isinstance(fill_value, np.ndarray) and fill_value.ndim:
@@ -234,5 +251,6 @@ def _converted(fill_value: Leaf, dtype: DType, target: Sharding) -> Leaf:
         return original["full"]((), fill_value, dtype)
 
 
-def _given(out_sharding: OutSharding) -> dict[str, Any]:
+def _given(out_sharding: OutSharding) -> dict[str, OutSharding]:
+    """Return `out_sharding` as a keyword only if it is set, since some of JAX's functions do not take it."""
     return {} if out_sharding is None else {"out_sharding": out_sharding}

@@ -1,8 +1,7 @@
-"""The names that `jaxplace.numpy` overrides, and JAX's own functions of those names."""
+"""Lists the names that `jaxplace.numpy` overrides, and keeps JAX's own functions of those names."""
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import jax.numpy
 
@@ -20,13 +19,13 @@ original: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def inherit(namespace: dict[str, Any], module: ModuleType) -> None:
+def inherit(namespace: dict[str, object], module: ModuleType) -> None:
     """Give a module's `namespace` each name of `module` that it lacks, deprecated ones included."""
     for name, value in vars(module).items():
         if not name.startswith("_") or name.startswith("__array"):
             namespace.setdefault(name, value)
 
-    def fall_back(name: str) -> Any:
+    def fall_back(name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
         return getattr(module, name)

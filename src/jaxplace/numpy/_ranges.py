@@ -1,20 +1,22 @@
-"""Arrays whose values follow from their indices."""
+"""Makes arrays whose values follow from their indices."""
 
-from typing import Any, Literal, cast, overload
+from collections.abc import Callable
+from typing import Literal, overload
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxplace._jax.types import DType, Leaf, OutSharding, PyTree, ShapeLike
 from jaxplace._place.places import Place
 from jaxplace.numpy import _rewriting
-from jaxplace.numpy._building import build, left_to_jax, target_of
+from jaxplace.numpy._building import OutSharding, build, left_to_jax, target_of
 from jaxplace.numpy._overrides import original
 
 __all__ = ["arange", "eye", "geomspace", "identity", "linspace", "logspace", "tri"]
 
-_ZERO = np.uint32(0)
+_Function = Callable[..., jax.Array]
+
+_ZERO = np.uint32(0)  # An operand, so that XLA cannot know its value. See `rounding_each_step`.
 
 
 def eye(
@@ -25,7 +27,7 @@ def eye(
     *,
     device: Place | None = None,
 ) -> jax.Array:
-    """`jax.numpy.eye`: ones on the `k`th diagonal, built on and committed to the place `device`.
+    """Return a matrix with ones on the `k`th diagonal, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.eye(2, k=1, device="cpu").tolist()
@@ -35,7 +37,9 @@ def eye(
 
 
 def identity(n: int, dtype: DTypeLike | None = None, *, device: Place | None = None) -> jax.Array:
-    """`jax.numpy.identity`, built on and committed to the place `device`, which JAX's does not take.
+    """Return the identity matrix, built on and committed to the place `device`.
+
+    `jax.numpy.identity` takes no `device`.
 
     Examples:
         >>> jaxplace.numpy.identity(2, device="cpu").tolist()
@@ -47,7 +51,9 @@ def identity(n: int, dtype: DTypeLike | None = None, *, device: Place | None = N
 def tri(
     N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None, *, device: Place | None = None
 ) -> jax.Array:
-    """`jax.numpy.tri`, built on and committed to the place `device`, which JAX's does not take.
+    """Return ones on and below the `k`th diagonal, built on and committed to the place `device`.
+
+    `jax.numpy.tri` takes no `device`.
 
     Examples:
         >>> jaxplace.numpy.tri(2, device="cpu").tolist()
@@ -65,7 +71,7 @@ def arange(
     device: Place | None = None,
     out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """`jax.numpy.arange`: values a `step` apart, built on and committed to the place `device`.
+    """Return values a `step` apart, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.arange(0, 6, 2, device="cpu")
@@ -122,8 +128,8 @@ def linspace(
     axis: int = 0,
     *,
     device: Place | None = None,
-) -> Any:
-    """`jax.numpy.linspace`: `num` evenly spaced values, built on and committed to the place `device`.
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Return `num` evenly spaced values, built on and committed to the place `device`.
 
     With `retstep`, the step is replicated on the same devices. Split over several devices, a few values may
     round differently in the last bit, as may those of `logspace` and `geomspace`.
@@ -146,14 +152,13 @@ def logspace(
     *,
     device: Place | None = None,
 ) -> jax.Array:
-    """`jax.numpy.logspace`: evenly spaced powers of `base`, built on and committed to the place `device`.
+    """Return evenly spaced powers of `base`, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.logspace(0, 2, 3, device="cpu").round().tolist()
         [1.0, 10.0, 100.0]
     """
-    result: jax.Array = _spaced(_logspace, (num, endpoint, dtype, axis), (start, stop, base), device)
-    return result
+    return _spaced(_logspace, (num, endpoint, dtype, axis), (start, stop, base), device)
 
 
 def geomspace(
@@ -166,20 +171,19 @@ def geomspace(
     *,
     device: Place | None = None,
 ) -> jax.Array:
-    """`jax.numpy.geomspace`: a geometric progression, built on and committed to the place `device`.
+    """Return a geometric progression, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.geomspace(1, 4, 3, device="cpu").round().tolist()
         [1.0, 2.0, 4.0]
     """
-    result: jax.Array = _spaced(_geomspace, (num, endpoint, dtype, axis), (start, stop), device)
-    return result
+    return _spaced(_geomspace, (num, endpoint, dtype, axis), (start, stop), device)
 
 
 def fftfreq(
     n: int, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: Place | None = None
 ) -> jax.Array:
-    """`jax.numpy.fft.fftfreq`: sample frequencies, built on and committed to the place `device`.
+    """Return the sample frequencies of an FFT, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.fft.fftfreq(4, device="cpu").tolist()
@@ -191,7 +195,7 @@ def fftfreq(
 def rfftfreq(
     n: int, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: Place | None = None
 ) -> jax.Array:
-    """`jax.numpy.fft.rfftfreq`: those of a real signal, built on and committed to the place `device`.
+    """Return the sample frequencies of a real FFT, built on and committed to the place `device`.
 
     Examples:
         >>> jaxplace.numpy.fft.rfftfreq(4, device="cpu").tolist()
@@ -201,23 +205,29 @@ def rfftfreq(
 
 
 def _with_diagonal(
-    name: str, rows: Any, columns: Any, k: ShapeLike, dtype: DType, device: Place | None
+    name: str, rows: int, columns: int | None, k: ArrayLike, dtype: DTypeLike | None, device: Place | None
 ) -> jax.Array:
+    """Do `eye` or `tri`."""
     function = original[name]
     if left_to_jax(device):
-        return cast(jax.Array, _on_abstract_mesh(function(rows, columns, k, dtype), device))
+        return _on_abstract_mesh(function(rows, columns, k, dtype), device)
     return build(name, _diagonal, target_of(device), *_last_traced(function, rows, columns, dtype, k))
 
 
-def _diagonal(function: Any, rows: Any, columns: Any, dtype: DType, k: ShapeLike) -> Any:
+def _diagonal(
+    function: _Function, rows: int, columns: int | None, dtype: DTypeLike | None, k: ArrayLike
+) -> jax.Array:
     return function(rows, columns, k, dtype)
 
 
-def _arange(start: Leaf, stop: Leaf, step: Leaf, dtype: DType, zero: jax.Array) -> Leaf:
+def _arange(
+    start: ArrayLike, stop: ArrayLike | None, step: ArrayLike | None, dtype: DTypeLike | None, zero: jax.Array
+) -> jax.Array:
     return _rewriting.rounding_each_step(lambda: original["arange"](start, stop, step, dtype), zero)
 
 
-def _frequencies(name: str, n: ShapeLike, d: Any, dtype: DType, device: Place | None) -> jax.Array:
+def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike | None, device: Place | None) -> jax.Array:
+    """Do `fftfreq` or `rfftfreq`."""
     function = original[name]
     if left_to_jax(device) or isinstance(n, list | tuple) or isinstance(d, list | tuple):
         return function(n, d, dtype=dtype, device=device)
@@ -225,45 +235,73 @@ def _frequencies(name: str, n: ShapeLike, d: Any, dtype: DType, device: Place | 
     return build(name, _frequency, target_of(device), static, (*traced, _ZERO))
 
 
-def _frequency(function: Any, n: ShapeLike, dtype: DType, d: Any, zero: jax.Array) -> Any:
+def _frequency(
+    function: _Function, n: int, dtype: DTypeLike | None, d: ArrayLike, zero: jax.Array
+) -> jax.Array:
     return _rewriting.rounding_each_step(lambda: function(n, d, dtype=dtype), zero)
 
 
-def _last_traced(*args: PyTree) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Splits off the last argument if it is an array. A Python number is static, so keeps its precision."""
+def _last_traced(*args: object) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """Return the static arguments, and the last as an operand if it is a JAX array.
+
+    A Python number stays static, and so keeps its precision.
+    """
     return (args[:-1], args[-1:]) if isinstance(args[-1], jax.Array) else (args, ())
 
 
-def _spaced(recipe: Any, static: tuple[Any, ...], traced: tuple[Any, ...], device: Place | None) -> Any:
+def _spaced(
+    recipe: _Function, static: tuple[object, ...], traced: tuple[ArrayLike, ...], device: Place | None
+) -> jax.Array:
+    """Do `linspace`, `logspace` or `geomspace`."""
     if left_to_jax(device):
         return _on_abstract_mesh(recipe(*static, *traced), device)
-    target, name = target_of(device), recipe.__name__.lstrip("_")
+    target = target_of(device)
+    name = recipe.__name__.lstrip("_")
     if target.is_fully_replicated:
         return build(name, recipe, target, static, traced)
     return build(name, _in_parts, target, (recipe, *static), traced)
 
 
-def _in_parts(recipe: Any, *args: PyTree) -> PyTree:
+def _in_parts(recipe: _Function, *args: object) -> jax.Array:
     return _rewriting.without_concatenation(lambda: recipe(*args))
 
 
+# These three take their static arguments first, as `build` passes them.
 def _linspace(
-    num: int, endpoint: bool, retstep: bool, dtype: DType, axis: int, start: Leaf, stop: Leaf
-) -> Leaf:
+    num: int,
+    endpoint: bool,
+    retstep: bool,
+    dtype: DTypeLike | None,
+    axis: int,
+    start: ArrayLike,
+    stop: ArrayLike,
+) -> jax.Array:
     return original["linspace"](start, stop, num, endpoint, retstep, dtype, axis)
 
 
-def _logspace(num: int, endpoint: bool, dtype: DType, axis: int, start: Leaf, stop: Leaf, base: Leaf) -> Leaf:
+def _logspace(
+    num: int,
+    endpoint: bool,
+    dtype: DTypeLike | None,
+    axis: int,
+    start: ArrayLike,
+    stop: ArrayLike,
+    base: ArrayLike,
+) -> jax.Array:
     return original["logspace"](start, stop, num, endpoint, base, dtype, axis)
 
 
-def _geomspace(num: int, endpoint: bool, dtype: DType, axis: int, start: Leaf, stop: Leaf) -> Leaf:
+def _geomspace(
+    num: int, endpoint: bool, dtype: DTypeLike | None, axis: int, start: ArrayLike, stop: ArrayLike
+) -> jax.Array:
     return original["geomspace"](start, stop, num, endpoint, dtype, axis)
 
 
-def _on_abstract_mesh(result: Any, sharding: Any) -> Any:
+def _on_abstract_mesh(result: jax.Array, sharding: Place | None) -> jax.Array:
+    """Reshard a result whose `device=` is on an abstract mesh. Of a pair, only the first is resharded."""
     if sharding is None:
         return result
     if isinstance(result, tuple):
         return jax.sharding.reshard(result[0], sharding), result[1]
-    return jax.sharding.reshard(result, sharding)
+    resharded: jax.Array = jax.sharding.reshard(result, sharding)
+    return resharded
