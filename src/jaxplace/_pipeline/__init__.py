@@ -1,16 +1,16 @@
-"""`pipeline`: runs a loader in one place and delivers its batches to another."""
+"""Defines `pipeline`, which runs a loader in one place and delivers its batches to another."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, Self, TypeVar
 
-from jaxplace._jax.types import PyTree
 from jaxplace._pipeline import keras, loaders
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.iterator import PipelineIterator
 from jaxplace._place.on import on as _on
 from jaxplace._place.places import Place
 from jaxplace._runtime import context, stack
+from jaxplace._types import PyTree
 
 T = TypeVar("T")
 
@@ -22,7 +22,9 @@ class Pipeline(Generic[T]):
     """
 
     def __init__(self, source: Iterable[T], on: Place, to: PyTree, prefetch: int) -> None:
-        self._source, self._block, self._prefetch = source, _on(on), prefetch
+        self._source = source
+        self._block = _on(on)
+        self._prefetch = prefetch
         self._loader = loaders.adapter_for(source)
         with self._block:  # An absent place is an error now, and not at the first batch.
             self._delivery = Delivery(to, copy=self._loader.reuses_buffers(source))
@@ -35,10 +37,12 @@ class Pipeline(Generic[T]):
             return self._new_pass()
         # An iterator cannot start again, so its one pass goes on, with whatever it has prefetched.
         iterator = next(iter(self._iterators), None) or self._new_pass()
-        iterator.when_dropped, self._paused = self._keep, None
+        iterator.when_dropped = self._keep
+        self._paused = None
         return iterator
 
     def _keep(self, paused: PipelineIterator[T]) -> None:
+        """Hold on to the one pass of an iterator when the program drops it, for the next `iter()`."""
         self._iterators = weakref.WeakSet([paused])
         self._paused = paused
 

@@ -1,6 +1,6 @@
 """Makes processes compare each batch, so that a disagreement is an error and not a hang in a collective.
 
-The first process collects everyone's word through the job's key-value store, and publishes them all.
+The first process collects the others' descriptions through the job's key-value store, and publishes them.
 """
 
 import collections
@@ -13,37 +13,46 @@ from jaxplace._devices.processes import process_index
 from jaxplace._errors import PlaceError
 from jaxplace._jax import distributed
 
-ENDED, FAILED, _LEFT = "the end of its data", "an error", "left the loop"
-_PATIENCE_MS = 200
+# What a process may have in place of a batch. Each follows "process 1 has".
+ENDED = "the end of its data"
+FAILED = "an error"
+_LEFT = "left the loop"
+_POLL_MS = 200
 
 # Every process starts the same passes in the same order, so this count names a pass among them.
 _passes: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
 class Agreement:
+    """Compares the batches of one pass among these processes, until `stop` is set."""
+
     def __init__(self, processes: Sequence[int], stop: threading.Event) -> None:
         _passes[tuple(processes)] += 1
         self._name = f"jaxplace/batches/{hash(tuple(processes))}/{_passes[tuple(processes)]}"
-        self._processes, self._stop, self._step = processes, stop, 0
+        self._processes = processes
+        self._stop = stop
+        self._step = 0
 
     def require(self, ours: str) -> None:
-        """Raise `PlaceError` unless every process has come to the same thing as `ours`."""
-        store, me, (first, *others) = distributed.store(), process_index(), self._processes
-        step, self._step = f"{self._name}/{self._step}", self._step + 1
+        """Raise `PlaceError` unless every process describes its next batch as `ours` does."""
+        store = distributed.store()
+        me = process_index()
+        first, *others = self._processes
+        step = f"{self._name}/{self._step}"
+        self._step += 1
         if me == first:
-            words = [ours, *(self._take(f"{step}/from/{other}", other) or _LEFT for other in others)]
-            # One process for each different word is enough to name the disagreement.
-            verdict = json.dumps(dict(reversed(list(zip(words, self._processes, strict=True)))))
+            descriptions = [ours, *(self._take(f"{step}/from/{other}", other) or _LEFT for other in others)]
+            # The lowest process with each description is enough to name the disagreement.
+            verdict = json.dumps(dict(reversed(list(zip(descriptions, self._processes, strict=True)))))
             for other in others:
                 store.key_value_set(f"{step}/to/{other}", verdict)
         else:
             store.key_value_set(f"{step}/from/{me}", ours)
             verdict = self._take(f"{step}/to/{me}", first) or json.dumps({_LEFT: first, ours: me})
-        speakers = json.loads(verdict)
-        if len(speakers) > 1 and ours != FAILED:
-            found = "; ".join(
-                f"process {speakers[word]} has {word}" for word in sorted(speakers, key=speakers.get)
-            )
+        process_with = json.loads(verdict)
+        if len(process_with) > 1 and ours != FAILED:
+            in_order = sorted(process_with, key=process_with.get)
+            found = "; ".join(f"process {process_with[text]} has {text}" for text in in_order)
             raise PlaceError(
                 f"The processes disagree at batch {self._step - 1} of this pass: {found}. Give each the same "
                 "number of batches of the same shape, for instance with drop_remainder=True."
@@ -55,19 +64,20 @@ class Agreement:
             distributed.store().key_value_set(f"{self._name}/left/{process_index()}", "yes")
 
     def _take(self, key: str, sender: int) -> str | None:
-        """What `sender` has put under `key`, or None if it has left without doing so."""
+        """Return what `sender` has put under `key`, or None if it has left without doing so."""
         has_left = False
         while not self._stop.is_set():
-            if (value := _get(key, _PATIENCE_MS)) is not None:
+            if (value := _get(key, _POLL_MS)) is not None:
                 distributed.store().key_value_delete(key)
                 return value
             if has_left:
                 return None
-            has_left = _get(f"{self._name}/left/{sender}", _PATIENCE_MS // 10) is not None
+            has_left = _get(f"{self._name}/left/{sender}", _POLL_MS // 10) is not None
         raise InterruptedError("The pipeline was closed.")
 
 
 def _get(key: str, milliseconds: int) -> str | None:
+    """Return the value of a key in the job's store, or None if it is not set within this time."""
     try:
         return str(distributed.store().blocking_key_value_get(key, milliseconds))
     except RuntimeError as error:

@@ -1,7 +1,7 @@
-"""Takes one batch from the loader's hands to its destination."""
+"""Takes one batch from the loader to its destination."""
 
 import sys
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
@@ -12,24 +12,29 @@ from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import checksum, get, put_leaves
 from jaxplace._arrays.shardings import misfit
 from jaxplace._errors import PlaceError
-from jaxplace._jax.types import Leaf, PyTree
+from jaxplace._jax.internals import device_order
 from jaxplace._pipeline import tensors
 from jaxplace._place import places, spelling
+from jaxplace._types import PyTree, Shaped
 
 
 class Delivery:
+    """Puts batches at `to`. With `copy`, the loader may overwrite a batch as soon as it is delivered."""
+
     def __init__(self, to: PyTree, *, copy: bool) -> None:
-        self._to, self._copy = to, copy
+        self._to = to
+        self._copy = copy
         targets = [] if callable(to) else jax.tree.leaves(to)
         resolved = [places.resolve(target) for target in targets if not spelling.memory_kind(target)]
-        spanning: list[Leaf] = [t for t in targets if isinstance(t, Sharding) and not t.is_fully_addressable]
-        self.processes = sorted({device.process_index for target in spanning for device in target.device_set})
-        simple = resolved and targets[0] is to and not copy and not spanning
-        self._only_target = resolved[0] if simple else None
+        spanning = [t for t in targets if isinstance(t, Sharding) and not t.is_fully_addressable]
+        devices = [device for target in spanning for device in device_order(target)]
+        self.processes = sorted({device.process_index for device in devices})  # Those that share a batch.
+        is_one_local_place = resolved and targets[0] is to and not spanning
+        self._only_target = resolved[0] if is_one_local_place and not copy else None
         self._splits = callable(to) or any(isinstance(target, Sharding) for target in targets)
 
     def prepare(self, batch: PyTree) -> Leaves:
-        """The batch's leaves, with PyTorch's tensors as arrays that share their memory."""
+        """Return the batch's leaves, with PyTorch's tensors as arrays that share their memory."""
         leaves = Leaves(batch, "batch")
         if torch := sys.modules.get("torch"):
             leaves.values = [
@@ -39,7 +44,7 @@ class Delivery:
         return leaves
 
     def describe(self, leaves: Leaves) -> str:
-        """What every process's batch must have in common: shapes, and the values of what is replicated."""
+        """Return what all processes' batches must have in common: shapes, and any replicated values."""
         parts = []
         for index, (leaf, target) in enumerate(zip(leaves.values, leaves.places(self._to), strict=True)):
             if is_array(leaf):
@@ -48,20 +53,23 @@ class Delivery:
                     parts[-1] += f" (replicated, with checksum {checksum(get(leaf)):x})"
         return ", ".join(parts)
 
-    def deliver(self, leaves: Leaves) -> Any:
+    def deliver(self, leaves: Leaves) -> PyTree:
+        """Return the batch at its destination."""
         if self._to is None:
             return leaves.rebuild([self._to_numpy(leaf) for leaf in leaves.values])
-        for index, target in enumerate(leaves.places(self._to)) if self._splits else ():
-            if isinstance(target, Sharding) and is_array(leaves.values[index]):
-                leaves.values[index] = self._split(leaves.values[index], target, leaves.name(index))
+        if self._splits:
+            for index, target in enumerate(leaves.places(self._to)):
+                if isinstance(target, Sharding) and is_array(leaves.values[index]):
+                    leaves.values[index] = self._split(leaves.values[index], target, leaves.name(index))
         if self._only_target is not None and not any(isinstance(leaf, jax.Array) for leaf in leaves.values):
             return self._upload(leaves)
-        return put_leaves(leaves, self._to, copy=True if self._copy and not self.processes else None)
+        copy = True if self._copy and not self.processes else None
+        return put_leaves(leaves, self._to, copy=copy)
 
-    def _upload(self, leaves: Leaves) -> Any:
-        """The usual batch, of NumPy arrays that nobody will write to, needs none of `put`'s care."""
+    def _upload(self, leaves: Leaves) -> PyTree:
+        """Upload the usual batch, of NumPy arrays that nobody will write to, without `put`'s overhead."""
         arrays = {
-            index: leaf for index, leaf in enumerate(leaves.values) if is_numpy(leaf) and is_array(leaf)
+            index: leaf for index, leaf in enumerate(leaves.values) if is_array(leaf) and is_numpy(leaf)
         }
         for index, leaf in arrays.items():
             if leaf.dtype.itemsize == 8:
@@ -72,12 +80,12 @@ class Delivery:
             return put_leaves(leaves, self._to, copy=None)
         return leaves.rebuild([uploaded.get(index, leaf) for index, leaf in enumerate(leaves.values)])
 
-    def _to_numpy(self, leaf: Leaf) -> Leaf:
+    def _to_numpy(self, leaf: object) -> object:
         if isinstance(leaf, jax.Array) and not is_key(leaf):
             return get(leaf)
         return leaf.copy() if self._copy and isinstance(leaf, np.ndarray) else leaf
 
-    def _split(self, leaf: Leaf, target: Sharding, name: str) -> Leaf:
+    def _split(self, leaf: Shaped, target: Sharding, name: str) -> Shaped:
         """Check that `leaf` divides. If it is this process's share of a global array, make that array."""
         if leaf.ndim < len(getattr(target, "spec", ())):
             raise PlaceError(f"Cannot place {name}: {misfit(target, leaf.shape)}.")
@@ -86,7 +94,7 @@ class Delivery:
             require_fit(leaf, name)
         try:
             if is_share:
-                return jax.make_array_from_process_local_data(target, self._to_numpy(leaf))
+                return cast(jax.Array, jax.make_array_from_process_local_data(target, self._to_numpy(leaf)))
             target.shard_shape(leaf.shape)
         except ValueError as error:
             spec = getattr(target, "spec", target)
@@ -98,5 +106,6 @@ class Delivery:
         return leaf
 
 
-def _is_share(leaf: Leaf, target: Sharding) -> bool:
+def _is_share(leaf: object, target: Sharding) -> bool:
+    """Return whether `leaf` is this process's share of an array that spans processes."""
     return not target.is_fully_addressable and getattr(leaf, "is_fully_addressable", True)

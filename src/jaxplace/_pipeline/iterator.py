@@ -1,4 +1,4 @@
-"""One pass over a pipeline: its position, and the end of its threads and workers."""
+"""Runs one pass over a pipeline, keeps its position, and ends its threads and workers."""
 
 import atexit
 import contextlib
@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
@@ -20,10 +20,15 @@ _alive: "weakref.WeakSet[PipelineIterator[Any]]" = weakref.WeakSet()
 
 
 class PipelineIterator(Iterator[T]):
-    """The prefetching thread holds no reference to this, so dropping it, as `break` does, closes it."""
+    """One pass over a pipeline.
+
+    The prefetching thread holds no reference to it, so dropping it, as `break` does, closes it.
+    """
 
     def __init__(self, loader: Loader, scope: Context, delivery: Delivery, depth: int) -> None:
-        self._loader, self._scope, self._pid = loader, scope, os.getpid()
+        self._loader = loader
+        self._scope = scope
+        self._pid = os.getpid()
         self._settings = delivery, depth
         self._prefetcher: Prefetcher | None = None
         self._closed = False
@@ -34,6 +39,7 @@ class PipelineIterator(Iterator[T]):
 
     @classmethod
     def over(cls, loader: Loader, scope: Context, delivery: Delivery, depth: int) -> "PipelineIterator[T]":
+        """Open `loader` inside `scope`, and return a pass over it that prefetches `depth` batches."""
         scope.run(loader.open)
         if not loader.state_is_grains:
             return PipelineIterator(loader, scope, delivery, depth)
@@ -45,7 +51,6 @@ class PipelineIterator(Iterator[T]):
         self.start_prefetch()
         if self._prefetcher is None:
             raise StopIteration
-        batch: T
         batch, state, error = self._prefetcher.take()
         if error is not None:
             self.close()
@@ -54,7 +59,7 @@ class PipelineIterator(Iterator[T]):
             finally:
                 del error  # Its traceback holds this frame.
         self._state = state
-        return batch
+        return cast(T, batch)
 
     def start_prefetch(self) -> None:
         """Start fetching now, and not at the first `next`."""
@@ -62,7 +67,7 @@ class PipelineIterator(Iterator[T]):
             self._prefetcher = Prefetcher(self._loader, self._scope, *self._settings)
 
     def get_state(self) -> Any:
-        """The source's own state as of the last batch that was taken, whatever has been prefetched."""
+        """Return the source's own state as of the last batch that was taken, whatever has been prefetched."""
         if isinstance(self._state, NoState):
             raise self._state.error
         return copy.deepcopy(self._state)
@@ -80,18 +85,22 @@ class PipelineIterator(Iterator[T]):
             with contextlib.suppress(Exception):
                 self._scope.run(self._loader.set_state, before)
             raise
-        self._state, self._closed = copy.deepcopy(state), False
+        self._state = copy.deepcopy(state)
+        self._closed = False
 
     async def save(self, directory: object) -> object:
-        """For Orbax, which saves whatever has `save` and `load`. Grain's use only our own state methods."""
+        """Save the state for Orbax, with the source's own method. Grain's uses only `get_state`."""
         return await self._inner_type.save(self, directory)
 
     async def load(self, directory: object) -> object:
+        """Load what `save` wrote."""
         return await self._inner_type.load(self, directory)
 
     def close(self) -> None:
         """End this pass's threads and workers. Its state can still be read."""
-        prefetcher, self._prefetcher, self._closed = self._prefetcher, None, True
+        prefetcher = self._prefetcher
+        self._prefetcher = None
+        self._closed = True
         if os.getpid() != self._pid:
             return  # A forked worker's copy, whose threads and workers are the parent's.
         if prefetcher is not None:
@@ -120,12 +129,12 @@ class PipelineIterator(Iterator[T]):
 
 
 class _DatasetIterator(PipelineIterator[T]):
-    pass
+    """A pass that is registered as one of Grain's own iterators."""
 
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon thread that is inside JAX when the interpreter ends aborts the process."""
+    """Close every pass at exit. A daemon thread that is still inside JAX then would abort the process."""
     for iterator in list(_alive):
         if not iterator._closed:
             iterator.close()

@@ -9,16 +9,16 @@ import multiprocessing.context
 from collections.abc import Callable
 from typing import Any
 
-from jaxplace._jax.types import PyTree
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._place import workers
 from jaxplace._place.on import on
+from jaxplace._types import PyTree
 
 _AS_NUMPY = Delivery(None, copy=False)
 
 
 def dataset_class(source: object) -> type | None:
-    """Keras's `PyDataset`, if `source` is one. Keras is never imported for this."""
+    """Return Keras's `PyDataset` class if `source` is one. Keras is never imported for this."""
     bases = (base for base in type(source).__mro__ if base.__module__.startswith("keras."))
     return next((base for base in bases if base.__name__ == "PyDataset"), None)
 
@@ -45,13 +45,13 @@ class Batches:
     max_queue_size = property(lambda self: self._source.max_queue_size)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...], dict[str, object]]:
-        """A new worker takes up the scope first, as the dataset may hold arrays."""
+        """Pickle so that a new worker takes up the scope first, as the dataset may hold arrays."""
         is_for_new_worker = multiprocessing.context.get_spawning_popen() is not None
         scope = self._block(workers.describe_scope)() if is_for_new_worker else None
-        return _arrive, (scope and scope.value,), {"_source": self._source, "_block": self._block}
+        return _unpickle, (scope and scope.value,), {"_source": self._source, "_block": self._block}
 
 
-def _arrive(scope: workers.Description | None) -> Batches:
+def _unpickle(scope: workers.Description | None) -> Batches:
     if scope is not None:
         workers.inherit(scope)
     return Batches()
@@ -59,5 +59,5 @@ def _arrive(scope: workers.Description | None) -> Batches:
 
 @functools.cache
 def as_dataset(pipeline: type, dataset: type) -> type:
-    """Keras goes by the class."""
+    """Return a subclass of `pipeline` that is also a `PyDataset`, as Keras tests with `isinstance`."""
     return type("KerasPipeline", (pipeline, Batches, dataset), {})

@@ -1,4 +1,4 @@
-"""One adapter for each kind of loader. None imports a library that the program has not imported."""
+"""Adapts each kind of loader to one interface. No adapter imports a library that the program has not."""
 
 import copy
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 class Loader:
     """One pass over any iterable. Every method is called inside the pipeline's scope."""
 
-    state_is_grains = False
+    state_is_grains = False  # Whether the iterator is a `grain.DatasetIterator`.
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -17,7 +17,7 @@ class Loader:
 
     @staticmethod
     def reuses_buffers(source: object) -> bool:
-        """Whether it may refill an array that it has just yielded, as a generator can."""
+        """Return whether the source may refill an array that it has just yielded, as a generator can."""
         return True
 
     def open(self) -> None:
@@ -40,10 +40,11 @@ class Loader:
         self.iterator.set_state(state)
 
     def close(self) -> None:
-        iterator, self.iterator = self.iterator, None
+        iterator = self.iterator
+        self.iterator = None
         self._shut_down(iterator)
 
-    def _shut_down(self, iterator: Any) -> None:
+    def _shut_down(self, iterator: object) -> None:
         if hasattr(iterator, "close"):
             iterator.close()
 
@@ -53,6 +54,8 @@ class Loader:
 
 
 class GrainLoader(Loader):
+    """A pass over one of Grain's datasets, or its `DataLoader`."""
+
     @staticmethod
     def reuses_buffers(source: object) -> bool:
         return False
@@ -61,13 +64,15 @@ class GrainLoader(Loader):
         super().open()
         self.state_is_grains = isinstance(self.iterator, sys.modules["grain"].DatasetIterator)
 
-    def _shut_down(self, iterator: Any) -> None:
+    def _shut_down(self, iterator: object) -> None:
         # DataLoader's iterator has no close(), and a traceback may keep it from being collected.
-        super()._shut_down(iterator if hasattr(iterator, "close") else getattr(iterator, "_iterator", None))
+        if not hasattr(iterator, "close"):
+            iterator = getattr(iterator, "_iterator", None)
+        super()._shut_down(iterator)
 
 
 class StateDictLoader(Loader):
-    """Hugging Face's iterable datasets, which keep their position on the dataset."""
+    """A pass over one of Hugging Face's iterable datasets, which keep their position on the dataset."""
 
     @staticmethod
     def reuses_buffers(source: object) -> bool:
@@ -86,7 +91,7 @@ class StateDictLoader(Loader):
 
 
 class TorchLoader(StateDictLoader):
-    """PyTorch's `DataLoader`. Only torchdata's subclass of it has a state."""
+    """A pass over PyTorch's `DataLoader`. Only torchdata's subclass of it has a state."""
 
     @staticmethod
     def reuses_buffers(source: Any) -> bool:
@@ -94,7 +99,7 @@ class TorchLoader(StateDictLoader):
         stacked = source.collate_fn is data.default_collate
         return isinstance(source.dataset, data.IterableDataset) and not source.num_workers and not stacked
 
-    def _shut_down(self, iterator: Any) -> None:
+    def _shut_down(self, iterator: object) -> None:
         if not self.source.persistent_workers and hasattr(iterator, "_shutdown_workers"):
             iterator._shutdown_workers()
 
@@ -105,7 +110,8 @@ class TorchLoader(StateDictLoader):
             source._iterator = None
 
 
-def adapter_for(source: Any) -> type[Loader]:
+def adapter_for(source: object) -> type[Loader]:
+    """Return the adapter for a source, going by the modules of its classes."""
     modules = {kind.__module__ for kind in type(source).__mro__}
     if any(module.startswith("grain.") for module in modules):
         return GrainLoader

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxplace._devices.processes import others_are_absent
 from jaxplace._pipeline import agreement
@@ -15,17 +15,21 @@ _STUCK_AFTER = 5.0  # Seconds. A source that is blocked in next() must not block
 
 
 class Item(NamedTuple):
-    batch: Any = None
+    """A batch, or the error that ended the pass. That is `StopIteration` at the end of the data."""
+
+    batch: object = None
     state: object = None  # Just after this batch.
     error: BaseException | None = None
 
 
 class NoState(NamedTuple):
+    """Takes the place of a state that could not be had."""
+
     error: Exception
 
 
 def state_of(loader: Loader) -> object:
-    """The loader's state, or else the error to raise if the user asks for it."""
+    """Return the loader's state, or else the error to raise if the user asks for it."""
     if not loader.has_state():
         kind = type(loader.source).__name__
         return NoState(
@@ -41,30 +45,36 @@ class Prefetcher:
     """Reads a loader from where it stands until it is stopped. With a depth of 0 it reads on demand."""
 
     def __init__(self, loader: Loader, scope: Context, delivery: Delivery, depth: int) -> None:
-        self._loader, self._scope, self._delivery = loader, scope, delivery
+        self._loader = loader
+        self._scope = scope
+        self._delivery = delivery
         self._depth = depth
-        self._stop, self._lock = threading.Event(), threading.Lock()
+        self._stop = threading.Event()
+        self._lock = threading.Lock()
         processes = [] if others_are_absent() else delivery.processes
-        self._agreement = processes and agreement.Agreement(processes, self._stop)
+        self._agreement = agreement.Agreement(processes, self._stop) if processes else None
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
-        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()  # A token for each batch to fetch.
         self._thread: threading.Thread | None = None
         self._running = self._paused = self._finished = self._must_close = False
         self._budgets = current.get().budgets
         self._start()
 
     def _start(self) -> None:
+        """Start the thread, with room for as many batches as are not fetched already."""
         if self._thread is not None:
             self._thread.join()
         self._paused = False
         if self._depth and not self._finished:
-            self._room, self._running = queue.SimpleQueue(), True
+            self._room = queue.SimpleQueue()
+            self._running = True
             for _ in range(self._depth - self._items.qsize()):
                 self._room.put(None)
             self._thread = threading.Thread(target=self._run, name="jaxplace-pipeline", daemon=True)
             self._thread.start()
 
     def take(self) -> Item:
+        """Return the next item, waiting for it if need be."""
         self._budgets = current.get().budgets  # Whoever consumes the batches pays for them.
         if not self._depth:
             with self._scope.entered():
@@ -76,14 +86,15 @@ class Prefetcher:
         return item
 
     def _produce(self) -> Item:
+        """Fetch and deliver one batch. An error is returned, for the consumer to raise."""
         current.set(current.get()._replace(budgets=self._budgets))
         try:
             try:
                 leaves = self._delivery.prepare(self._loader.fetch())
             except Exception as error:
                 if self._agreement:
-                    ended = isinstance(error, StopIteration)
-                    self._agreement.require(agreement.ENDED if ended else agreement.FAILED)
+                    outcome = agreement.ENDED if isinstance(error, StopIteration) else agreement.FAILED
+                    self._agreement.require(outcome)
                 raise
             if self._agreement:
                 self._agreement.require(self._delivery.describe(leaves))
@@ -101,17 +112,19 @@ class Prefetcher:
             if self._must_close:
                 self._loader.close()
 
-    def pause(self, patience: float | None = _STUCK_AFTER) -> None:
+    def pause(self, timeout: float | None = _STUCK_AFTER) -> None:
         """End the thread and keep what it has fetched. The next `take` carries on."""
         self._paused = True
         self._room.put(None)
         waits_for_others = self._agreement and not self._stop.is_set()
         if self._thread and self._thread is not threading.current_thread() and not waits_for_others:
-            self._thread.join(patience)
+            self._thread.join(timeout)
 
     def stop(self, *, close: bool) -> None:
+        """End the thread and drop what it has fetched. With `close`, close the loader too."""
         self._stop.set()
-        self.pause(_STUCK_AFTER if close else None)
+        timeout = _STUCK_AFTER if close else None
+        self.pause(timeout)
         if self._agreement:
             self._agreement.leave()
         with contextlib.suppress(queue.Empty):
