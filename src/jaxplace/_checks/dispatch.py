@@ -124,6 +124,8 @@ class _Stage:
 
 
 class _Compiled(_Stage):
+    """A compiled program with checks, whose calls hand their records to the inbox."""
+
     _stage: Compiled
     _calls = 0
 

@@ -39,8 +39,12 @@ class Layout:
     ) -> "Layout":
         """Return the layout for a check of these operands: a predicate, then the values to report."""
         ok, *values = operands
-        reported = tuple((() if x.shape == ok.shape else x.shape[lanes:], x.dtype) for x in values)
-        return cls(site, enclosing, lanes, ok.shape, reported)
+        reported = []
+        for value in values:
+            # One element is reported of a value with the predicate's shape, and one lane of any other.
+            shape = () if value.shape == ok.shape else value.shape[lanes:]
+            reported.append((shape, value.dtype))
+        return cls(site, enclosing, lanes, ok.shape, tuple(reported))
 
     @property
     def width(self) -> int:

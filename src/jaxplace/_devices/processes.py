@@ -33,7 +33,7 @@ class _NeverPreempted:
         return False
 
     def shutdown(self) -> None:
-        """Nothing was started."""
+        """Do nothing, as nothing was started."""
 
 
 class _LoneStore:
@@ -83,4 +83,4 @@ class _LoneStore:
         return dict.fromkeys(process_ids, 0)
 
     def shutdown(self) -> None:
-        """Nothing was started."""
+        """Do nothing, as nothing was started."""

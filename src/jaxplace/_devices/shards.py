@@ -65,8 +65,9 @@ def _contains(outer: Region, inner: Region) -> bool:
 @functools.lru_cache(maxsize=1024)
 def describe(sharding: Sharding) -> str:
     """Return a sharding as text, such as `gpu:0`, `gpu:0-3 P('x',)` or `gpu:0 pinned_host`."""
-    kind = f" {sharding.memory_kind}" if sharding.memory_kind not in (None, "device") else ""
-    return describe_devices(sharding) + kind
+    if sharding.memory_kind in (None, "device"):
+        return describe_devices(sharding)
+    return f"{describe_devices(sharding)} {sharding.memory_kind}"
 
 
 def describe_devices(sharding: Sharding) -> str:
@@ -91,5 +92,6 @@ def _ranges(devices: Sequence[Device]) -> str:
     # Consecutive numbers are all at the same distance from their positions.
     for _, group in itertools.groupby(enumerate(map(local_index, devices)), lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in group)
-        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+        text = f"{first}-{rest[-1]}" if rest else str(first)
+        ranges.append(text)
     return f"{platform_of(devices[0])}:{','.join(ranges)}"

@@ -96,6 +96,7 @@ def maker(aval: ShapedArray, sharding: Sharding, committed: bool = True) -> Call
 
 
 def _plain_maker(aval: ShapedArray, sharding: Sharding, committed: bool) -> Callable[..., jax.Array]:
+    """Do what `maker` does, for a dtype that NumPy has."""
     shard_shape = sharding.shard_shape(aval.shape)
     from_one_shard = arrays.from_one_shard(aval, sharding, committed)
 

@@ -99,6 +99,8 @@ def _facts_of(call: Execution, arity: int) -> _Facts:
 
 
 def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
+    """Run a call if it is small and its inputs are real. Otherwise return hollow outputs."""
+
     def execute(self: object, *inputs: object) -> object:
         if hollow.thread.is_recomputing:
             return original(self, *map(_real_value, inputs))
@@ -240,6 +242,8 @@ def _recipe_of_shards(
 
 
 def _wrap_value(original: property) -> property:
+    """Answer a read of a hollow array with its computed or made-up value."""
+
     def value(self: jax.Array) -> object:
         recipe = hollow.recipe_of(self)
         if recipe is None or self.is_deleted() or not (self.is_fully_addressable or self.is_fully_replicated):

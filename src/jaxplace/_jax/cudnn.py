@@ -56,6 +56,7 @@ def replace_kernel(replacement: Callable[[KernelCall], object]) -> Patch:
 
 
 def _describe(given: dict[str, Internal]) -> KernelCall:
+    """Read a call from the arguments of JAX's `_dot_product_attention`, by name."""
     query, key, value, layout = (given[name] for name in ("query", "key", "value", "layout"))
     has_bias = given["variadic_args"][0]
     bias = given["bias"] if has_bias else None

@@ -121,7 +121,7 @@ class _PreemptionOnDemand:
         return bool(_state.preemption_sync_manager.reached_sync_point(step))
 
     def shutdown(self) -> None:
-        """Nothing was started."""
+        """Do nothing, as nothing was started."""
 
 
 def _finish() -> None:
@@ -188,7 +188,9 @@ def absent_arguments(processes: int, devices: int) -> Iterator[dict[str, object]
     """
     # A Unix socket needs no network, not even loopback. Its name has to be short.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        address = f"unix-abstract:{folder[-100:]}" if sys.platform == "linux" else f"unix:{folder}/s"
+        address = f"unix:{folder}/s"
+        if sys.platform == "linux":
+            address = f"unix-abstract:{folder[-100:]}"
         service = _runtime.get_distributed_runtime_service(address, 1, heartbeat_timeout=_NEVER)
         stack.callback(service.shutdown)
         client = _connect(address, 0)

@@ -342,6 +342,8 @@ def _key(leaves: Iterable[object], rest: Hashable) -> Hashable:
 
 
 def _wrap_trace(original: Wrapped) -> Wrapped:
+    """Note the options and start time of each trace, for the call that JAX makes next."""
+
     def infer_params(fun: object, info: Internal, *rest: object, **kwargs: object) -> Internal:
         begun = time.perf_counter()
         with activity.doing("tracing", getattr(fun, "__name__", "a function")):
@@ -355,6 +357,8 @@ def _wrap_trace(original: Wrapped) -> Wrapped:
 
 
 def _wrap_miss(original: Wrapped) -> Wrapped:
+    """Set `thread.miss` during each call, outside any transformation, that C++ has handed to Python."""
+
     def run_python_pjit(
         params: Internal, flat: object, fun: object, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> Internal:
@@ -378,6 +382,8 @@ def _wrap_miss(original: Wrapped) -> Wrapped:
 
 
 def _wrap_first_call(original: Wrapped) -> Wrapped:
+    """Record which program a call from Python ran, under the key that its warm calls will have."""
+
     def call_in_python(*args: object, **params: Internal) -> Internal:
         outer = thread.miss
         miss = outer or Miss(_of_jaxpr(params["jaxpr"], params["name"]), args, {}, time.perf_counter())
@@ -403,13 +409,15 @@ def _wrap_first_call(original: Wrapped) -> Wrapped:
 
 
 def _wrap_compile(original: Wrapped) -> Wrapped:
+    """Record each new program, and report it unless it came from JAX's cache."""
+
     def compile(computation: Internal, *args: object, **kwargs: object) -> Internal:
         misses_before = _compilations().misses
         begun = time.perf_counter()
         compiled = original(computation, *args, **kwargs)
         if compiled.unsafe_call not in tables.executables:
             executable = _record(computation, compiled)
-            if _compilations().misses > misses_before:  # Otherwise it came from JAX's cache.
+            if _compilations().misses > misses_before:
                 _report_compilation(executable, begun)
         return compiled
 

@@ -78,8 +78,9 @@ def keep_calls_in_python() -> Iterator[Patch]:
 
 
 def _wrap_constants(original: Wrapped) -> Wrapped:
+    """Upload a program's closed-over arrays once, as C++ does. Python's path would at every call."""
+
     def shard_const_args(self: Internal, constants: Sequence[object]) -> list[jax.Array]:
-        # Python's path uploads closed-over arrays at every call. C++, which a real run uses, keeps them.
         identities = list(map(id, constants))
         known = _uploaded_constants.get(self.unsafe_call)
         if known is None or known[0] != identities:

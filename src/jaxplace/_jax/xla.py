@@ -242,6 +242,8 @@ def patches() -> Iterator[Patch]:
 
 
 def _wrap_compile(original: Wrapped) -> Wrapped:
+    """Call the function given to `compiling_with`, if there is one, in place of XLA's compiler."""
+
     def compile_or_get_cached(*args: Internal, **kwargs: object) -> Internal:
         compile = _thread.compile
         if compile is None:
@@ -254,6 +256,8 @@ def _wrap_compile(original: Wrapped) -> Wrapped:
 
 
 def _wrap_analysis(original: Wrapped) -> Wrapped:
+    """Make `memory_analysis()` give the temporaries that the hardware's compiler planned."""
+
     def memory_analysis(compiled: Internal) -> object:
         if isinstance(compiled.xla_executable, PlannedExecutable):
             return original(compiled)

@@ -66,6 +66,8 @@ def _as_on_hardware() -> Iterator[None]:
 
 
 def _wrap_public(dry: bool, original: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Replace `implementation="cudnn"` with XLA's attention if it is small, and else with the stub."""
+
     def dot_product_attention(
         query: jax.Array,
         key: jax.Array,
@@ -155,10 +157,14 @@ def _summary(x: jax.Array, like: jax.Array) -> jax.Array:
 
 def _widened(x: jax.Array, width: int) -> jax.Array:
     """Give `x` heads of another size, as values have in latent attention."""
-    return x if x.shape[-1] == width else x.mean(-1, keepdims=True) * jnp.ones(width, x.dtype)
+    if x.shape[-1] == width:
+        return x
+    return x.mean(-1, keepdims=True) * jnp.ones(width, x.dtype)
 
 
 def _forward(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> tuple[jax.Array, _Residuals]:
+    """Return attention's output, and the arrays that cuDNN saves for the gradient."""
+
     @jax.named_scope(_SCOPE)
     def stub(arrays: _Arrays, extras: _Extras) -> jax.Array:
         query, key, value, bias = lax.optimization_barrier(arrays)
@@ -179,6 +185,8 @@ def _forward(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> tuple[jax.Arr
 
 
 def _backward(kernel: _Kernel, residuals: _Residuals, cotangent: jax.Array) -> tuple[PyTree, None]:
+    """Return the gradients of the query, key, value and bias, using the workspace that cuDNN would."""
+
     def real(arrays: _Arrays, extras: _Extras, *rest: jax.Array) -> PyTree:
         assert kernel.plain is not None
         return jax.vjp(functools.partial(kernel.plain, extras=extras), arrays)[1](rest[-1])[0]

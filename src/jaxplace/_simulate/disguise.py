@@ -138,4 +138,11 @@ def _property(value: str) -> Callable[[property], property]:
 
 def _method(answer: Callable[[Device], object]) -> Callable[[Callable[[Device], object]], object]:
     """Return a wrapper for a method of devices, which calls `answer` for the stand-in's."""
-    return lambda real: lambda device: answer(device) if backends.is_stand_in(device.client) else real(device)
+
+    def wrap(real: Callable[[Device], object]) -> Callable[[Device], object]:
+        def method(device: Device) -> object:
+            return answer(device) if backends.is_stand_in(device.client) else real(device)
+
+        return method
+
+    return wrap

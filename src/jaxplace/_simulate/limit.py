@@ -31,6 +31,7 @@ class _Limit:
             self.peaks[memory] = max(self.peaks[memory], level[memory] + nbytes)
 
     def _refuse(self, memory: str, nbytes: int) -> None:
+        """Raise the error that a full device would, or in a dry run record the first excess."""
         if self.enforced:
             message = (
                 f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {nbytes} bytes "

@@ -82,12 +82,12 @@ def _of_recipe(recipe: Recipe, depth: int) -> Number:
     call = recipe.computation
     if call is None or depth <= 0 or _is_float(recipe.dtype) or (jaxpr := call.jaxpr()) is None:
         return _default(recipe.dtype)
-    inputs = [
-        functools.partial(_of_recipe, source, depth - 1)
-        if source
-        else functools.partial(_default, aval.dtype)
-        for source, aval in zip(call.inputs, jaxpr.in_avals, strict=True)
-    ]
+    inputs: list[_Lazy] = []
+    for source, aval in zip(call.inputs, jaxpr.in_avals, strict=True):
+        if source is None:
+            inputs.append(functools.partial(_default, aval.dtype))
+        else:
+            inputs.append(functools.partial(_of_recipe, source, depth - 1))
     return _of_output(jaxpr, recipe.position, inputs, depth)
 
 

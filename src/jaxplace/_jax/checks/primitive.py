@@ -48,6 +48,7 @@ def refuse(site: object, transform: str, remedy: str = "Move the check outside i
 def _batch(
     axis: Internal, operands: Sequence[Internal], dims: Sequence[int | None], *, site: object, lanes: int
 ) -> tuple[list[Internal], list[Internal]]:
+    """Batch a check by giving every operand the mapped axis in front."""
     if any(dim is not None for dim in dims):
         lanes += 1
         operands = [

@@ -162,6 +162,7 @@ class Walk(abc.ABC):
     def _scan(
         self, args: Values, *, jaxpr: Internal, length: int, reverse: bool, unroll: int, **split: Internal
     ) -> Result:
+        """Evaluate a `scan`, with the walk's result and the iteration's number added to its carry."""
         if "ft_in" in split:  # Newer releases describe the operands as a tree.
             num_consts, num_carry, _ = map(len, split["ft_in"].unpack())
         else:
@@ -193,6 +194,7 @@ class Walk(abc.ABC):
         cond_nconsts: int,
         body_nconsts: int,
     ) -> Result:
+        """Evaluate a `while_loop`, with the walk's result and the iteration's number added to its carry."""
         cond_consts = args[:cond_nconsts]
         rest = args[cond_nconsts:]
         body_consts = rest[:body_nconsts]
@@ -228,6 +230,7 @@ class Walk(abc.ABC):
         out_specs: Sequence[PartitionSpec],
         **params: Internal,
     ) -> Result:
+        """Evaluate a `shard_map`, in which each shard also returns the walk's result."""
         axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
         manual_axes = (*self.manual_axes, *axes) if params["check_vma"] else ()
 

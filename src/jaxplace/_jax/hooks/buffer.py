@@ -61,6 +61,7 @@ def stages() -> dict[points.Point, points.Wrap]:
 
 
 def _report(inner: _BeforeExport, array: jax.Array) -> None:
+    """Report the export of a stand-in array's buffer as a read."""
     inner(array)
     # Arrays on several devices are refused by the protocol, and are read through `_value`.
     if (

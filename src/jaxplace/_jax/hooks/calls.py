@@ -68,6 +68,8 @@ def _after_warm_call(
 
 
 def _wrap_execute(original: Wrapped) -> Wrapped:
+    """Report each call that Python runs, with the inputs that it had to move."""
+
     def execute(self: Internal, *inputs: object) -> object:
         listener = array_listener()
         if listener is None:

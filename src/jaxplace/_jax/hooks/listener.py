@@ -84,6 +84,8 @@ class _Link:
 
 
 class _Thread(threading.local):
+    """The state that the hooks keep for each thread."""
+
     quiet = False  # Inside something that is reported as a whole, or inside a listener.
     pacing = False  # Waiting only to bound the memory that a transfer takes.
     polling = False  # Reading a result that is thought to have arrived.
@@ -92,7 +94,7 @@ class _Thread(threading.local):
     )
 
     def __init__(self) -> None:
-        self.arrivals: list[Arrival] = []
+        self.arrivals: list[Arrival] = []  # The inputs moved so far for the call that is under way.
 
 
 link = _Link()

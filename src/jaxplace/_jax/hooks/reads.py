@@ -62,6 +62,8 @@ def report_read(array: Internal, fetch: Wrapped = unwatched_wait) -> object:
 
 
 def _wrap_value(original: property) -> property:
+    """Report each read of `_value`, through which `float`, `item`, `device_get` and the like all pass."""
+
     def value(self: jax.Array) -> object:
         if thread.discarded_error is not None:  # NumPy has ignored it, and now tries this way.
             array_id, error = thread.discarded_error

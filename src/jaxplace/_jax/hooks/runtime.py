@@ -29,6 +29,8 @@ def count_callbacks() -> None:
 
 
 def _wrap_first_call(original: Wrapped) -> Wrapped:
+    """Report the constants that are built into a program, the first time that it runs."""
+
     def call_in_python(*args: object, **params: Internal) -> Internal:
         result = original(*args, **params)
         _, compiled, _, passed_as_arguments = result
@@ -43,6 +45,8 @@ def _wrap_first_call(original: Wrapped) -> Wrapped:
 
 
 def _wrap_callback(original: Wrapped) -> Wrapped:
+    """Make each host callback that is lowered for an accelerator report the bytes that it passes."""
+
     def emit_python_callback(context: Internal, callback: Wrapped, *args: object, **kwargs: object) -> object:
         backend = context.module_context.get_backend(optional=True)
         if backend is None or backend is backends.clients().get("cpu"):
@@ -62,6 +66,8 @@ def _wrap_callback(original: Wrapped) -> Wrapped:
 
 
 def _wrap_start(original: Wrapped) -> Wrapped:
+    """Report each backend that opens, and how long that took."""
+
     def init_backend(platform: str) -> Internal:
         begun = time.perf_counter()
         client = original(platform)

@@ -45,6 +45,8 @@ def _changed(sources: Sequence[Internal], results: Sequence[Internal]) -> list[A
 
 
 def _wrap_device_put(original: Wrapped) -> Wrapped:
+    """Report the arrays that `jax.device_put` moves."""
+
     def device_put(*sources: Internal, devices: Sequence[Device], **kwargs: Internal) -> Internal:
         listener = array_listener()
         if listener is None:
@@ -66,6 +68,8 @@ def _wrap_device_put(original: Wrapped) -> Wrapped:
 
 
 def _wrap_inputs(original: Wrapped) -> Wrapped:
+    """Collect the inputs that a call from Python moves, to be reported with that call."""
+
     def handle_inputs(self: Internal, inputs: Sequence[Internal]) -> Internal:
         listener = array_listener()
         if listener is None:
@@ -80,6 +84,8 @@ def _wrap_inputs(original: Wrapped) -> Wrapped:
 
 
 def _wrap_shard_args(original: Wrapped) -> Wrapped:
+    """Report the values that JAX brings to their shardings, other than by the two ways above."""
+
     def shard_args(
         shardings: Internal,
         layouts: Internal,
@@ -105,6 +111,8 @@ def _wrap_shard_args(original: Wrapped) -> Wrapped:
 
 
 def _wrap_shards_put(original: Wrapped) -> Wrapped:
+    """Report each array that JAX assembles from shards."""
+
     def batched_device_put(
         aval: Internal, sharding: Internal, xs: Internal, devices: Internal, *rest: object, **kwargs: object
     ) -> Internal:
