@@ -7,13 +7,13 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from jaxplace._model.causes import Cause
 
-_NUMBER = re.compile(r"(\d+)")
+_NUMBER = re.compile(r"_?\d+")  # Keras gives the first layer of a kind no number.
 _PATH_STEP = re.compile(r"\[[^\]]*\]|\.?[^.\[]+")
 
 
 def by_layer(arrays: Iterable[Cause]) -> list[Cause]:
     """Merge arrays whose names differ only in their numbers, as those of a model's repeated layers do."""
-    groups = _grouped((_NUMBER.sub("*", array.name), array) for array in arrays)
+    groups = _grouped((_NUMBER.sub("", array.name), array) for array in arrays)
     return [_merged(group, _common_pattern([array.name for array in group])) for group in groups]
 
 
@@ -48,8 +48,11 @@ def _merged(group: Sequence[Cause], name: str) -> Cause:
 
 def _common_pattern(names: Sequence[str]) -> str:
     """Return `Block_*/Dense_1` for `Block_0/Dense_1` and `Block_1/Dense_1`."""
-    columns = zip(*map(_NUMBER.split, set(names)), strict=False)
-    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+    scopes = []
+    for alike in zip(*(name.split("/") for name in names), strict=True):
+        numbered = max(alike, key=len)
+        scopes.append(numbered if len(set(alike)) == 1 else re.sub(r"\d+", "*", numbered))
+    return "/".join(scopes)
 
 
 def _common_path(paths: Sequence[str]) -> str:

@@ -16,6 +16,7 @@ from jaxplace._predict.buffers import Buffer, Kernel, Lifetimes
 # What a kernel may do to the elements of an array.
 _MADE_BY_PRODUCT = "made by a product"
 _FEEDS_PRODUCT = "feeds a product of the forward pass"
+_OPERAND = "operand of any product"
 _MAXIMUM = "maximum"
 _EXPONENTIAL = "exponential"
 
@@ -59,8 +60,10 @@ def _roles(kernel: Kernel) -> dict[int, set[str]]:
     for instruction, computation in kernel.parts:
         if _is_product(instruction):
             roles[instruction.arrays[0].size].add(_MADE_BY_PRODUCT)
-            if not name_stacks.is_backward(instruction.operation or kernel.instruction.operation):
-                for operand in computation.inputs(instruction)[:2]:
+            is_forward = not name_stacks.is_backward(instruction.operation or kernel.instruction.operation)
+            for operand in computation.inputs(instruction)[:2]:
+                roles[operand.size].add(_OPERAND)
+                if is_forward:
                     roles[operand.size].add(_FEEDS_PRODUCT)
         elif instruction.opcode == "exponential":
             roles[instruction.arrays[0].size].add(_EXPONENTIAL)
@@ -99,8 +102,7 @@ def _family(
         buffer = pending.pop()
         related = list(twins.get(buffer, ()))
         for kernel in _kernels_on(buffer):
-            has_product = any(_MADE_BY_PRODUCT in found for found in roles[kernel].values())
-            if kernel not in kernels and not has_product:
+            if kernel not in kernels and _OPERAND not in roles[kernel].get(size, ()):
                 related += (*kernel.inputs, *kernel.outputs)
             kernels.add(kernel)
         for other in related:

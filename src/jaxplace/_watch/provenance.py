@@ -39,7 +39,7 @@ def read_program(executable: Executable, module: Module) -> None:
         return
     workspace = stage.scratch_by_program.get(executable.number, Scratch()).estimate
     # A form of HLO that is new must cost the explanation, and not the verdict.
-    with contextlib.suppress(LookupError, ValueError):
+    with contextlib.suppress(LookupError, TypeError, ValueError):
         found = program_causes.of(module, sizes.temporaries - workspace)
         temporaries = grouping.by_layer(found.temporaries)
         if workspace:
