@@ -127,7 +127,8 @@ def _cause(family: Sequence[Buffer], roles: set[str]) -> str | None:
     rank = max(len(buffer.array.shape) for buffer in family)
     if _FEEDS_PRODUCT in roles and (is_square or rank >= 3):
         return causes.ATTENTION_SCORES
-    if is_square and _mentions(family, _NAMES_ATTENTION):
+    # XLA leaves the second product out if only the gradient is wanted.
+    if is_square and (rank >= 4 or _mentions(family, _NAMES_ATTENTION)):
         return causes.ATTENTION_SCORES
     if _mentions(family, _NAMES_LOGITS) or not (is_square or _FEEDS_PRODUCT in roles):
         return causes.LOGITS

@@ -216,7 +216,7 @@ class Provenance:
                 named.append(cause)
             else:
                 unnamed.append(cause)
-        return grouping.by_variable(named) + grouping.by_layer(unnamed)
+        return grouping.by_variable(_with_parameters(named)) + grouping.by_layer(unnamed)
 
     def _cause_of(self, array: HeldArray, result: _Result) -> tuple[Cause, bool]:
         """Return an array's cause, and whether its name is a pytree path."""
@@ -247,6 +247,18 @@ class Provenance:
         if producer and not made.name:
             made = made._replace(name=f"results of {producer.name}")
         return made, False
+
+
+def _with_parameters(arguments: Sequence[Cause]) -> Iterator[Cause]:
+    """Take an argument for a parameter if the optimiser keeps an array of its shape, whatever its name."""
+
+    def dimensions(array: Cause) -> str:
+        return array.shape.partition("[")[2]
+
+    optimised = {dimensions(array) for array in arguments if array.cause == causes.OPTIMISER_STATE}
+    for array in arguments:
+        is_parameter = array.cause == causes.KEPT_ARRAYS and dimensions(array) in optimised
+        yield array._replace(cause=causes.PARAMETERS) if is_parameter else array
 
 
 def _shard_shape(origin: Origin) -> tuple[int, ...]:
