@@ -363,11 +363,7 @@ def test_the_page_of_a_fit_has_its_fixes_as_diffs_and_then_its_causes(browser, s
         "Tried: the peak is 20.0 GiB, and a step takes about 0.50 s.",
         "Not tried.",
     ]
-    assert page.locator(".tag").all_inner_texts() == [
-        "in the patch",
-        "not in the patch",
-        "may change results",
-    ]
+    assert page.locator(".tag").all_inner_texts() == ["may change results"]
     assert "<img src=x" in page.inner_text(".fix .added")
     colours = page.eval_on_selector_all(
         ".fix .diff span", "rows => rows.map(row => getComputedStyle(row).backgroundColor)"

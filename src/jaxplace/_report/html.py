@@ -70,8 +70,12 @@ def render(recording: Recording, results: Sequence[answers.Result] = ()) -> str:
 
 def _scale(results: Sequence[answers.Result]) -> float:
     """Return the bytes that the whole width of a gauge stands for. All gauges share it."""
-    largest = max((max(result.peak_bytes, result.limit_bytes) for result in results), default=0)
-    return 1.04 * max(largest, 1)  # The line of the largest limit needs some room.
+    sizes = [1]
+    for result in results:
+        sizes += [result.peak_bytes, result.limit_bytes, *(fix.peak_bytes or 0 for fix in result.fixes)]
+        if result.patch:
+            sizes.append(result.patch.original_peak_bytes or 0)
+    return 1.04 * max(sizes)  # The line of the largest limit needs some room.
 
 
 def _roots(recording: Recording) -> list[str]:

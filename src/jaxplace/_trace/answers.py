@@ -53,6 +53,7 @@ class Fix:
     file: str | None = None
     line: int | None = None
     diff: str | None = None
+    code: str | None = None  # What to write, for advice.
     safe: bool = False
     tried: bool = False
     applied: bool = False
@@ -73,6 +74,8 @@ class Patch:
     step_seconds: float | None = None
     run_seconds: float | None = None
     run_cost: float | None = None
+    original_peak_bytes: int | None = None
+    original_step_seconds: float | None = None
     cheapest: str | None = None
 
 
@@ -112,6 +115,19 @@ class Result:
     price_source: str | None = None
     time: list[Part] = field(default_factory=list)
     untimed: list[Remark] = field(default_factory=list)
+
+    @property
+    def is_patched(self) -> bool:
+        """Whether `--fix` wrote fixes, so that this is the verdict on the patched program."""
+        return any(fix.applied for fix in self.fixes)
+
+    @property
+    def other_advice(self) -> list[str]:
+        """The advice that no fix repeats. There is none once the patch makes the program fit."""
+        if self.patch and self.patch.fits:
+            return []
+        messages = {fix.message for fix in self.fixes}
+        return [advice for advice in self.advice if advice not in messages]
 
     @property
     def number(self) -> int | None:
