@@ -56,9 +56,8 @@ while True:
 def test_an_array_is_listed_once_and_a_saving_is_advised_once(script):
     text = command("fit", "--as", "t4x4", script(REPLICATED), check=False).stdout
     peak, advice = text.split("\n\n")[1:3]
-    assert [row.split()[:2] for row in peak.splitlines() if "opt_state[0]" in row] == [["16.0", "GiB"]]
-    assert "Fixing replicated-state" in advice
-    assert "whole on every device" not in advice
+    assert [row.split()[:2] for row in peak.splitlines() if "optimiser state" in row] == [["16.0", "GiB"]]
+    assert advice.count("Shard `opt_state`") == 1
 
 
 @pytest.mark.integration

@@ -7,12 +7,13 @@ import os
 import re
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxplace import _config
-from jaxplace._cli import program
+from jaxplace._cli import fit_fixes, program
 from jaxplace._errors import JaxplaceError
-from jaxplace._fit import cheapest, judging, search, timing, trial
+from jaxplace._fit import cheapest, judging, offers, search, timing, trial
 from jaxplace._hardware.chips import Hardware
 from jaxplace._hardware.prices import Price
 from jaxplace._model.verdict import Verdict
@@ -32,6 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--largest", type=_numbers, metavar="LOW..HIGH[:STEP]", help="search for the largest {} that fits")
     add("--cheapest", action="store_true", help="search counts of the chips in --as, or of every GPU")
     add("--price", action="append", default=[], metavar="CHIP=DOLLARS", help="of one device for an hour")
+    patching = parser.add_mutually_exclusive_group().add_argument
+    patching("--diff", action="store_true", help="try fixes, print them as a patch, and write nothing")
+    patching("--fix", action="store_true", help="try fixes, and write the safe ones that help")
+    add("--unsafe-fixes", action="store_true", help="with --fix or --diff, also those that need a review")
     add("--steps", type=program.count, metavar="N", help="size only as far as the Nth step")
     add("--timeout", type=_seconds, metavar="SECONDS", help="stop then, and say what is known so far")
     add("--allow-writes", action="store_true", help="let made-up values reach files and the network")
@@ -69,6 +74,13 @@ def execute(args: argparse.Namespace) -> int:
         raise JaxplaceError("--cheapest and --largest are two searches. Give one at a time.")
     if args.largest and not any("{}" in argument for argument in command[2:]):
         raise JaxplaceError("--largest needs {} among the program's arguments, as in: train.py --batch {}")
+    wants_patch = args.diff or args.fix
+    if wants_patch and (args.largest or args.cheapest or len(targets) > 1):
+        raise JaxplaceError(
+            "--diff and --fix find a patch for one program on one hardware. Name one in --as, and leave "
+            "out --largest and --cheapest."
+        )
+    started = time.time()
     prices = _config.prices(args.price)
     options = trial.Options(args.steps, args.allow_writes, time.monotonic() + (args.timeout or math.inf))
     traces = {}
@@ -87,6 +99,16 @@ def execute(args: argparse.Namespace) -> int:
         results = cheapest.search(list(dict.fromkeys(target.chip for target in targets)), prices, answer)
     else:
         results = list(map(answer, targets))
+    if wants_patch:
+
+        def dry_run(hardware: Hardware, command: list[str], sources: Mapping[str, bytes]) -> Verdict:
+            return _dry_run(trial.Subject(command, sources, is_quiet=True), hardware, options, prices)
+
+        results = [fit_fixes.find_patch(args, results[0], command, dry_run, prices, started)]
+        if args.output and any(fix.applied for fix in results[0].fixes):  # The trace must be the new one too.
+            trial.run(trial.Subject(command, is_quiet=True), targets[0], options, traces[targets[0]])
+    else:
+        results = [offers.untried(result, command) for result in results]
     if args.output:
         ran = [result for result in results if not result.projected_from]
         folders = [traces[each.hardware] for each in ran]
@@ -95,9 +117,8 @@ def execute(args: argparse.Namespace) -> int:
         sys.stdout.write(verdicts.as_json(results))
     else:
         print(file=sys.stderr)
-        text.print_blocks(
-            (verdicts.cheapest_blocks if args.cheapest else verdicts.blocks)(results), sys.stdout
-        )
+        blocks = verdicts.cheapest_blocks(results) if args.cheapest else verdicts.blocks(results)
+        text.print_blocks(blocks, sys.stderr if args.diff else sys.stdout)  # A patch must stand alone.
     if args.cheapest:
         return cheapest.status(results)
     if any(result.fits is False for result in results):
@@ -114,6 +135,18 @@ def _targets(args: argparse.Namespace) -> list[Hardware]:
     return [Hardware(chip) for chip in _config.chips().values() if chip.platform == "gpu"]
 
 
+def _dry_run(
+    subject: trial.Subject,
+    hardware: Hardware,
+    options: trial.Options,
+    prices: dict[str, Price],
+    output: Path | None = None,
+) -> Verdict:
+    done = trial.run(subject, hardware, options, output)
+    verdict = judging.judge(hardware, done, guarded=not options.allow_writes)
+    return timing.add_to(verdict, done.recording, prices)
+
+
 def _attempt(
     options: trial.Options,
     prices: dict[str, Price],
@@ -126,9 +159,7 @@ def _attempt(
         command = [*command[:2], *(argument.replace("{}", str(number)) for argument in command[2:])]
         output = output and output / str(number)
         print(f"jaxplace: trying {number} on {hardware.name}", file=sys.stderr, flush=True)
-    done = trial.run(command, hardware, options, output)
-    verdict = judging.judge(hardware, done, guarded=not options.allow_writes)
-    verdict = timing.add_to(verdict, done.recording, prices)
+    verdict = _dry_run(trial.Subject(command), hardware, options, prices, output)
     if number is not None:
         answer = {True: "fits", False: "does not fit", None: "could not tell"}[verdict.fits]
         print(f"jaxplace: {number} {answer}: {format_size(verdict.peak_bytes)}", file=sys.stderr, flush=True)

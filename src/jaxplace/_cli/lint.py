@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from jaxplace._config import ConfigError, rule_names
+from jaxplace._edits import patches
 from jaxplace._lint.batch import check_all
 from jaxplace._lint.check import Job
 from jaxplace._lint.files import Finder
@@ -76,12 +77,7 @@ def _tell(level: str, message: str) -> None:
 
 
 def _show_diff(outcomes: list[Outcome]) -> None:
-    patch = b"".join(outcome.diff for outcome in outcomes)
-    if sys.stdout.isatty():
-        for line in patch.splitlines():
-            print(printable(line.decode(errors="backslashreplace")))
-    else:  # A patch applies only if its bytes are the file's own.
-        sys.stdout.buffer.write(patch)
+    patches.show(b"".join(outcome.diff for outcome in outcomes))
     fixed = sum(outcome.fixed for outcome in outcomes)
     left = sum(len(outcome.findings) for outcome in outcomes)
     print(f"Would fix {plural(fixed, 'finding')}, and leave {left:,}.", file=sys.stderr)

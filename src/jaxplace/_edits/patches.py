@@ -4,6 +4,7 @@ import difflib
 import io
 import os
 import stat
+import sys
 import tempfile
 from bisect import bisect_left, insort
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from jaxplace._edits.source import SourceError
 from jaxplace._model.findings import Edit, Fix
+from jaxplace._text import printable
 
 
 def compatible(fixes: list[Fix]) -> list[Edit]:
@@ -37,6 +39,16 @@ def unified_diff(before: bytes, after: bytes, old_name: str, new_name: str) -> b
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
     )
+
+
+def show(patch: bytes) -> None:
+    """Print a patch: escaped for a terminal, and otherwise byte for byte."""
+    if sys.stdout.isatty():
+        for line in patch.splitlines():
+            print(printable(line.decode(errors="backslashreplace")))
+    else:  # A patch applies only if its bytes are the file's own.
+        sys.stdout.buffer.write(patch)
+        sys.stdout.flush()
 
 
 def replace(path: Path, original: bytes, content: bytes) -> None:

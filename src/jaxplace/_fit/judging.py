@@ -4,14 +4,12 @@ import math
 import os
 from collections.abc import Iterator
 
-from jaxplace._findings import RULES, find, out_of_memory
-from jaxplace._findings.rule import held_cost
+from jaxplace._findings import find
 from jaxplace._fit import causes, coverage, margins
 from jaxplace._fit.trial import Trial
 from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import PRESETS, Hardware
 from jaxplace._model import events
-from jaxplace._model.findings import Finding
 from jaxplace._model.memory import Named
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Process, Recording
@@ -28,7 +26,6 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
     end = coverage.early_end(recording)
     reason = "" if overflows else coverage.why_unsure(trial, guarded)
     program = process.programs.get(memory.peak_program or 0)
-    findings = find(recording)
     assumptions = [
         *_assumptions(recording, process, trial, guarded),
         *(Remark("", 0, r) for r in margin.remarks),
@@ -58,8 +55,10 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
         assumptions=list(dict.fromkeys(assumptions)),
         changes=[(change.action, change.path) for change in trial.changes],
         causes=causes.of_peak(memory, margin.peak),
-        advice=list(_advice(hardware, margin, program, findings)) if overflows else [],
-        findings=findings,
+        advice=list(_other_hardware(hardware, margin, program)) if overflows else [],
+        allocator_advice=list(margins.advice(hardware, margin)) if overflows else [],
+        interruption=trial.interruption,
+        findings=find(recording),
     )
 
 
@@ -79,31 +78,10 @@ def _assumptions(recording: Recording, process: Process, trial: Trial, guarded: 
         yield Remark("", 0, "From the first shortened loop on, new network connections were refused.")
 
 
-def _savings(findings: list[Finding]) -> Iterator[str]:
-    for finding in findings:
-        if RULES[finding.rule].cost is held_cost:
-            yield (
-                f"Fixing {finding.rule} at {finding.site.path}:{finding.line} saves up to "
-                f"{format_size(finding.nbytes)}."
-            )
-
-
-def _advice(
-    hardware: Hardware, margin: margins.Margin, program: Program | None, findings: list[Finding]
-) -> Iterator[str]:
+def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program | None) -> Iterator[str]:
+    """Yield what more devices would leave on each, and the first chip that has enough memory."""
     memory = margin.memory
     limit = margin.limit
-    yield from _savings(findings)
-    advised = sum(finding.nbytes for finding in findings if finding.rule == "replicated-state")
-    yield from out_of_memory.remedies(memory.peak, limit, memory.holders, program, advised)
-    if program and program.devices == 1 < hardware.devices:
-        share = format_size(
-            (program.argument_bytes + program.output_bytes - program.aliased_bytes) / hardware.devices
-        )
-        yield (
-            f"{program.function} uses 1 of the {hardware.devices} devices. Sharded over all, its arrays "
-            f"would take {share} on each."
-        )
     split = (
         sum(a.nbytes for a in program.arguments if a.sharding and a.replicas < program.devices)
         if program
@@ -115,7 +93,6 @@ def _advice(
             f"{format_size(split)} of it is sharded. Over {needed} devices, with the same batch on each, "
             f"the peak would be about {format_size(memory.peak - split + split * hardware.devices / needed)}."
         )
-    yield from margins.advice(hardware, margin)
     for chip in PRESETS.values():
         other = Hardware(chip, hardware.devices)
         if chip.platform == hardware.chip.platform and other.exists:

@@ -11,6 +11,7 @@ class Settings(NamedTuple):
     allows_writes: bool
     shows_progress: bool
     libraries: list[str]  # Files with a loop that an earlier try found it should have rewritten.
+    edited: dict[str, str]  # For each file whose edit is being tried, the copy to run in its place.
 
     def part(self) -> children.Part:
         return children.Part("jaxplace._fit.startup", self, passes_on=True)

@@ -20,4 +20,4 @@ def inherit(fields: list[Any]) -> None:
     setattr(builtins, rewriting.RUNTIME, runtime)
     patches.when_imported("jax", follow)
     producers.install()
-    loading.install(settings.libraries)
+    loading.install(settings.libraries, settings.edited)

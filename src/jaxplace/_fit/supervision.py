@@ -28,14 +28,22 @@ class Ending(NamedTuple):
     interruption: str = ""  # What stopped it, if `fit` did: "--timeout", or a signal's name.
 
 
-def run(command: list[str], env: dict[str, str], deadline: float, status_line: StatusLine | None) -> Ending:
+def run(
+    command: list[str],
+    env: dict[str, str],
+    deadline: float,
+    status_line: StatusLine | None,
+    is_quiet: bool = False,
+) -> Ending:
     """Run the program until it ends, or until `time.monotonic()` passes `deadline`.
 
-    Its output goes to standard error.
+    Its output goes to standard error, unless it is to be quiet.
     """
     if sys.platform == "linux":  # A process whose parent dies becomes ours, so it can still be found.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_long, (1, 0, 0, 0)))
     output = subprocess.PIPE if status_line else sys.stderr.fileno()
+    if is_quiet:
+        output = subprocess.DEVNULL
     if status_line:
         env = {"PYTHONUNBUFFERED": "1"} | env
     with _catching_signals() as interruptions:
@@ -83,8 +91,7 @@ def _wait_a_little(process: supervisor.Process, status_line: StatusLine | None) 
 
 def _relay(process: supervisor.Process, status_line: StatusLine, seconds: float) -> bool:
     """Pass on what the program has printed, and return whether there was any."""
-    assert process.stdout is not None
-    if not select.select([process.stdout], [], [], seconds)[0]:
+    if process.stdout is None or not select.select([process.stdout], [], [], seconds)[0]:
         return False
     if output := os.read(process.stdout.fileno(), 2**16):
         status_line.relay(output)

@@ -6,8 +6,10 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from jaxplace._compile import cache
@@ -40,17 +42,23 @@ class Options:
     allow_writes: bool = False
     deadline: float = math.inf  # By `time.monotonic`.
     interruption: str = ""  # Once one has been stopped, no other is started.
-    libraries: list[str] = field(
-        default_factory=list
-    )  # The files of libraries' loops that must be rewritten.
+    libraries: list[str] = field(default_factory=list)  # Files whose loops must be rewritten.
 
 
-def run(command: list[str], hardware: Hardware, options: Options, output: Path | None = None) -> Trial:
-    """Make a dry run of the program, whose own output goes to standard error. `output` gets the trace."""
+class Subject(NamedTuple):
+    """The program that a dry run is of."""
+
+    command: list[str]
+    sources: Mapping[str, bytes] = MappingProxyType({})  # Content to run in place of some of its files.
+    is_quiet: bool = False  # Its own output is dropped, and does not go to standard error.
+
+
+def run(subject: Subject, hardware: Hardware, options: Options, output: Path | None = None) -> Trial:
+    """Make a dry run of a program. `output` gets the trace."""
     if output:
         folder.prepare(output)
     with tempfile.TemporaryDirectory(prefix="jaxplace-", ignore_cleanup_errors=True) as name:
-        done = hosts.run(hardware, functools.partial(_run_as_hosts, command, hardware, options, Path(name)))
+        done = hosts.run(hardware, functools.partial(_run_as_hosts, subject, hardware, options, Path(name)))
         # Only now: the guard leaves the trace's folder open, and `output` may hold the user's files.
         if output and done.recording.processes:
             for file in Path(name).glob(f"*/trace/{done.recording.processes[0].run}*{folder.SUFFIX}"):
@@ -59,12 +67,12 @@ def run(command: list[str], hardware: Hardware, options: Options, output: Path |
 
 
 def _run_as_hosts(
-    command: list[str], hardware: Hardware, options: Options, parent: Path, host_count: int
+    subject: Subject, hardware: Hardware, options: Options, parent: Path, host_count: int
 ) -> Trial:
     """Run the program, and again whenever it meets a library's loop that was not rewritten."""
     while not options.interruption:
         scratch = Path(tempfile.mkdtemp(dir=parent))
-        done = _run_once(command, hardware.name, host_count, options, scratch)
+        done = _run_once(subject, hardware.name, host_count, options, scratch)
         options.interruption = done.interruption
         if done.interruption or not (missed := scratch / loading.MISSED).exists():
             return done
@@ -73,14 +81,19 @@ def _run_as_hosts(
     return Trial(Recording([]), [], 0, options.interruption)
 
 
-def _run_once(command: list[str], hardware: str, host_count: int, options: Options, scratch: Path) -> Trial:
+def _run_once(subject: Subject, hardware: str, host_count: int, options: Options, scratch: Path) -> Trial:
     stand_in = replace(simulator.describe(None, None, "gpu", hardware, dry=True), hosts=host_count)
     run = folder.new_run()
     trace = scratch / "trace"
     folder.prepare(trace)
     status_line = StatusLine(scratch, hardware) if sys.stderr.isatty() else None
+    edited = {}
+    for number, (file, content) in enumerate(subject.sources.items()):
+        copy = scratch / f"edited-{number}.py"
+        copy.write_bytes(content)
+        edited[os.path.realpath(file)] = str(copy)
     settings = Settings(
-        str(scratch), options.steps, options.allow_writes, bool(status_line), options.libraries
+        str(scratch), options.steps, options.allow_writes, bool(status_line), options.libraries, edited
     )
     parts = [
         None if options.allow_writes else guard.part(scratch, trace),
@@ -95,7 +108,9 @@ def _run_once(command: list[str], hardware: str, host_count: int, options: Optio
     quiet = "ignore:resource_tracker:UserWarning"
     base["PYTHONWARNINGS"] = ",".join(filter(None, [base.get("PYTHONWARNINGS"), quiet]))
     environment = children.environment(base, list(filter(None, parts)))
-    status, pid, interruption = supervision.run(command, environment, options.deadline, status_line)
+    status, pid, interruption = supervision.run(
+        subject.command, environment, options.deadline, status_line, subject.is_quiet
+    )
     cache.collect(scratch)
     if status:
         folder.note_exit(trace, run, pid, status)

@@ -14,9 +14,10 @@ class Fix(NamedTuple):
     safe: bool = False
     tried: bool = False
     applied: bool = False  # `--fix` wrote it.
-    peak_bytes: int | None = None  # From a dry run with this fix and the chosen ones before it.
+    peak_bytes: int | None = None  # From a dry run with this fix and those chosen until then.
     step_seconds: float | None = None
     chosen: bool = False  # It is part of the patch.
+    code: str = ""  # What to write, for advice.
 
 
 class Patch(NamedTuple):
@@ -29,4 +30,7 @@ class Patch(NamedTuple):
     run_seconds: float | None
     run_cost: float | None
     trials: int  # The dry runs that the search made, after the one of the program as it is.
+    near: bool
+    original_peak_bytes: int
+    original_step_seconds: float | None
     cheapest: str = ""  # If the patched program does not fit: the cheapest hardware that it does fit.

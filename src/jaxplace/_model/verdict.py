@@ -72,7 +72,9 @@ class Verdict:
     causes: list[Cause] = field(default_factory=list)  # Largest first. They add up to the peak.
     fixes: list[Fix] = field(default_factory=list)
     patch: Patch | None = None  # With `--diff` or `--fix`.
-    advice: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # On other hardware.
+    allocator_advice: list[str] = field(default_factory=list)  # Settings under which it would fit.
+    interruption: str = ""  # What stopped the dry run, if `fit` did: "--timeout", or a signal's name.
     findings: list[Finding] = field(default_factory=list)
     search: Search | None = None
     forecast: Forecast | None = None

@@ -10,7 +10,7 @@ from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Loop, Remark, Search, Verdict
-from jaxplace._report import causes, cheapest, data, text, times, wording
+from jaxplace._report import causes, cheapest, data, fixes, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, table
@@ -52,7 +52,7 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "assumptions": [remark._asdict() for remark in (*_assumptions(verdict), *verdict.unsized)],
         "unsized": [remark._asdict() for remark in verdict.unsized],
         "skipped_changes": [{"action": action, "path": path} for action, path in verdict.changes],
-        "advice": verdict.advice,
+        **fixes.as_json(verdict),
         "findings": [data.describe(finding) for finding in verdict.findings],
     }
 
@@ -125,10 +125,7 @@ def _details(verdict: Verdict) -> Iterator[RenderableType]:
         rows = causes.rows([causes.stored(cause) for cause in verdict.causes], verdict.peak_bytes)
         yield from (line("  ", row) for row in rows)
     yield from times.blocks(_forecast(verdict))
-    if verdict.advice:
-        yield ""
-        yield line(("What would help", "bold"))
-        yield from map(paragraph, verdict.advice)
+    yield from fixes.blocks(verdict)
     for finding in wording.besides_verdict(verdict.findings):
         yield ""
         yield from text.finding_blocks(finding, simulated=True)

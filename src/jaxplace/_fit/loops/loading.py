@@ -1,9 +1,11 @@
 """Has Python run the rewritten form of the user's modules, and of libraries' training loops."""
 
 import importlib.machinery
+import linecache
+import os
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -23,14 +25,17 @@ MISSED = "missed-loops"  # A file in the scratch folder, with the libraries to r
 rewritten: set[str] = set()  # Files.
 
 
-def install(libraries: Collection[str]) -> None:
-    """Rewrite modules as they are loaded. `libraries` are files to rewrite whatever they look like."""
+def install(libraries: Collection[str], edited: Mapping[str, str]) -> None:
+    """Rewrite modules as they are loaded.
+
+    `libraries` are files to rewrite whatever they look like. `edited` has copies to load in place of files.
+    """
 
     def rewrite(code: CodeType | None) -> CodeType | None:
         if code is None or (owner := stack.owner(file := code.co_filename)) is stack.Owner.PLUMBING:
             return code
         try:
-            source = Path(file).read_bytes()
+            source = _source(file, edited)
         except OSError:  # As for a program on standard input.
             return code
         if owner is stack.Owner.LIBRARY and file not in libraries and not _looks_like_a_trainer(file, source):
@@ -44,6 +49,17 @@ def install(libraries: Collection[str]) -> None:
     patches.apply([Patch(importlib.machinery.SourceFileLoader, "get_code", wrap_get_code)])
     if sys.argv[0] not in ("", "-", "-c", "-m"):
         sys.setprofile(lambda frame, event, _: _replace_script(frame, rewrite) if event == "call" else None)
+
+
+def _source(file: str, edited: Mapping[str, str]) -> bytes:
+    """Return a file's source, or that of its edited copy, which every reader of its lines then gets too."""
+    copy = edited.get(os.path.realpath(file)) if edited else None
+    if copy is None:
+        return Path(file).read_bytes()
+    lines = linecache.getlines(copy)
+    for name in (file, os.path.abspath(file)):
+        linecache.cache[name] = (0, None, lines, name)  # With no time, it is never checked against the file.
+    return Path(copy).read_bytes()
 
 
 def libraries_in_a_loop() -> list[str]:

@@ -1,0 +1,48 @@
+"""The edits that answer each cause of a peak. A module a fix says when it applies, and writes it."""
+
+from jaxplace._fixes import (
+    accumulate,
+    checkpoint,
+    chunk,
+    chunk_loss,
+    donate,
+    fused_attention,
+    keep_less,
+    libraries,
+    memory_fraction,
+    offload,
+    shard,
+    smaller_batch,
+)
+from jaxplace._fixes.case import Case
+from jaxplace._fixes.proposal import Proposal
+
+_MODULES = (
+    donate,
+    fused_attention,
+    shard,
+    checkpoint,
+    chunk,
+    libraries,
+    memory_fraction,
+    chunk_loss,
+    accumulate,
+    keep_less,
+    offload,
+    smaller_batch,
+)
+
+
+def propose(case: Case) -> list[Proposal]:
+    """Return the fixes that apply, in the order in which to try them.
+
+    Edits that cost no time come first, then those that answer the most memory. A smaller batch comes last.
+    """
+    proposals = [proposal for module in _MODULES for proposal in module.propose(case)]
+    worthwhile = [each for each in proposals if each.fix == donate.FIX or case.is_worth_fixing(each.nbytes)]
+
+    def rank(proposal: Proposal) -> tuple[bool, bool, bool, float]:
+        weight = proposal.nbytes / 2 if proposal.fallback else proposal.nbytes
+        return proposal.fix == smaller_batch.FIX, not proposal.is_edit, not proposal.free, -weight
+
+    return sorted(worthwhile, key=rank)

@@ -1,0 +1,176 @@
+"""`chunk`: maps over an axis a batch at a time, in place of one `vmap` over all of it."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxplace._edits.editor import Editor
+from jaxplace._edits.module import Module
+from jaxplace._fixes import jits
+from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient, power_of_two_below
+from jaxplace._fixes.proposal import Proposal, Variant
+from jaxplace._model import causes
+from jaxplace._model.causes import Cause
+
+FIX = "chunk"
+
+VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size):
+    """Map `f` as `jax.vmap` does, over `batch_size` items at a time."""
+
+    def move(tree, source, destination):
+        return $jax.tree.map(lambda x: $jax.numpy.moveaxis(x, source, destination), tree)
+
+    def mapped(*args, **kwargs):
+        axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
+        batches = {i: move(args[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+
+        def one(item):
+            return f(*(item[0].get(i, whole) for i, whole in enumerate(args)), **item[1])
+
+        return move($jax.lax.map(one, (batches, kwargs), batch_size=batch_size), 0, out_axes)
+
+    return mapped
+'''
+_VMAPS = ("jax.vmap", "equinox.filter_vmap")
+_OUTSIDE_PROGRAMS = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.BATCH, causes.NEW_STATE, causes.CACHE)
+_SHARE_OF_ROOM = 0.7  # That the first batch size aims to fill.
+
+
+@dataclass
+class _Map:
+    module: Module
+    node: ast.expr  # The call of `vmap`, or a decorator.
+    is_outermost: bool
+    length: int
+    nbytes: int = 0
+    is_differentiated: bool = False
+
+
+def propose(case: Case) -> Iterator[Proposal]:
+    maps: dict[ast.expr, _Map] = {}
+    for cause in case.verdict.causes:
+        if cause.cause in _OUTSIDE_PROGRAMS:
+            continue
+        inner = list(_vmaps(case, case.differentiated_stack(cause))) if is_for_gradient(cause) else []
+        for depth, (module, node) in enumerate(dict.fromkeys(_vmaps(case, case.stack(cause)))):
+            found = maps.setdefault(node, _Map(module, node, depth == 0, _length(cause, depth)))
+            found.nbytes += cause.nbytes
+            found.is_differentiated |= (module, node) in inner and not _maps_a_gradient(module, node)
+    verdict = case.verdict
+    for found in maps.values():
+        room = verdict.limit_bytes - (verdict.peak_bytes - found.nbytes)
+        share = _SHARE_OF_ROOM * max(room, verdict.limit_bytes / 8) / found.nbytes
+        size = power_of_two_below(found.length * min(share, 0.5))
+        sizes = sorted(
+            {2 * size, size, max(size // 4, 1), max(size // 16, 1), 1} - {found.length}, reverse=True
+        )
+        variants = [variant for each in sizes if (variant := _variant(found, each))]
+        if variants and size in sizes:
+            yield Proposal(
+                FIX,
+                str(found.module.path),
+                found.node.lineno,
+                found.nbytes,
+                tuple(variants),
+                first=sizes.index(size),
+                safe=True,
+                # Under a gradient, checkpointing the mapped function's own blocks is the plainer edit.
+                fallback=found.is_differentiated or not found.is_outermost,
+            )
+
+
+def _length(cause: Cause, depth: int) -> int:
+    """Return the likely length of a mapped axis. It follows those of scans and outer `vmap`s, as a rule."""
+    is_stacked = cause.cause in (causes.SAVED_FOR_GRADIENT, causes.SCAN_OUTPUTS)
+    scans = cause.operation.count("/while/") if is_stacked else 0
+    return [*dimensions(cause)[scans + depth :], 2][0]
+
+
+def _maps_a_gradient(module: Module, node: ast.expr) -> bool:
+    mapped = [module.origin(each) for each in node.args[:1]] if isinstance(node, ast.Call) else []
+    return any("grad" in module.callee(each) for each in mapped)
+
+
+def _vmaps(case: Case, stack: list[Frame]) -> Iterator[tuple[Module, ast.expr]]:
+    """Yield the `vmap`s that a stack passes through, outermost first."""
+    for frame in stack:
+        module = frame.module
+        if function := frame.function:
+            yield from ((module, each) for each in function.decorator_list if _is_vmap(module, each))
+        direct = [
+            node for call in frame.calls for node in _transforms(module, call.func) if _is_vmap(module, node)
+        ]
+        if function and not any(module.contains(function, node) for node in direct):
+            for each in case.modules():
+                mapping = (
+                    call for call in each.calls(*_VMAPS) if jits.wrapped_name(each, call) == function.name
+                )
+                yield from ((each, call) for call in mapping if _is_vmap(each, call))
+        yield from ((module, node) for node in direct)
+
+
+def _transforms(module: Module, function: ast.expr) -> Iterator[ast.expr]:
+    """Yield the calls that made a function, outermost first: both of those in `jit(vmap(f))`."""
+    for _ in range(6):
+        made = module.origin(function)
+        if not (isinstance(made, ast.Call) and made.args):
+            return
+        yield made
+        function = made.args[0]
+
+
+def _is_vmap(module: Module, node: ast.expr) -> bool:
+    """Return whether a node is a `vmap` with no axis name, through which items see each other."""
+    if jits.transform_of(module, node) not in _VMAPS:
+        return False
+    if not isinstance(node, ast.Call):
+        return True
+    return len(node.args) <= 3 and all(keyword.arg in ("in_axes", "out_axes") for keyword in node.keywords)
+
+
+def _variant(found: _Map, size: int) -> Variant | None:
+    editor = Editor(found.module)
+    node = found.node
+    if found.module.slot(node)[1] == "decorator_list":
+        _replace_decorator(editor, node, size, found.is_differentiated)
+    elif isinstance(node, ast.Call) and node.args and found.module.callee(node) in _VMAPS:
+        if not _write_lax_map(editor, node, size, found.is_differentiated):
+            editor.replace(node.func, editor.define(VMAP_IN_BATCHES))
+            if found.is_differentiated:
+                editor.wrap(node.args[0], editor.fill("$jax.checkpoint("), ")")
+            editor.set_keyword(node, "batch_size", str(size))
+    else:
+        return None
+    message = f"Map over {size:,} at a time, in place of all at once."
+    if found.is_differentiated:  # Otherwise the gradient would keep every batch's values all the same.
+        message += " Each batch is checkpointed."
+    return Variant(message, (editor.change(),))
+
+
+def _replace_decorator(editor: Editor, node: ast.expr, size: int, is_differentiated: bool) -> None:
+    options = [editor.text(keyword) for keyword in node.keywords] if isinstance(node, ast.Call) else []
+    arguments = ", ".join([editor.define(VMAP_IN_BATCHES), *options, f"batch_size={size}"])
+    text = f"{editor.spell('functools.partial')}({arguments})"
+    function = editor.module.parent(node)
+    if is_differentiated and isinstance(function, ast.FunctionDef):
+        text += f"\n{editor.indentation(function)}@{editor.spell('jax.checkpoint')}"
+    editor.replace(node, text)
+
+
+def _write_lax_map(editor: Editor, vmap: ast.Call, size: int, is_differentiated: bool) -> bool:
+    """Write `vmap(f)(xs)` as `lax.map(f, xs, batch_size=...)`, if it is as simple as that."""
+    call, field = editor.module.slot(vmap)
+    if not (isinstance(call, ast.Call) and field == "func" and len(call.args) == 1 and not call.keywords):
+        return False
+    options = [*vmap.args[1:], *(keyword.value for keyword in vmap.keywords)]
+    if isinstance(call.args[0], ast.Starred) or call.lineno != call.end_lineno:
+        return False
+    if any(ast.unparse(option) != "0" for option in options):
+        return False
+    function = editor.text(vmap.args[0])
+    if is_differentiated:
+        function = f"{editor.spell('jax.checkpoint')}({function})"
+    editor.replace(
+        call, f"{editor.spell('jax.lax.map')}({function}, {editor.text(call.args[0])}, batch_size={size})"
+    )
+    return True

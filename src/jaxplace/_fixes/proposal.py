@@ -1,0 +1,44 @@
+"""What a fix offers before it has been tried."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxplace._edits.editor import Change
+
+
+class Variant(NamedTuple):
+    """One strength of a fix, such as one checkpoint policy or one chunk size."""
+
+    message: str
+    changes: tuple[Change, ...] = ()
+    arguments: tuple[tuple[int, str], ...] = ()  # Words of the program's command to replace, by position.
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A fix for one place in the program. Advice has one variant, which changes nothing."""
+
+    fix: str
+    file: str
+    line: int
+    nbytes: int  # The memory at the peak that it answers.
+    variants: tuple[Variant, ...]  # From the fastest to the one that saves most.
+    first: int = 0  # The variant to try first.
+    safe: bool = False
+    free: bool = False  # It is not expected to slow the program, so it is offered even if that fits.
+    fallback: bool = False  # It is worth a try only after another proposal for the same memory.
+    spelling: str = ""  # Tells apart proposals for one place, of which at most one is applied.
+    code: str = ""  # What to write, where the fix cannot write it.
+
+    @property
+    def place(self) -> tuple[str, str, int]:
+        return self.fix, self.file, self.line
+
+    @property
+    def is_edit(self) -> bool:
+        return bool(self.variants[self.first].changes or self.variants[self.first].arguments)
+
+
+def advice(fix: str, file: str, line: int, nbytes: int, message: str, code: str = "") -> Proposal:
+    """Return a proposal that the user must carry out."""
+    return Proposal(fix, file, line, nbytes, (Variant(message),), code=code)
