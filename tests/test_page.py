@@ -1,5 +1,7 @@
 """The page gives the verdict of `fit`, and the same figures as the text."""
 
+import collections
+import dataclasses
 import html.parser
 import io
 import json
@@ -15,6 +17,7 @@ from jaxplace._cli import main
 from jaxplace._config import hardware
 from jaxplace._model import causes, events
 from jaxplace._model.causes import Cause
+from jaxplace._model.fixes import Fix, Patch
 from jaxplace._model.memory import Holder, Memory, Named
 from jaxplace._model.programs import Argument, Collective, Program, Temporary
 from jaxplace._model.recording import Process, Recording, Tally
@@ -22,7 +25,7 @@ from jaxplace._model.sites import Site
 from jaxplace._model.verdict import Verdict
 from jaxplace._report import diffs, text, times, verdicts
 from jaxplace._report import html as page
-from jaxplace._sizes import parse_size
+from jaxplace._sizes import format_size, parse_size
 from jaxplace._trace import answers, folder
 
 from support import command
@@ -112,6 +115,41 @@ def whole_verdicts(draw):
     return Verdict(hardware("h100"), "cuda", peak <= limit, "", peak, limit, causes=found)
 
 
+seconds = st.none() | st.floats(1e-4, 1e6)
+DIFF = "--- a/train.py\n+++ b/train.py\n@@ -1 +1 @@\n-old\n+new\n"
+
+
+@st.composite
+def verdicts_with_fixes(draw):
+    """Draw the verdict of a plain `fit`, of `--diff` or of `--fix`."""
+    verdict = draw(whole_verdicts())
+    flag = draw(st.sampled_from(["", "--diff", "--fix"]))
+    fixes = []
+    for number in range(draw(st.integers(0, 4))):
+        fix = Fix(f"kind-{number}", "train.py", number + 1, f"Do thing {number}.", safe=draw(st.booleans()))
+        fix = fix._replace(diff=DIFF) if draw(st.booleans()) else fix._replace(code=f"write({number})")
+        if flag and draw(st.booleans()):
+            chosen = bool(fix.diff) and draw(st.booleans())
+            fix = fix._replace(tried=True, peak_bytes=draw(sizes), step_seconds=draw(seconds))
+            fix = fix._replace(chosen=chosen, applied=chosen and flag == "--fix")
+        fixes.append(fix)
+    peak = draw(sizes)
+    patch = Patch(
+        diff=DIFF if any(fix.chosen for fix in fixes) else "",
+        fits=peak <= verdict.limit_bytes,
+        peak_bytes=peak,
+        step_seconds=draw(seconds),
+        run_seconds=draw(seconds),
+        run_cost=draw(seconds),
+        trials=draw(st.integers(0, 10)),
+        near=draw(st.booleans()),
+        original_peak_bytes=draw(sizes),
+        original_step_seconds=draw(seconds),
+        cheapest=draw(st.sampled_from(["", "b200x2"])),
+    )
+    return dataclasses.replace(verdict, fixes=fixes, patch=patch if flag else None, advice=["Rent more."])
+
+
 def printed(verdict):
     output = io.StringIO()
     text.print_blocks(verdicts.blocks([verdict]), output)
@@ -145,6 +183,29 @@ def test_the_page_and_both_texts_of_a_fit_agree_on_its_verdict_and_causes(verdic
         for part in parts:  # In the same order, too.
             assert part in rest_of_page
             rest_of_page = rest_of_page[rest_of_page.index(part) + len(part) :]
+
+
+FIGURE = re.compile(
+    rf"{SIZE}|[\d.,]+ (?:days|h|min|s|ms|us)\b|\$[\d,]+(?:\.\d+)?|\d+ more dry run"
+    r"|(?:probably )?(?:fits|does not fit)|kind-\d|train.py:\d|Do thing \d|write\(\d\)|b200x2|Rent more"
+)
+
+
+@settings(max_examples=60)
+@given(verdicts_with_fixes())
+def test_the_page_and_the_text_of_a_fit_agree_on_its_fixes(verdict):
+    def figures(content):
+        return collections.Counter(FIGURE.findall(" ".join(content.split())))
+
+    report = printed(verdict).partition("At the peak\n")[2].partition("\n\n")[2].partition("Assumptions")[0]
+    shown = Shown(page.render(Recording([]), stored(verdict))).text
+    shown = shown.partition("compiling and checkpoints.")[2].partition("Why it needs")[0]
+    assert figures(report) <= figures(shown)
+    assert re.findall(r"kind-\d", report) == re.findall(r"kind-\d", shown)
+    for fix, section in zip(re.findall(r"kind-(\d)", shown), re.split(r"kind-\d", shown)[1:], strict=True):
+        fix = verdict.fixes[int(fix)]
+        assert ("Not tried." in section) != fix.tried
+        assert not fix.tried or f"the peak is {format_size(fix.peak_bytes)}" in section
 
 
 @settings(max_examples=40)
