@@ -177,9 +177,9 @@ def test_every_offered_edit_saves_memory_and_changes_no_result(name, tmp_path):
         for variant in proposal.variants if proposal is offered[0] else proposal.variants[-1:]:
             fixed = run(edited(case, variant))
             assert_same(jax.tree.leaves(fixed["result"]), jax.tree.leaves(original["result"]))
-            assert jax.tree_util.keystr(jax.tree.leaves_with_path(fixed["params"])[-1][0]) == jax.tree_util.keystr(
-                jax.tree.leaves_with_path(original["params"])[-1][0]
-            )
+            assert jax.tree_util.keystr(
+                jax.tree.leaves_with_path(fixed["params"])[-1][0]
+            ) == jax.tree_util.keystr(jax.tree.leaves_with_path(original["params"])[-1][0])
             assert saved_elements(fixed) < saved_elements(original), variant.message
 
 
@@ -204,9 +204,13 @@ def test_the_first_edit_is_the_plainest_in_the_librarys_own_spelling(name, line,
     assert not [each for each in proposals(case_of(path, SAVED_FOR_GRADIENT), "checkpoint") if each.is_edit]
 
 
-@pytest.mark.parametrize("effect", ["outputs.append(x)", "table[0] = x", "break", 'text = """\n"""', "next(keys)"])
+@pytest.mark.parametrize(
+    "effect", ["outputs.append(x)", "table[0] = x", "break", 'text = """\n"""', "next(keys)"]
+)
 def test_a_loop_that_a_function_would_change_is_left_to_the_user(effect, tmp_path):
-    source = f"def loss(params, x):\n    for w in params:\n        x = x @ w  #2\n        {effect}\n    return x\n"
+    source = (
+        f"def loss(params, x):\n    for w in params:\n        x = x @ w  #2\n        {effect}\n    return x\n"
+    )
     (proposal,) = proposals(case_of(write(tmp_path, source + GRADIENT), SAVED_FOR_GRADIENT), "checkpoint")
     assert not proposal.is_edit
 
@@ -223,4 +227,6 @@ def test_the_training_loop_is_no_repeated_block(tmp_path):
             for _ in range(9):
                 w = step(w)  #1
     """
-    assert not any(p.is_edit for p in proposals(case_of(write(tmp_path, source), SAVED_FOR_GRADIENT), "checkpoint"))
+    assert not any(
+        p.is_edit for p in proposals(case_of(write(tmp_path, source), SAVED_FOR_GRADIENT), "checkpoint")
+    )

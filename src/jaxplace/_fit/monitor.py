@@ -53,7 +53,7 @@ class Monitor:
         self._compiled_peak = 0
         self._is_refusing = False
         self._latest: Site | None = None
-        self._watcher.observer = self
+        self._watcher.calls.observer = self
         pace.install(self._note_host_work)
         atexit.register(self._conclude)
         threading.Thread(target=self._keep_watch, name="jaxplace-fit", daemon=True).start()

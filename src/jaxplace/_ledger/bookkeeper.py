@@ -41,7 +41,7 @@ hide_frames(__file__)
 
 
 class NoRoom(Exception):
-    """Raised by a ledger's `admit`. The program gets its message in a `JaxRuntimeError`."""
+    """A memory is full. A ledger's `admit` raises it, and the program gets it as a `JaxRuntimeError`."""
 
     def __init__(self, message: str, memory: str, nbytes: int) -> None:
         super().__init__(message)
@@ -53,21 +53,40 @@ Pending = tuple[Executable, Sequence[object]]  # A program that is being given r
 
 
 class Follower(Protocol):
-    """Is told what the bookkeeper has entered, under its lock."""
+    """Is told of each change that the bookkeeper makes to the ledger, under the bookkeeper's lock."""
 
-    urgent: bool  # Whether `settle` has anything to do.
+    @property
+    def urgent(self) -> bool:
+        """Whether `write_urgent` has anything to do."""
 
-    def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None], /) -> None: ...
-    def transferring(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool, /) -> None: ...
-    def embedded(self, constants: Sequence[jax.Array], where: Footprint, site: Site, /) -> None: ...
-    def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool, /) -> None: ...
-    def refused(self, memory: str, nbytes: int, call: "Pending | None", /) -> None: ...
-    def failed(self, error: BaseException, /) -> None: ...
-    def broke(self, error: Exception, /) -> None: ...
-    def settle(self) -> None: ...
+    def write_urgent(self) -> None:
+        """Write what a crash should not lose."""
+
+    def called(self, launch: Launch, dispatch: Dispatch, entries: Sequence[Entry | None], /) -> None:
+        """Note a call. `entries` are its inputs', and its outputs and temporaries are in the ledger."""
+
+    def transferring(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool, /) -> None:
+        """Note that a value is on its way to a device."""
+
+    def embedded(self, constants: Sequence[jax.Array], where: Footprint, site: Site, /) -> None:
+        """Note that closed-over arrays were compiled into a program."""
+
+    def placed(self, array: jax.Array, entry: Entry, site: Site, uploaded: bool, /) -> None:
+        """Note the array that a transfer has made."""
+
+    def refused(self, memory: str, nbytes: int, call: "Pending | None", /) -> None:
+        """Note that the stand-in had no room for so many bytes."""
+
+    def failed(self, error: BaseException, /) -> None:
+        """Note an error of JAX's, which may be a real device's running out of memory."""
+
+    def broke(self, error: Exception, /) -> None:
+        """Note an error of jaxplace's own, by which an event was lost."""
 
 
 class HasBooks(Protocol):
+    """An object whose methods can be `guarded`."""
+
     @property
     def books(self) -> "Bookkeeper": ...
 
@@ -76,13 +95,18 @@ Listener = TypeVar("Listener", bound=HasBooks)
 
 
 def guarded(method: Callable[Concatenate[Listener, P], None]) -> Callable[Concatenate[Listener, P], None]:
-    """For what a hook calls. Only a full device or a spent budget may raise into the user's program."""
+    """Decorate a method that a hook calls, so that it takes the lock and keeps its errors to itself.
+
+    Only a full device or a spent budget may raise into the user's program.
+    """
 
     @functools.wraps(method)
     def guard(self: Listener, /, *args: P.args, **kwargs: P.kwargs) -> None:
         __tracebackhide__ = True
-        books, refusal = self.books, None
-        quiet, thread.quiet = thread.quiet, True
+        books = self.books
+        refusal = None
+        quiet = thread.quiet
+        thread.quiet = True
         try:
             with books.lock:
                 try:
@@ -96,7 +120,7 @@ def guarded(method: Callable[Concatenate[Listener, P], None]) -> Callable[Concat
                     books.broke(error)
                 books.pending = None
                 if books.follower is not None and books.follower.urgent:
-                    books.follower.settle()
+                    books.follower.write_urgent()
         finally:
             thread.quiet = quiet
         if refusal is not None:
@@ -109,6 +133,8 @@ def guarded(method: Callable[Concatenate[Listener, P], None]) -> Callable[Concat
 
 
 class Bookkeeper:
+    """The `ArrayListener` of the hooks. It enters every array that is made, shared or freed."""
+
     def __init__(self) -> None:
         self.books = self
         self.lock = threading.RLock()
@@ -139,14 +165,17 @@ class Bookkeeper:
         self.follow(None)
 
     def follow(self, follower: Follower | None) -> None:
+        """Report to this follower from now on, or to none."""
         with self.lock:
             self.follower = follower
 
     @property
     def limited(self) -> bool:
+        """Whether the stand-in has a limit on its memory."""
         return self.ledger.admit is not None
 
     def refuse(self, memory: str, nbytes: int) -> None:
+        """Tell the follower that a memory had no room for so many bytes."""
         if self.follower is not None:
             self.follower.refused(memory, nbytes, self.pending)
 
@@ -162,42 +191,47 @@ class Bookkeeper:
 
     @guarded
     def called(self, dispatch: Dispatch, caller: FrameType) -> None:
+        """Enter a call's outputs and free what it donated. Its temporaries count until this returns."""
         function, executable, inputs, rest, outputs, arrivals, _, _ = dispatch
-        ledger, site = self.ledger, stack.here(caller)
+        ledger = self.ledger
+        site = stack.here(caller)
         known = ledger.entries
         entries = [known.get(id(value)) for value in inputs]  # Comprehensions start quicker than `map`.
         kinds: list[object] = [entry.origin for entry in entries if entry is not None]
-        if not (all_known := len(kinds) == len(inputs)):
+        all_known = len(kinds) == len(inputs)
+        if not all_known:
             entries = [entry or self._entry_of(value) for entry, value in zip(entries, inputs, strict=True)]
             kinds = list(map(_kind, entries, inputs))
         if executable is not None:  # C++ returns nothing but arrays; Python may add a token.
             outputs = [array for array in outputs if type(array) is ArrayImpl]
             dispatch = dispatch._replace(outputs=outputs)
         # The launch keeps the site alive. The last output tells programs apart that only a setting does.
-        key = (
-            (id(site), executable, rest, footprint.of_array(outputs[-1]), len(outputs), tuple(kinds))
-            if outputs
-            else None
-        )
+        key = None
+        if outputs:
+            key = id(site), executable, rest, footprint.of_array(outputs[-1]), len(outputs), tuple(kinds)
         known_launches = self._launches.get(function)
         launch = known_launches.get(key) if known_launches else None
-        if launch is None and (launch := self._new_launch(key, site, dispatch, entries)) is None:
-            return
+        if launch is None:
+            launch = self._new_launch(key, site, dispatch, entries)
+            if launch is None:
+                return
         producer = launch.producer
         producer.runs += 1
 
-        passing = launch.temporary_bytes
-        if arrivals or launch.travellers:
-            passing += self._bring_inputs(launch, dispatch)
-        held = self._free_donated(launch, inputs, entries, all_known) if function.may_donate else ()
+        during_call = launch.temporary_bytes
+        if arrivals or launch.inputs_to_transfer:
+            during_call += self._bring_inputs(launch, dispatch)
+        held: Sequence[Entry] = ()
+        if function.may_donate:
+            held = self._free_donated(launch, inputs, entries, all_known)
         if ledger.admit is not None and launch.executable is not None:
             self.pending = launch.executable, inputs
         allocated = 0
         try:
             ledger.add_results(outputs, launch.origins, launch.totals, producer.runs)
-            if passing:
-                ledger.allocate(launch.temporaries, passing)
-                allocated = passing
+            if during_call:
+                ledger.allocate(launch.temporaries, during_call)
+                allocated = during_call
             if self.follower is not None:
                 self.follower.called(launch, dispatch, entries)
         finally:
@@ -209,27 +243,36 @@ class Bookkeeper:
     def _free_donated(
         self, launch: Launch, inputs: Sequence[object], entries: Sequence[Entry | None], all_known: bool
     ) -> Sequence[Entry]:
-        """Returns those that no output took over. JAX 0.12.2 deletes them too, but the call needs them."""
+        """Release the donated inputs that outputs took over, and return the other donated ones.
+
+        JAX 0.12.2 deletes those too, but their memory is in use until the call ends.
+        """
         known = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
         arrays = cast("Sequence[jax.Array]", known)
         spent = list(itertools.compress(filter(None, entries), map(_is_deleted, arrays)))
         held = []
-        if late := {id(inputs[position]) for position in launch.unreused}:
+        late = {id(inputs[position]) for position in launch.unreused}
+        if late:
             held = [entry for entry in spent if entry.key in late]
             spent = [entry for entry in spent if entry.key not in late]
         self.ledger.release(spent, deleted=True)
         return held
 
     def _entry_of(self, value: object) -> Entry | None:
+        """Return the entry of an input that may be a PRNG key, or an array that no hook has seen."""
         array = physical(value)
         if type(array) is not ArrayImpl:
             return None
-        return self.ledger.entries.get(id(array)) if array.is_deleted() else self.ledger.find(array)
+        if array.is_deleted():
+            return self.ledger.entries.get(id(array))
+        return self.ledger.find(array)
 
     def _new_launch(
         self, key: Hashable, site: Site, dispatch: Dispatch, entries: Sequence[Entry | None]
     ) -> Launch | None:
-        function, location = dispatch.function, launches.location_of(dispatch)
+        """Prepare a kind of call that is new. Returns None if it has no arrays to say where it ran."""
+        function = dispatch.function
+        location = launches.location_of(dispatch)
         if location is None:
             return None
         known_launches = self._launches.setdefault(function, {})
@@ -246,27 +289,32 @@ class Bookkeeper:
         return launch
 
     def _bring_inputs(self, launch: Launch, dispatch: Dispatch) -> int:
-        """Returns the bytes that the copies of the inputs take on each device."""
-        site, location = launch.producer.site, launch.producer.location
+        """Report the inputs that a call had to transfer, and return their bytes on each device."""
+        site = launch.producer.site
+        location = launch.producer.location
         moves = [transfers.plan(value, footprint.of_array(result)) for value, result in dispatch.arrivals]
         moved_by_python = {id(move.value) for move in moves}
-        for position in launch.travellers:
+        for position in launch.inputs_to_transfer:
             value = physical(dispatch.inputs[position])
             if id(value) not in moved_by_python and not (type(value) is ArrayImpl and value.is_deleted()):
                 moves.append(transfers.plan(value, footprint.of_value(value, location.devices[0])))
-        for move in moves if self.follower is not None else ():
-            self._tell(move, site, whole=location.accelerator, by_jit=True)
+        for move in moves:
+            self._report_transfer(move, site, whole=location.accelerator, by_jit=True)
         return sum(move.target.shard_bytes for move in moves if len(move.kept) < len(location.devices))
 
-    def _tell(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool = False) -> None:
+    def _report_transfer(self, transfer: Transfer, site: Site, whole: bool, by_jit: bool = False) -> None:
         if self.follower is not None:
             self.follower.transferring(transfer, site, whole, by_jit)
 
-    def _lent(self, transfer: Transfer) -> dict[Device, Buffer]:
-        entry = self.ledger.entries.get(id(transfer.value)) if transfer.kept else None
-        return {device: self.ledger.buffers(entry)[device] for device in transfer.kept} if entry else {}
+    def _shared_buffers(self, transfer: Transfer) -> dict[Device, Buffer]:
+        """Return the source's buffers that the result of a transfer shares."""
+        entry = self.ledger.entries.get(id(transfer.value))
+        if entry is None:
+            return {}
+        return {device: self.ledger.buffers(entry)[device] for device in transfer.kept}
 
     def _place(self, array: jax.Array, site: Site, shared: dict[Device, Buffer], source: object) -> None:
+        """Enter the result of a transfer, unless JAX returned an array that is known already."""
         if id(array) not in self.ledger.entries:
             lender = self.ledger.entries.get(id(source))
             entry = self.ledger.add(array, site, shared, lender)
@@ -275,35 +323,39 @@ class Bookkeeper:
 
     @guarded
     def moved(self, arrivals: Sequence[Arrival], copies: bool) -> None:
+        """Enter the results of a `device_put`. With `copies`, they share nothing with their sources."""
         site = stack.here()
         for value, result in arrivals:
             transfer = transfers.plan(value, footprint.of_array(result))
             if copies and len(transfer.kept) < len(transfer.target.location.devices):
                 transfer = transfer._replace(kept=frozenset())
-            self._tell(transfer, site, whole=True)
-            self._place(result, site, {} if copies else self._lent(transfer), value)
-            if (entry := self.ledger.entries.get(id(value))) is not None and _is_deleted(
-                cast(jax.Array, value)
-            ):
+            self._report_transfer(transfer, site, whole=True)
+            self._place(result, site, {} if copies else self._shared_buffers(transfer), value)
+            entry = self.ledger.entries.get(id(value))
+            if entry is not None and _is_deleted(cast(jax.Array, value)):  # It was donated.
                 self.ledger.release([entry])
 
     @guarded
     def assembled(self, shards: Sequence[object], devices: Sequence[Device], result: jax.Array) -> None:
-        site, shared = stack.here(), dict[Device, Buffer]()
+        """Enter an array that was put together from one shard for each device."""
+        site = stack.here()
+        shared: dict[Device, Buffer] = {}
         moves = [
             transfers.plan(x, footprint.of_value(x, device))
             for x, device in zip(shards, devices, strict=True)
         ]
         staying = {id(move.value): move.value for move in moves if move.kept}
         for move in moves:
-            self._tell(move, site, whole=id(move.value) not in staying)
-            shared |= self._lent(move)
+            self._report_transfer(move, site, whole=id(move.value) not in staying)
+            shared |= self._shared_buffers(move)
         self._place(result, site, shared, next(iter(staying.values()), result))
 
     @guarded
     def aliased(self, sources: Sequence[jax.Array], views: Sequence[jax.Array]) -> None:
+        """Enter arrays that are views of others, and so take no memory of their own."""
         ledger = self.ledger
-        if sources and (views := [view for view in views if id(view) not in ledger.entries]):
+        views = [view for view in views if id(view) not in ledger.entries]
+        if sources and views:
             lenders = [ledger.find(source) for source in sources]
             shared = {
                 device: buffer for lender in lenders for device, buffer in ledger.buffers(lender).items()
@@ -313,11 +365,11 @@ class Bookkeeper:
 
     @guarded
     def embedded(self, constants: Sequence[jax.Array], devices: Sequence[Device], owner: object) -> None:
-        site, parts = (
-            stack.here(),
-            [footprint.of_value(physical(constant), devices[0]) for constant in constants],
-        )
-        location, nbytes = footprint.locate(tuple(devices), False), sum(part.nbytes for part in parts)
+        """Enter the constants of a compiled program, for as long as `owner` is alive."""
+        site = stack.here()
+        parts = [footprint.of_value(physical(constant), devices[0]) for constant in constants]
+        location = footprint.locate(tuple(devices), False)
+        nbytes = sum(part.nbytes for part in parts)
         where = Footprint(location, parts[0].sharding, (nbytes,), nbytes, nbytes)
         if nbytes >= LARGE:
             self.ledger.add_owned(owner, site, where, "constants")
@@ -326,17 +378,21 @@ class Bookkeeper:
 
     @guarded
     def imported(self, array: jax.Array) -> None:
+        """Enter an array that came through DLPack."""
         self.ledger.find(array, stack.here()).details().from_dlpack = True
 
     @guarded
     def deleted(self, array: jax.Array) -> None:
-        if (entry := self.ledger.entries.get(id(array))) is not None:
+        """Release an array that the program has deleted."""
+        entry = self.ledger.entries.get(id(array))
+        if entry is not None:
             self.ledger.release([entry], deleted=True)
 
     @guarded
     def expect_call(
         self, devices: Sequence[Device], executable: Executable, inputs: Sequence[object]
     ) -> None:
+        """Raise before a call is made, if its outputs and temporaries would not fit."""
         sizes = executable.sizes
         self.pending = executable, inputs
         if self.ledger.admit is not None:
@@ -345,12 +401,14 @@ class Bookkeeper:
 
     @guarded
     def expect_moves(self, sources: Sequence[object], targets: Sequence[Sharding | Device]) -> None:
+        """Raise before transfers are made, if their results would not fit."""
         for memory, nbytes in transfers.room_needed(sources, targets).items():
             if self.ledger.admit is not None:
                 self.ledger.admit([memory], nbytes)
 
 
 def _kind(entry: Entry | None, value: object) -> object:
+    """Return what tells this input from others, as far as a `Launch` depends on it."""
     if entry is not None:
         return entry.origin
     return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)

@@ -1,4 +1,4 @@
-"""Where an array's bytes lie, in the labels that a trace uses."""
+"""Says where an array's bytes lie, in the labels that a trace uses."""
 
 import functools
 import math
@@ -31,6 +31,8 @@ class Location:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Footprint:
+    """The place and size of an array. `nbytes` is the whole array's, and `shard_bytes` one device's."""
+
     location: Location
     sharding: Sharding
     shape: Shape
@@ -42,10 +44,12 @@ class Footprint:
         return self.location.accelerator and self.location.memory_label != PINNED
 
 
+# By the ids of an array's abstract value and sharding, which are slow to hash.
 _of_arrays: dict[tuple[int, int], tuple[Footprint, object]] = {}
 
 
 def of_array(array: jax.Array) -> Footprint:
+    """Return the footprint of an array. Arrays of one shape and sharding get the same object."""
     aval, sharding = layout_key(array)
     known = _of_arrays.get((id(aval), id(sharding)))
     if known is None:
@@ -57,7 +61,7 @@ def of_array(array: jax.Array) -> Footprint:
 
 
 def of_value(value: object, target: Sharding | Device) -> Footprint:
-    """What `value`, which may be a NumPy array or a Python number, would take up on `target`."""
+    """Return what `value`, which may be a NumPy array or a Python number, would take up on `target`."""
     dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
     itemsize = _itemsize(cast(DType, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)))
     sharding = target if isinstance(target, Sharding) else shards.single(target)
@@ -74,6 +78,7 @@ def _itemsize(dtype: DType) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def of_shape(shape: Shape, itemsize: float, sharding: Sharding) -> Footprint:
+    """Return the footprint that an array of this shape would have."""
     devices = tuple(sorted(sharding.addressable_devices, key=lambda device: device.id))
     location = locate(devices, sharding.memory_kind in (PINNED, "unpinned_host"))
     shard_bytes = math.ceil(math.prod(sharding.shard_shape(shape)) * itemsize)
@@ -82,9 +87,12 @@ def of_shape(shape: Shape, itemsize: float, sharding: Sharding) -> Footprint:
 
 @functools.cache
 def locate(devices: tuple[Device, ...], pinned: bool) -> Location:
+    """Return the one `Location` for these devices, or for their pinned memory on the host."""
     labels = tuple(map(device_label, devices))
     label = ",".join([*labels[:1], *(other.partition(":")[2] for other in labels[1:])])
     accelerator = any(map(backends.is_accelerator, devices))
     if pinned and accelerator:
         return Location(devices, label, accelerator, (PINNED,) * len(devices), PINNED, labels)
-    return locate(devices, False) if pinned else Location(devices, label, accelerator, labels, label, labels)
+    if pinned:  # The CPU's own memory is the host's.
+        return locate(devices, False)
+    return Location(devices, label, accelerator, labels, label, labels)

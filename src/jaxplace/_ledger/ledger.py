@@ -1,4 +1,4 @@
-"""Which buffers are alive on each device, and which line made each. Keeps no array alive."""
+"""Records which buffers are alive on each device, and which line made each. It keeps no array alive."""
 
 import collections
 import weakref
@@ -65,10 +65,10 @@ class Buffer:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class History:
-    """What only some arrays have."""
+    """What has happened to an array. It is made only when first needed, since most arrays have none."""
 
     buffers: Mapping[Device, Buffer] | None = None  # Once it shares any.
-    fetched: bool = False
+    fetched: bool = False  # Whether the host has its value.
     from_dlpack: bool = False
     resharded: bool = False
     name: str = ""  # Its pytree path, as an argument of a step.
@@ -90,16 +90,19 @@ class Entry(weakref.ref[jax.Array]):
         return self.origin.footprint
 
     def is_carried_by(self, step: Producer) -> bool:
-        """Whether this is an earlier result of the same jitted function, as a model's state is."""
+        """Return whether this is an earlier result of the same jitted function, as a model's state is."""
         maker = self.origin.producer
         return maker is not None and maker.jitted and step.jitted and maker.name == step.name
 
     def details(self) -> History:
+        """Return the array's history, which is made now if it has none."""
         self.history = self.history or History()
         return self.history
 
 
 class Ledger:
+    """The live arrays, by the ids of their objects, and their bytes by memory and by line."""
+
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self.level: dict[str, int] = collections.defaultdict(int)
@@ -112,11 +115,14 @@ class Ledger:
         self._origins: dict[object, Origin] = {}
 
     def account(self, site: Site, memories: tuple[str, ...], temporaries: bool = False) -> Account:
+        """Return the one `Account` with these fields, so that accounts can be compared by identity."""
         key = site, memories, temporaries
         return self._accounts.get(key) or self._accounts.setdefault(key, Account(*key))
 
     def origin(self, site: Site, where: Footprint, producer: Producer | None = None) -> Origin:
-        if (origin := self._origins.get((site, where, producer))) is None:
+        """Return the one `Origin` with these fields, so that origins can be compared by identity."""
+        origin = self._origins.get((site, where, producer))
+        if origin is None:
             if len(self._origins) > _MOST_INTERNED:
                 self._origins.clear()
                 self._accounts.clear()
@@ -126,13 +132,15 @@ class Ledger:
         return origin
 
     def grow(self, account: Account, nbytes: int) -> None:
-        """With negative `nbytes`, shrink."""
+        """Add bytes to an account, or take them away if `nbytes` is negative."""
         for memory in account.memories:
             self.level[memory] += nbytes
-        if total := self.held.pop(account, 0) + nbytes:
+        total = self.held.pop(account, 0) + nbytes
+        if total:
             self.held[account] = total
 
     def allocate(self, account: Account, nbytes: int) -> None:
+        """Add bytes to an account, or raise `NoRoom` if a limit leaves no room for them."""
         if self.admit is not None:
             self.admit(account.memories, nbytes)
         self.grow(account, nbytes)
@@ -144,7 +152,8 @@ class Ledger:
         if self.admit is not None:
             for account, nbytes in totals.items():
                 self.admit(account.memories, nbytes)
-        entries, on_death = self.entries, self._on_death
+        entries = self.entries
+        on_death = self._on_death
         for array, origin in zip(arrays, origins):  # noqa: B905  A keyword would triple the cost of zip.
             key = id(array)
             if key in entries:  # An input, passed through.
@@ -187,7 +196,9 @@ class Ledger:
     def add_owned(self, owner: object, site: Site, where: Footprint, name: str) -> None:
         """Enter memory that is no array's, such as a program's constants, for as long as `owner` is alive."""
         entry = Entry(owner, self._on_death)  # type: ignore[arg-type]
-        entry.key, entry.origin, entry.run = id(owner), self.origin(site, where), 0
+        entry.key = id(owner)
+        entry.origin = self.origin(site, where)
+        entry.run = 0
         entry.history = History(name=name)
         self.allocate(entry.origin.account, where.shard_bytes)
         self.entries[entry.key] = entry
@@ -198,14 +209,18 @@ class Ledger:
         return buffer
 
     def find(self, array: jax.Array, site: Site = UNKNOWN) -> Entry:
-        """The entry of `array`, made now if no hook saw where it came from."""
+        """Return the entry of `array`, which is made now if no hook saw where it came from."""
         return self.entries.get(id(array)) or self.add(array, site, {}, None)
 
     def buffers(self, entry: Entry) -> Mapping[Device, Buffer]:
-        """Count each shard of an array apart from now on, as another array may outlive it with only some."""
+        """Return an array's buffer on each device.
+
+        From now on they are counted one by one, as another array may outlive this one with only some of them.
+        """
         history = entry.details()
         if history.buffers is None:
-            origin, location = entry.origin, entry.footprint.location
+            origin = entry.origin
+            location = entry.footprint.location
             self.grow(origin.account, -origin.shard_bytes)
             places = zip(location.devices, location.memories, strict=True)
             history.buffers = {d: self._new_buffer(origin.site, m, origin.shard_bytes) for d, m in places}
@@ -214,12 +229,21 @@ class Ledger:
         return history.buffers
 
     def sweep(self) -> None:
+        """Release the arrays that have been garbage collected."""
         dead = self.dead
-        self.release([dead.pop()] if len(dead) == 1 else [dead.pop() for _ in range(len(dead))])
+        if len(dead) == 1:  # The usual case, which is quicker without a comprehension.
+            self.release([dead.pop()])
+        else:
+            self.release([dead.pop() for _ in range(len(dead))])
 
     def release(self, gone: Iterable[Entry], deleted: bool = False) -> None:
-        """Deleting or donating an array also takes its buffers from the views that JAX caches on it."""
-        entries, account, freed = self.entries, None, 0
+        """Remove entries, and free the buffers that no other array shares.
+
+        If the arrays were `deleted` or donated, the views that JAX caches on them lose their buffers too.
+        """
+        entries = self.entries
+        account = None
+        freed = 0
         for entry in gone:
             key = entry.key
             if key not in entries or entries[key] is not entry:
@@ -256,19 +280,24 @@ class Ledger:
         sharing: list[tuple[jax.Array, list[_Address]]] = []
         seen: set[_Address] = set()
         for array in arrays:
-            if id(array) in self.entries or (pointers := ready_pointers(array)) is None:
+            pointers = None if id(array) in self.entries else ready_pointers(array)
+            if pointers is None:
                 continue
             where = footprint.of_array(array)
             keys = list(zip(where.location.memories, pointers))  # noqa: B905  It has none until it is ready.
-            (alone[where] if seen.isdisjoint(keys) else sharing).append((array, keys))
+            if seen.isdisjoint(keys):
+                alone[where].append((array, keys))
+            else:
+                sharing.append((array, keys))
             seen.update(keys)
         # Nearly all share nothing. Those are entered a shape at a time, since every watch begins with this.
         for where, group in alone.items():
             origin = self.origin(UNKNOWN, where)
             totals = {origin.account: origin.shard_bytes * len(group)}
             self.add_results((array for array, _ in group), [origin] * len(group), totals, 0)
-            for array, keys in group if sharing else ():
-                lenders.update(dict.fromkeys(keys, self.entries[id(array)]))
+            if sharing:
+                for array, keys in group:
+                    lenders.update(dict.fromkeys(keys, self.entries[id(array)]))
         for array, keys in sharing:
             if id(array) in self.entries:
                 continue
@@ -281,7 +310,7 @@ class Ledger:
 
 
 def holders(held: Mapping[Account, int], memory: str) -> list[Holder]:
-    """What each line has in `memory`, largest first."""
+    """Return what each line has in `memory`, largest first."""
     sums: collections.Counter[tuple[Site, bool]] = collections.Counter()
     for account, nbytes in held.items():
         if copies := account.memories.count(memory):  # Pinned memory has a shard for each device.

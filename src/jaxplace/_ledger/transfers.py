@@ -16,6 +16,8 @@ from jaxplace._types import Device
 
 
 class Transfer(NamedTuple):
+    """One value on its way to some devices."""
+
     value: object
     source: Footprint | None  # None for a NumPy array or a Python number.
     target: Footprint
@@ -24,11 +26,13 @@ class Transfer(NamedTuple):
 
     @property
     def new_memories(self) -> list[str]:
+        """The memories in which the result needs a new buffer."""
         places = zip(self.target.location.devices, self.target.location.memories, strict=True)
         return [memory for device, memory in places if device not in self.kept]
 
 
 def plan(value: object, target: Footprint) -> Transfer:
+    """Return the transfer that would give `value` the footprint `target`."""
     if type(value) is not ArrayImpl:
         return Transfer(value, None, target, frozenset(), target.shard_bytes * len(target.location.devices))
     source = footprint.of_array(value)
@@ -37,12 +41,14 @@ def plan(value: object, target: Footprint) -> Transfer:
 
 @functools.lru_cache(maxsize=4096)
 def _difference(source: Footprint, target: Footprint) -> tuple[frozenset[Device], int]:
-    overlap, local = shards.overlap(source.sharding, target.sharding, target.shape), target.location.devices
+    """Return the target's devices that have their shard already, and the bytes that must be sent."""
+    overlap = shards.overlap(source.sharding, target.sharding, target.shape)
+    local = target.location.devices
     return overlap.held.intersection(local), target.shard_bytes * len(set(local) - overlap.covered)
 
 
 def room_needed(values: Sequence[object], targets: Sequence[Sharding | Device]) -> dict[str, int]:
-    """The bytes that each memory must have free for `values` to go to `targets`."""
+    """Return the bytes that each memory must have free for `values` to go to `targets`."""
     wanted: dict[str, int] = collections.defaultdict(int)
     for value, target in zip(values, targets, strict=True):
         if isinstance(target, jax.Device | Sharding) and hasattr(value, "nbytes"):

@@ -7,14 +7,17 @@ from typing import NamedTuple
 from jaxplace._ledger.ledger import Entry, Producer
 from jaxplace._model.events import ArgumentFate, Call
 from jaxplace._model.programs import Program
-from jaxplace._watch.waits import Emit
+from jaxplace._watch.sinks import Emit
 
 _FIRST_CALLS = 6  # All of these are sampled, and then every power of two.
 _WORTH_FOLLOWING = 2**20  # Bytes on each device, in one parameter.
 _MOST_OPEN = 8
+_NEVER = 2**62  # In place of the number of a run.
 
 
 class _Sample(NamedTuple):
+    """The large arguments of one call, until the same line calls the function again."""
+
     call: Call
     program: Program
     entries: dict[str, list[tuple[int, Entry]]]  # By parameter, with each one's place among the arguments.
@@ -23,11 +26,14 @@ class _Sample(NamedTuple):
 
 
 class Arguments:
+    """Reports whether each large argument is the step's own state, the same as before, or new."""
+
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self.open: dict[Producer, _Sample] = {}
 
     def used(self, entries: Sequence[Entry | None]) -> None:
+        """Note that these arrays were used, in case any is in an open sample."""
         ids = set(map(id, entries))
         for sample in self.open.values():
             sample.used_again.update(
@@ -37,14 +43,14 @@ class Arguments:
     def called(
         self, producer: Producer, call: Call, program: Program, entries: Sequence[Entry | None]
     ) -> int:
-        """Returns the next run of `producer` at which this should be called."""
+        """Close the last sample and perhaps open one. Returns the next run of `producer` to be told of."""
         if sample := self.open.pop(producer, None):
             self._conclude(sample, entries)
         runs = producer.runs
         if program.argument_bytes < _WORTH_FOLLOWING:
-            return 2**62
-        if runs > _FIRST_CALLS and runs & (runs - 1):
-            return 1 << runs.bit_length()
+            return _NEVER
+        if runs > _FIRST_CALLS and runs.bit_count() > 1:
+            return 1 << runs.bit_length()  # The next power of two.
         by_parameter = collections.defaultdict(list)
         for position, entry in enumerate(entries, len(program.arguments) - len(entries)):
             if entry and position >= 0:
@@ -61,12 +67,16 @@ class Arguments:
         return runs + 1
 
     def _conclude(self, sample: _Sample, now: Sequence[Entry | None]) -> None:
+        """Report the fate of each sampled parameter, given the arrays of the next call."""
         present = set(map(id, now))
         for name, pairs in sample.entries.items():
             same = all(id(entry) in present for _, entry in pairs)
-            arguments = [(sample.program.arguments[position], entry) for position, entry in pairs]
             # Donating the parameter would delete every leaf, so one that is still needed rules it out.
-            dropped = all(entry() is None and id(entry) not in sample.used_again for _, entry in arguments)
-            source = "same" if same else "carried" if name in sample.carried else "new"
+            dropped = all(entry() is None and id(entry) not in sample.used_again for _, entry in pairs)
+            source = "new"
+            if same:
+                source = "same"
+            elif name in sample.carried:
+                source = "carried"
             call = sample.call
             self._emit(ArgumentFate(call.site, call.function, call.program or 0, name, source, dropped))

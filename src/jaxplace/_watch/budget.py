@@ -67,9 +67,8 @@ class budget:
                 f"A budget with no limit checks nothing. Give syncs, compiles, {', '.join(sizes)}."
             )
         self._ignore_below = parse_size(ignore_below)
-        self._blocks: list[
-            tuple[_Use, int]
-        ] = []  # Each open `with`, and the id of the frame that entered it.
+        # Each open `with`, and the id of the frame that entered it.
+        self._blocks: list[tuple[_Use, int]] = []
 
     def __enter__(self) -> None:
         use = self._new_use()
@@ -79,13 +78,17 @@ class budget:
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         __tracebackhide__ = True
         # Threads and tasks may share this object, and a generator's block may end in any of them.
-        frame, in_force = id(sys._getframe(1)), current.get().budgets
+        frame = id(sys._getframe(1))
+        in_force = current.get().budgets
         block = max(reversed(list(self._blocks)), key=lambda b: (b[0].allowance in in_force, b[1] == frame))
         self._blocks.remove(block)
         block[0].__exit__(kind)
 
     def __call__(self, function: F) -> F:
-        """Each call gets the whole budget. A generator or coroutine is covered while its own code runs."""
+        """Decorate a function, so that each call gets the whole budget.
+
+        A generator or coroutine is covered while its own code runs.
+        """
         return cast(F, decorators.decorate(function, self._new_use))
 
     def _new_use(self) -> "_Use":
@@ -93,6 +96,8 @@ class budget:
 
 
 class _Use:
+    """One `with` block of a budget, or one call of a function that it decorates."""
+
     def __init__(self, limits: dict[str, int], ignore_below: int) -> None:
         self._limits = limits
         self._ignore_below = ignore_below
@@ -118,7 +123,7 @@ class _Use:
         allowance = self.allowance
         _set_budgets(context.without(current.get().budgets, allowance))
         with self._watcher.books.lock:
-            self._watcher.allowances.remove(allowance)
+            self._watcher.sinks.allowances.remove(allowance)
             allowance.open = False
         watcher.shared.release()
         if kind is None and allowance.overrun:
@@ -128,6 +133,7 @@ class _Use:
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
+        """Put the budget in force while a generator or coroutine runs, and lift it when that pauses."""
         outside = current.get().budgets
         _set_budgets((*outside, *self._left_open))
         try:

@@ -30,31 +30,44 @@ _MOST_OPERANDS = 4
 
 
 class Crashes:
+    """Makes a `Crash` event of the exception that ended a program, if it is of a known kind."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._refused: tuple[str, tuple[Operand, ...]] = ("", ())
 
     def call_failed(self, error: Exception, call: Miss) -> None:
-        """By the time that the error ends the program, the call's arguments are out of reach."""
+        """Note where a refused call's arguments are. When the error ends the program, they are gone."""
         if _INCOMPATIBLE not in str(error):
             return
         by_devices: dict[frozenset[object], Operand] = {}
         for name, argument in naming.arguments(call).items():
             for path, leaf in jax.tree.leaves_with_path(argument):
-                if type(array := physical(leaf)) is backends.ArrayImpl and array.committed:
+                array = physical(leaf)
+                if type(array) is backends.ArrayImpl and array.committed:
                     entry = self._ledger.entries.get(id(array))
-                    place, site = shards.describe(array.sharding), entry.origin.site if entry else UNKNOWN
+                    place = shards.describe(array.sharding)
+                    site = entry.origin.site if entry else UNKNOWN
                     shown = name + jax.tree_util.keystr(path) if call.function.jitted else ""
                     by_devices.setdefault(frozenset(array.devices()), Operand(shown, place, site))
         self._refused = str(error), tuple(by_devices.values())[:_MOST_OPERANDS]
 
     def recognise(self, error: BaseException, site: Site) -> Crash | None:
-        """Goes by the message, as libraries such as Keras raise an error of their own around JAX's."""
-        text = str(error) if isinstance(error, RuntimeError | ValueError | TypeError) else ""
-        cause, match = next(((c, m) for c, sign in _SIGNS.items() if (m := sign.search(text))), ("", None))
-        if match is None or (cause == Crash.NO_CPU and "cpu" in backends.clients()):
-            return None
+        """Return the event for an error, or None if it is not about placement.
+
+        It goes by the message, as libraries such as Keras raise an error of their own around JAX's.
+        """
+        if isinstance(error, RuntimeError | ValueError | TypeError):
+            for cause, sign in _SIGNS.items():
+                if match := sign.search(str(error)):
+                    return self._describe(cause, match, site)
+        return None
+
+    def _describe(self, cause: str, match: re.Match[str], site: Site) -> Crash | None:
+        text = match.string
         if cause == Crash.NO_CPU:
+            if "cpu" in backends.clients():
+                return None
             return Crash(site, cause, ",".join(backends.clients()))
         if cause == Crash.MIXED_MEMORY:
             return Crash(site, cause, match[1], self._pinned(tuple(map(int, re.findall(r"\d+", match[2])))))
@@ -65,7 +78,7 @@ class Crashes:
         return Crash(site, cause)
 
     def _pinned(self, shape: tuple[int, ...]) -> tuple[Operand, ...]:
-        """The error comes while tracing, so only a shape says which array it was."""
+        """Return the pinned arrays of this shape. The error comes while tracing, and names no array."""
         operands = (
             Operand("", shards.describe(entry.footprint.sharding), entry.origin.site)
             for entry in list(self._ledger.entries.values())

@@ -1,4 +1,4 @@
-"""Whether a download can reach a later statement. NumPy's arrays have no history, so this reads the code."""
+"""Says whether a download can reach a later statement. NumPy's arrays have no history, so this reads code."""
 
 import ast
 import functools
@@ -17,26 +17,32 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def position() -> Position:
+    """Return where this thread is in the user's code."""
     return [(id(frame), frame.f_code, frame.f_lineno) for frame in stack.frames(stack.Owner.USER)]
 
 
 def flows(earlier: Position, later: Position) -> bool:
-    """Goes by the innermost function that was running at both moments."""
+    """Return whether a value from one position may reach a later one.
+
+    It goes by the innermost function that was running at both moments.
+    """
     lines = {(frame, code): line for frame, code, line in earlier}
     for frame, code, line in later:
-        if (first := lines.get((frame, code))) is not None:
+        first = lines.get((frame, code))
+        if first is not None:
             return first == line or _reaches(code.co_filename, first, line)
     return False
 
 
 @functools.lru_cache(maxsize=256)
 def _reaches(file: str, first: int, last: int) -> bool:
+    """Return whether the statement at line `last` uses something that came from the one at `first`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError, RecursionError):
         return False
-    carriers: set[str] = set()
+    carriers: set[str] = set()  # The variables that hold something computed from the download.
     for statement, parts in _statements(module, first):
         lines = range(statement.lineno, max(getattr(part, "end_lineno", 0) for part in [*parts, 0]) + 1)
         uses = first in lines or any(name in carriers for part in parts for name in _loaded(part))
@@ -51,19 +57,19 @@ def _reaches(file: str, first: int, last: int) -> bool:
 
 
 def _statements(node: ast.AST, line: int) -> Iterator[tuple[ast.stmt, list[ast.AST]]]:
-    """Each statement in order, with its own expressions, leaving out the functions that `line` is not in."""
+    """Yield each statement with its own expressions, but not from functions that `line` is outside."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _FUNCTIONS) and not child.lineno <= line <= (child.end_lineno or 0):
             continue
         if isinstance(child, ast.stmt):
             own = (part for part in ast.iter_child_nodes(child) if isinstance(part, ast.expr | ast.withitem))
-            items = [p.context_expr if isinstance(p, ast.withitem) else p for p in own]
-            yield child, list(items)
+            yield child, [part.context_expr if isinstance(part, ast.withitem) else part for part in own]
         if not isinstance(child, ast.expr):
             yield from _statements(child, line)
 
 
 def _loaded(node: ast.AST) -> Iterator[str]:
+    """Yield the variables and attributes whose contents an expression reads."""
     if isinstance(node, ast.Attribute) and node.attr in _METADATA:
         return
     if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
@@ -73,7 +79,7 @@ def _loaded(node: ast.AST) -> Iterator[str]:
 
 
 def _stored(expression: ast.AST) -> Iterator[tuple[str, bool]]:
-    """Each name that is given a value, and whether that replaces all of the old one."""
+    """Yield each name that is given a value, and whether that replaces all of the old one."""
     for node in ast.walk(expression):
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield ast.unparse(node), True

@@ -12,7 +12,7 @@ from jaxplace._ledger.ledger import Ledger, Producer, holders
 from jaxplace._model.events import Growth
 from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import stack
-from jaxplace._watch.waits import Emit
+from jaxplace._watch.sinks import Emit
 
 _NOTABLE = 2**14  # Bytes a step.
 _RISES_BEFORE_SEARCH = 3
@@ -23,6 +23,8 @@ _CODE = (types.ModuleType, type, types.CodeType, types.BuiltinFunctionType, str,
 
 
 class _Series:
+    """The latest sample of one step's loop: what each line held, and how often in a row that has risen."""
+
     def __init__(self) -> None:
         self.run = 0
         self.held: collections.Counter[Line] = collections.Counter()
@@ -31,6 +33,8 @@ class _Series:
 
 
 class Growths:
+    """Reports the lines that hold more at each sample of a loop."""
+
     def __init__(self, emit: Emit, ledger: Ledger) -> None:
         self._emit = emit
         self._ledger = ledger
@@ -38,12 +42,15 @@ class Growths:
         self._keepers: dict[Line, tuple[str, int]] = {}
 
     def sample(self, producer: Producer) -> int:
-        """Returns the next run of `producer` at which this should be called. The gaps widen."""
-        series, memory = self._series[producer], producer.location.device_memories[0]
+        """Take a sample if one is due, and return the next run of `producer` at which one will be."""
+        series = self._series[producer]
+        memory = producer.location.device_memories[0]
         series.first_run = series.first_run or producer.runs
-        step, gap = producer.runs - series.first_run + 1, producer.runs - series.run
+        step = producer.runs - series.first_run + 1
+        gap = producer.runs - series.run
         if gap >= _gap(step - gap):
-            held, sites = collections.Counter[Line](), dict[Line, Site]()
+            held = collections.Counter[Line]()
+            sites: dict[Line, Site] = {}
             for site, nbytes, temporaries in holders(self._ledger.held, memory):
                 held[site.location] += 0 if temporaries else nbytes
                 sites.setdefault(site.location, site)
@@ -62,11 +69,13 @@ class Growths:
                         sites[line], producer.name, producer.site, step, rate, level, *self._keepers[line]
                     )
                     self._emit(event, held[line])
-            series.run, series.held, series.rises = producer.runs, held, collections.Counter(rises)
+            series.run = producer.runs
+            series.held = held
+            series.rises = collections.Counter(rises)
         return series.run + _gap(series.run - series.first_run + 1)
 
     def _keeper(self, line: Line) -> tuple[str, int]:
-        """What refers to one of the line's older arrays, and the most items that it can hold, if it says."""
+        """Return what refers to one of the line's older arrays, and its limit on items, or else 0."""
         made = [entry for entry in self._ledger.entries.values() if entry.origin.site.location == line]
         largest = max((entry.origin.shard_bytes for entry in made), default=0)
         candidates = [entry for entry in made if entry.origin.shard_bytes == largest]
@@ -83,21 +92,24 @@ class Growths:
         for _, path in _search(queues, wanted):
             return "a deque", _most_items(path)
         cached = [("", key) for function in executables.functions() for key in list(function.executables)]
-        return ("jit's cache, as part of a static argument" if any(_search(cached, wanted)) else ""), 0
+        if any(_search(cached, wanted)):
+            return "jit's cache, as part of a static argument", 0
+        return "", 0
 
 
 def _is_constructing() -> bool:
-    """Whether a constructor is running. It grows by a layer at a time, and then stops."""
+    """Return whether a constructor is running. It grows by a layer at a time, and then stops."""
     frames = stack.frames(stack.Owner.USER, stack.Owner.LIBRARY)
     return any(frame.f_code.co_name in _CONSTRUCTORS for frame in frames)
 
 
 def _gap(step: int) -> int:
+    """Return the steps from a sample to the next. The gaps widen, so a long run has few samples."""
     return max(2, step // 4)
 
 
 def _search(roots: list[tuple[str, object]], wanted: set[int]) -> Iterator[tuple[str, tuple[object, ...]]]:
-    """Breadth first, so the way that is found is a short one."""
+    """Yield each variable that leads to a wanted object, with the objects on the way, nearest first."""
     queue = collections.deque((name, (value,)) for name, value in roots if not name.startswith("__"))
     seen = {id(value) for _, value in roots}
     while queue and len(seen) < _MOST_OBJECTS:
@@ -106,13 +118,14 @@ def _search(roots: list[tuple[str, object]], wanted: set[int]) -> Iterator[tuple
         if id(last) in wanted:
             yield name, path
         if len(path) < _DEEPEST and not isinstance(last, _CODE):
-            referents = (
-                last.__closure__ or () if isinstance(last, types.FunctionType) else gc.get_referents(last)
-            )
+            if isinstance(last, types.FunctionType):  # Its globals would lead to a whole library.
+                referents = list(last.__closure__ or ())
+            else:
+                referents = gc.get_referents(last)
             fresh = [
                 item
                 for item in referents[:10_000]
-                if id(item) not in seen and gc.is_tracked(item) | (id(item) in wanted)
+                if id(item) not in seen and (gc.is_tracked(item) or id(item) in wanted)
             ]
             seen.update(map(id, fresh))
             queue.extend((name, (*path, item)) for item in fresh)  # type: ignore[misc]
@@ -129,6 +142,7 @@ def _most_items(path: tuple[object, ...]) -> int:
 
 
 def _describe(name: str, path: tuple[object, ...]) -> str:
+    """Say in words what keeps an array, such as "the list `history`"."""
     for holder, item in itertools.pairwise(path):
         if isinstance(holder, list | collections.deque | set) or (
             isinstance(holder, dict) and len(holder) > 4 and not _is_namespace(holder, path)
@@ -137,12 +151,13 @@ def _describe(name: str, path: tuple[object, ...]) -> str:
             kind = "saved tracebacks in " if saved else ""
             return f"{kind}the {type(holder).__name__} `{name}`"
         members = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
-        if key := next(
-            (key for key, value in members.items() if value is item and isinstance(key, str)), None
-        ):
-            name += f".{key}" if members is not holder or _is_namespace(holder, path) else f"[{key!r}]"
+        key = next((key for key, value in members.items() if value is item and isinstance(key, str)), None)
+        if key:
+            is_attribute = members is not holder or _is_namespace(holder, path)
+            name += f".{key}" if is_attribute else f"[{key!r}]"
     return f"`{name}`"
 
 
 def _is_namespace(mapping: object, path: tuple[object, ...]) -> bool:
+    """Return whether a dictionary is the `__dict__` of an object on the path."""
     return any(getattr(step, "__dict__", None) is mapping for step in path)

@@ -1,4 +1,4 @@
-"""What the user calls the arrays and the static values that a program was compiled for."""
+"""Finds what the user calls the arrays and the static values that a program was compiled for."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def _by_parameter(signature: inspect.Signature | None, args: Sequence[PyTree]) -
 
 
 def as_written(dispatch: Dispatch) -> Dispatch:
-    """The call as the user made it, if `jax.pmap` has flattened it since."""
+    """Return the call as the user made it, if `jax.pmap` has flattened it since."""
     call = pmap.current_call() if dispatch.function.is_pmap else None
     if call is None:
         return dispatch
@@ -62,7 +62,8 @@ def as_written(dispatch: Dispatch) -> Dispatch:
 
 def owners(dispatch: Dispatch) -> list[Owner]:
     """Return the owner of each of the call's arrays, in the order in which JAX flattens them."""
-    function, count = dispatch.function, len(dispatch.args)
+    function = dispatch.function
+    count = len(dispatch.args)
     items = list(arguments(dispatch).items())
     ordered = [
         *enumerate(items[:count]),
@@ -83,16 +84,16 @@ def _is_static(function: Function, name: str, position: int | None, count: int) 
 
 
 def statics(dispatch: Dispatch) -> Iterator[Static]:
-    """Each static argument, and the structure of each other one, which includes its static fields."""
+    """Yield each static argument, and the structure of each other one, which includes its static fields."""
     for position, (name, value) in enumerate(arguments(dispatch).items()):
         count = len(dispatch.args)
         is_static = _is_static(dispatch.function, name, position if position < count else None, count)
         with contextlib.suppress(Exception):  # A repr is the user's own code.
             text = repr(value) if is_static else str(flatten(value)[1])
             plain = is_static and isinstance(value, int | float | str | tuple | type(None))
-            shown = (
-                reprlib.repr(value) if plain and not _ADDRESS.search(text) and "Array(" not in text else ""
-            )
+            shown = ""
+            if plain and not _ADDRESS.search(text) and "Array(" not in text:
+                shown = reprlib.repr(value)
             digests = (zlib.crc32(form.encode(errors="replace")) for form in (text, _ADDRESS.sub("", text)))
             yield Static(name, is_static, shown, *digests)
 
@@ -163,7 +164,7 @@ def _wrapper_owners(module: str) -> dict[int, Owner]:
 
 
 def of_constants(function: Function, constants: Sequence[jax.Array]) -> tuple[str, ...]:
-    """The variables that the function can see, and that hold an array of the shape of a large constant."""
+    """Return the variables that the function can see, and that hold an array like a large constant."""
     largest = max(constant.size for constant in constants)
     shapes = {tuple(constant.shape) for constant in constants if 64 * constant.size >= largest}
     found = []
@@ -174,6 +175,7 @@ def of_constants(function: Function, constants: Sequence[jax.Array]) -> tuple[st
 
 
 def _visible(function: object, depth: int) -> Iterator[tuple[str, object]]:
+    """Yield the variables that a function closes over or names, and those of the functions among them."""
     members: dict[str, object] = {}
     if isinstance(function, functools.partial):
         members = {"function": function.func, **function.keywords}
@@ -201,6 +203,7 @@ def _visible(function: object, depth: int) -> Iterator[tuple[str, object]]:
 
 
 def _names_in(code: object) -> Iterator[str]:
+    """Yield the global names that some code uses, in its inner functions too."""
     if inspect.iscode(code):
         yield from code.co_names
         for constant in code.co_consts:

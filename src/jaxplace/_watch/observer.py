@@ -1,19 +1,23 @@
-"""What a watcher offers to a dry run: word of each call, and a view of the accelerator's memory."""
+"""Tells a dry run about each call, and gives it a view of the accelerator's memory."""
 
 import collections
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import jax
 
+from jaxplace._jax.hooks.listener import Dispatch
 from jaxplace._ledger.bookkeeper import Bookkeeper
 from jaxplace._ledger.footprint import Footprint
-from jaxplace._ledger.ledger import holders
+from jaxplace._ledger.launches import Launch
+from jaxplace._ledger.ledger import Entry, holders
 from jaxplace._model.events import LARGE, Call
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.sites import Line
-from jaxplace._watch.recorder import Recorder
+from jaxplace._watch.call_records import CallRecord
+from jaxplace._watch.levels import Levels
+from jaxplace._watch.sinks import Sinks
 
 _KEPT_FOR = "_jaxplace_skipped"  # An attribute of an array.
 
@@ -30,9 +34,26 @@ class ObservedCall(NamedTuple):
     takes_large_arrays: bool
     large_inputs: list[int]  # As `MemoryView.large_arrays` numbers them.
 
+    @classmethod
+    def of(
+        cls, launch: Launch, record: CallRecord, dispatch: Dispatch, entries: Sequence[Entry | None]
+    ) -> "ObservedCall":
+        """Describe a call that has just been made."""
+        executable = launch.executable
+        return cls(
+            record.event,
+            launch.producer.runs,
+            executable=executable.number if executable else 0,
+            is_large=executable is not None and executable.is_large,
+            has_static_arguments=bool(dispatch.function.static_positions or dispatch.function.static_names),
+            carries_state=launch.producer.carries_state,
+            takes_large_arrays=bool(record.large_inputs),
+            large_inputs=[id(entries[position]) for position in record.large_inputs],
+        )
+
 
 class Observer(Protocol):
-    """Is called in the program's own thread, with the bookkeeper's lock held."""
+    """Follows a dry run. It is called in the program's own thread, with the bookkeeper's lock held."""
 
     def called(self, call: ObservedCall, /) -> None: ...
     def made_up(self, array: jax.Array, /) -> None: ...
@@ -43,20 +64,17 @@ class _SkippedArrays:
 
 
 class MemoryView:
-    def __init__(
-        self,
-        books: Bookkeeper,
-        recorders: Callable[[], Sequence[Recorder]],
-        measure: Callable[[Sequence[str], float], None],
-    ) -> None:
+    """Reads the ledger for a dry run, and adds to it what skipped iterations would have kept."""
+
+    def __init__(self, books: Bookkeeper, sinks: Sinks, levels: Levels) -> None:
         self._books = books
-        self._recorders = recorders
-        self._measure = measure
+        self._sinks = sinks
+        self._levels = levels
         self._permanent: list[_SkippedArrays] = []
 
     def peak(self) -> int:
         """Return the most that any accelerator has held."""
-        gauges = (item for recorder in self._recorders() for item in list(recorder.gauges.items()))
+        gauges = (item for recorder in self._sinks.recorders for item in list(recorder.gauges.items()))
         return max((gauge.peak for name, gauge in gauges if on_accelerator(name)), default=0)
 
     def held_by_line(self) -> dict[Line, int]:
@@ -78,7 +96,7 @@ class MemoryView:
             }
 
     def hold(self, line: Line, nbytes: int, permanently: bool) -> None:
-        """Count more bytes for a line. The older half of its live arrays own them, so they go together."""
+        """Count more bytes for a line, until the older half of its live arrays are gone."""
         ledger = self._books.ledger
         with self._books.lock:
             ledger.sweep()
@@ -94,9 +112,10 @@ class MemoryView:
             if permanently:
                 self._permanent.append(skipped)
             for entry in arrays[: max(1, len(arrays) // 2)]:
-                if (array := entry()) is not None:
+                array = entry()
+                if array is not None:
                     array.__dict__.setdefault(_KEPT_FOR, []).append(skipped)
             like = max(arrays, key=lambda entry: entry.origin.shard_bytes).origin
             where = Footprint(like.footprint.location, like.footprint.sharding, (nbytes,), nbytes, nbytes)
             ledger.add_owned(skipped, like.site, where, "kept by skipped iterations")
-            self._measure(where.location.memories, time.time())
+            self._levels.measure(where.location.memories, time.time())

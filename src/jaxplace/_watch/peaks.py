@@ -1,10 +1,11 @@
-"""What holds a device's memory, by the names that the arrays have as arguments of a step."""
+"""Lists what holds a device's memory, by the names that the arrays have as arguments of a step."""
 
 import collections
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from jaxplace._jax import backends
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, History, Ledger
 from jaxplace._model import causes
@@ -18,31 +19,37 @@ _MOST_NAMED = 2_000  # A 7B model with Adam has about 800.
 
 
 class Snapshot(NamedTuple):
-    """An array may get its name only later, so this keeps each one's history, where that will be written."""
+    """The contents of a memory at one moment.
+
+    An array may get its name only later, so this keeps each one's history, where that will be written.
+    """
 
     arrays: list[tuple[History, Site, int]]
     temporaries: list[Named]
     causes: Callable[[], list[Cause]] = list
 
     def named(self) -> list[Named]:
+        """Return the holders by name and line, largest first."""
         sums = collections.Counter[tuple[str, Site]]()
         for history, site, nbytes in self.arrays:
             sums[history.name, site] += nbytes
         found = [Named(name, site, nbytes) for (name, site), nbytes in sums.items()] + self.temporaries
         found.sort(key=lambda holder: -holder.nbytes)
-        rest = sum(holder.nbytes for holder in found[_MOST_NAMED:])
-        return found[:_MOST_NAMED] + [Named("", Site(), rest)] * bool(rest)
+        if rest := sum(holder.nbytes for holder in found[_MOST_NAMED:]):
+            return [*found[:_MOST_NAMED], Named("", Site(), rest)]
+        return found[:_MOST_NAMED]
 
 
 def name_inputs(program: Program, entries: Sequence[Entry | None]) -> None:
+    """Give a call's arrays the paths of its arguments, unless an earlier call has named them."""
     for argument, entry in zip(reversed(program.arguments), reversed(entries), strict=False):
         if entry and argument.path:
             history = entry.details()
             history.name = history.name or argument.path
 
 
-def take(ledger: Ledger, memory: str, provenance: Provenance | None, running: Launch | None) -> Snapshot:
-    """Return what is in a memory now, during the call `running`. Causes need a `provenance`."""
+def take(ledger: Ledger, memory: str, provenance: Provenance, running: Launch | None) -> Snapshot:
+    """Return what is in a memory now, during the call `running`. Only a dry run has causes."""
     entries = list(_entries_in(ledger, memory))
     arrays = [(entry.details(), entry.origin.site, entry.origin.shard_bytes) for entry in entries]
     temporaries = [
@@ -50,7 +57,7 @@ def take(ledger: Ledger, memory: str, provenance: Provenance | None, running: La
         for account, nbytes in ledger.held.items()
         if account.temporaries and memory in account.memories
     ]
-    if provenance is None:
+    if not backends.choice.dry:
         return Snapshot(arrays, temporaries)
     inside = provenance.temporaries(running) if running and temporaries else []
     # The ledger counts among a call's temporaries the inputs that it had to bring to the device.

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import weakref
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 
@@ -29,11 +29,20 @@ _WORTH_READING = 4 * 2**20  # Bytes of temporaries, from which a program's text 
 _described: weakref.WeakKeyDictionary[Executable, Program] = weakref.WeakKeyDictionary()
 
 
+class _Kind(NamedTuple):
+    """What an output must have in common with an argument to take over its memory."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int  # On each device.
+
+
 def outline(executable: Executable, site: Site, inputs: Sequence[object], devices: int) -> Program:
-    """What is known before the call has been made."""
+    """Return what is known of a program before it has been called."""
     if executable in _described:
         return _described[executable]
-    sizes, names = executable.sizes, executable.names
+    sizes = executable.sizes
+    names = executable.names
     arguments = tuple(
         _argument(physical(value))._replace(
             path=names[position] if position < len(names) else "",
@@ -43,11 +52,13 @@ def outline(executable: Executable, site: Site, inputs: Sequence[object], device
         for position, value in enumerate(inputs, executable.arity - len(inputs))
     )
     hardware = backends.choice.hardware
-    module = hlo.read(
-        executable.text() if hardware or devices > 1 or sizes.temporaries >= _WORTH_READING else ""
-    )
-    largest = largest_temporaries(module, sizes.temporaries) if sizes.temporaries >= _WORTH_READING else ()
-    traffic = (collectives(module) if devices > 1 else ()) + executable.contents.offloads
+    has_temporaries = sizes.temporaries >= _WORTH_READING
+    needs_text = hardware is not None or devices > 1 or has_temporaries
+    module = hlo.read(executable.text() if needs_text else "")
+    largest = largest_temporaries(module, sizes.temporaries) if has_temporaries else ()
+    traffic = executable.contents.offloads
+    if devices > 1:
+        traffic = collectives(module) + traffic
     program = Program(executable.name, site, arguments, *sizes, devices, largest, traffic)
     if hardware is None or not module.entry:
         return program
@@ -75,26 +86,26 @@ def _device_order(inputs: Sequence[object], devices: int) -> list[int]:
 def describe(
     executable: Executable, producer: Producer, dispatch: Dispatch, entries: Sequence[Entry | None]
 ) -> Program:
+    """Return the description of a program that has just been called. It is worked out once."""
     if executable not in _described:
-        program = outline(executable, producer.site, dispatch.inputs, dispatch_devices(dispatch))
+        devices = devices_of([*dispatch.outputs[:1], *dispatch.inputs])
+        program = outline(executable, producer.site, dispatch.inputs, devices)
         program = dataclasses.replace(program, function=producer.name)
-        _described[executable] = (
-            _with_history(program, executable, dispatch, entries) if producer.jitted else program
-        )
+        if producer.jitted:
+            program = _with_call(program, executable, dispatch, entries)
+        _described[executable] = program
     return _described[executable]
 
 
-def dispatch_devices(dispatch: Dispatch) -> int:
-    return devices_of([*dispatch.outputs[:1], *dispatch.inputs])
-
-
 def devices_of(values: Sequence[object]) -> int:
+    """Return the most devices that any of these values lies on."""
     return max((value.sharding.num_devices for value in values if type(value) is ArrayImpl), default=1)
 
 
-def _with_history(
+def _with_call(
     program: Program, executable: Executable, dispatch: Dispatch, entries: Sequence[Entry | None]
 ) -> Program:
+    """Add what only a call shows: its arguments' names, and which of them a result could replace."""
     written = naming.as_written(dispatch)
     owners = naming.owners(written)
     owners = ([naming.Owner()] * len(entries) + owners)[len(owners) :]  # Closed-over arrays come first.
@@ -102,14 +113,16 @@ def _with_history(
     # Outputs take over donated arguments first. What is left could take over others.
     spare = collections.Counter(_kind(_argument(output)) for output in dispatch.outputs)
     spare.subtract(_kind(argument) for argument in program.arguments if argument.reused)
-    by_shape = {kind[0]: kind for kind in +spare}
+    by_shape = {kind.shape: kind for kind in +spare}
     arguments = []
     for argument, (parameter, position, path), entry in zip(program.arguments, owners, entries, strict=True):
         kind = _kind(argument)
         has_match = not argument.reused and spare[kind] > 0
         obstacle = ""
         if not argument.reused and not has_match and (other := by_shape.get(argument.shape)):
-            obstacle = f"is {other[1]}, not {kind[1]}" if other[1] != kind[1] else "is sharded differently"
+            obstacle = "is sharded differently"
+            if other.dtype != kind.dtype:
+                obstacle = f"is {other.dtype}, not {kind.dtype}"
         arguments.append(
             argument._replace(
                 path=path,
@@ -123,7 +136,7 @@ def _with_history(
     return dataclasses.replace(
         program,
         arguments=tuple(arguments),
-        reusable_bytes=sum(kind[2] * count for kind, count in (+spare).items()),
+        reusable_bytes=sum(kind.nbytes * count for kind, count in (+spare).items()),
         statics=tuple(naming.statics(written)),
         identity=dispatch.function.number,
         definition=dispatch.function.definition,
@@ -135,11 +148,12 @@ def _with_history(
     )
 
 
-def _kind(argument: Argument) -> tuple[tuple[int, ...], str, int]:
-    return argument.shape, argument.dtype, argument.nbytes
+def _kind(argument: Argument) -> _Kind:
+    return _Kind(argument.shape, argument.dtype, argument.nbytes)
 
 
 def _argument(value: object) -> Argument:
+    """Describe one input or output, but for its name and its donation."""
     kind = jax.typeof(value)
     if not hasattr(kind, "dtype"):  # A token.
         return Argument("", (), str(kind))
@@ -147,8 +161,9 @@ def _argument(value: object) -> Argument:
         return Argument(
             "", kind.shape, str(kind.dtype), kind.weak_type, nbytes=kind.size * kind.dtype.itemsize
         )
-    where, sharding = footprint.of_array(value), shards.describe(value.sharding)
-    is_drawn = where.nbytes >= events.LARGE and value.sharding.num_devices > 1
+    where = footprint.of_array(value)
+    sharding = shards.describe(value.sharding)
+    is_drawn = where.nbytes >= events.LARGE and value.sharding.num_devices > 1  # The page shows its layout.
     mesh = getattr(value.sharding, "mesh", None) if is_drawn else None
     replicas = where.shard_bytes * value.sharding.num_devices // max(where.nbytes, 1) or 1
     spec = cast(jax.NamedSharding, value.sharding).spec if mesh else ()
@@ -167,6 +182,7 @@ def _argument(value: object) -> Argument:
 
 
 def step_on_cpu(call: events.Call, dispatch: Dispatch, entries: Sequence[Entry | None]) -> events.StepOnCpu:
+    """Return the event for a jitted call that ran on the CPU, with the input that drew it there."""
     inputs = [
         (cast(jax.Array, physical(value)), entry)
         for value, entry in zip(dispatch.inputs, entries, strict=True)
@@ -185,5 +201,6 @@ def step_on_cpu(call: events.Call, dispatch: Dispatch, entries: Sequence[Entry |
         for path, leaf in jax.tree.leaves_with_path(argument)
         if physical(leaf) is array
     )
-    name, from_dlpack = next(paths, "an input"), entry.details().from_dlpack
+    name = next(paths, "an input")
+    from_dlpack = entry.details().from_dlpack
     return events.StepOnCpu(call.site, call.function, name, entry.origin.site, from_dlpack, fetched)

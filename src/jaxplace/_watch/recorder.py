@@ -18,17 +18,16 @@ from jaxplace._model.events import (
     Traffic,
 )
 from jaxplace._model.labels import on_accelerator
-from jaxplace._model.memory import Memory
 from jaxplace._model.programs import Change, Program, Step, merged
 from jaxplace._model.recording import Process, Span, Tally
-from jaxplace._model.sites import UNKNOWN, Site
+from jaxplace._model.sites import UNKNOWN
 from jaxplace._trace import records
 from jaxplace._trace.folder import Journal
 from jaxplace._trace.windows import WARM_UP
+from jaxplace._watch.gauges import Gauge
 
 if TYPE_CHECKING:
-    from jaxplace._ledger.ledger import Account, Ledger, Producer
-    from jaxplace._watch.peaks import Snapshot
+    from jaxplace._ledger.ledger import Ledger, Producer
 
 _MOST_TALLIES = 20_000
 _MOST_ARGUMENTS = 200_000
@@ -36,63 +35,14 @@ _MOST_SPANS = 4096
 _MOST_STEPS = 1024
 _FIRST_STEPS = 64
 _MOST_CHANGES = 16_384  # In all the steps.
-_MOST_POINTS = 512
 _MOST_DEVICES = 32
-_MOST_HOLDERS = 20
-_DROPPED = -1
+_DROPPED = -1  # In place of the number of a tally that there was no room for.
 _URGENT = (AllocationFailure, BackendStart, Crash, RemoteDeviceUse)  # A crash often follows.
 _TIMED = (Traffic, BackendStart, Compile)
 
 
-@dataclasses.dataclass(slots=True)
-class Gauge:
-    """One device's peak, and its highest level in each of a bounded number of intervals."""
-
-    live: int = 0
-    peak: int = -1
-    peak_time: float = 0.0
-    held: "dict[Account, int]" = dataclasses.field(default_factory=dict)
-    site: Site | None = None
-    program: int | None = None
-    snapshot: "Snapshot | None" = None
-    named_at: int = 0  # The level at the snapshot.
-    series: list[tuple[float, int]] = dataclasses.field(default_factory=list)
-    reported: dict[str, int] = dataclasses.field(default_factory=dict)
-    interval: float = 0.0002
-    until: float = 0.0
-    high: int = 0
-
-    def next_interval(self, now: float, level: int) -> None:
-        if len(self.series) >= _MOST_POINTS:
-            pairs = zip(self.series[::2], self.series[1::2], strict=True)
-            self.series = [(first[0], max(first[1], second[1])) for first, second in pairs]
-            self.interval = max(2 * self.interval, (now - self.series[0][0]) / _MOST_POINTS)
-        self.series.append((now, level))
-        self.until = now + self.interval
-        self.high = level
-
-    def memory(self, name: str) -> Memory:
-        from jaxplace._ledger.ledger import holders  # There is a gauge only once JAX is there.
-
-        largest = holders(self.held, name)[:_MOST_HOLDERS]
-        named = self.snapshot.named() if self.snapshot else []
-        series = list(self.series)
-        return Memory(
-            self.live,
-            self.peak,
-            self.peak_time,
-            largest,
-            series,
-            self.reported,
-            named,
-            self.site,
-            self.program,
-            self.snapshot.causes() if self.snapshot else [],
-        )
-
-
 class Recorder:
-    """Callers hold the bookkeeper's lock."""
+    """Builds one `Process` of a trace. Callers hold the bookkeeper's lock."""
 
     def __init__(self, process: Process, folder: Path | None) -> None:
         self.process = process
@@ -106,8 +56,8 @@ class Recorder:
         self._runs_before: dict[Producer, int] = {}
         self._step_stride = 1
         self._since_step: dict[int, Tally[Event]] = {}
-        self._at_step: dict[int, tuple[int, int, int, float]] = {}
-        self._unplaced: tuple[Change, ...] = ()
+        self._at_step: dict[int, tuple[int, int, int, float]] = {}  # Each tally's sums at the last sample.
+        self._unplaced: tuple[Change, ...] = ()  # Those of dropped samples, which the next one takes over.
         self._changes = 0
         self._timed_events = 0
         self._span_stride = 1
@@ -119,7 +69,7 @@ class Recorder:
     def add(
         self, event: Event, now: float, count: int, nbytes: int = 0, seconds: float = 0, syncs: int = 0
     ) -> int:
-        """Returns the number of the event's tally."""
+        """Count an event, and return the number of its tally."""
         number, tally = self._tallies.get(event) or self._new_tally(event, now)
         tally.count += count
         tally.last = max(tally.last, now)
@@ -139,6 +89,7 @@ class Recorder:
     def add_calls(
         self, call: Call, program: Program | None, since: float, count: int, last: float = 0
     ) -> int:
+        """Count calls that were made from `since` to `last`, and return the number of their tally."""
         is_new = call.program is not None and call.program not in self.process.programs
         if is_new and call.program and program and self._arguments < _MOST_ARGUMENTS:
             self.process.programs[call.program] = self._new_programs[call.program] = program
@@ -168,18 +119,18 @@ class Recorder:
         return self._tallies[event]
 
     def _add_span(self, span: Span) -> None:
+        """Add an event to the timeline. When that is full, keep every other one from then on."""
         self.process.spans.append(span)
         if len(self.process.spans) >= _MOST_SPANS:
             del self.process.spans[1::2]
-            self._span_stride = (
-                2 * self._span_stride + 1
-            )  # Odd, so as not to keep step with the program's loop.
+            # An odd stride does not keep step with the program's loop.
+            self._span_stride = 2 * self._span_stride + 1
             self._thinned = True
 
     def stepped(
         self, call: Call, program: Program | None, producer: "Producer", now: float, ledger: "Ledger"
     ) -> int:
-        """Returns the next run of `producer` that is worth telling of."""
+        """Sample a jitted call if it is due, and return the next run of `producer` that will be."""
         number = producer.runs - self._runs_before.setdefault(producer, producer.runs - 1)
         if number % self._step_stride == 0:
             self._add_step(call, program, producer, number, now, ledger)
@@ -194,7 +145,9 @@ class Recorder:
         now: float,
         ledger: "Ledger",
     ) -> None:
-        tally, changes = self.add_calls(call, program, now, 0), []
+        """Store a sample of a step, with what each tally has gained since the last sample."""
+        tally = self.add_calls(call, program, now, 0)
+        changes = []
         for key, sums in self._since_step.items():
             count, nbytes, syncs, seconds = self._at_step.get(key, (0, 0, 0, 0.0))
             self._at_step[key] = sums.count, sums.nbytes, sums.syncs, sums.seconds
@@ -209,9 +162,10 @@ class Recorder:
             self._thin_steps()
 
     def _thin_steps(self) -> None:
-        """Keep every other one, and the first few. The changes of the rest pass to the next that is kept."""
+        """Drop every other sample but the first few. Its changes pass to the next that is kept."""
         self._step_stride *= 2
-        kept, dropped = list[Step](), []
+        kept: list[Step] = []
+        dropped = []
         for step in self.process.steps:
             dropped.append(step.changes)
             if step.number % self._step_stride == 0 or (step.number <= WARM_UP and len(kept) < _FIRST_STEPS):
@@ -223,18 +177,22 @@ class Recorder:
         self._thinned = True
 
     def measure(self, memories: Sequence[str], ledger: "Ledger", now: float) -> str | None:
-        """Returns the fullest of `memories`, if that is at a new peak."""
-        held, fullest, highest = None, None, -1
+        """Update the memories' gauges. Returns the fullest memory, if that is at a new peak."""
+        held = None  # One copy serves all the memories.
+        fullest = None
+        highest = -1
         for memory in memories:
             level = ledger.level[memory]
             gauge = self.gauges.get(memory) or self.gauges.setdefault(memory, Gauge())
             gauge.live = level
             if level > highest:
-                fullest, highest = memory if level > gauge.peak else None, level
+                highest = level
+                fullest = memory if level > gauge.peak else None
             if level > gauge.peak:
                 gauge.peak = level
                 gauge.peak_time = now
-                gauge.held = held = held or ledger.held.copy()
+                held = held or ledger.held.copy()
+                gauge.held = held
             if now >= gauge.until:
                 gauge.next_interval(now, level)
             elif level > gauge.high:
@@ -243,12 +201,13 @@ class Recorder:
         return fullest
 
     def note_problem(self, problem: str) -> None:
+        """Say in the trace that something was not recorded."""
         if problem not in self.process.problems and len(self.process.problems) < 10:
             self.process.problems.append(problem)
             self.urgent = True
 
     def update_memory(self) -> None:
-        """Of a great many devices, only the fullest are kept."""
+        """Copy the gauges into the process. Of a great many devices, only the fullest are kept."""
         fullest = sorted(self.gauges, key=lambda name: (not on_accelerator(name), -self.gauges[name].peak))
         kept = {*fullest[:_MOST_DEVICES], *(name for name in fullest if not on_accelerator(name))}
         self.process.memory = {
@@ -257,7 +216,8 @@ class Recorder:
 
     def write(self, *, final: bool = False) -> None:
         """Write what has changed. A failure is noted and tried again later, never raised."""
-        process, journal = self.process, self.journal
+        process = self.process
+        journal = self.journal
         self.urgent = False
         process.updated = time.time()
         if not journal:
@@ -277,7 +237,8 @@ class Recorder:
                 memory=process.memory if with_memory else {},
             )
         # The last record says whether the file is whole, so a file that is cut short never claims to be.
-        lines, state = records.contents(changes), records.state(process)
+        lines = records.contents(changes)
+        state = records.state(process)
         try:
             if everything:
                 journal.rewrite([state | {"complete": False}, *lines, state])

@@ -7,12 +7,15 @@ from jaxplace._ledger.ledger import Entry
 from jaxplace._ledger.transfers import Transfer
 from jaxplace._model.events import Reshard
 from jaxplace._model.sites import Line, Site
-from jaxplace._watch.waits import Emit, Waits
+from jaxplace._watch.sinks import Emit
+from jaxplace._watch.waits import Waits
 
 _SMALLEST = 2**14  # Bytes.
 
 
 class Reshards:
+    """Reports moves between accelerators, and groups those of one line into rounds."""
+
     def __init__(self, emit: Emit, waits: Waits) -> None:
         self._emit = emit
         self._thread = waits.thread
@@ -20,10 +23,16 @@ class Reshards:
         self._rounds: dict[Line, tuple[int, weakref.WeakValueDictionary[object, object]]] = {}
 
     def moved(self, site: Site, transfer: Transfer, entry: Entry, by_jit: bool) -> None:
+        """Report one move, unless its array is tiny."""
         if transfer.source is None or transfer.source.nbytes < _SMALLEST:
             return
-        history, producer = entry.details(), entry.origin.producer
-        content = "same" if history.resharded else "state" if producer and producer.carries_state else "new"
+        history = entry.details()
+        producer = entry.origin.producer
+        content = "new"
+        if history.resharded:
+            content = "same"
+        elif producer and producer.carries_state:
+            content = "state"
         history.resharded = True
         steps, moved = self._rounds.get(site.location, (-1, weakref.WeakValueDictionary()))
         follows_step = steps != self._thread.steps.total

@@ -11,7 +11,7 @@ from jaxplace._ledger.ledger import Entry, History, Producer
 from jaxplace._model.events import ArgumentNeeded, Call
 from jaxplace._model.programs import Program
 from jaxplace._watch import aliases
-from jaxplace._watch.waits import Emit
+from jaxplace._watch.sinks import Emit
 
 _WORTH_FOLLOWING = 2**20  # Bytes on each device, in the arguments that could be donated.
 

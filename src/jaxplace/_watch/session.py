@@ -1,4 +1,4 @@
-"""One watch in one process, and its continuation in the children that the process starts."""
+"""Runs one watch in one process, and continues it in the children that the process starts."""
 
 import atexit
 import contextlib
@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
@@ -25,6 +25,7 @@ from jaxplace._trace import folder as trace_folder
 from jaxplace._watch.recorder import Recorder
 
 if TYPE_CHECKING:
+    from jaxplace._types import Device
     from jaxplace._watch.watcher import Watcher
 
 _WRITE_EVERY = 0.5  # Seconds.
@@ -46,6 +47,8 @@ _for_forked_child: list[Order] = []
 
 
 class Session:
+    """One watch. It can be made before JAX is imported, and records from `attach` until `stop`."""
+
     def __init__(self, folder: Path | None, run: str, order: Order | None = None) -> None:
         job, rank = trace_folder.launcher()
         command = " ".join(sys.orig_argv[1:])[:500]
@@ -54,7 +57,8 @@ class Session:
             process.rank = order.rank
         if order and order.started_at:
             # A worker writes each event at once, so its file is always whole.
-            process.worker = process.complete = True
+            process.worker = True
+            process.complete = True
             process.started_at = stack.at(*order.started_at)._replace(
                 library=order.started_by and Frame(*order.started_by)
             )
@@ -77,7 +81,7 @@ class Session:
         self.recorder.process.jax = jax.__version__
         self.watcher = watcher.shared.acquire()
         with self._locked():
-            self.watcher.set_recorders([*self.watcher.recorders, self.recorder])
+            self.watcher.set_recorders([*self.watcher.sinks.recorders, self.recorder])
             if missed := self.watcher.books.missed:
                 self.watcher.broke(missed)
             self.refresh()
@@ -93,14 +97,16 @@ class Session:
                     self.recorder.write()
 
     def refresh(self) -> None:
-        """Bring in what no event reports."""
-        if (watcher := self.watcher) is None:
+        """Update what no event reports, such as the process's devices and their present levels."""
+        watcher = self.watcher
+        if watcher is None:
             return
         from jaxplace._devices import processes
         from jaxplace._devices.labels import device_label
         from jaxplace._jax import backends, distributed
 
-        process, ledger = self.recorder.process, watcher.ledger
+        process = self.recorder.process
+        ledger = watcher.ledger
         with self._locked():
             process.simulated = backends.simulated()
             process.capacity = backends.choice.capacity
@@ -115,16 +121,23 @@ class Session:
             self.recorder.measure(list(ledger.level), ledger, time.time())
             devices = {device_label(device): device for device in backends.open_accelerators()}
             process.accelerators = list(devices) or process.accelerators
-            for label, device in devices.items() if not process.simulated else ():
-                process.device_kind = device.device_kind
-                if (gauge := self.recorder.gauges.get(label)) and (stats := device.memory_stats()):
-                    gauge.reported = {name: stats[name] for name in _REPORTED if name in stats}
+            if not process.simulated:
+                self._describe_real_devices(devices)
+
+    def _describe_real_devices(self, devices: "Mapping[str, Device]") -> None:
+        for label, device in devices.items():
+            self.recorder.process.device_kind = device.device_kind
+            gauge = self.recorder.gauges.get(label)
+            if gauge and (stats := device.memory_stats()):
+                gauge.reported = {name: stats[name] for name in _REPORTED if name in stats}
 
     def _describe_hardware(self, hardware: Hardware, dry: bool) -> None:
+        """Record the hardware that the stand-in passes for, and which compiler sized its programs."""
         from jaxplace._compile import compilers, stage
         from jaxplace._jax import backends
 
-        process, compiler = self.recorder.process, compilers.of(hardware)
+        process = self.recorder.process
+        compiler = compilers.of(hardware)
         process.hardware = hardware.name
         process.dry = dry
         process.pool = backends.choice.pool
@@ -145,6 +158,7 @@ class Session:
             )
 
     def note_exception(self, error: BaseException, traceback: TracebackType | None) -> None:
+        """Record the exception that ends the program, and what jaxplace can tell of its cause."""
         if not isinstance(error, Exception | KeyboardInterrupt):
             return
         site = stack.in_traceback(traceback) if traceback else stack.here()
@@ -161,6 +175,7 @@ class Session:
                     self.watcher.emit(events.Unsized(site, message, decisive=True))
 
     def stop(self) -> None:
+        """Stop recording, and mark the trace as complete."""
         if self not in _open:
             return
         _open.remove(self)
@@ -168,7 +183,8 @@ class Session:
             self._stopped.set()
             self.refresh()
             if self.watcher is not None:
-                self.watcher.set_recorders([r for r in self.watcher.recorders if r is not self.recorder])
+                others = [each for each in self.watcher.sinks.recorders if each is not self.recorder]
+                self.watcher.set_recorders(others)
             self.recorder.process.complete = True
             if self.recorder.process.tallies or not self.recorder.process.worker:
                 self.recorder.write(final=True)
@@ -179,21 +195,27 @@ class Session:
             watcher.shared.release()
 
     def recording(self) -> Recording:
-        """Everything so far, from this process and its children."""
+        """Return a copy of everything so far, from this process and its children."""
         with self._locked():
             self.refresh()
             self.recorder.update_memory()
             ours = copy.copy(self.recorder.process)
             ours.tallies = {number: copy.copy(tally) for number, tally in ours.tallies.items()}
-            ours.programs, ours.steps, ours.spans = dict(ours.programs), list(ours.steps), list(ours.spans)
+            ours.programs = dict(ours.programs)
+            ours.steps = list(ours.steps)
+            ours.spans = list(ours.spans)
             ours.complete = True
-        return Recording([ours, *(trace_folder.workers_of(self._folder, ours) if self._folder else ())])
+        if self._folder is None:
+            return Recording([ours])
+        return Recording([ours, *trace_folder.workers_of(self._folder, ours)])
 
     def discard_temporary_files(self) -> None:
+        """Remove the folder that was made only for the children's traces, if there is one."""
         if self._folder and not self.recorder.journal and self.recorder.process.pid == os.getpid():
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def order_for_child(self) -> Order:
+        """Return what a child that starts now needs, to record itself as a worker of this run."""
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="jaxplace-"))
         site = stack.here()
         library = site.library
@@ -204,11 +226,13 @@ class Session:
 
 
 def stop_all() -> None:
+    """Stop every watch of this process."""
     for session in list(_open):
         session.stop()
 
 
 def part(*orders: Order) -> children.Part | None:
+    """Return what a new process must inherit to follow these orders."""
     return children.Part(__name__, orders) if orders else None
 
 
@@ -219,6 +243,8 @@ def inherit(orders: list[Order]) -> None:
 
 
 def _record_process(session: Session) -> None:
+    """Attach a session when JAX is imported, and stop it when the process exits."""
+
     def attach(_: object) -> None:
         atexit.register(session.refresh)  # Runs before JAX's own handler closes the backends.
         try:
@@ -245,6 +271,7 @@ def _record_process(session: Session) -> None:
 
 @patches.once
 def _install() -> None:
+    """Have every child process take up the open watches."""
     children.hand_down(__name__, lambda: part(*(session.order_for_child() for session in _open)))
     forks.before(_before_fork)
     forks.in_repaired_child(_after_fork)

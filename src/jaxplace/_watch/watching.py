@@ -23,7 +23,9 @@ class Trace:
 
     @property
     def _recording(self) -> Recording:
-        return self._source.recording() if isinstance(self._source, Session) else self._source
+        if isinstance(self._source, Session):  # The block is still running.
+            return self._source.recording()
+        return self._source
 
     @property
     def findings(self) -> list[Finding]:
@@ -74,7 +76,7 @@ def watch(*, output: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
         with contextlib.ExitStack() as stack:
             device = settings.thread_default_device()  # Of a block around ours.
             if device is not None and session.watcher and not (current.get().scope or current.get().requests):
-                stack.callback(session.watcher.follow_request(device))
+                stack.callback(session.watcher.host.follow_request(device))
             yield trace
     except BaseException as error:
         session.note_exception(error, error.__traceback__)
