@@ -1,1 +1,1 @@
-"""Large calls as plain data, the hardware's compiler that sizes them, and the reading of its HLO."""
+"""Turns large calls into plain data, has the hardware's compiler size them, and reads its HLO."""

@@ -43,7 +43,7 @@ def key(parts: Iterable[bytes]) -> str:
 
 
 def load(name: str) -> Plan | None:
-    """Return a stored plan. One that is damaged is as good as missing: zlib has a checksum."""
+    """Return a stored plan, or None. zlib's checksum makes a damaged entry count as missing."""
     for place in _folders:
         try:
             plan = Plan(**json.loads(zlib.decompress((place / name).read_bytes())))
@@ -64,7 +64,7 @@ def store(name: str, plan: Plan) -> None:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then takes the place of `path` at once, as other runs may be reading."""
+    """Yield a draft to write, and then replace `path` with it atomically, as other runs may be reading."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
@@ -91,6 +91,7 @@ def part(scratch: Path) -> children.Part:
 
 
 def inherit(folders: list[str]) -> None:
+    """Use these folders in this process. `part` made the list in its parent."""
     _folders[:] = map(Path, folders)
 
 

@@ -1,4 +1,4 @@
-"""A call of a compiled program as plain data, and what a compiler plans for it."""
+"""Describes a call of a compiled program, and a compiler's plan for it, as plain data."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

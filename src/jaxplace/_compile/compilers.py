@@ -21,11 +21,12 @@ from jaxplace._hardware.chips import Hardware
 from jaxplace._runtime import forks, plugins
 from jaxplace._runtime.context import EMPTY
 
-_PATIENCE = "JAXPLACE_COMPILE_TIMEOUT"
-_DEFAULT_PATIENCE = 1800  # Seconds.
+_TIMEOUT_VARIABLE = "JAXPLACE_COMPILE_TIMEOUT"
+_DEFAULT_TIMEOUT = 1800  # Seconds.
 _LONGEST_ERROR = 600  # Characters.
-# The thread comes before any slow import. The end of standard input would not do in its place: a compile
-# does not read it, and the parent's forks hold it open.
+# The compiler's process runs this. It watches for its parent's death from a thread, started before any slow
+# import. Waiting for standard input to close would not work: a compile does not read it, and the parent's
+# forks hold it open.
 _START = """
 import os, signal, sys, threading, time
 name, parent, *sys.path[:] = sys.argv[1:]
@@ -71,8 +72,11 @@ class Compiler:
 
     def __init__(self, hardware: Hardware, name: str | None = None) -> None:
         self.hardware = hardware
-        self.missing = "" if name else plugins.why_not(hardware.chip.platform)
-        self.name = name or ("cpu" if self.missing else plugins.COMPILERS[hardware.chip.platform])
+        self.missing = ""  # Why the hardware's own cannot be used, as a clause to follow "because".
+        if not name:
+            self.missing = plugins.why_not(hardware.chip.platform)
+            name = "cpu" if self.missing else plugins.COMPILERS[hardware.chip.platform]
+        self.name = name
         self._forget_process()
         forks.in_child(self._forget_process)
         atexit.register(self.close)
@@ -95,7 +99,8 @@ class Compiler:
         raise CompilerMissing(answer.reason)
 
     def _exchange(self, call: Call, target: Target) -> Plan | Failure:
-        seconds = _patience()
+        """Send a call to the process and return its answer. The process is ended if it takes too long."""
+        seconds = _timeout()
         process = self.start()
         assert process.stdin
         assert process.stdout
@@ -114,14 +119,14 @@ class Compiler:
             process.stdin.flush()
             answer: Plan | Failure = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            last_words = self._last_words()
+            reason = self._crash_reason()
             self.close()
             if expired.is_set():
                 raise CompilerHung(
                     f"the {self.name} compiler had not finished after {seconds:g} seconds. "
-                    f"Set {_PATIENCE} to allow it more."
+                    f"Set {_TIMEOUT_VARIABLE} to allow it more."
                 ) from None
-            raise CompilerError(f"the {self.name} compiler crashed{last_words}") from None
+            raise CompilerError(f"the {self.name} compiler crashed{reason}") from None
         except BaseException:  # Such as Ctrl-C. Its answer would be taken for the next call's.
             self.close()
             raise
@@ -129,12 +134,15 @@ class Compiler:
             timer.cancel()
         return answer
 
-    def _last_words(self) -> str:
+    def _crash_reason(self) -> str:
+        """Return the end of the sentence "the compiler crashed", from what the process logged."""
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
+        if not lines:
+            return "."
         # XLA's fatal line begins with F and a date, and a stack follows it.
         fatal = [line.partition("] ")[2] for line in lines if line[:1] == "F" and line[1:5].isdecimal()]
-        return f": {brief((fatal or lines)[-1])}" if lines else "."
+        return f": {brief((fatal or lines)[-1])}"
 
     def start(self) -> "subprocess.Popen[bytes]":
         """Start the process unless it is running. It takes about as long to be ready as JAX to import."""
@@ -159,6 +167,7 @@ class Compiler:
         return self._process
 
     def close(self) -> None:
+        """End the process. The next call starts another."""
         process = self._process
         self._process = None
         if process is not None:
@@ -167,14 +176,15 @@ class Compiler:
                 pass  # Leaving these closes the files and waits.
 
 
-def _patience() -> float:
-    text = os.environ.get(_PATIENCE) or _DEFAULT_PATIENCE
+def _timeout() -> float:
+    """Return the seconds that one compilation may take."""
+    text = os.environ.get(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT
     try:
         seconds = float(text)
     except ValueError:
         seconds = math.nan
     if not seconds > 0:
-        raise PlaceError(f"{_PATIENCE} is {text!r}. Set it to a number of seconds, such as 3600.")
+        raise PlaceError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a number of seconds, such as 3600.")
     return min(seconds, threading.TIMEOUT_MAX)
 
 

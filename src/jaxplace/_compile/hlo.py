@@ -37,6 +37,8 @@ def read(text: str) -> Module:
 
 
 class _Computations(Mapping[str, Computation]):
+    """A module's computations by name, each parsed when it is first looked up."""
+
     def __init__(self, text: str, starts: dict[str, int], frames: "_Frames") -> None:
         self._text = text
         self._starts = starts
@@ -128,18 +130,20 @@ class _Frames:
 
 
 def _field(name: str, text: str) -> str:
+    """Return the digits after `name=`, or an empty string."""
     match = re.search(rf"\b{name}=(\d+)", text)
     return match[1] if match else ""
 
 
 def _unquoted(text: str) -> str:
-    """XLA escapes each byte of UTF-8 as C does."""
+    """Return the text of a quoted name, in which XLA has escaped each byte of UTF-8 as C does."""
     escaped = text.strip('"').encode("latin-1", "replace")
     return escaped.decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
 @functools.lru_cache(maxsize=4096)
 def _arrays(shape: str) -> tuple[Array, ...]:
+    """Return the arrays in a shape such as `(f32[8,2]{1,0}, s32[])`."""
     found = []
     for dtype, family, width, sizes, layout in _ARRAY.findall(shape):
         if family not in ("token", "opaque"):

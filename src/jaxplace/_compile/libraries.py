@@ -69,9 +69,10 @@ def _instructions(module: Module) -> Iterator[tuple[Instruction, Computation]]:
 
 
 def _workspace(instruction: Instruction, computation: Computation) -> Workspace | None:
+    """Return the workspace of an instruction, or None if it calls no library that takes one."""
     target = instruction.find(r'custom_call_target="([^"]*)') if instruction.opcode == "custom-call" else ""
     if instruction.opcode == "fft":
-        return Workspace("cuFFT", _transform(instruction, computation.inputs(instruction)[0]))
+        return Workspace("cuFFT", _fft(instruction, computation.inputs(instruction)[0]))
     if instruction.opcode == "convolution" or target.startswith("__cudnn$conv"):
         return Workspace("cuDNN", _convolution([*computation.inputs(instruction)[:2], instruction.arrays[0]]))
     if target.startswith(("cusolver_", "lapack_")):
@@ -81,7 +82,8 @@ def _workspace(instruction: Instruction, computation: Computation) -> Workspace 
     return None
 
 
-def _transform(instruction: Instruction, operand: Array) -> Scratch:
+def _fft(instruction: Instruction, operand: Array) -> Scratch:
+    """Estimate cuFFT's workspace, which is far larger for a length that it has to pad."""
     data = max(operand.nbytes, instruction.nbytes)
     if all(map(_has_small_factors, instruction.numbers("fft_length"))):
         return Scratch(0, data, 2 * data)
@@ -96,13 +98,17 @@ def _has_small_factors(length: int) -> bool:
 
 
 def _convolution(arrays: list[Array]) -> Scratch:
-    """Autotuning picks an algorithm. Some need nothing, and many a copy of their arrays in another layout."""
+    """Estimate cuDNN's workspace from a convolution's input, filter and output.
+
+    Autotuning picks an algorithm. Some need nothing, and many a copy of their arrays in another layout.
+    """
     sizes = [array.nbytes for array in arrays]
     is_direct = any(array.size <= _SMALL_FILTER for array in arrays)
     return Scratch(0, 0 if is_direct else max(sizes), 2 * sum(sizes))
 
 
 def _solver(target: str, matrices: int, operand: Array) -> Scratch:
+    """Estimate cuSOLVER's workspace, as so many matrices of the operand's size."""
     elements = matrices * math.prod(operand.shape[-2:])
     if re.search(_BATCHED_AT_ONCE, target):
         elements = math.prod(operand.shape[:-2]) * (elements + _ELEMENTS_A_MATRIX)

@@ -1,4 +1,4 @@
-"""The process in which XLA's GPU or TPU compiler runs, for devices that are not there."""
+"""Runs XLA's GPU or TPU compiler, in a process of its own, for devices that are not there."""
 
 import contextlib
 import functools
@@ -53,12 +53,15 @@ def _answer(compiler: str, call: Call, target: Target) -> Plan | Failure:
 
 @functools.cache
 def _devices(compiler: str, hardware: Hardware) -> Sequence[Device]:
+    """Return devices that describe the hardware to the compiler. They can run nothing."""
     jax.config.update("jax_platforms", "cpu")  # So that no real accelerator is opened.
     if compiler == "cpu":
         jax.config.update("jax_num_cpu_devices", hardware.devices)
         return jax.devices()
     if compiler == "tpu":
-        grid = hardware.grid if hardware.devices > 1 else (2, 2, 1)[: len(hardware.grid)]
+        grid = hardware.grid
+        if hardware.devices <= 1:  # Describe one host's chips, of which the call uses the first.
+            grid = (2, 2, 1)[: len(grid)]
         options = {"chip_config_name": "megacore"} if hardware.chip.cores == 2 else {}  # One device a chip.
         topology = f"{hardware.chip.family}:{'x'.join(map(str, grid))}"
         return topologies.get_topology_desc(topology, "tpu", **options).devices

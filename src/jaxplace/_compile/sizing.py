@@ -22,7 +22,8 @@ def capture(
     computation: Computation, platform: str, module: Module, options: Mapping[str, object] | None = None
 ) -> Call:
     """Return a computation as plain data, with `module` as its lowering for `platform`."""
-    inputs, outputs = (tuple(Operand(*row) for row in computation.operands(side)) for side in ("in", "out"))
+    inputs = tuple(Operand(*row) for row in computation.operands("in"))
+    outputs = tuple(Operand(*row) for row in computation.operands("out"))
     bytecode = computation.bytecode(module)
     devices = computation.device_count
     return Call(computation.name, platform, bytecode, devices, inputs, outputs, computation.options(options))
@@ -55,13 +56,17 @@ def size(call: Call, target: Target, compiler: str, devices: Sequence[Device] = 
 
 
 def _with_libraries(call: Call, plan: Plan) -> Plan:
+    """Return a GPU's plan with its largest library workspace and its groups of communicating devices."""
     groups = sorted(map(list, libraries.communicators(plan.text, call.devices)))
     library, scratch = libraries.largest_workspace(plan.text) or ("", Scratch())
     return dataclasses.replace(plan, library=library, scratch=list(scratch), communicators=groups)
 
 
 def _cache_key(call: Call, target: Target, compiler: str) -> str | None:
-    """Return None for a call whose plan depends on more than its data, or whose compile writes files."""
+    """Return the name of a call's entry in the cache.
+
+    It is None if the plan depends on more than the call's data, or if compiling it writes files.
+    """
     flags = os.environ.get("XLA_FLAGS", "")
     if call.needs_python or "xla_dump_to" in flags or b"xla_dump_to" in call.options:
         return None
@@ -111,6 +116,7 @@ def sizes_of(call: Call, plan: Plan) -> Sizes:
 
 def with_temporaries(sizes: Sizes, plan: Plan) -> Sizes:
     """Return `sizes` with the plan's temporaries, its libraries' scratch, and the rest of its total."""
-    rest = plan.total - (sizes.arguments + sizes.outputs - sizes.aliased)
-    planned = max(plan.statistics.get("temp_size_in_bytes", 0), rest if plan.total else 0)
+    planned = plan.statistics.get("temp_size_in_bytes", 0)
+    if plan.total:
+        planned = max(planned, plan.total - (sizes.arguments + sizes.outputs - sizes.aliased))
     return sizes._replace(temporaries=planned + Scratch(*plan.scratch).estimate)

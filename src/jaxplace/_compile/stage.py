@@ -46,7 +46,7 @@ class Sized(NamedTuple):
 
 
 @dataclass
-class _Large:
+class _LargeProgram:
     """What is kept of a large program between its lowering and its compilation."""
 
     platform: str  # Of the module that JAX has.
@@ -61,13 +61,14 @@ communicators: set[tuple[int, ...]] = set()  # The groups of devices that any of
 scratch_by_program: dict[int, Scratch] = {}  # By the number of its `Executable`.
 
 
-def _record(executable: Executable, plan: Plan) -> None:
+def _record_libraries(executable: Executable, plan: Plan) -> None:
     communicators.update(map(tuple, plan.communicators))
     if plan.library:
         scratch_by_program[executable.number] = Scratch(*plan.scratch)
 
 
 def install(hardware: Hardware, dry: bool) -> None:
+    """Hook JAX's lowering and compiling, so that large programs are sized for `hardware`."""
     stage = _Stage(hardware, dry)
     patches.apply([lowering.intercept(stage.lower), *xla.patches()])
     points.hook(points.Stage.SIZE, {points.COMPILE: stage.wrap_compile})
@@ -78,11 +79,13 @@ def install(hardware: Hardware, dry: bool) -> None:
 
 
 class _Stage:
+    """The hooks. They choose which platform a program is lowered for, and which compiler gets it."""
+
     def __init__(self, hardware: Hardware, dry: bool) -> None:
         self._hardware = hardware
         self._platform = plugins.COMPILERS[hardware.chip.platform]
         self._dry = dry
-        self._large: weakref.WeakKeyDictionary[Module, _Large] = weakref.WeakKeyDictionary()
+        self._large: weakref.WeakKeyDictionary[Module, _LargeProgram] = weakref.WeakKeyDictionary()
         self._seen: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._unrunnable: weakref.WeakSet[Executable] = weakref.WeakSet()
 
@@ -96,9 +99,10 @@ class _Stage:
         return sizing.size(call, Target(self._hardware, pool.cap), compiler, devices)
 
     def lower(self, program: Program) -> Lowered:
+        """Lower a program for the CPU if it is to run, and for the hardware if it is to be sized."""
         is_large = hollow.is_large(program.largest_array(), program.devices)
         is_large = is_large or any(map(is_stubbed, jaxprs.equations(program.jaxpr)))
-        large = _Large(program.platform, program)
+        large = _LargeProgram(program.platform, program)
         lowered: Lowered | None
         if not backends.is_accelerator(program.devices[0]):
             large.program = None
@@ -107,7 +111,9 @@ class _Stage:
             is_large = True
             lowered = program.lower(program.platform)
         elif self._dry:
-            lowered = None if is_large else self._lower_to_run(program)
+            lowered = None
+            if not is_large:
+                lowered = self._lower_to_run(program)
             if lowered is None:
                 is_large = True
                 lowered = self._lower_to_size(program, large)
@@ -140,13 +146,15 @@ class _Stage:
             self._lower_for_hardware(program)
 
     def _lower_for_hardware(self, program: Program) -> Lowered:
+        """Lower a program for the hardware, and mark an error that the hardware would raise too."""
         try:
             return program.lower(self._platform)
         except NotImplementedError as error:
             refusals.mark(error)
             raise
 
-    def _lower_to_size(self, program: Program, large: _Large) -> Lowered:
+    def _lower_to_size(self, program: Program, large: _LargeProgram) -> Lowered:
+        """Lower a dry run's large program for the hardware or, failing that, for the CPU."""
         if self._compiler == "cpu" and program.has_rules_for("cpu"):
             self._require_rules(program)
             return program.lower("cpu")
@@ -161,6 +169,8 @@ class _Stage:
         return lowered
 
     def wrap_compile(self, original: Callable[..., Compiled]) -> Callable[..., Compiled]:
+        """Wrap JAX's compilation, so that a large program gets the hardware's sizes."""
+
         def compile(
             lowered: object, compiler_options: Mapping[str, object] | None = None, **kwargs: object
         ) -> Compiled:
@@ -182,6 +192,8 @@ class _Stage:
         return compile
 
     def wrap_execute(self, original: Callable[..., object]) -> Callable[..., object]:
+        """Wrap JAX's execution, so that a program that needs absent hosts raises an error."""
+
         def execute(execution: object, *inputs: object) -> object:
             if executables.of_execution(execution) in self._unrunnable:  # XLA would abort the process.
                 raise RuntimeError("A collective cannot run, as the other hosts are not there.")
@@ -190,6 +202,7 @@ class _Stage:
         return execute
 
     def _compile_small(self, computation: Computation, proceed: Callable[[], Compiled]) -> Compiled:
+        """Compile a small program for the CPU, and mark it as unrunnable if it needs absent hosts."""
         compiled = proceed()
         if backends.choice.hosts > 1 and computation.device_count > 1:
             executable = xla.executable_of(compiled)
@@ -204,10 +217,12 @@ class _Stage:
     def _compile_to_size(
         self,
         computation: Computation,
-        large: _Large,
+        large: _LargeProgram,
         options: Mapping[str, object] | None,
         proceed: Callable[[], Compiled],
     ) -> Compiled:
+        """Give JAX an executable that has the hardware's plan and cannot be run."""
+
         def planned(devices: Sequence[Device]) -> xla.PlannedExecutable:
             answer = self._plan(computation, large, options, devices)
             plan = answer.plan
@@ -219,14 +234,14 @@ class _Stage:
         if executable not in sized:
             answer = sized[executable] = xla.origin_of(compiled)
             executable.sizes = sizing.sizes_of(*answer)
-            _record(executable, answer.plan)
-            self._remark(answer)
+            _record_libraries(executable, answer.plan)
+            self._note_uncertainties(answer)
         return compiled
 
     def _plan(
         self,
         computation: Computation,
-        large: _Large,
+        large: _LargeProgram,
         options: Mapping[str, object] | None,
         devices: Sequence[Device],
     ) -> Sized:
@@ -263,10 +278,11 @@ class _Stage:
     def _compile_to_run(
         self,
         computation: Computation,
-        large: _Large,
+        large: _LargeProgram,
         options: Mapping[str, object] | None,
         proceed: Callable[[], Compiled],
     ) -> Compiled:
+        """Compile a program for the CPU, and give it the temporaries of the hardware's plan."""
         if computation.is_compiled and not options:
             return proceed()
         if large.problem:
@@ -287,15 +303,17 @@ class _Stage:
         executable = xla.executable_of(compiled)
         executable.resize(sizing.with_temporaries(executable.sizes, plan).temporaries, plan.text)
         sized[executable] = Sized(call, plan)
-        _record(executable, plan)
-        self._remark(sized[executable])
+        _record_libraries(executable, plan)
+        self._note_uncertainties(sized[executable])
         return compiled
 
     def _fall_back(self, name: str, problem: str) -> None:
+        """Report that the CPU compiler sized a program, and why."""
         fell_back.add(name)
         note(f"The temporaries of {name} are the CPU compiler's, and rough, because {problem}")
 
-    def _remark(self, answer: Sized) -> None:
+    def _note_uncertainties(self, answer: Sized) -> None:
+        """Report a large workspace that is only an estimate, and each foreign function."""
         scratch = Scratch(*answer.plan.scratch)
         if scratch.most >= LARGE:
             note(
