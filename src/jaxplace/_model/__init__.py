@@ -1,1 +1,1 @@
-"""What the other packages say to each other: sites, events, programs, steps and findings. Plain data."""
+"""Defines the plain data that the other packages exchange: sites, events, programs, steps, findings."""

@@ -1,4 +1,4 @@
-"""Why the memory at a peak is held."""
+"""Names the reasons why the memory at a peak is held."""
 
 import re
 from typing import NamedTuple
@@ -36,9 +36,10 @@ def of_path(path: str) -> str:
     words = set(re.findall(r"[a-z]+", path.lower()))
     if "kv" in words and not words.isdisjoint(_WORDS[PARAMETERS].split()):
         words.remove("kv")  # It names a projection's weights.
-    return next(
-        (cause for cause, known in _WORDS.items() if not words.isdisjoint(known.split())), KEPT_ARRAYS
-    )
+    for cause, known in _WORDS.items():
+        if not words.isdisjoint(known.split()):
+            return cause
+    return KEPT_ARRAYS
 
 
 class Cause(NamedTuple):

@@ -20,6 +20,8 @@ KINDS: dict[str, type["Event"]] = {}  # By the name that a trace stores.
 
 @dataclass(frozen=True)
 class Event:
+    """Something that happened on a line. `kind` is the name that a trace stores for its class."""
+
     kind: ClassVar[str]
     site: Site
 
@@ -29,6 +31,7 @@ E = TypeVar("E", bound=Event)
 
 @dataclass_transform(frozen_default=True)
 def event(cls: type[E]) -> type[E]:
+    """Make a frozen dataclass of an event's class, and register it so that traces can store it."""
     KINDS[cls.kind] = cls
     return dataclass(frozen=True)(cls)
 
@@ -85,7 +88,7 @@ class Move(Traffic):
 
 @event
 class Wait(Traffic):
-    """`block_until_ready`. It has no target."""
+    """The host called `block_until_ready`. The event has no target."""
 
     kind = "wait"
 
@@ -99,6 +102,8 @@ class Callback(Traffic):
 
 @event
 class BackendStart(Event):
+    """JAX opened the backend of a platform."""
+
     kind = "backend"
     platform: str
 
@@ -200,6 +205,8 @@ class RemoteDeviceUse(Event):
 
 
 class Operand(NamedTuple):
+    """An array that had a part in a crash."""
+
     name: str
     place: str
     made_at: Site
@@ -211,8 +218,8 @@ class Crash(Event):
 
     SPANS_HOSTS = "spans hosts"
     NO_CPU = "no cpu"  # The detail is the platforms that there are.
-    INCOMPATIBLE_DEVICES = "incompatible devices"  # It is what else named devices, besides the operands.
-    MIXED_MEMORY = "mixed memory"  # It is the operation.
+    INCOMPATIBLE_DEVICES = "incompatible devices"  # The detail is what else named devices, such as a mesh.
+    MIXED_MEMORY = "mixed memory"  # The detail is the operation.
     ABSENT_DEVICES = "absent devices"
 
     kind = "crash"
@@ -223,6 +230,8 @@ class Crash(Event):
 
 @event
 class AllocationFailure(Event):
+    """A device had no room for an allocation."""
+
     kind = "full"
     device: str
     message: str = ""  # A real device's. The stand-in's tally has the bytes instead.

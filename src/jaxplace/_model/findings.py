@@ -1,4 +1,4 @@
-"""A finding, whether a run or the linter made it."""
+"""Defines a finding, whether a run or the linter made it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +18,7 @@ class Related(NamedTuple):
 
     @classmethod
     def at(cls, site: Site, note: str) -> "Related":
+        """Return the related line at a site."""
         return cls(note, site.file, site.line, site.source)
 
 
@@ -31,12 +32,16 @@ class Extent(NamedTuple):
 
 
 class Edit(NamedTuple):
+    """Text to put in place of a range of a file."""
+
     start: Position
     end: Position
     text: str
 
 
 class Fix(NamedTuple):
+    """The linter's edits for one finding."""
+
     title: str
     edits: tuple[Edit, ...]
     safe: bool = False

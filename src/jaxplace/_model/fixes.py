@@ -1,4 +1,4 @@
-"""The changes to a program that `fit` offers."""
+"""Defines the changes to a program that `fit` offers."""
 
 from typing import NamedTuple
 

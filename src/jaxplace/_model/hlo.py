@@ -1,4 +1,4 @@
-"""A compiled program's optimised HLO, as plain data."""
+"""Holds a compiled program's optimised HLO as plain data."""
 
 import math
 import re
@@ -22,6 +22,8 @@ def spell_shape(dtype: str, shape: tuple[int, ...]) -> str:
 
 
 class Array(NamedTuple):
+    """The type and shape of one array, on one device."""
+
     dtype: str  # As XLA spells it: `bf16`.
     shape: tuple[int, ...]
     bits: int  # That each element takes in memory.
@@ -40,6 +42,8 @@ class Array(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One operation of a computation."""
+
     name: str
     opcode: str
     arrays: tuple[Array, ...]  # Its result, with tuples flattened.
@@ -77,16 +81,18 @@ class Instruction(NamedTuple):
 
     def numbers(self, attribute: str) -> list[int]:
         """Return the list in an attribute such as `dimensions={0,2}`."""
-        return [
-            int(number) for number in re.findall(r"\d+", self.find(rf'\b{attribute}"?[=:][{{\[]([^}}\]]*)'))
-        ]
+        listed = self.find(rf'\b{attribute}"?[=:][{{\[]([^}}\]]*)')
+        return [int(number) for number in re.findall(r"\d+", listed)]
 
 
 class Computation(NamedTuple):
+    """A function in HLO: the entry, a loop's body or condition, a branch, or a fusion's body."""
+
     instructions: Mapping[str, Instruction]  # In the order in which they run.
     root: str
 
     def inputs(self, instruction: Instruction) -> list[Array]:
+        """Return the arrays of an instruction's operands, with tuples flattened."""
         return [array for name in instruction.operands for array in self.instructions[name].arrays]
 
     def payloads(self) -> dict[str, int]:
@@ -95,16 +101,20 @@ class Computation(NamedTuple):
         ends = {
             each.operands[0]: each for each in self.instructions.values() if each.opcode.endswith("-done")
         }
-        return {
-            name: max(sum(array.nbytes for array in self.inputs(each)), ends.get(name, each).nbytes)
-            if each.opcode.removesuffix("-start") != "ragged-all-to-all"
-            else self.inputs(each)[0].nbytes  # Its second operand is only the buffer for its result.
-            for name, each in self.instructions.items()
-            if each.opcode.removesuffix("-start") in COLLECTIVES
-        }
+        payloads = {}
+        for name, instruction in self.instructions.items():
+            opcode = instruction.opcode.removesuffix("-start")
+            if opcode == "ragged-all-to-all":  # Its second operand is only the buffer for its result.
+                payloads[name] = self.inputs(instruction)[0].nbytes
+            elif opcode in COLLECTIVES:
+                sent = sum(array.nbytes for array in self.inputs(instruction))
+                payloads[name] = max(sent, ends.get(name, instruction).nbytes)
+        return payloads
 
 
 class Module(NamedTuple):
+    """A whole program. `entry` names the computation that a call runs."""
+
     computations: Mapping[str, Computation]
     entry: str
     devices: int

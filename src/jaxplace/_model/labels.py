@@ -1,4 +1,4 @@
-"""The labels that a trace gives to places: `gpu:0`, `gpu:0,1`, `cpu:0`, `pinned_host` and `host`."""
+"""Reads the labels that a trace gives to places: `gpu:0`, `gpu:0,1`, `cpu:0`, `pinned_host` and `host`."""
 
 from typing import Literal
 
@@ -9,11 +9,12 @@ Direction = Literal["to_host", "to_device", "between_devices"]
 
 
 def on_accelerator(label: str) -> bool:
+    """Return whether a label names an accelerator's own memory."""
     return bool(label) and not label.startswith(("cpu", HOST, PINNED))
 
 
 def direction(source: str, target: str) -> Direction | None:
-    """None if no accelerator takes part."""
+    """Return which way data goes between two labels, or None if no accelerator takes part."""
     if not source or not target:
         return None
     if on_accelerator(source):

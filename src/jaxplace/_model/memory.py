@@ -1,4 +1,4 @@
-"""What one device held."""
+"""Describes what one device held."""
 
 import re
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ _GROUPS = {
 
 
 def group_of_path(path: str) -> str:
+    """Return the heading that a report puts an array under, from its pytree path."""
     words = set(re.findall(r"[a-z]+", path.lower()))
     return next((group for group, known in _GROUPS.items() if words & known), "other arrays")
 
@@ -50,7 +51,7 @@ class Named(NamedTuple):
 
 @dataclass
 class Memory:
-    """`reported` is the device's own `memory_stats()`, which the plain stand-in lacks."""
+    """One memory's level and peak. `reported` is a real device's own `memory_stats()`."""
 
     live: int = 0
     peak: int = 0

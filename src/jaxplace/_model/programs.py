@@ -1,4 +1,4 @@
-"""Compiled programs, and the steps that a loop makes by calling them."""
+"""Describes compiled programs, and the steps that a loop makes by calling them."""
 
 import itertools
 import operator
@@ -9,7 +9,9 @@ from typing import NamedTuple
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Schedule, Timing
 
-OFFLOAD, RELOAD = "offload to host", "reload from host"  # Kinds of `Collective` whose bytes are all devices'.
+# Kinds of `Collective` whose bytes are those of all the devices together.
+OFFLOAD = "offload to host"
+RELOAD = "reload from host"
 
 
 class Argument(NamedTuple):
@@ -25,7 +27,7 @@ class Argument(NamedTuple):
     donated: bool = False
     replicas: int = 1  # How many devices hold each part of it.
     reused: bool = False  # It is donated, and an output takes over its memory.
-    matches: bool = False  # It is not, though an output could.
+    matches: bool = False  # It is not reused, though an output could take over its memory.
     obstacle: str = ""  # Or else how an output of its shape differs, as in "is float16, not float32".
     parameter: str = ""  # Of the jitted function, which `path` does not start with if a library wraps it.
     position: int | None = None  # That parameter's, unless it came by keyword.
@@ -96,6 +98,7 @@ class Program:
 
     @property
     def collective_bytes(self) -> int:
+        """What one device sends to the others in one call."""
         return sum(c.nbytes for c in self.collectives if c.kind not in (OFFLOAD, RELOAD))
 
 
@@ -110,6 +113,7 @@ class Change(NamedTuple):
 
 
 def merged(changes: Iterable[Iterable[Change]]) -> tuple[Change, ...]:
+    """Add up the changes of several steps, tally by tally."""
     sums: dict[int, Change] = {}
     for new in itertools.chain.from_iterable(changes):
         old = sums.get(new.tally)

@@ -1,4 +1,4 @@
-"""What a trace holds. Events are counted rather than listed, so its size has a bound."""
+"""Defines what a trace holds. Events are counted rather than listed, so its size has a bound."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -58,6 +58,8 @@ class Scratch(NamedTuple):
 
 @dataclass(eq=False)
 class Process:
+    """All that one process recorded."""
+
     run: str = ""
     host: str = ""
     pid: int = 0
@@ -101,6 +103,7 @@ class Process:
         return "main" if self.rank is None else f"process {self.rank}"
 
     def of(self, kind: type[E]) -> Iterator[Tally[E]]:
+        """Yield the tallies of one kind of event, including its subclasses."""
         found = (
             tally for tally in self.tallies.values() if isinstance(tally.event, kind) and tally.count > 0
         )
@@ -115,6 +118,7 @@ class Recording:
     notes: list[str] = field(default_factory=list)  # About the folder, not the run: they cast no doubt on it.
 
     def tallies(self, kind: type[E]) -> Iterator[tuple[Process, Tally[E]]]:
+        """Yield the tallies of one kind of event, each with its process."""
         return ((process, tally) for process in self.processes for tally in process.of(kind))
 
     @property

@@ -1,4 +1,4 @@
-"""Lines of the user's program."""
+"""Identifies lines of the user's program."""
 
 import contextlib
 import functools
@@ -58,7 +58,7 @@ class Site(NamedTuple):
         return self.tokens[:1] == ("assert",)
 
     def names_before(self, token: str) -> set[str]:
-        """With `"("`, the functions that this line calls. With `"="`, its keywords and targets."""
+        """Return the names before a token: for `"("` the functions called, for `"="` keywords and targets."""
         return {name for name, following in itertools.pairwise(self.tokens) if following == token}
 
 
@@ -67,6 +67,7 @@ UNKNOWN = Site()
 
 @functools.lru_cache(maxsize=4096)
 def tokens_of(source: str) -> tuple[str, ...]:
+    """Return the tokens of a line of Python, without its comment."""
     found = []
     with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):  # The line may be unfinished.
         for token in tokenize.generate_tokens(io.StringIO(source).readline):
@@ -76,7 +77,7 @@ def tokens_of(source: str) -> tuple[str, ...]:
 
 
 def installed_path(filename: str) -> str | None:
-    """The part of `filename` below the folder of installed packages, if it is in one."""
+    """Return the part of `filename` below the folder of installed packages, if it is in one."""
     for folder in ("site-packages", "dist-packages"):
         _, found, rest = filename.rpartition(os.sep + folder + os.sep)
         if found:

@@ -1,4 +1,4 @@
-"""Which of a run's calls are its steps. Every part of jaxplace goes by this."""
+"""Decides which of a run's calls are its steps. Every part of jaxplace goes by this."""
 
 import collections
 from typing import NamedTuple
@@ -17,28 +17,30 @@ class Loop(NamedTuple):
     steps: int
 
     def makes(self, call: Call) -> bool:
+        """Return whether a call is one of this loop's steps."""
         return (call.function, call.site.location) == (self.function, self.location)
 
 
 def may_be_step(call: Call, has_accelerator: bool = True) -> bool:
-    """Whether this call is a step, if its line makes it again and again: a jitted call on the accelerator."""
+    """Return whether a call would be a step if it were repeated: a jitted call on the accelerator."""
     return call.jitted and (on_accelerator(call.devices) or not has_accelerator)
 
 
 def main_loop(process: Process) -> Loop | None:
-    """The jitted call that does most of the work, going by how often it runs and how much it touches."""
+    """Return the jitted call that does most of the work, by how often it runs and how much it touches."""
     calls: collections.Counter[tuple[str, Line]] = collections.Counter()
     sizes: collections.Counter[tuple[str, Line]] = collections.Counter()
     for tally in process.of(Call):
         call = tally.event
         if may_be_step(call, bool(process.accelerators)):
-            key, program = (call.function, call.site.location), process.programs.get(call.program or 0)
+            key = call.function, call.site.location
+            program = process.programs.get(call.program or 0)
             if program and not program.arguments and tally.count == 1:
                 continue  # An initialiser. Keras calls one for each variable, all by one name and line.
             calls[key] += tally.count
-            touched = (
-                program.argument_bytes + program.output_bytes + program.temporary_bytes if program else 1
-            )
+            touched = 1
+            if program:
+                touched = program.argument_bytes + program.output_bytes + program.temporary_bytes
             sizes[key] = max(sizes[key], touched, 1)
     skipped: collections.Counter[tuple[str, Line]] = collections.Counter()
     for more in process.of(SkippedCall):
@@ -47,10 +49,12 @@ def main_loop(process: Process) -> Loop | None:
     # An update that is jitted leaf by leaf does as much in all as the step, but far less in each call.
     most = max(work.values(), default=0)
     heavy = [key for key in work if 4 * work[key] >= most]
-    key_of_step = max(heavy, key=lambda key: (sizes[key], calls[key]), default=None)
-    return None if key_of_step is None else Loop(*key_of_step, calls[key_of_step])
+    if not heavy:
+        return None
+    step = max(heavy, key=lambda key: (sizes[key], calls[key]))
+    return Loop(*step, calls[step])
 
 
 def count_steps(recording: Recording) -> int:
-    """The processes of a job take each step together, so this is the most that any one took."""
+    """Return the most steps that any process took. The processes of a job take each step together."""
     return max((loop.steps for loop in map(main_loop, recording.processes) if loop), default=0)

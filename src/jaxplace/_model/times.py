@@ -1,4 +1,4 @@
-"""The work in a compiled program, and the times that are predicted from it."""
+"""Describes the work in a compiled program, and the times that are predicted from it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,11 +7,22 @@ from jaxplace._hardware.prices import Price
 from jaxplace._model.sites import Line, Site
 
 # Kinds of `Task`, besides the names of the collectives.
-KERNEL, PRODUCT, CONVOLUTION, ATTENTION, SOLVER = "kernel", "product", "convolution", "attention", "solver"
-OFFLOAD, WAIT, LOOP, BRANCH = "offload", "wait", "loop", "branch"
+KERNEL = "kernel"
+PRODUCT = "product"
+CONVOLUTION = "convolution"
+ATTENTION = "attention"
+SOLVER = "solver"
+OFFLOAD = "offload"
+WAIT = "wait"
+LOOP = "loop"
+BRANCH = "branch"
 
 # Kinds of `Part`.
-ARITHMETIC, MEMORY, LAUNCHES, COLLECTIVES, HOST = "arithmetic", "memory", "launches", "collectives", "host"
+ARITHMETIC = "arithmetic"
+MEMORY = "memory"
+LAUNCHES = "launches"
+COLLECTIVES = "collectives"
+HOST = "host"
 
 REMATERIALISED = 1.25  # XLA may bring a peak that is this far over a limit back under it, by recomputing.
 _HOST_NOISE = 0.02  # Seconds. A dry run's own work between two calls can take this long.
@@ -80,6 +91,7 @@ class Timing(NamedTuple):
 
     @property
     def is_floor(self) -> bool:
+        """Whether `seconds` is only the least that a call could take."""
         return any(gap.unbounded for gap in self.gaps)
 
 
@@ -133,7 +145,9 @@ class Forecast:
         """The seconds that the program's own work on the host would add to a step, if that is much."""
         if self.step is None or self.host_seconds is None or self.host_seconds < _HOST_NOISE:
             return 0.0
-        added = self.host_seconds if self.waits else self.host_seconds - self.step
+        added = self.host_seconds
+        if not self.waits:  # The host then works while the step runs.
+            added -= self.step
         return added if added > 0.1 * self.step else 0.0
 
     def cost(self, seconds: float | None) -> float | None:

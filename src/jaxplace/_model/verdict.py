@@ -1,4 +1,4 @@
-"""Whether a program fits some hardware."""
+"""Defines the answer to whether a program fits some hardware."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ from jaxplace._model.times import Forecast
 
 
 class Remark(NamedTuple):
+    """A caveat about one line."""
+
     file: str
     line: int
     message: str
@@ -44,7 +46,7 @@ class Search(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """Sizes are for the fullest device."""
+    """All that `fit` found out about one kind of hardware. Sizes are for the fullest device."""
 
     hardware: Hardware
     compiler: str
@@ -66,9 +68,8 @@ class Verdict:
     loops: list[Loop] = field(default_factory=list)
     unsized: list[Remark] = field(default_factory=list)
     assumptions: list[Remark] = field(default_factory=list)
-    changes: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # The action and path of each that was not made.
+    # The action and path of each change to a file that the dry run did not make.
+    changes: list[tuple[str, str]] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)  # Largest first. They add up to the peak.
     fixes: list[Fix] = field(default_factory=list)
     patch: Patch | None = None  # With `--diff` or `--fix`.
@@ -83,7 +84,9 @@ class Verdict:
 
     def may_fit(self, margin: float = 1.0) -> bool:
         """Return whether it fits or, if it was only projected, is within `margin` times the limit."""
-        return self.peak_bytes <= margin * self.limit_bytes if self.projected_from else bool(self.fits)
+        if self.projected_from:
+            return self.peak_bytes <= margin * self.limit_bytes
+        return bool(self.fits)
 
     @property
     def work_seconds(self) -> float:
