@@ -32,6 +32,8 @@ _PANEL = 32  # Columns that a triangular solve takes between launches.
 
 
 class Arithmetic(NamedTuple):
+    """The work of one instruction, with the fields of a `Task`."""
+
     kind: str = times.KERNEL
     flops: int = 0
     precision: str = "float32"
@@ -41,7 +43,8 @@ class Arithmetic(NamedTuple):
 
 def count(instruction: Instruction, computation: Computation) -> Arithmetic | None:
     """Return the work of an instruction other than a fusion, or None for a library call that is not known."""
-    opcode, inputs = instruction.opcode, computation.inputs(instruction)
+    opcode = instruction.opcode
+    inputs = computation.inputs(instruction)
     if not instruction.arrays:
         return None if opcode == "custom-call" else Arithmetic()
     result = instruction.arrays[0]
@@ -59,14 +62,30 @@ def count(instruction: Instruction, computation: Computation) -> Arithmetic | No
     if opcode == "cholesky":
         return _factorisation(result, *_SOLVERS["potrf"])
     if opcode == "fft":
-        size, length = max(result.size, inputs[0].size), math.prod(instruction.numbers("fft_length"))
-        is_real = "RFFT" in instruction.find(r"fft_type=(\w+)")
-        # Half of these pair up as fused multiply-adds.
-        return _elementwise(result, (1.25 if is_real else 2.5) * size * math.log2(max(length, 2)))
-    if opcode in ("reduce", "reduce-window", "select-and-scatter"):
+        return _fft(instruction, inputs[0], result)
+    if opcode in ("reduce", "select-and-scatter"):
+        return _elementwise(result, inputs[0].size)
+    if opcode == "reduce-window":
         window = math.prod(map(int, re.findall(r"\d+", instruction.find(r"window=\{size=([\dx]+)"))))
-        return _elementwise(result, max(inputs[0].size, result.size * window * (opcode == "reduce-window")))
-    return _elementwise(result, _WEIGHTS.get(opcode, 0) * result.size * (3 if result.dtype[0] == "c" else 1))
+        return _elementwise(result, max(inputs[0].size, result.size * window))
+    operations = _WEIGHTS.get(opcode, 0) * result.size
+    if _is_complex(result):
+        operations *= 3
+    return _elementwise(result, operations)
+
+
+def _is_complex(array: Array) -> bool:
+    return array.dtype.startswith("c")
+
+
+def _fft(instruction: Instruction, operand: Array, result: Array) -> Arithmetic:
+    """Count 5 n log2(n) FLOPs for a complex transform. They pair up as fused multiply-adds."""
+    size = max(result.size, operand.size)
+    length = math.prod(instruction.numbers("fft_length"))
+    operations = 2.5 * size * math.log2(max(length, 2))
+    if "RFFT" in instruction.find(r"fft_type=(\w+)"):
+        operations /= 2
+    return _elementwise(result, operations)
 
 
 def _elementwise(array: Array, operations: float) -> Arithmetic:
@@ -75,7 +94,9 @@ def _elementwise(array: Array, operations: float) -> Arithmetic:
 
 
 def _library_call(instruction: Instruction, inputs: list[Array]) -> Arithmetic | None:
-    target, result = instruction.find(r'custom_call_target="(.*?)"'), instruction.arrays[0]
+    """Return the work of a call of cuBLAS, cuDNN, cuSOLVER or LAPACK, or None for an unknown target."""
+    target = instruction.find(r'custom_call_target="(.*?)"')
+    result = instruction.arrays[0]
     if target.startswith(("__cublas$gemm", "__cublas$lt")):
         return _product(instruction, inputs, instruction.numbers("lhs_contracting_dimensions"))
     if target == "__cudnn$convBackwardInput":
@@ -95,13 +116,14 @@ def _library_call(instruction: Instruction, inputs: list[Array]) -> Arithmetic |
 
 
 def _product(instruction: Instruction, inputs: list[Array], summed: list[int]) -> Arithmetic:
+    """Count a matrix product. `summed` are the contracting axes of its first operand."""
     result = instruction.arrays[0]
     flops = 2 * result.size * math.prod(inputs[0].shape[axis] for axis in summed)
     return _on_matrix_units(times.PRODUCT, flops, instruction, inputs)
 
 
 def _convolution(instruction: Instruction, inputs: list[Array], kernel: Array, output: Array) -> Arithmetic:
-    """`kernel` and `output` are those of the forward convolution, whose work its gradients share."""
+    """Count a convolution or its gradient. `kernel` and `output` are those of the forward pass."""
     features = kernel.shape[instruction.find(r"dim_labels=\w+_(\w+)->").index("o")]
     flops = 2 * output.size * kernel.size // max(features, 1)
     # The zeros that a transposed convolution puts between its inputs are never multiplied.
@@ -110,14 +132,18 @@ def _convolution(instruction: Instruction, inputs: list[Array], kernel: Array, o
 
 
 def _on_matrix_units(kind: str, flops: int, instruction: Instruction, inputs: list[Array]) -> Arithmetic:
+    """Return a product's work, in the precision that its operands and attributes ask for."""
     is_exact = bool(instruction.find(r'(?i)operand_precision"?[=:][{\[][^}\]]*(highest)'))
     precision = min((_precision(array, is_exact) for array in inputs[:2]), key=_WIDEST_FIRST.index)
     algorithm = instruction.find(r'algorithm(?:=|":"ALG_)(?i:dot_)(\w+)').lower()
     if algorithm:
         operand = algorithm.removeprefix("any_").partition("_")[0]
         precision = {"f32": "float32", "tf32": "tf32"}.get(operand) or _precision(Array(operand, (), 0), True)
-        flops *= int(algorithm[-1]) if algorithm[-2] == "x" else 1
-    return Arithmetic(kind, flops * (4 if inputs[0].dtype[0] == "c" else 1), precision)
+        if algorithm[-2] == "x":  # As in `bf16_bf16_f32_x3`, which takes three products.
+            flops *= int(algorithm[-1])
+    if _is_complex(inputs[0]):
+        flops *= 4
+    return Arithmetic(kind, flops, precision)
 
 
 def _precision(array: Array, is_exact: bool) -> str:
@@ -139,5 +165,6 @@ def _factorisation(matrices: Array, factor: float, launches: float) -> Arithmeti
 
 
 def _solver(matrices: Array, flops: float, launches: float) -> Arithmetic:
-    flops *= 4 if matrices.dtype[0] == "c" else 1
+    if _is_complex(matrices):
+        flops *= 4
     return Arithmetic(times.SOLVER, int(flops), _precision(matrices, True), launches=math.ceil(launches))

@@ -30,8 +30,10 @@ def find(process: Process, number: int) -> tuple[int, str] | None:
         return None
     shape = by_parameter[best][0].shape
     has_device_axis = process.programs[number].is_pmap and len(shape) > 1
-    return shape[0] * shape[1] if has_device_axis else shape[0], best
+    rows = shape[0] * shape[1] if has_device_axis else shape[0]
+    return rows, best
 
 
 def _is_key(argument: Argument) -> bool:
+    """Return whether an argument is a PRNG key, of the typed kind or the raw."""
     return argument.dtype.startswith("key") or (argument.dtype == "uint32" and argument.shape[-1] == 2)

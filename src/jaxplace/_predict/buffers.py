@@ -146,6 +146,7 @@ class _Walk:
         return values.get(computation.root, ())
 
     def _loop(self, loop: Instruction, state: _Value) -> _Value:
+        """Walk a loop's body once. Its state stays alive throughout."""
         self._trips.append(loop.trips)
         new_state = self.run(loop.find(r"body=%?([\w.-]+)"), [state])
         self._trips.pop()
@@ -154,6 +155,7 @@ class _Walk:
         return state
 
     def _branches(self, conditional: Instruction, operands: Sequence[_Value]) -> _Value:
+        """Walk every branch. They all write their results to the same buffers."""
         pairs = zip(conditional.callees, operands, strict=False)
         *others, last = (self.run(branch, [operand]) for branch, operand in pairs)
         for other in others:
@@ -161,6 +163,7 @@ class _Walk:
         return last
 
     def _kernel(self, whole: Part, operands: Sequence[_Value], arrays: Sequence[Array]) -> _Value:
+        """Add a kernel to the schedule, with a new buffer for each output that is not updated in place."""
         kernel = Kernel(whole.instruction, list(self._parts(whole)), list(_leaves(tuple(operands))))
         self.kernels.append(kernel)
         self.keep_alive(kernel.inputs)
@@ -182,6 +185,7 @@ class _Walk:
         return _nested(kernel.outputs)
 
     def _parts(self, whole: Part) -> Iterator[Part]:
+        """Yield the instructions inside a kernel, through any nested fusions."""
         if not whole.instruction.callees:
             yield whole
             return

@@ -23,6 +23,7 @@ def members(instruction: Instruction, devices: int) -> list[int]:
 
 
 def _on_mesh(axes: str, order: str, named: str) -> list[int]:
+    """Return the first group along the `named` axes of a mesh, as in `mesh['x'=2,'y'=4] {'y'}`."""
     sizes = {name: int(size) for name, size in re.findall(r"'(.*?)'=(\d+)", axes)}
     strides = dict(zip(sizes, _strides(list(sizes.values())), strict=True))
     ranges = []

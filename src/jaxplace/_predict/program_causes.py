@@ -75,6 +75,7 @@ def _fitted(found: list[Cause], total: int) -> list[Cause]:
 
 
 def _describe(buffer: Buffer, known: str | None, is_result: bool) -> Cause:
+    """Return a buffer's cause, line and name. `known` is its cause if a softmax has decided that."""
     array = buffer.array
     if not buffer.writes:  # A result that is an argument or a constant.
         return Cause(causes.TEMPORARIES, UNKNOWN, array.nbytes, shape=str(array))
@@ -87,12 +88,15 @@ def _describe(buffer: Buffer, known: str | None, is_result: bool) -> Cause:
 
 
 def _classify(buffer: Buffer, operation: str, is_result: bool) -> str:
+    """Return why a buffer is held, going by the name stack that made it and the kernels that read it."""
     if _is_workspace(buffer):
         return causes.WORKSPACE
     if name_stacks.is_mapped(operation) and not buffer.slice_size:
         return causes.MAPPED_AXIS
     if name_stacks.is_backward(operation):
-        return causes.GRADIENTS if is_result or _leaves_derivative(buffer) else causes.TEMPORARIES
+        if is_result or _leaves_derivative(buffer):
+            return causes.GRADIENTS
+        return causes.TEMPORARIES
     if name_stacks.is_differentiated(operation):
         if any(map(_has_backward_part, _final_readers(buffer))):
             return causes.SAVED_FOR_GRADIENT
@@ -117,7 +121,9 @@ def _has_backward_part(kernel: Kernel) -> bool:
 def _final_readers(buffer: Buffer, depth: int = _LONGEST_SEARCH) -> list[Kernel]:
     """Return the kernels that read a buffer, and those that read plain copies of it."""
     readers = list(buffer.readers)
-    for kernel in buffer.readers if depth else ():
+    if not depth:
+        return list(dict.fromkeys(readers))
+    for kernel in buffer.readers:
         if all(part.instruction.opcode.removesuffix("-start") in _CARRIERS for part in kernel.parts):
             for output in kernel.outputs:
                 readers += _final_readers(output, depth - 1)

@@ -1,4 +1,4 @@
-"""How long one kernel or one collective takes on some hardware. All the model's constants are here.
+"""Says how long one kernel or collective takes on some hardware. All the model's constants are here.
 
 docs/time.md says which published runs they were set on.
 """
@@ -33,12 +33,12 @@ ROUGH_SPREAD = (0.4, 2.0)  # From the CPU compiler's schedule, or for a TPU.
 def peak(chip: Chip, precision: str) -> float:
     """Return the FLOP/s of a type. One that the chip has no unit for runs as the next wider."""
     half = chip.float16_flops
-    brain = half if chip.tf32_flops else 0  # Both came with compute capability 8.0.
+    bfloat16 = half if chip.tf32_flops else 0  # Both came with compute capability 8.0.
     rate = {
         "float64": chip.float64_flops or chip.float32_flops / 64,
         "tf32": chip.tf32_flops,
         "float16": half,
-        "bfloat16": brain,
+        "bfloat16": bfloat16,
         "fp8": chip.fp8_flops or half,
         "int8": chip.int8_flops or half,
     }.get(precision)
@@ -47,18 +47,23 @@ def peak(chip: Chip, precision: str) -> float:
 
 def kernel(task: Task, chip: Chip) -> tuple[str, float]:
     """Return what limits a kernel, and its seconds without its launch."""
-    additions = chip.float32_flops / (8 if chip.platform == "tpu" else 2)
     if task.precision == "float64":
         additions = min(peak(chip, "float64"), chip.float32_flops / 2) / 2
+    elif chip.platform == "tpu":
+        additions = chip.float32_flops / 8
+    else:  # A data sheet counts a fused multiply-add as two FLOPs.
+        additions = chip.float32_flops / 2
     computing = task.operations / (additions * ELEMENTWISE_SHARE)
     if task.flops:
-        rate, share = peak(chip, task.precision), _SHARES[task.kind]
+        rate = peak(chip, task.precision)
+        share = _SHARES[task.kind]
         if task.kind == times.CONVOLUTION and rate <= chip.float32_flops:
             share = 1.0  # The ordinary units are easy to keep busy, and cuDNN saves FLOPs on them.
         computing += task.flops / (rate * chip.sustained * share)
     moving = task.nbytes / (chip.memory_bandwidth * MEMORY_SHARE)
     seconds = max(computing, moving) + UNHIDDEN * min(computing, moving)
-    return times.ARITHMETIC if computing > moving else times.MEMORY, seconds
+    limit = times.ARITHMETIC if computing > moving else times.MEMORY
+    return limit, seconds
 
 
 def to_host(nbytes: float, chip: Chip) -> float:
@@ -68,7 +73,9 @@ def to_host(nbytes: float, chip: Chip) -> float:
 
 def between_devices(chip: Chip) -> float:
     """Return the bytes a second that one device sends to others of its host."""
-    return chip.host_bandwidth * PCIE_SHARE if chip.link == "PCIe" else chip.link_bandwidth * LINK_SHARE
+    if chip.link == "PCIe":
+        return chip.host_bandwidth * PCIE_SHARE
+    return chip.link_bandwidth * LINK_SHARE
 
 
 def collective(task: Task, group: Sequence[int], hardware: Hardware) -> tuple[str, float]:
@@ -76,25 +83,32 @@ def collective(task: Task, group: Sequence[int], hardware: Hardware) -> tuple[st
     chip = hardware.chip
     hosts = [member // hardware.linked_devices for member in group]
     network = chip.network_bandwidth * NETWORK_SHARE
-    size, crosses = len(group), len(set(hosts)) > 1
-    together = min(collections.Counter(hosts).values())
+    size = len(group)
+    crosses_hosts = len(set(hosts)) > 1
+    per_host = min(collections.Counter(hosts).values())
     rounds = math.ceil(math.log2(size))
     # What each device sends over the link, and over the network.
-    near = task.nbytes * (size - 1) / size
-    far = near / together * crosses  # A ring leaves a host once, and NCCL has a ring for each member there.
+    link_bytes = task.nbytes * (size - 1) / size
+    network_bytes = 0.0
+    if crosses_hosts:  # A ring leaves a host once, and NCCL has a ring for each member there.
+        network_bytes = link_bytes / per_host
     if task.kind.endswith("all-to-all"):
-        far = task.nbytes * (size - together) / size
+        network_bytes = task.nbytes * (size - per_host) / size
         rounds = 1
     elif task.kind == "collective-permute":  # Its group is sources and targets, in turn.
-        crosses = hosts[::2] != hosts[1::2]
-        near = task.nbytes * (group[::2] != group[1::2])
-        far = task.nbytes * crosses
+        crosses_hosts = hosts[::2] != hosts[1::2]
+        link_bytes = task.nbytes if group[::2] != group[1::2] else 0
+        network_bytes = task.nbytes if crosses_hosts else 0
         rounds = 1
     if chip.platform == "tpu" and size > 1:
         # Each doubling of a group's side brings one more axis of the torus, up to all of them.
         axes = len(hardware.grid)
-        near *= axes / min(axes, math.ceil(math.log(size, max(hardware.grid[-1], 2)) - 1e-9))
-    on_link, on_network = near / between_devices(chip), far / network
-    hop = SLOW_HOP if crosses or chip.link == "PCIe" else HOP
-    seconds = (max(on_link, on_network) + rounds * hop) * (2 if task.kind == "all-reduce" else 1)
-    return "the network" if on_network > on_link else chip.link, LAUNCH + seconds
+        link_bytes *= axes / min(axes, math.ceil(math.log(size, max(hardware.grid[-1], 2)) - 1e-9))
+    on_link = link_bytes / between_devices(chip)
+    on_network = network_bytes / network
+    hop = SLOW_HOP if crosses_hosts or chip.link == "PCIe" else HOP
+    seconds = max(on_link, on_network) + rounds * hop
+    if task.kind == "all-reduce":  # It is a reduce-scatter and then an all-gather.
+        seconds *= 2
+    limit = "the network" if on_network > on_link else chip.link
+    return limit, LAUNCH + seconds

@@ -22,6 +22,8 @@ def of(module: Module, order: Sequence[int] = (0,)) -> Schedule:
 
 
 class _Builder:
+    """Collects a schedule's blocks, and numbers its sites and its groups of devices."""
+
     def __init__(self, module: Module, order: Sequence[int]) -> None:
         self._module = module
         self._order = order
@@ -44,15 +46,12 @@ class _Builder:
                     tasks.append(Task(times.WAIT, tasks[position].site, links=(position,)))
                 continue
             if instruction.name in payloads:
-                is_widened = bool(self._true_precision(computation, instruction.operands))
-                task = self._collective(instruction, payloads[instruction.name] // (1 + is_widened))
+                nbytes = payloads[instruction.name]
+                if self._true_precision(computation, instruction.operands):
+                    nbytes //= 2
+                task = self._collective(instruction, nbytes)
             elif opcode in ("while", "conditional", "call", "call-start", "async-start"):
-                kind = times.BRANCH if opcode == "conditional" else times.LOOP
-                trips = instruction.trips if opcode == "while" else 1
-                # The runtime counts a known number of trips itself, and never runs the condition.
-                skipped = instruction.find(r"condition=%([\w.-]+)") if trips is not None else ""
-                blocks = tuple(self.block(callee) for callee in instruction.callees if callee != skipped)
-                task = Task(kind, self._site(instruction.site), links=blocks, repeats=trips)
+                task = self._control_flow(instruction)
             else:
                 task = self._kernel(instruction, computation)
                 is_idle = task.kind == times.KERNEL and not task.operations
@@ -67,6 +66,16 @@ class _Builder:
     def _site(self, site: Site) -> int:
         return self.sites.setdefault(site, len(self.sites))
 
+    def _control_flow(self, instruction: Instruction) -> Task:
+        """Return the task of a loop or a conditional. A call counts as a loop of one trip."""
+        kind = times.BRANCH if instruction.opcode == "conditional" else times.LOOP
+        trips = instruction.trips if instruction.opcode == "while" else 1
+        skipped = ""
+        if trips is not None:  # The runtime counts the trips itself, and never runs the condition.
+            skipped = instruction.find(r"condition=%([\w.-]+)")
+        blocks = tuple(self.block(callee) for callee in instruction.callees if callee != skipped)
+        return Task(kind, self._site(instruction.site), links=blocks, repeats=trips)
+
     def _collective(self, instruction: Instruction, nbytes: int) -> Task:
         order = self._order
         group = tuple(order[member % len(order)] for member in groups.members(instruction, len(order)))
@@ -79,32 +88,36 @@ class _Builder:
         )
 
     def _kernel(self, instruction: Instruction, computation: Computation) -> Task:
+        """Return the task of one kernel, with the arithmetic of all that is fused into it."""
         is_async = instruction.opcode.endswith("-start")
         if is_async:  # Its shape is that of its operands, then its result, then perhaps some context.
-            skipped = len(computation.inputs(instruction)) * (instruction.opcode != "copy-start")
-            opcode, arrays = instruction.opcode.removesuffix("-start"), instruction.arrays[skipped:][:1]
+            opcode = instruction.opcode.removesuffix("-start")
+            result = 0 if opcode == "copy" else len(computation.inputs(instruction))
+            arrays = instruction.arrays[result : result + 1]
             instruction = instruction._replace(opcode=opcode, arrays=arrays or instruction.arrays)
         if instruction.opcode == "fusion":
             body = self._module.computations[instruction.callees[0]]
-            nbytes, inner = traffic.of_fusion(body), list(self._fused(body))
+            nbytes = traffic.of_fusion(body)
+            inner = self._fused(body)
         else:
-            nbytes, inner = traffic.of_instruction(instruction, computation), [(instruction, computation)]
+            nbytes = traffic.of_instruction(instruction, computation)
+            inner = [(instruction, computation)]
         if any(array.on_host for array in (*instruction.arrays, *computation.inputs(instruction))):
             return Task(times.OFFLOAD, self._site(instruction.site), nbytes // 2, overlaps=is_async)
         counted = [(arithmetic.count(each, owner), each) for each, owner in inner]
         known = [(work, each) for work, each in counted if work] or [(Arithmetic(), instruction)]
         main, source = max(known, key=lambda pair: (pair[0].flops, pair[0].operations))
         precision = main.precision
-        narrow = self._true_precision(computation, instruction.operands if main.flops else [instruction.name])
-        if narrow:
+        # A product's precision is that of its operands, and any other kernel's that of its result.
+        deciding = instruction.operands if main.flops else (instruction.name,)
+        if narrow := self._true_precision(computation, deciding):
             nbytes //= 2
-            precision = narrow if main.flops and main.kind != times.SOLVER else precision
+            if main.flops and main.kind != times.SOLVER:
+                precision = narrow
         # A fusion has the line of its last operation, but a product inside it is what takes the time.
-        site = (
-            source.site
-            if source.site.file and (main.flops or not instruction.site.file)
-            else instruction.site
-        )
+        site = instruction.site
+        if source.site.file and (main.flops or not site.file):
+            site = source.site
         return Task(
             main.kind,
             self._site(site),
@@ -117,10 +130,12 @@ class _Builder:
         )
 
     def _true_precision(self, computation: Computation, names: Sequence[str]) -> str:
+        """Return the 16-bit type that the CPU compiler widened any of these results from, or nothing."""
         found = (widening.true_precision(self._module, computation, name) for name in names)
         return next(filter(None, found), "")
 
     def _fused(self, body: Computation) -> list[tuple[Instruction, Computation]]:
+        """Return the working instructions of a fusion, each with its computation."""
         found = []
         for instruction in body.instructions.values():
             if instruction.opcode == "fusion":

@@ -1,4 +1,4 @@
-"""The largest arrays inside a program, and what its collectives send."""
+"""Finds the largest arrays inside a program, and what its collectives send."""
 
 import collections
 from collections.abc import Iterator
@@ -45,14 +45,16 @@ def _results(entry: Computation, name: str) -> Iterator[tuple[str, int | None]]:
 
 
 def _instructions(module: Module, name: str) -> Iterator[Instruction]:
+    """Yield a computation's instructions, and those of its loops, branches and calls."""
     body = module.computations[name].instructions
     for instruction in body.values():
         if instruction.opcode.endswith("-done") and not instruction.site.file:
             yield instruction._replace(site=body[instruction.operands[0]].site)
         else:
             yield instruction
-        for callee in instruction.callees if instruction.opcode in _CONTROL else ():
-            yield from _instructions(module, callee)
+        if instruction.opcode in _CONTROL:
+            for callee in instruction.callees:
+                yield from _instructions(module, callee)
 
 
 def collectives(module: Module) -> tuple[Collective, ...]:
@@ -69,6 +71,7 @@ def collectives(module: Module) -> tuple[Collective, ...]:
 
 
 def _collectives(module: Module, name: str) -> list[Collective]:
+    """Return the collectives of a computation and of those that it calls, multiplied by their trips."""
     computation = module.computations[name]
     payloads = computation.payloads()
     found = []

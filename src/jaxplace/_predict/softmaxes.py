@@ -30,12 +30,12 @@ _NAMES_ATTENTION = re.compile(r"att(?:entio)?n", re.IGNORECASE)
 def find(program: Lifetimes) -> dict[Buffer, str]:
     """Return the cause of each buffer that holds attention scores or logits, or their cotangents."""
     roles = {kernel: _roles(kernel) for kernel in program.kernels}
-    twins = _twins(program, roles)
+    recomputations = _recomputations(program, roles)
     found: dict[Buffer, str] = {}
     seen: set[Buffer] = set()
     for buffer in program.buffers:
         if buffer not in seen:
-            family, kernels = _family(buffer, roles, twins)
+            family, kernels = _family(buffer, roles, recomputations)
             seen.update(family)
             size = _size(buffer)
             if cause := _cause(family, {role for kernel in kernels for role in roles[kernel].get(size, ())}):
@@ -75,7 +75,7 @@ def _roles(kernel: Kernel) -> dict[int, set[str]]:
     return roles
 
 
-def _twins(program: Lifetimes, roles: _Roles) -> dict[Buffer, list[Buffer]]:
+def _recomputations(program: Lifetimes, roles: _Roles) -> dict[Buffer, list[Buffer]]:
     """Return, for the result of each product, all those that the same code made in the same shape.
 
     When memory is short, XLA computes a product again for each kernel that reads it.
@@ -91,7 +91,7 @@ def _twins(program: Lifetimes, roles: _Roles) -> dict[Buffer, list[Buffer]]:
 
 
 def _family(
-    first: Buffer, roles: _Roles, twins: dict[Buffer, list[Buffer]]
+    first: Buffer, roles: _Roles, recomputations: dict[Buffer, list[Buffer]]
 ) -> tuple[list[Buffer], set[Kernel]]:
     """Return the buffers of one size that are joined by anything but products, and the kernels on them."""
     size = _size(first)
@@ -100,7 +100,7 @@ def _family(
     pending = [first]
     while pending:
         buffer = pending.pop()
-        related = list(twins.get(buffer, ()))
+        related = list(recomputations.get(buffer, ()))
         for kernel in _kernels_on(buffer):
             if kernel not in kernels and _OPERAND not in roles[kernel].get(size, ()):
                 related += (*kernel.inputs, *kernel.outputs)
@@ -118,11 +118,14 @@ def _kernels_on(buffer: Buffer) -> Iterator[Kernel]:
 
 
 def _cause(family: Sequence[Buffer], roles: set[str]) -> str | None:
+    """Return whether a family of buffers holds scores or logits, from what its kernels do, or None."""
     if _MADE_BY_PRODUCT not in roles:
         return None
     if not {_MAXIMUM, _EXPONENTIAL} <= roles:  # A model that only predicts may leave the softmax out.
         is_last = _FEEDS_PRODUCT not in roles
-        return causes.LOGITS if is_last and _mentions(family, _NAMES_LOGITS, in_derivatives=False) else None
+        if is_last and _mentions(family, _NAMES_LOGITS, in_derivatives=False):
+            return causes.LOGITS
+        return None
     is_square = any(_is_square(buffer.array) for buffer in family)
     rank = max(len(buffer.array.shape) for buffer in family)
     if _FEEDS_PRODUCT in roles and (is_square or rank >= 3):
@@ -136,6 +139,7 @@ def _cause(family: Sequence[Buffer], roles: set[str]) -> str | None:
 
 
 def _is_square(array: Array) -> bool:
+    """Return whether two of an array's axes are as long as each other, and could be a sequence."""
     lengths = [length for length in array.shape if length >= _SHORTEST_SEQUENCE]
     return len(set(lengths)) < len(lengths)
 

@@ -1,4 +1,4 @@
-"""The predicted time of a step's programs, as a baseline keeps it."""
+"""Gives the predicted time of a step's programs by line, as a baseline keeps it."""
 
 from jaxplace._model.events import Call
 from jaxplace._model.labels import on_accelerator

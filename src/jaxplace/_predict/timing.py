@@ -18,6 +18,8 @@ _NOTABLE = 0.01  # Of a program's time.
 
 @dataclass
 class _Spent:
+    """The time and the arithmetic of one block, so far."""
+
     seconds: float = 0.0
     flops: int = 0
     peak_seconds: float = 0.0
@@ -69,12 +71,15 @@ def merged(parts: Iterable[Part]) -> tuple[Part, ...]:
     sums: dict[object, Part] = {}
     for part in parts:
         key = part.kind, part.site.location, part.link
-        sums[key] = part._replace(seconds=part.seconds + sums[key].seconds) if key in sums else part
+        before = sums[key].seconds if key in sums else 0.0
+        sums[key] = part._replace(seconds=part.seconds + before)
     return tuple(sorted(sums.values(), key=lambda part: -part.seconds))
 
 
 def _walk(tasks: tuple[Task, ...], blocks: list[_Spent], schedule: Schedule, hardware: Hardware) -> _Spent:
-    chip, spent = hardware.chip, _Spent()
+    """Return the time of one block's tasks. `blocks` has the times of those that it calls."""
+    chip = hardware.chip
+    spent = _Spent()
     free = {times.COLLECTIVES: 0.0, times.HOST: 0.0}  # When each stream beside the kernels' is next idle.
     pending: dict[int, tuple[str, str, float, float]] = {}  # The kind, link, length and end of each.
 
@@ -104,7 +109,9 @@ def _walk(tasks: tuple[Task, ...], blocks: list[_Spent], schedule: Schedule, har
             spent.add(times.HOST, task.site, rates.ROUND_TRIP)
         elif task.kind in hlo.COLLECTIVES or task.kind == times.OFFLOAD:
             if task.kind == times.OFFLOAD:
-                kind, link, length = times.HOST, "", rates.LAUNCH + rates.to_host(task.nbytes, chip)
+                kind = times.HOST
+                link = ""
+                length = rates.LAUNCH + rates.to_host(task.nbytes, chip)
             else:
                 kind = times.COLLECTIVES
                 link, length = rates.collective(task, schedule.groups[task.links[0]], hardware)
@@ -124,6 +131,7 @@ def _walk(tasks: tuple[Task, ...], blocks: list[_Spent], schedule: Schedule, har
 
 
 def _gaps(schedule: Schedule, blocks: list[_Spent], index: int, runs: int) -> Iterable[Gap]:
+    """Yield what the prediction leaves out of a block that is run so many times."""
     notable = _NOTABLE * blocks[-1].seconds
     for task in schedule.blocks[index]:
         site = schedule.sites[task.site]

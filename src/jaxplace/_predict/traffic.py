@@ -31,6 +31,7 @@ def of_fusion(fused: Computation) -> int:
             users[operand].append(instruction)
 
     def share_read(instruction: Instruction) -> float:
+        """Return the share of an instruction's result that the fusion reads."""
         share = 0.0
         for user in users[instruction.name]:
             is_first = user.operands[0] == instruction.name
@@ -63,5 +64,6 @@ def passes(instruction: Instruction) -> int:
     if instruction.opcode == "sort":
         length = instruction.arrays[0].shape[instruction.numbers("dimensions")[0]]
         # A real GPU sorts long rows by radix, a byte of the key at a time. Without one, XLA plans otherwise.
-        return 1 if length <= _SORTED_AT_ONCE else math.ceil(instruction.arrays[0].bits / 8) + 1
+        if length > _SORTED_AT_ONCE:
+            return math.ceil(instruction.arrays[0].bits / 8) + 1
     return 1
