@@ -117,7 +117,7 @@ class _Frames:
         function = _unquoted(self._row("FunctionNames", _field("function_name_id", location)))
         owner = stack.owner(file) if file else stack.Owner.PLUMBING
         if owner is stack.Owner.LIBRARY:
-            return outer._replace(library_function=function)
+            return outer._replace(library_function=function.partition(".<locals>")[0])
         if owner is stack.Owner.PLUMBING:
             return outer
         site = stack.at(file, int(_field("line", location) or 0), function)

@@ -108,9 +108,8 @@ class FixSearch:
         ]
 
     def _is_useless(self, proposal: Proposal) -> bool:
-        """Return whether a fix saved nothing. While the program does not fit, a later fix may change that."""
-        chosen_then = self._useless.get(_identity(proposal))
-        return chosen_then is not None and (self.best.has_room or chosen_then == len(self.best.choices))
+        """Return whether a fix saved nothing beside the present ones. Another fix may move the peak to it."""
+        return self._useless.get(_identity(proposal)) == len(self.best.choices)
 
     def _edits(self, allowed: bool) -> list[Proposal]:
         found = [
@@ -252,8 +251,8 @@ class FixSearch:
         _tell(f"trying {description or _describe(choices[-1])}")
         verdict = self._dry_run(command, {file: edited.content for file, edited in files.items()})
         self.interruption = verdict.interruption
-        if self.interruption or _crash(verdict) not in ("", _crash(self.original.verdict)):
-            _tell(f"  dropped: {self.interruption or _crash(verdict)}")
+        if problem := self.interruption or _new_problem(self.original.verdict, verdict):
+            _tell(f"  dropped: {problem}")
             return None
         _tell(f"  {wording.answer(verdict.fits, verdict.near)}: {format_size(verdict.peak_bytes)}")
         return Outcome(tuple(choices), verdict, files, command)
@@ -269,6 +268,20 @@ def _describe(choice: Choice) -> str:
 
 def _tell(message: str) -> None:
     print(f"jaxplace: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _new_problem(original: Verdict, edited: Verdict) -> str:
+    """Return what the edits broke, if anything."""
+    if _crash(edited) not in ("", _crash(original)):
+        return _crash(edited)
+    # Weights that are loaded under `jit` become part of the program, which then may never compile.
+    if _captures_constants(edited) and not _captures_constants(original):
+        return "it made large arrays into constants of a compiled program"
+    return ""
+
+
+def _captures_constants(verdict: Verdict) -> bool:
+    return any(finding.rule == "captured-constant" for finding in verdict.findings)
 
 
 def _crash(verdict: Verdict) -> str:

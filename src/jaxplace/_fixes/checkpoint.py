@@ -1,6 +1,7 @@
 """`checkpoint`: computes a repeated block's values again in the backward pass, in place of keeping them."""
 
 import ast
+import collections
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -110,7 +111,7 @@ def _is_repeated(case: Case, module: Module, function: ast.FunctionDef, stacks: 
     owner = module.parent(function)
     is_layer = isinstance(owner, ast.ClassDef) and function.name in ("__call__", "call")
     name = owner.name if isinstance(owner, ast.ClassDef) and is_layer else function.name
-    built = 0
+    built = collections.Counter[ast.AST]()  # In each function. A whole model is often built in several.
     for each in case.modules():
         uses: list[ast.expr] = [*each.all(ast.Name), *each.all(ast.Attribute)]
         for use in (use for use in uses if last_name(use) == name):
@@ -124,8 +125,10 @@ def _is_repeated(case: Case, module: Module, function: ast.FunctionDef, stacks: 
                 _is_scan(each, node) or last_name(getattr(node, "func", node)) == "reduce" for node in around
             ):
                 return not scans.is_scan(each, each.parent(use))
-            built += is_layer and each.slot(use)[1] == "func"
-    return built > 1
+            if is_layer and each.slot(use)[1] == "func":
+                is_whole_model = isinstance(each.parent(each.parent(use)), ast.Attribute)  # `Model().init`
+                built[each.scope(use)] += not is_whole_model
+    return max(built.values(), default=0) > 1
 
 
 def _is_scan(module: Module, node: ast.AST) -> bool:

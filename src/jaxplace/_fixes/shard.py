@@ -31,6 +31,7 @@ SHARD = '''def shard(tree, mesh):
     return $jax.tree.map(split, tree)
 '''
 _MESHES = ("jax.sharding.Mesh", "jax.make_mesh")
+_PLACERS = ("jax.device_put", "equinox.filter_shard")
 _MAKES_STATE = re.compile(r"init|create|load|restore|rng|key", re.IGNORECASE)
 _RANDOM_KEY = re.compile(r"rng|key|seed", re.IGNORECASE)
 
@@ -130,6 +131,8 @@ class _Sharder:
         self._lacks_mesh = False
         passed = (jits.passed_as(call, leaf) for leaf in leaves)
         self._variables = [node for node in dict.fromkeys(passed) if isinstance(node, ast.Name)]
+        self._passed = {node.id for node in call.args if isinstance(node, ast.Name)}
+        self._already_split = self._passed - {variable.id for variable in self._variables}
 
     def changes(self) -> tuple[Change, ...]:
         for variable in self._variables:
@@ -137,7 +140,7 @@ class _Sharder:
         for location in {leaf.made_at.location for leaf in self._leaves if leaf.made_at}:
             if frame := self._case.frame(location):
                 for call in frame.calls:
-                    if frame.module.callee(call) == "jax.device_put":
+                    if frame.module.callee(call) in _PLACERS:
                         self._redirect(frame.module, call)
         if not self._edited or self._lacks_mesh:
             return ()
@@ -164,6 +167,8 @@ class _Sharder:
     def _follow(self, variable: ast.Name) -> None:
         """Shard a variable wherever it gets a value, other than from the step."""
         module = self._module
+        if variable.id in self._already_split:
+            return
         loops = [owner for owner, _ in module.around(self._call) if isinstance(owner, LOOPS)]
         for binding in module.names.reaching(variable.id, variable) or ():
             if binding in self._followed or any(module.contains(loop, binding) for loop in loops[:1]):
@@ -194,13 +199,16 @@ class _Sharder:
         elif isinstance(value, ast.Tuple):
             for item in value.elts:
                 self._shard(item)
-        elif isinstance(value, ast.Call) and module.callee(value) == "jax.device_put" and value.args:
-            self._redirect(module, value)
-            if self._inputs(value.args[0]) or not self._in_place:
-                for name in self._inputs(value.args[0]):
-                    self._follow(name)
-            else:
-                self._shard(value.args[0])
+        elif isinstance(value, ast.Call) and module.callee(value) in _PLACERS and value.args:
+            placed = value.args[0]
+            inputs = self._inputs(placed)
+            for name in inputs:
+                self._follow(name)
+            if self._redirect(module, value) and self._in_place and not inputs:
+                if isinstance(placed, ast.Name):
+                    self._follow(placed)
+                else:
+                    self._editor(module).wrap(value, f"{self._jit()}(lambda: ", ")()")
         elif value not in self._edited and not isinstance(value, ast.Constant):
             inputs = self._inputs(value)
             for name in inputs:
@@ -220,7 +228,7 @@ class _Sharder:
                 continue
             if node is not value and module.slot(node)[1] == "func":
                 continue
-            is_passed = any(node.id == variable.id for variable in self._variables)
+            is_passed = node.id in self._passed or any(node.id == each.id for each in self._variables)
             origins = [
                 origin for origin in module.origins(node) if isinstance(origin, ast.Call | ast.Subscript)
             ]
@@ -240,7 +248,7 @@ class _Sharder:
         module = self._module
         editor = self._editor(module)
         calls = [node for node in ast.walk(value) if isinstance(node, ast.Call)]
-        if any(module.callee(call) in ("jax.device_put", "flax.nnx.split") for call in calls):
+        if any(module.callee(call) in (*_PLACERS, "flax.nnx.split") for call in calls):
             return  # Their arrays come from elsewhere.
         inner_jits = [o for call in calls for o in module.origins(call.func) if module.callee(o) == "jax.jit"]
         for jit in inner_jits:
@@ -250,27 +258,31 @@ class _Sharder:
         mesh = self._mesh(module, value)
         # Outside `jit`, state that is made like sharded state is sharded from the start.
         if self._in_place and (inner_jits or not inputs):
-            uses_equinox = any(module.imported(alias) == "equinox" for alias in module.all(ast.alias))
-            jit_name = editor.spell("equinox.filter_jit" if uses_equinox else "jax.jit")
             names = ", ".join(inputs)
-            editor.wrap(
-                value, f"{jit_name}(lambda{' ' * bool(inputs)}{names}: {shard}(", f", {mesh}))({names})"
-            )
+            header = f"lambda {names}".strip()
+            editor.wrap(value, f"{self._jit()}({header}: {shard}(", f", {mesh}))({names})")
         else:
             editor.wrap(value, f"{shard}(", f", {mesh})")
         self._edited.add(value)
 
-    def _redirect(self, module: Module, call: ast.Call) -> None:
-        """Turn `device_put(state, replicated)` into `shard(state, mesh)`."""
+    def _jit(self) -> str:
+        """Return the `jit` to make state under. An Equinox model has leaves that `jax.jit` cannot return."""
+        module = self._module
+        uses_equinox = any(module.imported(alias) == "equinox" for alias in module.all(ast.alias))
+        return self._editor(module).spell(jits.EQUINOX_JIT if uses_equinox else "jax.jit")
+
+    def _redirect(self, module: Module, call: ast.Call) -> bool:
+        """Turn `device_put(state, replicated)` into `shard(state, mesh)`, and return whether it could."""
         place = argument(call, "device", 1)
         if call in self._edited or place is None or len(call.args) + len(call.keywords) != 2:
-            return
+            return False
         if module is self._module and module.contains(self._call, call):
-            return  # It places the batch.
+            return False  # It places the batch.
         editor = self._editor(module)
         editor.replace(call.func, editor.define(SHARD))
         editor.replace(call.keywords[0] if call.keywords else place, self._mesh(module, call, place))
         self._edited.add(call)
+        return True
 
     def _mesh(self, module: Module, at: ast.expr, sharding: ast.expr | None = None) -> str:
         """Return an expression for the program's mesh that can be evaluated at a node."""

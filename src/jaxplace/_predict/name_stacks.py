@@ -11,7 +11,7 @@ _JITTED = re.compile(r"\bp?jit\([^()]*\)")
 _TRANSFORMATION = re.compile(r"\w+\(|\)")
 _CONTROL_FLOW = re.compile(
     r"while|body(_pred)?|cond|branch_\d+_fun|scan|closed_call|core_call|checkpoint|remat2?"
-    r"|rematted_computation|shard_map|custom_[jv][vj]p_call\w*|.*->.*|"
+    r"|rematted_computation|shard_map|custom_[jv][vj]p_call\w*|jaxplace_\w+|.*->.*|"
 )
 
 
