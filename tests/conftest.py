@@ -13,6 +13,7 @@ if not support.real_accelerator():
     from jaxplace._runtime import plugins
 
     plugins.hide_libtpu()
+    support.compile_quickly()
 
 import jax
 import pytest
@@ -27,6 +28,7 @@ with contextlib.suppress(ModuleNotFoundError):  # As on a machine for `make gpu`
     hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     hypothesis.settings.load_profile("seeded")
 
+support.start_quickly()
 jax.config.update("jax_num_cpu_devices", 4)
 if not support.real_accelerator():
     jaxplace.simulate(devices=4)

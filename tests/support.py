@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.metadata
 import inspect
 import json
 import os
@@ -25,6 +26,31 @@ def real_accelerator():
         return False
     probe = "import jax, sys; sys.exit(jax.default_backend() == 'cpu')"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def has_cuda_compiler():
+    """Whether XLA's GPU compiler is installed, among the other packages or where `make demo` puts it."""
+    folders = [*sys.path, os.path.join(sys.prefix, "jaxplace-cuda")]
+    return any(importlib.metadata.distributions(name="jax-cuda13-plugin", path=folders))
+
+
+def compile_quickly():
+    """Turn off the optimisation of machine code, here and in children. It leaves XLA's plans as they are.
+
+    The tests compile thousands of tiny programs, and run each about once.
+    """
+    if any(importlib.metadata.distributions(name="libtpu")):
+        return  # It has an XLA of its own, which aborts on a flag that it does not know.
+    flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
+
+
+def start_quickly():
+    """Have every child interpreter run `startup/sitecustomize.py`."""
+    folders = [str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 def flax_nnx():

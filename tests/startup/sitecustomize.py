@@ -1,0 +1,10 @@
+"""Makes the garbage collector run less often in each interpreter that the tests start.
+
+Collections during `import jax` and at exit are a quarter of the time of a short program.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
