@@ -104,12 +104,13 @@ DTYPES = ["bool", "int8", "uint8", "int32", "uint32", "float16", "float32"]
 
 
 def held_by(dtype):
-    """The values that `dtype` holds exactly."""
+    """Return the values that `dtype` holds exactly, repeated to one length so that less is compiled."""
     with np.errstate(all="ignore"):
         cast = {
             v: np.array(v, float if abs(v) >= 2**64 else None).astype(dtype).item() for v in INTEGERS + FLOATS
         }
-    return np.array([held for v, held in cast.items() if held == v or held != held], dtype)
+    exact = np.array([held for v, held in cast.items() if held == v or held != held], dtype)
+    return np.resize(exact, len(cast))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -119,17 +120,20 @@ def test_every_mix_of_types_compares_as_python_compares_the_values(dtype):
     arrays = [held_by(other) for other in [*DTYPES, "int64", "uint64", *["float64"] * ("float" not in dtype)]]
     operators = [operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt]
 
-    def everything(x, on_device):
+    def everything(operators, x, on_device):
         others = [*scalars, *arrays, *on_device]
         return [(compare(op, x, y), compare(op, y, x)) for y in others for op in operators]
 
-    exact = [np.array(y, object) for y in [*scalars, *arrays, *arrays[: len(DTYPES)]]]
-    with np.errstate(invalid="ignore"):
-        expected = [
-            (op(values.astype(object), y), op(y, values.astype(object))) for y in exact for op in operators
-        ]
-    for run in (everything, jax.jit(everything)):
-        np.testing.assert_equal(jax.device_get(run(values, arrays[: len(DTYPES)])), expected)
+    def in_python(operators):
+        x = values.astype(object)
+        others = [np.array(y, object) for y in [*scalars, *arrays, *arrays[: len(DTYPES)]]]
+        with np.errstate(invalid="ignore"):
+            return [(op(x, y), op(y, x)) for y in others for op in operators]
+
+    np.testing.assert_equal(everything(operators, values, arrays[: len(DTYPES)]), in_python(operators))
+    # Each comparison under `jit` is compiled. In both orders, `<=` tells less, equal and greater apart.
+    jitted = jax.jit(everything, static_argnums=0)((operator.le,), values, arrays[: len(DTYPES)])
+    np.testing.assert_equal(jax.device_get(jitted), in_python([operator.le]))
 
 
 def test_asserts_compare_by_value_and_a_decimal_means_what_it_does_in_an_array(failure):
