@@ -14,7 +14,7 @@ TRACES = ROOT / "tests/traces"
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
+def cli(capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
@@ -22,7 +22,7 @@ def cli(capsys, tmp_path, monkeypatch):
             status = main(list(map(str, arguments)))
         except SystemExit as refusal:  # argparse's.
             status = refusal.code
-        return status, " ".join("".join(capsys.readouterr()).split())
+        return status, " ".join("".join(capfd.readouterr()).split())
 
     return run
 
@@ -37,12 +37,38 @@ def cli(capsys, tmp_path, monkeypatch):
         (["report", TRACES / "version-2", "--live", "--format", "json"], "Leave out --format"),
         (["report", TRACES / "version-2", "--output", "a.jaxplace.jsonl"], "named like part of a trace"),
         (["report", "."], "is not a jaxplace trace"),
-        (["run", "--baseline", "absent.json", __file__], "is not there, so it is no baseline"),
+        (["report", "missing"], "does not exist"),
+        (["explain", "sync-in-lop"], "Did you mean sync-in-loop"),
     ],
 )
 def test_a_command(arguments, says, cli):
     status, shown = cli(*arguments)
     assert (status, says in shown) == (2, True), shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ("run", "Nothing to run"),
+        ("run python program.py", "Leave out `python`"),
+        ("run --memory lots program.py", "not a size"),
+        ("run --devices 0 program.py", "1 or more"),
+        ("run --output . program.py", "not a jaxplace trace, so it was left alone"),
+        ("run --output program.py program.py", "is a file"),
+        ("run --baseline absent.json program.py", "is not there, so it is no baseline"),
+        ("fit --as h101 program.py", "Did you mean h100"),
+        ("fit --as h100 --largest 9..1 program.py", "not a range"),
+        ("fit --as h100 --timeout soon program.py", "not a number of seconds"),
+        ("fit --as h100 --largest 1..9 program.py", "needs {}"),
+        ("fit --as h100 --largest 1..9 --cheapest program.py {}", "Give one at a time"),
+        ("fit program.py", "Name the hardware"),
+    ],
+)
+def test_a_command_that_is_refused_runs_nothing(arguments, says, cli, script):
+    program = script("print('the program ran')")
+    status, shown = cli(*arguments.split())
+    assert (status, says in shown, "the program ran" in shown) == (2, True, False), shown
+    assert program.read_text() == "print('the program ran')"
 
 
 def test_a_baseline_past_the_limit_is_not_read(cli, tmp_path):

@@ -187,25 +187,11 @@ def test_a_forked_worker_has_its_own_record(script):
     assert (report["totals"]["syncs"], report["complete"]) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "says"),
-    [
-        (["run"], "Nothing to run"),
-        (["run", "python", "train.py"], "Leave out `python`"),
-        (["run", "--memory", "lots", "program.py"], "not a size"),
-        (["run", "--devices", "0", "program.py"], "1 or more"),
-        (["run", "--output", ".", "program.py"], "not a jaxplace trace, so it was left alone"),
-        (["run", "--output", "program.py", "program.py"], "is a file"),
-        (["report", "missing"], "does not exist"),
-        (["explain", "sync-in-lop"], "Did you mean sync-in-loop"),
-    ],
-)
-def test_bad_input(script, tmp_path, arguments, says):
-    program = script("print('ran')")
-    result = command(*arguments, cwd=tmp_path, check=False)
-    assert (result.returncode, result.stdout, program.read_text()) == (2, "", "print('ran')")
-    assert says in result.stderr
-    assert "Traceback" not in result.stderr
+def test_bad_input_gets_a_message_and_no_traceback(tmp_path):
+    """test_bad_input.py has the other mistakes, in process."""
+    result = command("run", cwd=tmp_path, check=False)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("jaxplace: error: Nothing to run")
 
 
 def test_explain_and_doctor():

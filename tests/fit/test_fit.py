@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import random
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from jaxplace._fit import search
 from jaxplace._hardware.chips import parse
 from jaxplace._model.verdict import Verdict
 
-from support import command, fit, flax_nnx, marked_lines, run_and_report
+from support import command, fit, flax_nnx, has_cuda_compiler, marked_lines, python
 
 GIB = 2**30
 LOOP = """
@@ -38,7 +40,8 @@ def test_an_endless_program_ends_and_gets_a_verdict_for_each_hardware(script):
     assert [(loop["line"], loop["length"]) for loop in result["loops"]] == [(5, None)]
     assert [r["line"] for r in result["unsized"] if "never called" in r["message"]] == [3]
     assert any("x1 allows" in advice for advice in small["advice"])
-    assert ("CPU compiler's, and rough" in messages(result)) == (result["compiler"] == "cpu")
+    assert ("CPU compiler's, and rough" in messages(result)) == (not has_cuda_compiler())
+    assert result["compiler"] == ("cuda" if has_cuda_compiler() else "cpu")
 
 
 REPLICATED = """
@@ -152,56 +155,44 @@ def test_a_dry_run_covers_what_jax_can_do():
     assert "rough, because it" not in messages(result)
 
 
-def test_a_donation_that_cannot_be_used_is_held_and_then_deleted_as_in_a_real_run(script):
+def test_a_donation_that_cannot_be_used_is_held_and_then_deleted_as_plain_jax_does(script):
     source = """
         import jax, jax.numpy as jnp
         weights = jnp.ones((2048, 2048))
         half = jax.jit(lambda x: x.astype(jnp.bfloat16), donate_argnums=0)(weights)
         print("deleted:", weights.is_deleted())
     """
-    real, report = run_and_report(script(source), "--as", "h100")
+    plain = python(script(source), env={"JAX_PLATFORMS": "cpu"})
     dry, result = fit(script(source))
-    assert real.stdout in dry.stderr
-    assert result["peak_bytes"] >> 20 == report["totals"]["peak_accelerator_bytes"] >> 20 == 24
+    assert re.findall(r"deleted: \w+", dry.stderr) == plain.stdout.splitlines() != []
+    assert result["peak_bytes"] >> 20 == 16 + 8
 
 
-RANDOM = """
-import random, sys, jax, jax.numpy as jnp, numpy as np
-draw = random.Random(int(sys.argv[1]))
-rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
-operations = [
-    lambda x: jnp.sin(x) * 2,
-    lambda x: jnp.concatenate([x, x]),
-    lambda x: jax.device_put(x, rows),
-    lambda x: jax.device_put(x, jax.devices()[1]),
-    lambda x: x.astype(jnp.bfloat16),
-    jax.jit(lambda x: jnp.sort(x, axis=1).cumsum(1)),
-    lambda x: jax.jit(lambda x: x + 1, donate_argnums=0)(x * 3),
-    jax.grad(jax.jit(lambda x: jnp.tanh(x @ x.T).sum().astype(float))),
-    lambda x: jax.random.normal(jax.random.key(0), x.shape),
-    lambda x: x + np.ones(x.shape, np.float32),
-]
-arrays = [jnp.ones((512, draw.choice([128, 1024])))]
-for _ in range(8):
-    arrays.append(draw.choice(operations)(draw.choice(arrays)))
-    if draw.random() < 0.3:
-        del arrays[draw.randrange(len(arrays))]
-jax.jit(lambda x: x.sum())(arrays[-1])
-"""
+def peaks(output):
+    return [int(nbytes) for nbytes in re.findall(r"^peak (\d+)", output, re.MULTILINE)]
 
 
 @pytest.mark.parametrize(
-    "seed",
+    "seeds",
     [
-        0,
-        *(pytest.param(seed, marks=pytest.mark.integration) for seed in range(1, 9)),
-        *(pytest.param(seed, marks=pytest.mark.compilers) for seed in range(9, 12)),
+        pytest.param((0, 1), id="few"),
+        pytest.param(range(2, 12), id="many", marks=pytest.mark.integration),
+        pytest.param(range(12, 18), id="for a GPU", marks=pytest.mark.compilers),
     ],
 )
-def test_a_dry_run_has_the_peak_of_a_real_one(script, seed):
-    program = script(RANDOM.replace("int(sys.argv[1])", str(seed)))
-    _, report = run_and_report(program, "--as", "h100x2")
-    assert fit(program, hardware="h100x2")[1]["peak_bytes"] == report["totals"]["peak_accelerator_bytes"] > 0
+def test_a_dry_run_has_the_peak_of_the_buffers_that_plain_jax_holds(seeds, tmp_path):
+    program = shutil.copy(Path(__file__).parent / "programs/random_operations.py", tmp_path)
+    plain = python(program, "buffers", *seeds, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
+    real = command("run", "--as", "h100x2", program, "watch", *seeds, cwd=tmp_path)
+    dry, result = fit(program, "watch", *seeds, hardware="h100x2")
+    held = peaks(plain.stdout)
+    sized = peaks(dry.stderr)
+    assert len(held) == len(seeds)
+    assert sized[::2] == held[::2]
+    # Odd seeds also need temporaries, which plain JAX does not show. A run that computes must agree on them.
+    assert all(peak >= least for peak, least in zip(sized[1::2], held[1::2], strict=True))
+    assert sized == peaks(real.stdout)
+    assert result["peak_bytes"] == max(sized)
 
 
 @pytest.mark.integration
@@ -214,18 +205,3 @@ def test_a_librarys_program_gets_a_verdict_at_a_size_that_could_not_be_allocated
     assert result["peak_bytes"] * (8 if name in ("nnx_orbax", "keras_fit") else 1) > 40 * GIB
     assert any(holder["group"] == "parameters" for holder in result["holders"])
     assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("arguments", "says"),
-    [
-        (["--as", "h101", "program.py"], "Did you mean h100"),
-        (["--as", "h100", "--largest", "9..1", "program.py"], "not a range"),
-        (["--as", "h100", "--timeout", "soon", "program.py"], "not a number of seconds"),
-        (["--as", "h100", "--largest", "1..9", "program.py"], "needs {}"),
-    ],
-)
-def test_bad_input(script, tmp_path, arguments, says):
-    script("print('ran')")
-    result = command("fit", *arguments, cwd=tmp_path, check=False)
-    assert (result.returncode, says in result.stderr, "ran\n" in result.stderr) == (2, True, False)
