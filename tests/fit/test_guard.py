@@ -105,7 +105,7 @@ def test_the_folder_for_the_trace_is_guarded_like_any_other(script, tmp_path):
     _, result = fit(program, flags=["--output", "exp1"])
     assert (tmp_path / "exp1/weights.npy").read_text() == "trained"
     assert [Path(change["path"]).name for change in result["skipped_changes"]] == ["weights.npy"]
-    assert "a simulated h100" in command("report", "exp1", cwd=tmp_path).stdout
+    assert "fits h100x1" in command("report", "exp1", cwd=tmp_path).stdout
 
 
 OPERATIONS = """
