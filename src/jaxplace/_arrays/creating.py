@@ -60,14 +60,13 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
             given.require_data(index, "use")
             if is_numpy(leaf):
                 require_fit(leaf, given.name(index))
-    maker = _maker(fn)
+    builder = _builder(fn)
     inputs = _Partition.of(args)
-    outputs = maker.whole.eval_shape(inputs)
+    outputs = builder.whole.eval_shape(inputs)
     result = Leaves(outputs.combine(), "result")
 
-    groups: dict[
-        tuple[Device, ...], dict[int, Sharding]
-    ] = {}  # The targets by array, for each set of devices.
+    # For each set of devices, the target of each array that goes there.
+    groups: dict[tuple[Device, ...], dict[int, Sharding]] = {}
     positions = [index for index, leaf in enumerate(outputs.rest.leaves) if leaf is None]
     places = result.places(to)
     for number, index in enumerate(positions):
@@ -75,7 +74,7 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
         if place is None:
             place = shardings.default_device()
         if spelling.memory_kind(place):
-            target = shardings.sharding_at(place, maker.natural_sharding(inputs, number))
+            target = shardings.sharding_at(place, builder.natural_sharding(inputs, number))
         else:
             target = planning.target_for(result, index, place)
         planning.require_divisible(result, index, target)
@@ -83,7 +82,7 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
 
     made: dict[int, jax.Array] = {}
     for devices, targets in groups.items():  # One computation cannot span two sets of devices.
-        for number, array in zip(targets, maker.build(inputs, devices, targets), strict=True):
+        for number, array in zip(targets, builder.build(inputs, devices, targets), strict=True):
             made[number] = routes.with_true_sharding(array, targets[number])
     return cast(Result, _Partition([made[number] for number in range(len(made))], outputs.rest).combine())
 
@@ -115,7 +114,7 @@ class _Unread:
     dtype: DType
     weak_type: bool
 
-    def imitate(self) -> jax.Array:
+    def zeros(self) -> jax.Array:
         return internals.zeros(self.shape, self.dtype, self.weak_type)
 
 
@@ -139,12 +138,12 @@ class _Partition:
 
     def combine(self) -> PyTree:
         """Return the tree, with zeros for the arrays whose values are not used."""
-        supply = (array.imitate() if isinstance(array, _Unread) else array for array in self.arrays)
+        supply = (array.zeros() if isinstance(array, _Unread) else array for array in self.arrays)
         leaves = [next(supply) if leaf is None else leaf for leaf in self.rest.leaves]
         return jax.tree.unflatten(self.rest.structure, leaves)
 
 
-class _Maker:
+class _Builder:
     """The compiled forms of one function."""
 
     def __init__(self, get_fn: Callable[[], Callable[..., PyTree] | None]) -> None:
@@ -199,16 +198,17 @@ class _Maker:
 
 
 # Weak, because a function may close over large arrays.
-_makers: weakref.WeakKeyDictionary[Callable[..., PyTree], _Maker] = weakref.WeakKeyDictionary()
+_builders: weakref.WeakKeyDictionary[Callable[..., PyTree], _Builder] = weakref.WeakKeyDictionary()
 
 
-def _maker(fn: Callable[..., PyTree]) -> _Maker:
+def _builder(fn: Callable[..., PyTree]) -> _Builder:
+    """Return the function's compiled forms, which are kept for as long as it is alive."""
     try:
-        if fn not in _makers:
-            _makers[fn] = _Maker(weakref.ref(fn))
-        return _makers[fn]
+        if fn not in _builders:
+            _builders[fn] = _Builder(weakref.ref(fn))
+        return _builders[fn]
     except TypeError:  # It cannot be hashed, or weakly referred to.
-        return _Maker(lambda: fn)
+        return _Builder(lambda: fn)
 
 
 def _without_foreign(

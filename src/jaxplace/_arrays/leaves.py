@@ -115,6 +115,7 @@ def is_numpy(leaf: object) -> TypeGuard[HostArray]:
 
 
 def is_key(leaf: Shaped) -> bool:
+    """Return whether `leaf` is a typed PRNG key."""
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 

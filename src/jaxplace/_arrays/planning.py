@@ -136,9 +136,11 @@ def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool)
     With `shape_will_do`, a `ShapeDtypeStruct` counts as an array. With `skip_placed`, an array that is
     already committed to its place gets no step.
     """
-    last_place = last_source = target = None
+    last_place = None
+    last_source = None
+    target = None
     follows_source = False  # Whether the place is a kind of memory, which keeps each leaf's sharding.
-    judged: dict[Hashable, tuple[int, str]] = {}  # Most trees have few kinds of leaf.
+    by_kind: dict[Hashable, tuple[int, str]] = {}  # Most trees have few kinds of leaf.
     for index, (leaf, place) in enumerate(zip(leaves.values, leaves.places(to), strict=True)):
         concrete = type(leaf) is backends.ArrayImpl and not leaf.is_deleted()
         if place is None or not (concrete or is_array(leaf)):
@@ -163,10 +165,10 @@ def steps(leaves: Leaves, to: PyTree, *, shape_will_do: bool, skip_placed: bool)
             kind = sharding, committed, leaf.aval, target
         elif plain_numpy:
             kind = leaf.ctypes.data % ALIGNMENT, leaf.strides, leaf.shape, leaf.dtype, target
-        if (verdict := judged.get(kind)) is None:
+        if (needed := by_kind.get(kind)) is None:
             require_divisible(leaves, index, target)
-            verdict = judged[kind] = _judge(leaves, index, target)
-        yield Step(index, target, *verdict)
+            needed = by_kind[kind] = _copy_needed(leaves, index, target)
+        yield Step(index, target, *needed)
 
 
 def target_for(leaves: Leaves, index: int, place: Place) -> Sharding:
@@ -183,7 +185,7 @@ def require_divisible(leaves: Leaves, index: int, target: Sharding) -> None:
         raise PlaceError(f"Cannot place {leaves.name(index)}: {problem}.")
 
 
-def _judge(leaves: Leaves, index: int, target: Sharding) -> tuple[int, str]:
+def _copy_needed(leaves: Leaves, index: int, target: Sharding) -> tuple[int, str]:
     """Return the bytes that must be copied to bring a leaf to `target`, and why."""
     leaf = leaves.values[index]
     source = shardings.sharding_of(leaf)
@@ -206,8 +208,9 @@ def _judge(leaves: Leaves, index: int, target: Sharding) -> tuple[int, str]:
     if not everything:
         return 0, "empty"
     if is_numpy(leaf):
-        obstacle = _obstacle_to_sharing(leaf, target)
-        return (everything, obstacle) if obstacle else (0, "the CPU can use NumPy's memory")
+        if obstacle := _obstacle_to_sharing(leaf, target):
+            return everything, obstacle
+        return 0, "the CPU can use NumPy's memory"
     if source is None:
         return everything, "not on a device yet"
     if source.is_fully_addressable and not target.is_fully_addressable:

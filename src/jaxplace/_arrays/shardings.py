@@ -65,6 +65,7 @@ def is_offloaded(sharding: Sharding) -> bool:
 
 
 def in_device_memory(sharding: Sharding) -> Sharding:
+    """Return the same sharding in the devices' own memory, if it is in the host's."""
     return sharding.with_memory_kind("device") if is_offloaded(sharding) else sharding
 
 
