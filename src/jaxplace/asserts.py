@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxplace._checks import check, switch
 from jaxplace._checks.comparison import Array, Operand, compare
-from jaxplace._checks.dispatch import beside
+from jaxplace._checks.dispatch import on_device_of
 from jaxplace._types import HostArray, PyTree, TreeDef
 
 __all__ = [
@@ -147,7 +147,7 @@ def _check_leaves(holds: Callable[..., Array], message: str, **trees: PyTree) ->
     for path, leaves in _aligned(trees):
         arrays = [leaf for leaf in leaves.values() if isinstance(leaf, jax.Array)]
         xp = jnp if arrays else np
-        with beside(arrays):
+        with on_device_of(arrays):
             ok = holds(xp, *leaves.values())
             shown = {name: _broadcast(leaf, np.shape(ok)) for name, leaf in leaves.items()}
         leaf = f"leaf {path}: ".replace("{", "{{").replace("}", "}}") if path else ""

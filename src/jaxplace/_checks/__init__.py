@@ -1,4 +1,4 @@
-"""Assertions on arrays that the host does not wait for."""
+"""Checks conditions on arrays without making the host wait."""
 
 from jaxplace._checks.checking import check
 from jaxplace._checks.compiling import jit

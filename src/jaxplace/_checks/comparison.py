@@ -47,7 +47,7 @@ def compare(op: Operator, x: Operand, y: Operand) -> Array:
     is_one_type = not dtypes or (len(dtypes) == 2 and dtypes[0] == dtypes[1])
     if is_one_type or not (_is_real(x) and _is_real(y)):
         return op(x, y)
-    if _rank(x) < _rank(y):
+    if _precedence(x) < _precedence(y):
         return _FROM_ORDER[op](_order(cast(Array, y), x).swapped())
     x = cast(Array, x)
     if isinstance(y, int | float) and _holds_exactly(x.dtype, y):  # The usual case, as one operation.
@@ -60,9 +60,11 @@ def _is_real(value: Operand) -> bool:
     return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 
 
-def _rank(value: Operand) -> int:
-    """Return 2 for a JAX array, 1 for NumPy's and 0 for a Python number. The lower goes to the higher."""
-    return 2 if isinstance(value, jax.Array) else int(hasattr(value, "dtype"))
+def _precedence(value: Operand) -> int:
+    """Return 2 for a JAX array, 1 for NumPy's and 0 for a number. The higher decides where to compare."""
+    if isinstance(value, jax.Array):
+        return 2
+    return 1 if hasattr(value, "dtype") else 0
 
 
 def _is_float(dtype: DType) -> bool:
@@ -87,7 +89,7 @@ def _nearest(number: float, dtype: DType) -> HostArray:
 
 
 def _order(x: Array, y: Operand) -> _Order:
-    """Return the exact order of `x` and `y`, where the `_rank` of `y` is no higher."""
+    """Return the exact order of `x` and `y`, where the `_precedence` of `y` is no higher."""
     if x.dtype == np.bool_:
         x = x.astype(np.uint8)
     if not hasattr(y, "dtype"):
@@ -101,6 +103,7 @@ def _order(x: Array, y: Operand) -> _Order:
 
 
 def _order_with_number(x: Array, y: float) -> _Order:
+    """Return the exact order of an array and a Python number."""
     nearest = _nearest(y, x.dtype)
     value = nearest.item()
     if isinstance(y, float) and _is_float(x.dtype) and 0 < abs(value) < float(_finfo(x.dtype).max):

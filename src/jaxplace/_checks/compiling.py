@@ -53,7 +53,7 @@ class Jitted:
         return f"<jaxplace.jit of {self._function!r}>"
 
     def lower(self, /, *args: PyTree, **kwargs: PyTree) -> Lowered:
-        """Lower the function for these arguments. Once compiled, it reports its checks as ever."""
+        """Lower the function for these arguments. The compiled program still reports its checks."""
         traced = self.trace(*args, **kwargs)
         if has_high_types(traced):
             return cast(Lowered, traced.lower())

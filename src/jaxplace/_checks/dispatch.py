@@ -93,6 +93,7 @@ _programs: weakref.WeakKeyDictionary[Jaxpr, _Program] = weakref.WeakKeyDictionar
 
 
 def _rewritten(jaxpr: Jaxpr) -> _Program:
+    """Return the program that also returns its record. Each jaxpr is rewritten once."""
     if jaxpr not in _programs:
         recorder = Recorder.of(jaxpr)
         staged = programs.without_high_primitives(recorder.staged(jaxpr))
@@ -139,6 +140,8 @@ class _Compiled(_Stage):
 
 
 class _Lowered(_Stage):
+    """A lowered program with checks, which compiles to a `_Compiled`."""
+
     _stage: Lowered
 
     def compile(self, *args: Any, **kwargs: Any) -> _Compiled:
@@ -154,7 +157,7 @@ def without_record(lowered: Lowered, name: str) -> Lowered:
     return lowered
 
 
-def beside(values: Sequence[object]) -> contextlib.AbstractContextManager[object]:
+def on_device_of(values: Sequence[object]) -> contextlib.AbstractContextManager[object]:
     """Return a context in which eager work runs on the device of the first uncommitted array in `values`."""
     for value in values:
         if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.committed:
@@ -184,7 +187,7 @@ def _check_eagerly(*operands: jax.Array, site: Site, lanes: int) -> Values:
     inbox().before_call(operands)
     if operands[0].size:
         layout = Layout.of(operands, site, lanes)
-        with beside(operands):
+        with on_device_of(operands):
             words = record.check(*_on_same_devices(operands), lanes=lanes, depth=0, width=layout.width)
         inbox().receive(Record(words, (layout,)))
     return []

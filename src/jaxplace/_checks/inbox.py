@@ -3,6 +3,7 @@
 import collections
 import functools
 import threading
+from typing import NamedTuple
 
 import jax
 
@@ -22,13 +23,20 @@ _SHARED_DELAY = 32
 _MOST_FROM_ENDED_THREADS = 16
 
 
-# A record with the name of its function and the number of the call, or the text of a known failure.
-_Entry = tuple[Record, str | None, int] | str
+class _Pending(NamedTuple):
+    """The record of one call, which has not been read yet."""
+
+    record: Record
+    function: str | None
+    call: int  # Its number among the calls of that function.
+
+
+_Entry = _Pending | str  # A string is the text of a known failure.
 
 
 def _arrived(entry: _Entry) -> bool:
     """Return whether an entry's outcome can be read without waiting."""
-    return isinstance(entry, str) or entry[0].words.is_ready()  # type: ignore[attr-defined]
+    return isinstance(entry, str) or entry.record.words.is_ready()  # type: ignore[attr-defined]
 
 
 def _failure(entry: _Entry) -> str | None:
@@ -46,7 +54,9 @@ def _failure(entry: _Entry) -> str | None:
         site = record.layouts[0].site if record.layouts else "a check"
         return f"{site}: could not be checked, because its computation failed: {error}"
     code = words.item(0)
-    return describe(record.layouts[code - 1].read(words), function, call) if code else None
+    if not code:
+        return None
+    return describe(record.layouts[code - 1].read(words), function, call)
 
 
 @functools.cache
@@ -98,12 +108,12 @@ class Inbox:
                 record.words.copy_to_host_async()
         if _is_only_process() or record.words.is_fully_addressable:
             with self._lock:
-                self._local.append((record, function, call))
+                self._local.append(_Pending(record, function, call))
             return
         if self._shared_failure is not None:  # A call that spans processes though no argument does.
             self._raise_shared()
         with self._lock:
-            self._shared.append((record, function, call))
+            self._shared.append(_Pending(record, function, call))
             if len(self._shared) > _SHARED_DELAY:
                 self._shared_failure = _failure(self._shared.popleft())
 
@@ -204,12 +214,15 @@ def flush() -> None:
 
 def _uncollected() -> list[str]:
     """Wait for the checks of every thread, and return each thread's first failure."""
-    failures = [(box.collect(), box.thread) for box in list(_inboxes)]
-    return [
-        failure if thread is threading.main_thread() else f"{failure}\n  in thread {thread.name}"
-        for failure, thread in failures
-        if failure is not None
-    ]
+    failures = []
+    for box in list(_inboxes):
+        failure = box.collect()
+        if failure is None:
+            continue
+        if box.thread is not threading.main_thread():
+            failure += f"\n  in thread {box.thread.name}"
+        failures.append(failure)
+    return failures
 
 
 def flush_all_threads() -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import string
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
@@ -37,8 +37,10 @@ class _Field:
             return format(value, self.spec)
         if not self.spec:
             return str(value)  # Unlike format, which would show a float32 with a float64's digits.
-        formatter: Any = {"all": lambda x: format(x.item(), self.spec)}
-        return np.array2string(np.asarray(value), formatter=formatter)
+        return np.array2string(np.asarray(value), formatter={"all": self._format_element})
+
+    def _format_element(self, element: object) -> str:
+        return format(cast(np.generic, element).item(), self.spec)
 
 
 class Site:
