@@ -1,1 +1,1 @@
-"""A stand-in accelerator on the CPU. Nothing here imports JAX until the program does."""
+"""Simulates an accelerator on the CPU. Nothing here imports JAX until the program does."""

@@ -49,6 +49,7 @@ class _Kernel(NamedTuple):
 
 
 def patches(chip: Chip, dry: bool) -> Iterator[Patch]:
+    """Yield the patches that replace cuDNN's attention, in JAX's public function and below it."""
     yield from cudnn.patch_public(functools.partial(_wrap_public, dry))
     if dry:
         yield cudnn.patch_direct(_wrap_direct)
@@ -104,6 +105,8 @@ def _wrap_public(dry: bool, original: Callable[..., jax.Array]) -> Callable[...,
 
 
 def _wrap_direct(original: Callable[..., object]) -> Callable[..., object]:
+    """Wrap JAX's inner cuDNN function, which libraries call directly, to report its use and its errors."""
+
     def dot_product_attention(*args: object, **kwargs: object) -> object:
         note(_SIZED)
         with _as_on_hardware():
@@ -151,7 +154,7 @@ def _fused(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> jax.Array:
 def _summary(x: jax.Array, like: jax.Array) -> jax.Array:
     """Reduce `x` until it broadcasts with `like`: over positions and heads, and any axis that differs."""
     others = [axis for axis in range(x.ndim - 3) if x.shape[axis] not in (1, like.shape[axis])]
-    last = [x.ndim - 1] * (x.shape[-1] != like.shape[-1])
+    last = [x.ndim - 1] if x.shape[-1] != like.shape[-1] else []
     return x.mean((*others, x.ndim - 3, x.ndim - 2, *last), keepdims=True).astype(like.dtype)
 
 

@@ -22,6 +22,7 @@ hide_frames(__file__)
 
 
 def install(dry: bool) -> None:
+    """Replace every Pallas kernel that the program goes on to call."""
     pallas.replace_kernels(_substitute if dry else _refuse)
 
 
@@ -47,5 +48,7 @@ def _stub(outputs: Sequence[ShapedArray], aliases: dict[int, int], *operands: ja
     others = [x for i, x in enumerate(operands) if i not in aliases.values() and x.size]
     results, others = lax.optimization_barrier((results, others))
     flag = functools.reduce(jnp.logical_or, (jnp.any(x != 0) for x in others), jnp.bool_(False))
-    touched = [x.at[(0,) * x.ndim].set(flag.astype(x.dtype)) if x.size else x for x in results]
-    return list(lax.optimization_barrier(touched))
+    for index, x in enumerate(results):
+        if x.size:
+            results[index] = x.at[(0,) * x.ndim].set(flag.astype(x.dtype))
+    return list(lax.optimization_barrier(results))

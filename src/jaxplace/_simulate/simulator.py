@@ -33,6 +33,8 @@ class Settings:
 
 @dataclass
 class _ThisProcess:
+    """What this process simulates."""
+
     settings: Settings | None = None
     imposed: Settings | None = None  # By the command line.
     has_set_gpus: bool = False  # Whether the program has set CUDA_VISIBLE_DEVICES.
@@ -170,6 +172,8 @@ def impose(settings: Settings) -> None:
 
 
 def _wrap_putenv(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `os.putenv`, which `os.environ` calls, to notice when the program chooses its GPUs."""
+
     def putenv(name: str | bytes, value: str | bytes, /) -> None:
         # The program may set the very value that this machine has.
         _process.has_set_gpus |= os.fsdecode(name) == _VISIBLE
@@ -189,7 +193,9 @@ def _apply(settings: Settings) -> None:
     def chosen_gpus() -> str | None:
         """Return CUDA_VISIBLE_DEVICES if the program has set it, and None if it is the machine's own."""
         text = os.environ.get(_VISIBLE)
-        return text if _process.has_set_gpus or text != settings.machines_gpus else None
+        if _process.has_set_gpus or text != settings.machines_gpus:
+            return text
+        return None
 
     def configure(_: object) -> None:
         from jaxplace._devices import opening
