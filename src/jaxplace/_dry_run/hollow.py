@@ -113,6 +113,7 @@ def _plain_maker(aval: ShapedArray, sharding: Sharding, committed: bool) -> Call
 
 
 def set_recipe(array: object, recipe: Recipe | None) -> None:
+    """Give an array a recipe or, with None, mark it as real."""
     physical(array).__dict__[_RECIPE] = recipe
 
 
@@ -137,7 +138,9 @@ def _recipe_of_view(array: jax.Array) -> Recipe | None:
         return None
     unknown = Recipe(array.shape, array.dtype)
     if jax.dtypes.itemsize_bits(array.dtype) < 8:  # XLA packs those, and so copies them. Go by the size.
-        return unknown if is_large(array.size, internals.device_order(array.sharding)) else None
+        if is_large(array.size, internals.device_order(array.sharding)):
+            return unknown
+        return None
     pointers = set(shard_pointers(array))
     if not any(pointer in _mapping().addresses for pointer in pointers):
         return None

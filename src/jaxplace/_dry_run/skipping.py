@@ -38,8 +38,8 @@ _PROFILER_FUNCTIONS = (
 )
 
 
-class _Facts(NamedTuple):
-    """What is the same at every call of one executable."""
+class _Treatment(NamedTuple):
+    """How a dry run treats every call of one executable."""
 
     can_run: bool  # Whether it is cheap enough to run on real inputs.
     used: list[int]  # The positions of the inputs that it uses.
@@ -48,7 +48,7 @@ class _Facts(NamedTuple):
     closed_over: int  # How many inputs come ahead of the jaxpr's own.
 
 
-_facts: weakref.WeakKeyDictionary[Executable, _Facts] = weakref.WeakKeyDictionary()
+_treatments: weakref.WeakKeyDictionary[Executable, _Treatment] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -75,6 +75,8 @@ def _skip_profiler(*args: object, **kwargs: object) -> None:
 
 
 def _wrap_compile(original: Callable[..., object]) -> Callable[..., object]:
+    """Wrap JAX's compilation, so that a progress line can say what is being compiled."""
+
     def compile(computation: object, *args: object, **kwargs: object) -> object:
         with activity.doing("compiling", lowering.Computation(computation).name):
             return original(computation, *args, **kwargs)
@@ -82,20 +84,20 @@ def _wrap_compile(original: Callable[..., object]) -> Callable[..., object]:
     return compile
 
 
-def _facts_of(call: Execution, arity: int) -> _Facts:
-    """Work out an executable's facts at its first call, which has `arity` inputs."""
+def _treatment_of(call: Execution, arity: int) -> _Treatment:
+    """Work out how to treat an executable at its first call, which has `arity` inputs."""
     executable = call.executable
     jaxpr = executables.thread.jaxpr
     makers = [hollow.maker(aval, sharding, executable.commits) for aval, sharding in call.output_types()]
     used = sorted(executable.used)
     if jaxpr is None:
-        return _Facts(not executable.is_large, used, makers, None, 0)
+        return _Treatment(not executable.is_large, used, makers, None, 0)
     can_run = not executable.is_large and cost.of(jaxpr, while_trips=1).seconds <= _MOST_SECONDS
     closed_over = arity - len(jaxpr.in_avals)
     # A jaxpr keeps the arrays that it closes over alive, so a recipe may only keep one that has none.
     if closed_over or any(isinstance(x, jax.Array) for x in jaxprs.constants(jaxpr)):
-        return _Facts(can_run, used, makers, weakref.ref(jaxpr), closed_over)
-    return _Facts(can_run, used, makers, lambda: jaxpr, closed_over)
+        return _Treatment(can_run, used, makers, weakref.ref(jaxpr), closed_over)
+    return _Treatment(can_run, used, makers, lambda: jaxpr, closed_over)
 
 
 def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
@@ -105,19 +107,21 @@ def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
         if hollow.thread.is_recomputing:
             return original(self, *map(_real_value, inputs))
         call = Execution(self)
-        facts = _facts.get(call.executable) or _facts_of(call, len(inputs))
-        _facts[call.executable] = facts
-        used = [*(inputs[position] for position in facts.used), *call.references]
-        if facts.can_run and not any(map(hollow.is_hollow, used)):
+        treatment = _treatments.get(call.executable) or _treatment_of(call, len(inputs))
+        _treatments[call.executable] = treatment
+        used = [*(inputs[position] for position in treatment.used), *call.references]
+        if treatment.can_run and not any(map(hollow.is_hollow, used)):
             return original(self, *inputs)
         call.transfer(used)  # So that the ledger hears of the inputs that had to move.
         written = call.written_inputs
         with jax.transfer_guard("allow"):
-            outputs = [make() for make in facts.makers]
-            if facts.jaxpr is not None and written is None:
-                _write_recipes(facts.jaxpr, inputs[facts.closed_over :], outputs)
+            outputs = [make() for make in treatment.makers]
+            if treatment.jaxpr is not None and written is None:
+                _write_recipes(treatment.jaxpr, inputs[treatment.closed_over :], outputs)
         call.delete_donated(inputs)
-        return outputs if written is None else _write_references(written, used, outputs)
+        if written is None:
+            return outputs
+        return _write_references(written, used, outputs)
 
     return execute
 
@@ -269,6 +273,8 @@ def _is_read_by_jax() -> bool:
 
 
 def _wrap_buffer(inner: Callable[[jax.Array], None]) -> Callable[[jax.Array], None]:
+    """Refuse the buffer protocol for a hollow array, as a real accelerator's array would."""
+
     def before_export(array: jax.Array) -> None:
         if hollow.is_hollow(array):  # NumPy then asks for the value, and does not take the zeros.
             raise BufferError("The buffer protocol is only defined for CPU buffers.")

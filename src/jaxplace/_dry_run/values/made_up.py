@@ -119,7 +119,9 @@ def _of_output(closed: Jaxpr, position: int, inputs: Sequence[_Lazy], depth: int
             return 0
         if name in _RULES:
             return _RULES[name](*(operand() for operand in operands))
-        return operands[0]() if name in _KEEPING else _default(aval.dtype)
+        if name in _KEEPING:
+            return operands[0]()
+        return _default(aval.dtype)
 
     def of_atom(atom: Atom, depth: int) -> Number:
         if not isinstance(atom, core.Literal):

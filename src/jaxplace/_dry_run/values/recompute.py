@@ -71,13 +71,13 @@ def compute_if_affordable(recipe: Recipe) -> None:
         plan, seconds = planned
         _spent[line] += seconds
         # A new thread is free of the caller's trace, mesh, default device and transfer guard.
-        worker = threading.Thread(target=_attempt, args=(plan, jax.config.values["jax_enable_x64"]))
+        worker = threading.Thread(target=_try_to_carry_out, args=(plan, jax.config.values["jax_enable_x64"]))
         EMPTY.run(worker.start)
         worker.join()
 
 
-def _attempt(plan: _Plan, x64: bool) -> None:
-    # What cannot run on one device, such as a `shard_map`, raises. Its value is then made up.
+def _try_to_carry_out(plan: _Plan, x64: bool) -> None:
+    """Carry out a plan if it can run on one device. A `shard_map` cannot, and its value is then made up."""
     with contextlib.suppress(Exception):
         _carry_out(plan, x64)
 
