@@ -50,7 +50,9 @@ def overlap(source: Sharding, target: Sharding, shape: Shape) -> Overlap:
     """Compare where an array's shards are with where they are wanted."""
     have = regions(source, shape)
     want = regions(target, shape)
-    common = want.keys() & have.keys() if source.memory_kind == target.memory_kind else set()
+    common: set[Device] = set()
+    if source.memory_kind == target.memory_kind:
+        common = want.keys() & have.keys()
     held = frozenset(device for device in common if have[device] == want[device])
     covered = frozenset(device for device in common if _contains(have[device], want[device]))
     at_hand = {(device.process_index, region) for device, region in have.items()}

@@ -23,9 +23,11 @@ class Scope(Placement):
     __slots__ = ()
 
     def for_process(self) -> Callable[[], "Scope"]:
+        """Return a function that pickles, and that makes the same scope in a worker."""
         return functools.partial(_in_worker, places.name_for_child(self.place), self.captured().overrides)
 
     def forgoes_accelerator(self) -> bool:
+        """Return whether a process that starts in this scope gives up an accelerator that it could have."""
         return opening.could_have_accelerator() and places.name_for_child(self.place).startswith("cpu")
 
 

@@ -12,6 +12,8 @@ MEMORY_KINDS = ("pinned_host", "device")
 
 
 class Name(NamedTuple):
+    """A parsed place: `"gpu:1"` has the platform `"gpu"` and the number 1."""
+
     platform: str
     number: int | None
 

@@ -24,8 +24,11 @@ def install() -> None:
 
 
 def _patches(asyncio: ModuleType) -> Iterator[Patch]:
+    """Yield the patches that swap JAX's thread-local settings whenever the event loop changes task."""
     # The first scope may be entered by a step that began before this patch, and that nothing cleans up after.
-    unfinished = {threading.get_ident(): settings.save()} if asyncio._get_running_loop() else {}
+    unfinished = {}
+    if asyncio._get_running_loop():
+        unfinished[threading.get_ident()] = settings.save()
 
     def wrap_run(original: Callable[["Handle"], None]) -> Callable[["Handle"], None]:
         def run_step(handle: "Handle") -> None:
