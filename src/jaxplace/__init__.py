@@ -49,7 +49,7 @@ _EXPORTS = {
 
 
 def load_ipython_extension(shell: object) -> None:
-    """For `%load_ext jaxplace`."""
+    """Add the `%%jaxplace` cell magic. IPython calls this for `%load_ext jaxplace`."""
     importlib.import_module("jaxplace._notebook").register(shell)
 
 
@@ -93,8 +93,10 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:
             raise AttributeError(f"module 'jaxplace' has no attribute {name!r}")
-        module = importlib.import_module(f"jaxplace.{_EXPORTS[name]}")
-        value = globals()[name] = module if _EXPORTS[name] == name else getattr(module, name)
+        value = importlib.import_module(f"jaxplace.{_EXPORTS[name]}")
+        if _EXPORTS[name] != name:  # `asserts` and `numpy` are modules themselves.
+            value = getattr(value, name)
+        globals()[name] = value
         return value
 
     def __dir__() -> list[str]:

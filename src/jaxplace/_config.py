@@ -142,7 +142,9 @@ def prices(flags: Iterable[str] = ()) -> dict[str, Price]:
     config = _nearest()
     # A list price is for the preset, and not for a project's own chip of that name.
     found = {name: price for name, price in LIST_PRICES.items() if known[name].kind == PRESETS[name].kind}
-    given = [(f"{config.root / 'pyproject.toml'}: prices", *pair) for pair in config.prices] if config else []
+    given: list[tuple[str, str, object]] = []  # Where each was given, the chip, and the price.
+    if config:
+        given += [(f"{config.root / 'pyproject.toml'}: prices", *pair) for pair in config.prices]
     for item in (item for flag in flags for item in flag.split(",")):
         name, _, dollars = item.partition("=")
         try:
@@ -165,6 +167,7 @@ def prices(flags: Iterable[str] = ()) -> dict[str, Price]:
 
 
 def _chip(name: str, value: object, path: Path) -> Chip:
+    """Return the chip that a `[tool.jaxplace.hardware.NAME]` table describes."""
     where = f"{path}: hardware.{name}"
     table = _table(value, where)
     try:

@@ -1,4 +1,4 @@
-"""Every error that jaxplace raises on purpose."""
+"""Defines every error that jaxplace raises on purpose."""
 
 
 class JaxplaceError(Exception):

@@ -1,4 +1,4 @@
-"""`%%jaxplace`, which reports on a cell."""
+"""Defines `%%jaxplace`, which reports on a notebook's cell."""
 
 import ast
 import functools

@@ -1,4 +1,4 @@
-"""The pytest plugin. It imports no JAX and changes nothing unless a run or a test asks for it."""
+"""Adds jaxplace to pytest. It imports no JAX and changes nothing unless a run or a test asks for it."""
 
 import argparse
 import contextlib
@@ -50,9 +50,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _simulate_if_asked(config: pytest.Config, options: argparse.Namespace) -> None:
     """Set up the stand-in, for this process and its children, if a flag or a setting asks for it."""
-    hardware, devices, memory = (
-        getattr(options, f"jaxplace_{n}") or config.getini(f"jaxplace_{n}") for n in _OPTIONS_WITH_VALUES
-    )
+    hardware = options.jaxplace_as or config.getini("jaxplace_as")
+    devices = options.jaxplace_devices or config.getini("jaxplace_devices")
+    memory = options.jaxplace_memory or config.getini("jaxplace_memory")
     asked = bool(
         options.jaxplace_simulate or config.getini("jaxplace_simulate") or hardware or devices or memory
     )
@@ -62,7 +62,9 @@ def _simulate_if_asked(config: pytest.Config, options: argparse.Namespace) -> No
     from jaxplace._simulate import simulator
 
     try:
-        count = int(devices) if devices.isdecimal() else devices or None
+        count = devices or None  # If it is no number, the simulator's error says so.
+        if devices.isdecimal():
+            count = int(devices)
         if "jax" in sys.modules:  # Otherwise leave a conftest.py free to set JAX's environment variables.
             simulator.simulate(count, memory or None, hardware=hardware or None)
         simulator.forget_platforms(os.environ)
@@ -77,6 +79,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Run a test under its `jaxplace_budget` marker, and fail it if one of its checks failed."""
     __tracebackhide__ = True
     marker = item.get_closest_marker("jaxplace_budget")
     budget = jaxplace.budget(*marker.args, **marker.kwargs) if marker else contextlib.nullcontext()
@@ -86,6 +89,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown() -> Generator[None, None, None]:
+    """Report a check that failed in a fixture's teardown as an error of this test."""
     __tracebackhide__ = True
     with _collecting_checks():
         return (yield)

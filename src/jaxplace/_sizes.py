@@ -1,4 +1,4 @@
-"""Byte sizes, as people type and read them."""
+"""Parses and formats byte sizes, as people type and read them."""
 
 import re
 from decimal import Decimal
@@ -11,14 +11,13 @@ _SMALLEST_ROUNDED = 1024  # Bytes. A smaller number with a fraction is a share, 
 
 
 def parse_size(size: float | str) -> int:
-    """Bytes in `size`: `16GB` is decimal, while `16GiB` and a bare `16g` are binary."""
+    """Return the bytes in `size`. `16GB` is decimal, while `16GiB` and a bare `16g` are binary."""
     is_number = isinstance(size, Real) and not isinstance(size, bool)
-    if match := _SIZE.fullmatch(str(size).strip()) if is_number or isinstance(size, str) else None:
+    if (is_number or isinstance(size, str)) and (match := _SIZE.fullmatch(str(size).strip())):
         number, prefix, binary, suffix = match.groups()
         base = 1000 if suffix and not binary else 1024
-        nbytes = Decimal(number.replace("_", "")) * base ** (
-            "kmgtp".index(prefix.lower()) + 1 if prefix else 0
-        )
+        power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+        nbytes = Decimal(number.replace("_", "")) * base**power
         if prefix or nbytes >= _SMALLEST_ROUNDED or nbytes == int(nbytes):
             return int(nbytes)
     raise ValueError(
@@ -27,6 +26,7 @@ def parse_size(size: float | str) -> int:
 
 
 def format_size(nbytes: float) -> str:
+    """Return a size in binary units, such as `1.5 GiB`."""
     if nbytes < 1024:
         return f"{nbytes:.0f} B"
     for unit in ("KiB", "MiB", "GiB", "TiB"):  # noqa: B007

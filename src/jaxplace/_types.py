@@ -1,4 +1,4 @@
-"""Types for the values that JAX leaves untyped. Importing them does not import JAX."""
+"""Gives types to the values that JAX leaves untyped. Importing them does not import JAX."""
 
 from typing import Any, Protocol, TypeAlias
 
