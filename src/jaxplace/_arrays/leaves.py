@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Leaves:
         """Return what an error calls a leaf, such as `tree['w']`."""
         return self._root + printable(self.path(index))
 
-    def rebuild(self, values: list[object]) -> Any:
+    def rebuild(self, values: list[object]) -> PyTree:
         """Return the tree with `values` as its leaves."""
         return jax.tree.unflatten(self.structure, values)
 

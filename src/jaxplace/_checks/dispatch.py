@@ -11,7 +11,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -144,8 +144,9 @@ class _Lowered(_Stage):
 
     _stage: Lowered
 
-    def compile(self, *args: Any, **kwargs: Any) -> _Compiled:
-        return _Compiled(self._stage.compile(*args, **kwargs), self._name)
+    def compile(self, *args: object, **kwargs: object) -> _Compiled:
+        compile: Callable[..., Compiled] = self._stage.compile
+        return _Compiled(compile(*args, **kwargs), self._name)
 
 
 def without_record(lowered: Lowered, name: str) -> Lowered:
