@@ -20,7 +20,7 @@ from jaxplace._fit.loops.history import CALLS, COMPILES, Effect, History
 from jaxplace._fit.loops.state import process, thread
 from jaxplace._fit.settings import Settings
 from jaxplace._fit.source.flow import Kind
-from jaxplace._jax import backends, executables
+from jaxplace._jax import backends, internals
 from jaxplace._model import steps
 from jaxplace._model.events import Assumption, Call, EarlyEnd, Event, HostWork
 from jaxplace._model.sites import Line, Site
@@ -127,7 +127,7 @@ class Monitor:
 
     def may_shorten(self, history: History) -> bool:
         latest = history.steady[-3:]
-        if executables.is_tracing():  # As under an eager `grad`, which keeps something of every iteration.
+        if not internals.at_top_level():  # An eager `grad`, for one, keeps something of every iteration.
             return False
         # `--steps N` asks for N real calls of the step.
         if any(

@@ -77,7 +77,9 @@ def shard_pointers(array: Internal) -> list[int]:
 
 def ready_pointers(array: jax.Array) -> list[int] | None:
     """Return an array's addresses, [] if it is not ready, or None if it is deleted or holds an error."""
-    return None if array.is_deleted() else _if_ready(shard_pointers, array, otherwise=list[int]())
+    if array.is_deleted():
+        return None
+    return _if_ready(shard_pointers, array, otherwise=list[int]())
 
 
 def is_poisoned(array: jax.Array) -> bool:

@@ -59,7 +59,8 @@ def _offloads(jaxpr: Internal, runs: int) -> Iterator[tuple[str, Equation, int, 
 def _site(equation: Equation) -> Site:
     """Return the innermost line of the user's in the traceback of an equation."""
     traceback: Internal = equation.source_info.traceback
-    everything = traceback.frames if traceback else []
-    frames = (frame for frame in everything if stack.owner(frame.file_name) is stack.Owner.USER)
-    frame = next(frames, None)
-    return stack.at(frame.file_name, frame.line_num, frame.function_name) if frame else UNKNOWN
+    if traceback:
+        for frame in traceback.frames:
+            if stack.owner(frame.file_name) is stack.Owner.USER:
+                return stack.at(frame.file_name, frame.line_num, frame.function_name)
+    return UNKNOWN

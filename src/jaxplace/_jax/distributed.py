@@ -76,6 +76,7 @@ def serve(processes: int, host: str = LOOPBACK) -> tuple[str, object]:
 
 
 def _connect(address: str, index: int) -> Internal:
+    """Connect to a coordination service as the process of this index, and return the client."""
     client = _runtime.get_distributed_runtime_client(
         address, index, init_timeout=300, heartbeat_timeout=_NEVER, shutdown_on_destruction=False
     )

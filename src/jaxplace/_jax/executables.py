@@ -165,7 +165,7 @@ compile_listeners: list[Callable[[str, bool, float], None]] = []  # Given a name
 @patches.once
 def remember() -> None:
     """Record every compilation from now on, so that a later watch understands its warm calls."""
-    probe = jax.jit(lambda: None)
+    probe = jax.jit(lambda: None)  # These attributes are an instance's, so `private.lookup` cannot see them.
     _require(probe, "_fun", "_jit_info")
     _require(probe._jit_info, "fun_signature", "fun_sourceinfo", *_JIT_OPTIONS)  # type: ignore[attr-defined]
     patches.apply(
@@ -186,10 +186,14 @@ def _require(holder: object, *names: str) -> None:
 
 
 def of_warm_call(jitted: Internal, caller: FrameType) -> Function:
-    """Return the function behind a C++ callable that is not yet in `tables.of_jitted`."""
+    """Return the function behind a C++ callable that is not yet in `tables.of_jitted`.
+
+    JAX makes such callables for its own use too. Those have no `_jit_info`, so what they run is read from the
+    frame that called them.
+    """
     if caller.f_code.co_name == "_pjit_call_impl":  # As under an eager `grad`. It lasts for one call.
         return _of_jaxpr(caller.f_locals["jaxpr"], caller.f_locals["name"])
-    if caller.f_code.co_qualname == "Compiled.__call__":
+    if caller.f_code.co_qualname == "Compiled.__call__":  # It was compiled ahead of time.
         compiled = caller.f_locals["self"]._executable
         executable = of_execution(compiled.unsafe_call)
         executable.arity = executable.arity or len(compiled._all_args_info.in_avals)
@@ -233,7 +237,8 @@ def _without_pinned(sizes: Sizes, computation: Internal) -> Sizes:
     inputs = pinned("in")
     outputs = sum(pinned("out"))
     aliased = min(sum(itertools.compress(inputs, computation._donated_invars)), outputs, sizes.aliased)
-    return Sizes(*(max(0, a - b) for a, b in zip(sizes, (sum(inputs), outputs, aliased, 0), strict=True)))
+    on_host = sum(inputs), outputs, aliased, 0
+    return Sizes(*(max(0, whole - part) for whole, part in zip(sizes, on_host, strict=True)))
 
 
 def pinned_bytes(aval: Internal, sharding: Internal) -> int:
@@ -266,11 +271,6 @@ def _reused(computation: Internal, executable: Executable) -> frozenset[int]:
     return executable.donated.intersection(
         kept[position] for position in positions if 0 <= position < len(kept)
     )
-
-
-def is_tracing() -> bool:
-    """Return whether this thread is inside a transformation, such as `jit` or `grad`."""
-    return not at_top_level()
 
 
 def functions() -> list[Function]:
@@ -314,7 +314,7 @@ def _of_python(original: object, info: Internal) -> Function:
     else:
         name = getattr(getattr(original, "func", original), "__name__", type(original).__name__)
     reference = weakref.ref(original) if id(original) in tables.of_owner else None
-    number = next(iter(variants.values())).number if variants else next(_numbers)
+    sibling = next(iter(variants.values()), None)  # The same function with other options.
     variants[options] = Function(
         name,
         jitted=is_pmap or module.partition(".")[0] not in ("jax", "jaxplace"),
@@ -325,7 +325,7 @@ def _of_python(original: object, info: Internal) -> Function:
         static_names=info.static_argnames,
         original=reference,
         definition=str(info.fun_sourceinfo),
-        number=number,
+        number=sibling.number if sibling else next(_numbers),
     )
     return variants[options]
 
@@ -337,8 +337,13 @@ def _of_jaxpr(jaxpr: Internal, name: str) -> Function:
 
 def _key(leaves: Iterable[object], rest: Hashable) -> Hashable:
     """Return a key that is equal for two calls if JAX runs the same program for both."""
-    kinds = ((x.aval, x.sharding, x.committed) if type(x) is ArrayImpl else jax.typeof(x) for x in leaves)
-    return rest, *kinds
+    key = [rest]
+    for leaf in leaves:
+        if type(leaf) is ArrayImpl:
+            key.append((leaf.aval, leaf.sharding, leaf.committed))
+        else:
+            key.append(jax.typeof(leaf))
+    return tuple(key)
 
 
 def _wrap_trace(original: Wrapped) -> Wrapped:
@@ -412,6 +417,7 @@ def _wrap_compile(original: Wrapped) -> Wrapped:
     """Record each new program, and report it unless it came from JAX's cache."""
 
     def compile(computation: Internal, *args: object, **kwargs: object) -> Internal:
+        # JAX comes here for a program in its cache too. Only the cache's count of misses tells them apart.
         misses_before = _compilations().misses
         begun = time.perf_counter()
         compiled = original(computation, *args, **kwargs)

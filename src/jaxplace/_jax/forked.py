@@ -1,21 +1,10 @@
-"""Detects a process that was forked after JAX had started, where JAX would hang, and makes it raise."""
+"""Makes JAX raise an error in a process that was forked after it had started, where it would hang."""
 
-import contextlib
-from pathlib import Path
 from typing import NoReturn
 
 from jaxplace._errors import PlaceError
 from jaxplace._jax import private
 from jaxplace._runtime import patches
-
-
-def threads_are_gone() -> bool:
-    """Return whether none of XLA's threads is in this process, or False if the system cannot say."""
-    names = []
-    for path in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # The thread has just ended.
-            names.append(path.read_bytes())
-    return bool(names) and not any(name.startswith(b"tf_") for name in names)  # XLA's pools' prefix.
 
 
 def refuse_work(reason: str) -> None:

@@ -88,7 +88,9 @@ def device_order(sharding: Sharding) -> tuple[Device, ...]:
 def zeros(shape: tuple[int, ...], dtype: DType, weak_type: bool) -> jax.Array:
     """Return zeros of exactly this dtype and weak type."""
     array: jax.Array = jax.lax.full(shape, 0, dtype)
-    return _convert_element_type(array, dtype, True) if weak_type else array
+    if weak_type:  # The public `convert_element_type` takes no `weak_type`.
+        array = _convert_element_type(array, dtype, True)
+    return array
 
 
 def requested_dtype(dtype: DTypeLike) -> DType:

@@ -40,10 +40,8 @@ class Program(NamedTuple):
 
     def largest_array(self) -> int:
         """Return the bytes of the largest array that it takes, makes or returns."""
-        variables: list[jaxprs.Atom] = [
-            *jaxprs.opened(self.jaxpr).constvars,
-            *jaxprs.opened(self.jaxpr).invars,
-        ]
+        jaxpr = jaxprs.opened(self.jaxpr)
+        variables: list[jaxprs.Atom] = [*jaxpr.constvars, *jaxpr.invars]
         for equation in jaxprs.equations(self.jaxpr):
             variables += [*equation.invars, *equation.outvars]
         avals = (aval for aval in map(jaxprs.type_of, variables) if hasattr(aval, "dtype"))
@@ -59,7 +57,9 @@ class Program(NamedTuple):
     def calls_foreign_code(self) -> bool:
         """Return whether it calls, through JAX's FFI, a function that the CPU does not have."""
         names = [e.params["target_name"] for e in jaxprs.equations(self.jaxpr) if "target_name" in e.params]
-        known = _client.custom_call_targets("cpu") if names else {}
+        if not names:
+            return False
+        known = _client.custom_call_targets("cpu")
         return any(name not in known or xla.is_placeholder(name) for name in names)
 
 
@@ -89,6 +89,8 @@ def intercept(lower: Callable[[Program], Lowered]) -> Patch:
 
 
 def _wrap_get_backend(original: Wrapped) -> Wrapped:
+    """Give a lowering for absent hardware a backend that is here."""
+
     def get_backend(context: Internal, *args: object, **kwargs: object) -> object:
         # A callback's lowering asks for the platform's backend, which need not be here. It is never called.
         if context.lowering_parameters.override_lowering_rules == _AS_ASKED:
@@ -208,6 +210,7 @@ class Computation:
 def _operand(
     aval: Internal, sharding: Internal, donated: bool
 ) -> tuple[tuple[int, ...], str, str, int, bool]:
+    """Return one row of `Computation.operands`."""
     if not hasattr(aval, "dtype"):
         return (), "token", "", 0, False
     if not isinstance(sharding, jax.sharding.Sharding):  # It is left to the compiler.

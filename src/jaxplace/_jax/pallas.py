@@ -27,6 +27,8 @@ def replace_kernels(substitute: Substitute) -> None:
 
 
 def _patches(substitute: Substitute, module: ModuleType) -> Iterator[Patch]:
+    """Yield a patch of `pallas_call`'s entry in JAX's table of lowering rules."""
+
     def wrap(entry: Internal) -> Internal:
         def lower(context: Internal, *operands: object, **params: Internal) -> object:
             if params["interpret"]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-import jax
 from jax.sharding import Mesh
 
 from jaxplace._jax import private
@@ -73,6 +72,7 @@ def save() -> Saved:
 
 
 def restore(saved: Saved) -> None:
+    """Put back the settings that `save`, `enter` or `enter_mesh` returned."""
     for state, value in saved:
         state.set_local(value)
 
@@ -81,12 +81,6 @@ def result_settings() -> dict[str, object]:
     """Return the settings that change results and that this thread has overridden."""
     local = {name: _states[name].get_local() for name in _RESULT_SETTINGS if name in _states}
     return {name: value for name, value in local.items() if value is not _unset}
-
-
-def set_for_process(device: DefaultDevice, settings: Mapping[str, object]) -> None:
-    """Set the default device and other settings for every thread of this process."""
-    for name, value in {**settings, "jax_default_device": device}.items():
-        jax.config.update(name, value)
 
 
 def default_device() -> DefaultDevice:
@@ -103,6 +97,7 @@ def thread_default_device() -> DefaultDevice:
 
 def follow_default_device(on_enter: Callable[[DefaultDevice], Callable[[], object]]) -> ExitStack:
     """Call `on_enter(value)` when a `jax.default_device` block begins, and its result when that ends."""
+    # Every setting's block is one class of JAX's, so the hooks go on that and look for this setting's.
     open_blocks: dict[int, list[Callable[[], object]]] = {}
     following = True
 
@@ -132,9 +127,11 @@ def follow_default_device(on_enter: Callable[[DefaultDevice], Callable[[], objec
         if not open_blocks:  # Otherwise the last open block does it.
             installed.close()
 
-    wraps = {"__enter__": wrap_enter, "__exit__": wrap_exit}
     installed = patches.apply(
-        private.patch("config", f"StateContextManager.{n}", w) for n, w in wraps.items()
+        [
+            private.patch("config", "StateContextManager.__enter__", wrap_enter),
+            private.patch("config", "StateContextManager.__exit__", wrap_exit),
+        ]
     )
     stopper = ExitStack()
     stopper.callback(stop)

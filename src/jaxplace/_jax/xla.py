@@ -61,7 +61,7 @@ def compile_for(
     targets = _client.DeviceList(tuple(devices))
     with _mlir.make_ir_context():
         module = _mlir.ir.Module.parse(bytecode)
-        while True:
+        while True:  # XLA names only the first foreign function that it lacks.
             try:
                 executable = build(module, executable_devices=targets, compile_options=options)
             except _jaxlib.JaxRuntimeError as error:

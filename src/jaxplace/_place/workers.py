@@ -1,9 +1,11 @@
 """Hands a scope down to a worker process, and makes the worker keep to it."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypedDict, cast
 
 import jax
@@ -61,7 +63,7 @@ def prepare_for_scope() -> None:
         _keep_results_on_host()
         if _process.forked_after_start is None:  # The fork may have come before our handler.
             was_forked = multiprocessing.get_start_method(allow_none=True) in ("fork", None)
-            _process.forked_after_start = was_forked and backends.started() and forked.threads_are_gone()
+            _process.forked_after_start = was_forked and backends.started() and _xla_threads_are_gone()
     if _process.forked_after_start:
         _refuse_work(_FORKED)
 
@@ -82,7 +84,7 @@ def describe_scope() -> children.Part | None:
 def inherit(description: Description) -> None:
     """Make this whole process keep to the scope that it was started in."""
     install()
-    if backends.started() and forked.threads_are_gone():
+    if backends.started() and _xla_threads_are_gone():
         return _refuse_work(_PRELOADED)
     name = spelling.parse(description["place"])
     if name.platform == "cpu":
@@ -94,7 +96,8 @@ def inherit(description: Description) -> None:
         device = places.device(str(name))
     else:
         device = {"accelerator": None, "cuda": "gpu"}.get(name.platform, name.platform)
-    settings.set_for_process(device, description["settings"])
+    for setting, value in {**description["settings"], "jax_default_device": device}.items():
+        jax.config.update(setting, value)
     _keep_results_on_host()
 
 
@@ -135,3 +138,12 @@ def _rebuild_on_host(rebuild: Callable[..., jax.Array], arguments: tuple[object,
         return rebuild(*arguments)
     finally:
         settings.restore(saved)
+
+
+def _xla_threads_are_gone() -> bool:
+    """Return whether none of XLA's threads is in this process, or False if the system cannot say."""
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            names.append(path.read_bytes())
+    return bool(names) and not any(name.startswith(b"tf_") for name in names)  # XLA's pools' prefix.

@@ -97,6 +97,7 @@ def _batch_cond(
     **params: Internal,
 ) -> Internal:
     """Batch a `cond` with JAX's rule `batch`, after masking each branch by whether the lane takes it."""
+    # With an unmapped index, and in `platform_dependent`, all the lanes take the same branch.
     if dims[0] is None or "branches_platforms" in params or not any(map(has_checks, branches)):
         return batch(axis, args, dims, branches=branches, **params)
 
@@ -120,7 +121,7 @@ def _batch_while(
     cond = params["cond_jaxpr"]
     body = params["body_jaxpr"]
     shared = params["cond_nconsts"]
-    masked_already = cond.out_avals[0].shape != ()
+    masked_already = cond.out_avals[0].shape != ()  # An inner `vmap` has given the condition its lanes.
     if masked_already or not has_checks(body) or all(dim is None for dim in dims):
         return batch(axis, args, dims, **params)
     consts = shared + params["body_nconsts"]

@@ -27,6 +27,7 @@ class _CheckEffect(_effects.Effect):  # type: ignore[misc,name-defined]
 
 
 EFFECT = _CheckEffect()
+# JAX refuses an effect inside each of these unless its type is on that one's list.
 for _allowed in ("control_flow_allowed", "custom_derivatives_allowed", "remat_allowed", "lowerable"):
     private.lookup("effects", f"{_allowed}_effects").add_type(_CheckEffect)
 

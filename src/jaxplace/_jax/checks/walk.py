@@ -144,7 +144,7 @@ class Walk(abc.ABC):
             case "cond":
                 params = params | {"branches": tuple(map(self.staged, params["branches"]))}
                 args = [args[0], *self.inputs, *args[1:]]
-            case "remat2":
+            case "remat2":  # Its jaxpr is an open one, so constants have to become inputs.
                 body: Internal = self.staged(params["jaxpr"])
                 added = [*body.consts, *self.inputs]
                 params = params | {"jaxpr": _partial_eval.convert_constvars_jaxpr(body.jaxpr)}
@@ -171,13 +171,12 @@ class Walk(abc.ABC):
         consts = args[:num_consts]
         rest = list(args[num_consts:])
 
-        def step(state: Internal, xs: Values) -> tuple[Any, Values]:
+        def step(state: Internal, xs: Values) -> tuple[Internal, Values]:
             carry, found, position = state
             outputs, new = self.run(jaxpr, [*consts, *carry, *xs])
             following = [i - 1 if reverse else i + 1 for i in position]
-            return (outputs[:num_carry], self.after_iteration(found, new, position), following), outputs[
-                num_carry:
-            ]
+            state = outputs[:num_carry], self.after_iteration(found, new, position), following
+            return state, outputs[num_carry:]
 
         blank = self.blank()
         first = length - 1 if reverse else 0

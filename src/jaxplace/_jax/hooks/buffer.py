@@ -57,6 +57,7 @@ POINT = points.Point(_patch)
 
 
 def stages() -> dict[points.Point, points.Wrap]:
+    """Return the watch's stage for the buffer protocol."""
     return {POINT: lambda inner: functools.partial(_report, inner)}
 
 
@@ -78,6 +79,7 @@ def _report(inner: _BeforeExport, array: jax.Array) -> None:
 
 
 def _wrap_buffer(compose: points.Wrap, original: Callable[..., memoryview]) -> Callable[..., memoryview]:
+    """Wrap `__buffer__`, which is how Python 3.12 and later show the protocol."""
     before_export = compose(lambda array: None)
 
     def get_buffer(self: jax.Array, flags: int) -> memoryview:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jaxplace._jax import executables, points, private
 from jaxplace._jax.arrays import physical
-from jaxplace._jax.executables import Function, flatten
+from jaxplace._jax.executables import Function, Miss, flatten
 from jaxplace._jax.hooks.listener import Dispatch, array_listener, link, thread
 from jaxplace._jax.internals import hide_frames
 from jaxplace._jax.private import Internal, Wrapped
@@ -20,6 +20,7 @@ hide_frames(__file__)
 
 
 def stages() -> dict[points.Point, points.Wrap]:
+    """Return the watch's stage for calls from Python."""
     return {points.EXECUTE: _wrap_execute}
 
 
@@ -59,7 +60,7 @@ def _after_warm_call(
         else:
             listener.called(dispatch, caller)
     if (chained := _jax_hook.value) is not None:
-        quiet = thread.quiet
+        quiet = thread.quiet  # JAX's hook reads the results to look for NaNs.
         thread.quiet = True
         try:
             chained(jitted, args, kwargs, result)
@@ -87,10 +88,11 @@ def _wrap_execute(original: Wrapped) -> Wrapped:
             raise
         finally:
             thread.arrivals = []
-        function, args, kwargs, _ = miss or (Function(executable.name, jitted=True), (), {}, 0.0)
+        if miss is None:  # A program that was compiled ahead of time passes no hook of `jit`'s.
+            miss = Miss(Function(executable.name, jitted=True), (), {}, 0.0)
         taken = list(map(physical, inputs))
         made = list(map(physical, outputs))
-        dispatch = Dispatch(function, executable, taken, None, made, arrivals, args, kwargs)
+        dispatch = Dispatch(miss.function, executable, taken, None, made, arrivals, miss.args, miss.kwargs)
         listener.called(dispatch, sys._getframe(1))
         return outputs
 

@@ -43,34 +43,66 @@ class ArrayListener(Protocol):
 
     def expect_call(
         self, devices: Sequence[Device], executable: Executable, inputs: Sequence[object], /
-    ) -> None: ...
-    def expect_moves(self, sources: Sequence[object], targets: Sequence[Sharding | Device], /) -> None: ...
-    def called(self, dispatch: Dispatch, caller: FrameType, /) -> None: ...
-    def moved(self, arrivals: Sequence[Arrival], copies: bool, /) -> None: ...
-    def assembled(
-        self, shards: Sequence[object], devices: Sequence[Device], result: jax.Array, /
-    ) -> None: ...
-    def aliased(self, sources: Sequence[jax.Array], views: Sequence[jax.Array], /) -> None: ...
-    def embedded(
-        self, constants: Sequence[jax.Array], devices: Sequence[Device], owner: object, /
-    ) -> None: ...
-    def imported(self, array: jax.Array, /) -> None: ...
-    def deleted(self, array: jax.Array, /) -> None: ...
-    def failed(self, error: BaseException, /) -> None: ...
-    def broke(self, error: Exception, /) -> None: ...
+    ) -> None:
+        """Raise if a call that is about to be made would not fit."""
+
+    def expect_moves(self, sources: Sequence[object], targets: Sequence[Sharding | Device], /) -> None:
+        """Raise if transfers that are about to be made would not fit."""
+
+    def called(self, dispatch: Dispatch, caller: FrameType, /) -> None:
+        """Note a call that the code in the frame `caller` has just dispatched."""
+
+    def moved(self, arrivals: Sequence[Arrival], copies: bool, /) -> None:
+        """Note transfers. With `copies`, their results share no buffer with their sources."""
+
+    def assembled(self, shards: Sequence[object], devices: Sequence[Device], result: jax.Array, /) -> None:
+        """Note an array that was put together from one shard for each device."""
+
+    def aliased(self, sources: Sequence[jax.Array], views: Sequence[jax.Array], /) -> None:
+        """Note arrays that are views of others' buffers."""
+
+    def embedded(self, constants: Sequence[jax.Array], devices: Sequence[Device], owner: object, /) -> None:
+        """Note closed-over arrays that were compiled into the program `owner`."""
+
+    def imported(self, array: jax.Array, /) -> None:
+        """Note an array that came through DLPack."""
+
+    def deleted(self, array: jax.Array, /) -> None:
+        """Note that the program has deleted an array."""
+
+    def failed(self, error: BaseException, /) -> None:
+        """Note an error of JAX's, which may be a device's running out of memory."""
+
+    def broke(self, error: Exception, /) -> None:
+        """Note an error of jaxplace's own, by which an event was lost."""
 
 
 class HostListener(Protocol):
     """Is told of the rest of what the host asks of an accelerator."""
 
-    def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool, /) -> None: ...
-    def waited(self, arrays: Sequence[jax.Array], seconds: float, /) -> None: ...
-    def called_back(self, site: Site, sent: int, returned: int, /) -> None: ...
-    def compiled(self, function: str, jitted: bool, seconds: float, /) -> None: ...
-    def assumed(self, message: str, /) -> None: ...
-    def made_up(self, array: jax.Array, /) -> None: ...
-    def left_unsized(self, message: str, decisive: bool, /) -> None: ...
-    def started(self, devices: int, platform: str, seconds: float, /) -> None: ...
+    def read(self, array: jax.Array, seconds: float, was_cached: bool, was_ready: bool, /) -> None:
+        """Note that the host took an array's value."""
+
+    def waited(self, arrays: Sequence[jax.Array], seconds: float, /) -> None:
+        """Note a `block_until_ready`."""
+
+    def called_back(self, site: Site, sent: int, returned: int, /) -> None:
+        """Note the bytes of a host callback's operands and results."""
+
+    def compiled(self, function: str, jitted: bool, seconds: float, /) -> None:
+        """Note a compilation."""
+
+    def assumed(self, message: str, /) -> None:
+        """Note that the stand-in did something other than the hardware would."""
+
+    def made_up(self, array: jax.Array, /) -> None:
+        """Note that a dry run gave the program a value that it had not computed."""
+
+    def left_unsized(self, message: str, decisive: bool, /) -> None:
+        """Note something whose memory a dry run could not count."""
+
+    def started(self, devices: int, platform: str, seconds: float, /) -> None:
+        """Note that JAX opened a backend."""
 
 
 class _Link:
@@ -89,9 +121,8 @@ class _Thread(threading.local):
     quiet = False  # Inside something that is reported as a whole, or inside a listener.
     pacing = False  # Waiting only to bound the memory that a transfer takes.
     polling = False  # Reading a result that is thought to have arrived.
-    discarded_error: tuple[int, BaseException] | None = (
-        None  # An array's id, and what its buffer hook raised.
-    )
+    # An array's id, and what its buffer hook raised.
+    discarded_error: tuple[int, BaseException] | None = None
 
     def __init__(self) -> None:
         self.arrivals: list[Arrival] = []  # The inputs moved so far for the call that is under way.

@@ -19,10 +19,12 @@ hide_frames(__file__)
 
 
 def stages() -> dict[points.Point, points.Wrap]:
+    """Return the watch's stage for reads."""
     return {points.READ: _wrap_value}
 
 
 def patches() -> list[Patch]:
+    """Return the hooks of waits, and of exports through DLPack."""
     return [
         private.patch("array", "ArrayImpl.__dlpack__", _wrap_dlpack),
         private.patch("array", "ArrayImpl.block_until_ready", _wrap_wait),
@@ -76,6 +78,8 @@ def _wrap_value(original: property) -> property:
 
 
 def _wrap_dlpack(original: Wrapped) -> Wrapped:
+    """Report an export through DLPack as a read, if it would take one on a GPU."""
+
     def dlpack(self: jax.Array, *args: object, **kwargs: object) -> object:
         capsule = original(self, *args, **kwargs)
         # The stand-in exports host memory. A GPU exports its own, and PyTorch takes that where it lies.

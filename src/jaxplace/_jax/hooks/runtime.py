@@ -15,6 +15,7 @@ hide_frames(__file__)
 
 
 def patches() -> list[Patch]:
+    """Return the hook of a backend's start."""
     return [private.patch("xla_bridge", "_init_backend", _wrap_start)]
 
 
@@ -36,8 +37,12 @@ def _wrap_first_call(original: Wrapped) -> Wrapped:
         _, compiled, _, passed_as_arguments = result
         if compiled is not None and (execute := compiled.unsafe_call) not in _loaded:
             _loaded.add(execute)
-            listener = None if passed_as_arguments else array_listener()
-            if listener and (constants := list(jaxprs.constants(params["jaxpr"]))):
+            listener = array_listener()
+            if (
+                listener
+                and not passed_as_arguments
+                and (constants := list(jaxprs.constants(params["jaxpr"])))
+            ):
                 listener.embedded(constants, execute._local_devices, execute)
         return result
 
@@ -56,7 +61,8 @@ def _wrap_callback(original: Wrapped) -> Wrapped:
         def counted(*operands: object) -> object:
             results = callback(*operands)
             if link.host is not None:
-                sent, returned = (sum(getattr(x, "nbytes", 0) for x in side) for side in (operands, results))
+                sent = sum(getattr(x, "nbytes", 0) for x in operands)
+                returned = sum(getattr(x, "nbytes", 0) for x in results)
                 link.host.called_back(site, sent, returned)
             return results
 

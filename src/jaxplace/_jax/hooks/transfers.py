@@ -18,10 +18,12 @@ hide_frames(__file__)
 
 
 def stages() -> dict[points.Point, points.Wrap]:
+    """Return the watch's stages for transfers."""
     return {points.SHARD_ARGUMENTS: _wrap_shard_args, points.PUT_SHARDS: _wrap_shards_put}
 
 
 def patches() -> list[Patch]:
+    """Return the hooks that only the ledger needs, and that so have no stages."""
     return [
         private.patch("dispatch", "_batched_device_put_impl", _wrap_device_put),
         private.patch("interpreters.pxla", "InputsHandler.__call__", _wrap_inputs),
@@ -129,6 +131,8 @@ def _wrap_shards_put(original: Wrapped) -> Wrapped:
 
 
 def _wrap_constructor(original: Wrapped) -> Wrapped:
+    """Report an array that is built on others' buffers, as by `make_array_from_single_device_arrays`."""
+
     def init(
         self: Internal, aval: Internal, sharding: Internal, arrays: Internal, *rest: object, **kwargs: object
     ) -> None:
@@ -140,6 +144,8 @@ def _wrap_constructor(original: Wrapped) -> Wrapped:
 
 
 def _wrap_data(original: Wrapped) -> Wrapped:
+    """Report the array that `addressable_data` returns as a view."""
+
     def addressable_data(self: Internal, index: int) -> Internal:
         shard = original(self, index)
         if listener := array_listener():
@@ -150,6 +156,8 @@ def _wrap_data(original: Wrapped) -> Wrapped:
 
 
 def _wrap_shards(original: Internal) -> property:
+    """Report the arrays in `addressable_shards` as views."""
+
     def addressable_shards(self: Internal) -> Internal:
         shards = original.__get__(self)
         if listener := array_listener():
@@ -160,6 +168,8 @@ def _wrap_shards(original: Internal) -> property:
 
 
 def _wrap_delete(original: Wrapped) -> Wrapped:
+    """Report each `delete`, which frees an array's buffers while its object lives on."""
+
     def delete(self: Internal) -> None:
         original(self)
         if listener := array_listener():
@@ -169,6 +179,8 @@ def _wrap_delete(original: Wrapped) -> Wrapped:
 
 
 def _wrap_dlpack(original: Wrapped) -> Wrapped:
+    """Report each array that is imported through DLPack."""
+
     def from_dlpack(*args: object, **kwargs: object) -> Internal:
         array = original(*args, **kwargs)
         if listener := array_listener():
