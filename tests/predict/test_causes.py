@@ -92,7 +92,7 @@ def test_a_scan_stacks_either_residuals_or_outputs():
 
 def by_einsum(x):
     scores = jnp.einsum("bthd,bshd->bhts", x, x)
-    scores = jnp.roll(scores, 1, -1)  # Or else the CPU compiler fuses them away.
+    scores = jnp.flip(scores, 1)  # Or else the CPU compiler fuses them away.
     return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), x).sum()
 
 
