@@ -72,8 +72,9 @@ def shortcut(
         )
         return "copy" if same_shards and not some_in_place else None
     if source.num_devices == target.num_devices == 1:
-        must_copy = fresh if chosen == "send shards" else would_alias(source, target)
-        return "copy" if must_copy else "share"
+        if chosen == "send shards":
+            return "copy" if fresh else "share"
+        return "copy" if would_alias(source, target) else "share"
     if source.num_devices == 1 and chosen in ("send shards", "split replica"):
         return None if fresh else "share"
     if some_in_place:

@@ -247,7 +247,9 @@ class Bookkeeper:
 
         JAX 0.12.2 deletes those too, but their memory is in use until the call ends.
         """
-        known = inputs if all_known else [physical(x) for x in itertools.compress(inputs, entries)]
+        known = inputs
+        if not all_known:  # Leave out what is no array, and unwrap PRNG keys.
+            known = [physical(x) for x in itertools.compress(inputs, entries)]
         arrays = cast("Sequence[jax.Array]", known)
         spent = list(itertools.compress(filter(None, entries), map(_is_deleted, arrays)))
         held = []

@@ -33,7 +33,9 @@ class Placement(NamedTuple):
 
     def captured(self) -> Self:
         """Return it with the calling thread's settings, for another thread."""
-        return self._replace(overrides=settings.result_settings()) if self.carries_settings else self
+        if not self.carries_settings:
+            return self
+        return self._replace(overrides=settings.result_settings())
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

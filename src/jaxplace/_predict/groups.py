@@ -37,7 +37,9 @@ def _on_mesh(axes: str, order: str, named: str) -> list[int]:
         identities = _transposed(match[1], match[2])
     else:
         identities = _numbers(order)
-    return [identities[position] for position in group] if identities else group
+    if not identities:  # The mesh has the devices in their own order.
+        return group
+    return [identities[position] for position in group]
 
 
 def _transposed(shape: str, permutation: str | None) -> list[int]:

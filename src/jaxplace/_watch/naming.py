@@ -111,8 +111,9 @@ def in_users_terms(site: Site, given: list[Owner], inputs: Sequence[object]) -> 
         key = id(physical(value))
         path = variables.get(key) or written.get(key, owner).path
         # Equinox passes all the arguments on as one. NNX keeps their positions.
-        source = written.get(key, owner) if site.library.module.startswith("equinox.") else owner
-        renamed.append(source._replace(path=path))
+        if site.library.module.startswith("equinox."):
+            owner = written.get(key, owner)
+        renamed.append(owner._replace(path=path))
     return renamed
 
 

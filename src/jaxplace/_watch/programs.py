@@ -69,7 +69,9 @@ def outline(executable: Executable, site: Site, inputs: Sequence[object], device
         predicted = timing.predict(tasks, hardware)
     except (LookupError, ValueError):  # A form of HLO that is new must cost the time, and not the verdict.
         return program
-    return dataclasses.replace(program, timing=predicted, schedule=tasks if backends.choice.dry else None)
+    if backends.choice.dry:  # `--cheapest` predicts other hardware's time from the schedule.
+        program = dataclasses.replace(program, schedule=tasks)
+    return dataclasses.replace(program, timing=predicted)
 
 
 def _device_order(inputs: Sequence[object], devices: int) -> list[int]:
@@ -163,11 +165,8 @@ def _argument(value: object) -> Argument:
         )
     where = footprint.of_array(value)
     sharding = shards.describe(value.sharding)
-    is_drawn = where.nbytes >= events.LARGE and value.sharding.num_devices > 1  # The page shows its layout.
-    mesh = getattr(value.sharding, "mesh", None) if is_drawn else None
     replicas = where.shard_bytes * value.sharding.num_devices // max(where.nbytes, 1) or 1
-    spec = cast(jax.NamedSharding, value.sharding).spec if mesh else ()
-    return Argument(
+    argument = Argument(
         "",
         kind.shape,
         str(kind.dtype),
@@ -176,7 +175,13 @@ def _argument(value: object) -> Argument:
         value.committed,
         where.shard_bytes,
         replicas=replicas,
-        mesh=tuple((str(name), size) for name, size in mesh.shape.items()) if mesh else (),
+    )
+    mesh = getattr(value.sharding, "mesh", None)
+    if not mesh or where.nbytes < events.LARGE or value.sharding.num_devices == 1:
+        return argument
+    spec = cast(jax.NamedSharding, value.sharding).spec
+    return argument._replace(  # The page draws the layout of a large, sharded array.
+        mesh=tuple((str(name), size) for name, size in mesh.shape.items()),
         spec=tuple(tuple(map(str, jax.tree.leaves(axes))) for axes in spec),
     )
 

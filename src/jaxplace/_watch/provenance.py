@@ -76,11 +76,14 @@ class _Caller(NamedTuple):
 def _current_caller(launch: Launch) -> _Caller:
     name_stack = str(source_info_util.current_name_stack())
     sites = [stack.here(frame) for frame in stack.frames(stack.Owner.USER)]
-    traceback = source_info_util.current().traceback if "transpose(" in name_stack else None
-    if traceback is not None:  # In the backward pass, JAX has the stack that the forward pass had.
+    site = launch.site
+    traceback = source_info_util.current().traceback
+    # In the backward pass, JAX has the stack that the forward pass had.
+    if "transpose(" in name_stack and traceback is not None:
         frames = [frame for frame in traceback.frames if stack.owner(frame.file_name) is stack.Owner.USER]
         sites = [stack.at(frame.file_name, frame.line_num, frame.function_name) for frame in frames]
-    site = sites[0] if traceback is not None and sites else launch.site
+        if sites:
+            site = sites[0]
     callers = tuple(each.location for each in reversed(sites) if each.line)
     return _Caller(site, callers, name_stack, _is_eager_operation(launch))
 
@@ -98,7 +101,9 @@ def _is_eager_operation(launch: Launch) -> bool:
 
 
 def _breakdown_of(launch: Launch) -> Breakdown:
-    return _breakdowns.get(launch.executable, Breakdown()) if launch.executable else Breakdown()
+    if launch.executable is None:
+        return Breakdown()
+    return _breakdowns.get(launch.executable, Breakdown())
 
 
 class _Result(NamedTuple):
@@ -150,7 +155,9 @@ class Provenance:
         if len(self._made) > _MOST_ORIGINS:
             self._made.clear()
         made = {origin: _Made(caller.name_stack) for origin in launch.origins}
-        replaced = self._replaced_arguments(program if launch.producer.jitted else None, inputs, outputs)
+        if not launch.producer.jitted:  # An eager operation's result is no argument's new value.
+            program = None
+        replaced = self._replaced_arguments(program, inputs, outputs)
         for origin, cause, (path, in_place) in zip(launch.origins, _results(launch), replaced, strict=True):
             made[origin].results.append(_Result(caller.of(cause), path, in_place))
         for origin, new in made.items():
@@ -274,4 +281,4 @@ def _results(launch: Launch) -> Iterator[Cause]:
     for origin in launch.origins:
         alike = by_size[math.prod(_shard_shape(origin))]
         cause = alike.pop() if alike else unknown
-        yield cause if cause.operation else cause._replace(operation=unknown.operation)
+        yield cause._replace(operation=cause.operation or unknown.operation)

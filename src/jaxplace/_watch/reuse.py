@@ -38,12 +38,12 @@ class Reuse:
         """Start to follow a line's calls of a program, if donation could save anything there."""
         if call in self._followed:
             return self._followed[call]
-        events = [
-            None
-            if argument.donated
-            else ArgumentNeeded(call.site, call.function, call.program or 0, argument.parameter)
-            for argument in program.arguments
-        ]
+        events: list[ArgumentNeeded | None] = []
+        for argument in program.arguments:
+            if argument.donated:
+                events.append(None)
+            else:
+                events.append(ArgumentNeeded(call.site, call.function, call.program or 0, argument.parameter))
         savings = collections.Counter[ArgumentNeeded]()
         for event, argument in zip(events, program.arguments, strict=True):
             if event and argument.matches:

@@ -38,7 +38,9 @@ class Sinks:
 
     def own_allowances(self) -> Sequence[Allowance]:
         """Return the allowances of the budgets that cover this thread or task."""
-        return cast(Sequence[Allowance], current.get().budgets) if self.allowances else ()
+        if not self.allowances:
+            return ()
+        return cast(Sequence[Allowance], current.get().budgets)
 
     def has_worker(self) -> bool:
         """Return whether this process is recorded as a worker, which may be killed at any moment."""
