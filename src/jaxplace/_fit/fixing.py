@@ -277,7 +277,17 @@ def _new_problem(original: Verdict, edited: Verdict) -> str:
     # Weights that are loaded under `jit` become part of the program, which then may never compile.
     if _captures_constants(edited) and not _captures_constants(original):
         return "it made large arrays into constants of a compiled program"
+    # `jax.tree.map` makes two leaves of a weight that an NNX model shares, which would then train apart.
+    before = _leaf_counts(original)
+    if any(count > before.get(function, count) for function, count in _leaf_counts(edited).items()):
+        return "it gave a step more arrays than it had"
     return ""
+
+
+def _leaf_counts(verdict: Verdict) -> dict[tuple[str, str], int]:
+    """Return the most arguments that each function was called with, from each line."""
+    programs = sorted(verdict.programs, key=lambda program: len(program.arguments))
+    return {(program.function, program.site.source): len(program.arguments) for program in programs}
 
 
 def _captures_constants(verdict: Verdict) -> bool:

@@ -149,7 +149,7 @@ def _proposals(block: _Block) -> Iterator[Proposal]:
             called = _for_function(*block.callee) if block.callee else []
             # A decorator is the plainest edit, and moving a function's body the least plain.
             ladders = [*called[:1], body, *called[1:]]
-        elif block.callee:
+        elif block.callee and not remat.has_remat(node.body):
             ladders = _for_function(*block.callee)
     elif _has_policy(node):
         ladders = [_without_policy(module, node)]

@@ -1,0 +1,82 @@
+"""Any safe fix of a generated program, run for real, gives the results of the program as it was."""
+
+import tempfile
+from pathlib import Path
+
+from fixes.cases import HEADER, assert_same, case_of, edited, run
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from jaxplace import _fixes
+from jaxplace._edits.source import SourceError
+from jaxplace._model.causes import SAVED_FOR_GRADIENT
+
+OPERATIONS = [
+    "jnp.tanh(h)",
+    "jnp.sin(h + t)",
+    "h - h.mean()",
+    "jnp.roll(h, 1) * 0.9",
+    "h * jax.nn.softmax(h)",
+]
+REPEATS = [
+    "for t in range({steps} % 3 + 1):\n        h = block(w, h, t)  #4",
+    "for t in range({steps} % 3 + 1):\n        g = block(w, h, t)  #4\n        h = h + g",
+    "h, ys = jax.lax.scan(lambda h, t: (block(w, h, t), h * t), h, jnp.arange({steps}))  #4\n    h += ys[-1]",
+    "h = jax.lax.scan(lambda h, _: (block(w, h, 1), None), h, None, {steps})[0]  #4",
+    "h = jax.lax.fori_loop(2, 2 + {steps}, lambda t, h: block(w, h, t), h)  #4",
+]
+MAPS = [
+    "jax.vmap(lambda x: model(w, x))(xs)",
+    "jax.vmap(model, (None, 0))(w, xs)",
+    "jax.vmap(model, in_axes=(None, 1), out_axes=1)(w, xs.T)",
+]
+PROGRAM = """
+def block(w, h, t):
+    h = h @ w  # Mixes.
+    return {operation}  #5
+
+def model(w, h):
+    {repeat}
+    return h
+
+def loss(w, xs):
+    ys = {mapped}  #3
+    return (ys * jnp.arange(ys.size).reshape(ys.shape)).mean()
+
+xs = jnp.cos(jnp.arange({rows} * 4.0)).reshape({rows}, 4)
+result = jax.jit(jax.value_and_grad(loss))(jnp.eye(4) / 2 + 0.1, xs)  #1
+"""
+
+
+@st.composite
+def programs(draw):
+    rows = draw(st.integers(2, 13))
+    text = HEADER + PROGRAM.format(
+        operation=draw(st.sampled_from(OPERATIONS)),
+        repeat=draw(st.sampled_from(REPEATS)).format(steps=draw(st.integers(1, 19))),
+        mapped=draw(st.sampled_from(MAPS)),
+        rows=rows,
+    )
+    text = text.replace("    ", draw(st.sampled_from(["    ", "  ", "\t"])))
+    return text.replace("\n", draw(st.sampled_from(["\n", "\r\n"]))).encode(), rows
+
+
+@settings(max_examples=10)
+@given(programs(), st.data())
+def test_safe_fixes_change_no_result(program, data):
+    source, rows = program
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.py")
+        path.write_bytes(source)
+        case = case_of(path, SAVED_FOR_GRADIENT, f"f32[{rows},4]", "jit(loss)/jvp(vmap())/mul")
+        safe = [proposal for proposal in _fixes.propose(case) if proposal.safe]
+        assert {proposal.fix for proposal in safe} == {"checkpoint", "chunk"}
+        chosen = data.draw(st.lists(st.sampled_from(safe), min_size=1, max_size=2, unique_by=lambda p: p.fix))
+        try:
+            fixed = edited(case, *(data.draw(st.sampled_from(proposal.variants)) for proposal in chosen))
+        except SourceError:  # The two edit the same code.
+            assume(len(chosen) == 1)
+            raise
+    assert b"# Mixes." in fixed
+    assert fixed.count(b"\r\n") == (fixed.count(b"\n") if b"\r" in source else 0)
+    assert_same(run(fixed)["result"], run(source)["result"])
