@@ -9,7 +9,7 @@ from pathlib import Path
 
 from measure import real_accelerator
 
-BENCHMARKS = ("pipelines", "scopes", "arrays", "checks", "watching", "lint", "fit")
+BENCHMARKS = ("pipelines", "scopes", "arrays", "checks", "watching", "lint", "fit", "fixes")
 
 
 def main(names):

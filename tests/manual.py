@@ -7,7 +7,7 @@ from support import ROOT, command
 
 FOLDERS = ("", "docs", "examples/finetune")
 PAGES = {str(p.relative_to(ROOT)): p for folder in FOLDERS for p in sorted((ROOT / folder).glob("*.md"))}
-_FIGURE = re.compile(r"[\d.,]+ (?:[KMGT]iB|B|ms|s)\b")
+_FIGURE = re.compile(r"[\d.,]+ (?:[KMGT]iB|B|ms|s|h|days)\b|\$[\d,]+(?= )")
 
 
 def blocks(page):
@@ -33,15 +33,11 @@ def sessions(console):
             yield arguments, shown
 
 
-def follow(page, folder):
-    """Runs each command, and applies each diff to `train.py`. Yields the shown output and the process."""
+def follow(page, folder, skip=None):
+    """Run each command that lacks the argument `skip`. Yields the shown output and the process."""
     for language, text, _ in blocks(page):
-        if language == "diff":
-            old, new = ("".join(re.findall(rf"^\{sign}(.*\n)", text, re.MULTILINE)) for sign in "-+")
-            source = (folder / "train.py").read_text()
-            assert source.count(old) == 1
-            (folder / "train.py").write_text(source.replace(old, new))
         for arguments, shown in sessions(text) if language == "console" else ():
-            process = command(*arguments, cwd=folder, check=False)
-            assert_shows(shown, process.stdout + process.stderr, exact=False)
-            yield shown, process
+            if skip not in arguments:
+                process = command(*arguments, cwd=folder, check=False, timeout=None)
+                assert_shows(shown, process.stdout + process.stderr, exact=False)
+                yield shown, process

@@ -81,22 +81,32 @@ def test_the_linters_page(script, tmp_path):
 
 @pytest.mark.integration
 def test_the_readme(tmp_path):
+    """Its search for fixes is the tutorial's, and is checked there."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    assert [process.returncode for _, process in follow("README.md", tmp_path)] == [0, 0]
+    steps = follow("README.md", tmp_path, skip="--fix")
+    assert [process.returncode for _, process in steps] == [0, 0]
 
 
-@pytest.mark.parametrize(
-    "compiler",
-    [pytest.param("CPU", marks=pytest.mark.integration), pytest.param("GPU", marks=pytest.mark.compilers)],
-)
-def test_the_tutorial(compiler, tmp_path):
+@pytest.mark.compilers
+@pytest.mark.timeout(1800)
+def test_the_tutorial(tmp_path):
+    page = "examples/finetune/README.md"
     folder = shutil.copytree(ROOT / "examples/finetune", tmp_path / "finetune")
-    steps = list(follow("examples/finetune/README.md", folder))
-    assert [process.returncode for _, process in steps] == [1, 0, 0, 0, 0, 0, 1]
-    assert f"XLA's {compiler} compiler" in steps[0][1].stdout
-    for shown, process in steps[:3] if compiler == "GPU" else ():
+    before = {line for path in folder.glob("*.py") for line in path.read_text().splitlines()}
+    steps = list(follow(page, folder))
+    assert [process.returncode for _, process in steps] == [1, 0, 0, 0, 0]
+    for shown, process in steps[:2]:
         ours, theirs = (float(re.search(r"x8: ([\d.]+) GiB", text)[1]) for text in (shown, process.stdout))
         assert ours == pytest.approx(theirs, rel=0.1)  # Each release of XLA plans a little differently.
+
+    after = {line for path in folder.glob("*.py") for line in path.read_text().splitlines()}
+    (diff,) = (text for language, text, _ in blocks(page) if language == "diff")
+    assert set(re.findall(r"^-(.*)", diff, re.MULTILINE)) == before - after
+    assert set(re.findall(r"^\+(.*)", diff, re.MULTILINE)) <= after - before
+
+    consoles = (text for language, text, _ in blocks("README.md") if language == "console")
+    (in_readme,) = (shown for text in consoles for arguments, shown in sessions(text) if "--fix" in arguments)
+    assert_shows(in_readme, steps[1][1].stdout, exact=False)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

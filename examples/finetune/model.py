@@ -1,59 +1,76 @@
-"""A GPT-shaped language model in Flax, and stand-ins for its pretrained weights and its data."""
+"""Llama 3 8B in Flax NNX, written the plain way."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 
-VOCABULARY = 32_000
-CONTEXT = 1024
-
-
-class Block(nn.Module):
-    @nn.compact
-    def __call__(self, x, _):
-        width, causal = x.shape[-1], nn.make_causal_mask(x[:1, :, 0])
-        attention = nn.SelfAttention(width // 128, dtype=x.dtype, use_bias=False)
-        x = x + attention(nn.RMSNorm(dtype=x.dtype)(x), causal)
-        hidden = nn.gelu(nn.Dense(4 * width, dtype=x.dtype, use_bias=False)(nn.RMSNorm(dtype=x.dtype)(x)))
-        return x + nn.Dense(width, dtype=x.dtype, use_bias=False)(hidden), None
+VOCABULARY = 128_256
+WIDTH = 4096
+HIDDEN = 14_336
+HEADS = 32
+KV_HEADS = 8
+HEAD_SIZE = WIDTH // HEADS
 
 
-class Decoder(nn.Module):
-    layers: int
-    width: int
+def linear(inputs, outputs, rngs):
+    return nnx.Linear(inputs, outputs, use_bias=False, dtype=jnp.bfloat16, rngs=rngs)
 
-    @nn.compact
+
+def rotate(x):
+    """Apply rotary position embeddings to `[batch, length, heads, size]`."""
+    frequencies = 500_000.0 ** -(jnp.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
+    angles = jnp.arange(x.shape[1])[:, None, None] * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, rngs):
+        self.query = linear(WIDTH, HEADS * HEAD_SIZE, rngs)
+        self.key = linear(WIDTH, KV_HEADS * HEAD_SIZE, rngs)
+        self.value = linear(WIDTH, KV_HEADS * HEAD_SIZE, rngs)
+        self.output = linear(HEADS * HEAD_SIZE, WIDTH, rngs)
+
+    def __call__(self, x):
+        batch, length, _ = x.shape
+        q = rotate(self.query(x).reshape(batch, length, HEADS, HEAD_SIZE))
+        k = rotate(self.key(x).reshape(batch, length, KV_HEADS, HEAD_SIZE))
+        v = self.value(x).reshape(batch, length, KV_HEADS, HEAD_SIZE)
+        k = jnp.repeat(k, HEADS // KV_HEADS, axis=2)
+        v = jnp.repeat(v, HEADS // KV_HEADS, axis=2)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / jnp.sqrt(HEAD_SIZE)
+        causal = jnp.tril(jnp.ones((length, length), dtype=bool))
+        scores = jnp.where(causal, scores, -jnp.inf)
+        weights = jax.nn.softmax(scores.astype(jnp.float32), axis=-1).astype(v.dtype)
+        mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+        return self.output(mixed.reshape(batch, length, WIDTH))
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.attention_norm = nnx.RMSNorm(WIDTH, dtype=jnp.bfloat16, rngs=rngs)
+        self.attention = Attention(rngs)
+        self.mlp_norm = nnx.RMSNorm(WIDTH, dtype=jnp.bfloat16, rngs=rngs)
+        self.gate = linear(WIDTH, HIDDEN, rngs)
+        self.up = linear(WIDTH, HIDDEN, rngs)
+        self.down = linear(HIDDEN, WIDTH, rngs)
+
+    def __call__(self, x):
+        x = x + self.attention(self.attention_norm(x))
+        h = self.mlp_norm(x)
+        return x + self.down(nnx.silu(self.gate(h)) * self.up(h))
+
+
+class Llama(nnx.Module):
+    def __init__(self, layers, rngs):
+        self.embed = nnx.Embed(VOCABULARY, WIDTH, dtype=jnp.bfloat16, rngs=rngs)
+        self.blocks = nnx.List([Block(rngs) for _ in range(layers)])
+        self.norm = nnx.RMSNorm(WIDTH, dtype=jnp.bfloat16, rngs=rngs)
+        self.head = linear(WIDTH, VOCABULARY, rngs)
+
     def __call__(self, tokens):
-        embed = nn.Embed(VOCABULARY, self.width, dtype=jnp.bfloat16)
-        stacked = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": self.layers}
-        x = jax.lax.with_sharding_constraint(embed(tokens), jax.P("data"))
-        x, _ = nn.scan(nn.remat(Block), **stacked)(name="blocks")(x, None)
-        logits = embed.attend(nn.RMSNorm(dtype=x.dtype)(x))
-        return jax.lax.with_sharding_constraint(logits, jax.P("data")).astype(jnp.float32)
-
-
-def sharded(shapes):
-    """Splits each weight over the mesh, along its longest axis."""
-
-    def spec(leaf):
-        return jax.P(*[None] * int(np.argmax(leaf.shape)), "data") if leaf.ndim else jax.P()
-
-    return jax.tree.map(spec, shapes)
-
-
-def pretrained(model):
-    """Random weights, sharded as a restored checkpoint's would be."""
-
-    def init():
-        return model.init(jax.random.key(0), jnp.zeros((jax.device_count(), 8), jnp.int32))
-
-    return jax.jit(init, out_shardings=sharded(jax.eval_shape(init)))()
-
-
-def conversations(batch, steps):
-    """Batches of random tokens, padded with token 0."""
-    generator = np.random.default_rng(0)
-    for _ in range(steps):
-        tokens = generator.integers(1, VOCABULARY, size=(batch, CONTEXT + 1), dtype=np.int32)
-        yield tokens * (np.arange(CONTEXT + 1) < generator.integers(2, CONTEXT, size=(batch, 1)))
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x)).astype(jnp.float32)

@@ -64,7 +64,8 @@ def _ladders(
         for in_place in (False, True)
     )
     if not afterwards.changes or not under_jit.changes or afterwards == under_jit:
-        return [(each,) for each in (afterwards, under_jit) if each.changes][:1]
+        only = afterwards if afterwards.changes else under_jit
+        return [(only,)] if only.changes else []
     # An optimiser's state that is made from sharded weights is sharded from the start.
     separate = {leaf.root for leaf in leaves if causes.of_path(leaf.root) == causes.OPTIMISER_STATE}
     made_whole = _bytes([leaf for leaf in leaves if leaf.root not in separate])

@@ -1,0 +1,35 @@
+"""One command makes each kind of program fit, and its small form, run for real, prints what it did before."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import fit, python
+
+FOLDER = Path(__file__).with_name("programs")
+PROGRAMS = {
+    "deep_equinox": ("l4", "checkpoint"),
+    "heat_equation": ("l4", "checkpoint"),
+    "nearest_neighbours": ("l4", "chunk"),
+    "written_attention": ("l4", "fused-attention"),
+    "replicated_state": ("l4x8", "shard"),
+}
+EIGHT_DEVICES = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_fixed_program_fits_and_gives_the_same_result(name, tmp_path):
+    hardware, kind = PROGRAMS[name]
+    path = Path(shutil.copy(FOLDER / f"{name}.py", tmp_path))
+    process, result = fit(path, flags=["--fix", "--unsafe-fixes"], hardware=hardware)
+    assert (process.returncode, result["fits"]) == (0, True)
+    assert result["patch"]["original_peak_bytes"] > result["limit_bytes"]
+    assert result["patch"]["trials"] <= 10
+    written = {fix["fix"]: fix["safe"] for fix in result["fixes"] if fix["applied"]}
+    assert set(written) - {"donate"} == {kind}
+    before, after = (
+        float(python(each, "tiny", env=EIGHT_DEVICES).stdout) for each in (FOLDER / path.name, path)
+    )
+    assert after == pytest.approx(before, rel=1e-5 if all(written.values()) else 1e-2)
