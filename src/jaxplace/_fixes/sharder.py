@@ -173,8 +173,13 @@ class Sharder:
         module = self._module
         editor = self._editor(module)
         calls = [node for node in ast.walk(value) if isinstance(node, ast.Call)]
-        if any(module.callee(call) in (*_PLACERS, "flax.nnx.split") for call in calls):
-            return  # Their arrays come from elsewhere.
+        if any(module.callee(call) == "flax.nnx.split" for call in calls):
+            return  # Its arrays come from elsewhere.
+        if placements := [call for call in calls if module.callee(call) in _PLACERS]:  # As in a `tree.map`.
+            redirected = [self._redirect(module, call) for call in placements if _replicates(module, call)]
+            if any(redirected) and self._in_place and not inputs:
+                editor.wrap(value, f"{self._jit()}(lambda: ", ")()")
+            return
         inner_jits = [o for call in calls for o in module.origins(call.func) if module.callee(o) == "jax.jit"]
         for jit in inner_jits:
             if isinstance(jit, ast.Call) and (layout := argument(jit, "out_shardings")):
