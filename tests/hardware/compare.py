@@ -101,7 +101,8 @@ def memory(machine, *arguments):
     program = PROGRAMS / "offloading.py"
     if machine.hardware:
         hardware = parse(machine.hardware)
-        dry = trial.run([sys.executable, str(program), *arguments], hardware, trial.Options())
+        subject = trial.Subject([sys.executable, str(program), *arguments])
+        dry = trial.run(subject, hardware, trial.Options())
         verdict = judging.judge(hardware, dry, guarded=True)
         return {"ledger": verdict.peak_bytes, "device": verdict.peak_bytes, "compiler": verdict.compiler}
     result, recording = machine.run(program, *arguments)
@@ -217,7 +218,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "build/hardware.json")
     parser.add_argument("--only", default="", help="the experiments whose names have this, or `tests`")
-    parser.add_argument("--rehearse", action="store_true", help="have a second stand-in play the accelerator")
+    parser.add_argument("--rehearse", action="store_true", help="have the stand-in play the accelerator too")
     options, deadline = parser.parse_args(), time.monotonic() + 540
     if options.rehearse:
         report, hardware = {"accelerator": "none: a rehearsal, with a stand-in on both sides"}, "t4"
@@ -231,13 +232,13 @@ def main():
         return (
             "JAX finds no GPU or TPU here, so nothing was run. `make gpu ARGS=--rehearse` tries the stand-in."
         )
-    machines = [
-        Machine(name, hardware, deadline) for name in (hardware if options.rehearse else None, hardware)
-    ]
+    accelerator = Machine(None, hardware, deadline)
+    stand_in = Machine(hardware, hardware, deadline)
     report |= {"stand-in": hardware, "differences": [], "experiments": {}}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for name in (name for name in EXPERIMENTS if options.only in name):
-        real, simulated = (outcome(EXPERIMENTS[name], machine) for machine in machines)
+        real = outcome(EXPERIMENTS[name], stand_in if options.rehearse else accelerator)
+        simulated = real if options.rehearse else outcome(EXPERIMENTS[name], stand_in)
         report["experiments"][name] = {"accelerator": real, "stand-in": simulated}
         skipped = real.get("skipped") or simulated.get("skipped")
         found = [] if skipped else differences(real, simulated, name)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import subprocess
 import sysconfig
 import venv
@@ -45,9 +46,13 @@ def test_a_rehearsal_with_only_jax_numpy_and_pytest(tmp_path):
             (packages / top).symlink_to(found.locate_file(top))
     output = tmp_path / "hardware.json"
     command = [tmp_path / "bare/bin/python", COMPARE, "--rehearse", "--output", output]
-    result = subprocess.run(command, capture_output=True, text=True, env={"PATH": "/usr/bin:/bin"})
+    env = {name: os.environ[name] for name in ("XLA_FLAGS", "PYTHONPATH") if name in os.environ}
+    # Every test of `make gpu` is collected with these few packages. The rest of the suite runs the slow ones.
+    env |= {"PATH": "/usr/bin:/bin", "PYTEST_ADDOPTS": "-k 'test_on.py or test_budget.py or test_put.py'"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env)
     report = json.loads(output.read_text())
     assert (result.returncode, report["differences"]) == (0, []), (result.stderr, report.get("tests"))
+    assert [name for name, sides in report["experiments"].items() if "error" in sides["stand-in"]] == []
     seen = {name: sides["stand-in"] for name, sides in report["experiments"].items()}
     assert "rehearsal" in report["accelerator"]
     assert seen["catalogue"]["sync-in-loop, bad"]["findings"] == ["sync-in-loop"]
