@@ -24,7 +24,6 @@ PUBLISHED = {
     "scanned activations": 26.75 * MIB,
     "scanned parameters": 5 * MIB,
     "adam nothing": 4.59 * GIB,
-    "adam moments": 2.87 * GIB,
 }
 SQUARE = """
 import sys, jax, jax.numpy as jnp
@@ -74,15 +73,30 @@ def test_the_stand_in_does_not_start_an_installed_plugin():
     assert result.stderr == ""
 
 
-@pytest.mark.compilers
-@pytest.mark.parametrize("case", PUBLISHED)
-def test_against_the_figures_that_jax_publishes(case):
+def sized_as_in_the_guide(case):
+    """Return the bytes of the step's arguments, and the total that JAX's guide gives for such a case."""
     program = max(fit(OFFLOADING, *case.split())[1]["programs"], key=lambda found: found["temporary_bytes"])
     total = program["argument_bytes"] + program["temporary_bytes"]
     if "adam" in case:
         total += program["output_bytes"] - program["aliased_bytes"]
-    print(f"{case}: {total / MIB:,.1f} MiB, against {PUBLISHED[case] / MIB:,.1f}")
-    assert total == pytest.approx(PUBLISHED[case], rel=0.5 if "moments" in case else 0.2, abs=2 * MIB)
+    return program["argument_bytes"], total
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("case", PUBLISHED)
+def test_against_the_figures_that_jax_publishes(case):
+    _, total = sized_as_in_the_guide(case)
+    assert total == pytest.approx(PUBLISHED[case], rel=0.15, abs=2 * MIB)
+
+
+@pytest.mark.compilers
+def test_offloaded_moments_are_a_known_miss_on_the_safe_side():
+    """JAX's guide measured 15 matrices, and this XLA plans 21. If that changes, so must the manual."""
+    matrix = 7168 * 7168 * 4
+    arguments, total = sized_as_in_the_guide("adam moments")
+    assert arguments // matrix == 4 + 1, "the weights and the batch; the eight moments are the host's"
+    assert total > 2.87 * GIB, "less than was measured could be a wrong 'fits'"
+    assert total == pytest.approx(21 * matrix, abs=MIB)
 
 
 @pytest.mark.parametrize(("version", "says"), [(jaxlib.__version__, ""), ("0.9.2", "is for jaxlib 0.9.2")])
