@@ -34,11 +34,15 @@ if not support.real_accelerator():
     jaxplace.simulate(devices=4)
 
 
-def pytest_collection_finish():
-    """Every collection would otherwise go over JAX, Flax and the rest again, at half a second a time."""
+def pytest_sessionstart():
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Spare the garbage collector JAX's modules, and all that earlier tests have left in its caches."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def pytest_report_header():

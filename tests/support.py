@@ -1,5 +1,6 @@
 """What the tests share. Placement is judged here by JAX's own word, never by jaxplace's."""
 
+import compileall
 import functools
 import importlib
 import importlib.metadata
@@ -48,7 +49,9 @@ def compile_quickly():
 
 
 def start_quickly():
-    """Have every child interpreter run `startup/sitecustomize.py`."""
+    """Give every child interpreter jaxplace's bytecode, and have it run `startup/sitecustomize.py`."""
+    # A dry run writes no bytecode, so each would compile the modules that only dry runs import.
+    compileall.compile_dir(ROOT / "src", quiet=2)
     folders = [str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 

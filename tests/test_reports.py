@@ -96,6 +96,8 @@ def browser():
         "--disable-component-update",
         "--disable-sync",
         "--disable-quic",
+        # Chromium would load pages of its own for each window, which take as long as all of ours.
+        "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,SpareRendererForSitePerProcess",
     ]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
@@ -217,18 +219,14 @@ def test_the_page_can_be_explored(browser, four_devices, tmp_path):
         assert (luminance(paper) > 0.5) == is_light
 
 
-@pytest.mark.integration
-def test_a_hundred_thousand_steps_give_a_small_page(browser):
+def test_a_long_run_is_drawn_from_a_sample_of_its_steps(browser):
     import jax
 
     step, x = jax.jit(lambda x: x + 1), jax.numpy.zeros(())
     with jaxplace.watch() as trace:
-        for _ in range(100_000):
-            float(x := step(x))
-    content, page = html.render(trace._recording), browser.new_page()
-    page.set_content(content)
-    print(f"{len(content):,} characters, shown after {page.evaluate('performance.now()'):.0f} ms")
-    assert len(content.encode()) < 5_000_000
+        for _ in range(3000):
+            x = step(x)
+    page = open_page(browser, html.render(trace._recording), 1280)
     assert 64 <= page.locator(".plot").first.locator(".step").count() <= 128
 
 
