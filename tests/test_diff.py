@@ -207,7 +207,9 @@ def test_start_up_is_told_from_the_steady_state_and_a_window_is_exact(record, cl
 
 
 def test_a_long_runs_window_widens_to_the_samples_and_says_so(record, cli):
-    report = json.loads(cli("report", record("run", 3000), "--format", "json", "--steps", "102:199")[1])
+    report = json.loads(
+        cli("report", record("run", 3000, size=2**12), "--format", "json", "--steps", "102:199")[1]
+    )
     assert report["notes"] == ["This is steps 101 to 200, the nearest that were sampled."]
     assert (report["totals"]["steps"], report["totals"]["syncs"]) == (100, 12)
 

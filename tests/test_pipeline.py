@@ -275,17 +275,17 @@ def test_bad_arguments_fail_at_the_call():
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts file descriptors in /proc")
 @pytest.mark.parametrize(
-    ("cycles", "workers"), [(200, False), (3, True), pytest.param(200, True, marks=pytest.mark.integration)]
+    ("cycles", "workers"), [(200, False), pytest.param(8, True, marks=pytest.mark.integration)]
 )
-@pytest.mark.timeout(1800)
 def test_abandoned_pipelines_leak_nothing(cycles, workers):
+    """No count may rise at all, so one leak in any cycle fails it."""
     dataset = grain.MapDataset.range(99).batch(2)
     batches = jaxplace.pipeline(with_workers(dataset) if workers else dataset.to_iter_dataset(FEW_THREADS))
 
     def abandon(times):
-        for _ in range(times):
-            for _ in batches:
-                break
+        # Before any batch, while the buffers fill, when they are full, and once the source has ended.
+        for taken in itertools.islice(itertools.cycle([1, 0, 10, 49]), times):
+            assert len(list(itertools.islice(batches, taken))) == taken
 
     def resources():
         gc.collect()

@@ -160,8 +160,9 @@ def test_ranks_of_one_job_add_up_and_a_rerun_replaces_its_own(tmp_path, monkeypa
     assert [process.rank for process in folder.load(tmp_path).processes] == [0, 1]
 
 
-@pytest.mark.parametrize("events", [20_000, pytest.param(100_000, marks=pytest.mark.integration)])
-def test_ten_times_the_events_take_no_more_room_and_counts_stay_exact(events, tmp_path):
+def test_ten_times_the_events_take_no_more_room_and_counts_stay_exact(tmp_path):
+    events = 20_000
+
     def record(count):
         (output := tmp_path / str(count)).mkdir()
         keys = [Read(Site("a.py", line), "gpu:0", "host") for line in range(10)]

@@ -25,6 +25,7 @@ from jaxplace._devices.labels import device_label
 from jaxplace._jax import private
 from jaxplace._ledger import ledger
 from jaxplace._model.events import Read, Upload
+from jaxplace._report import html
 
 import probes
 from support import python, real_accelerator, this_line
@@ -343,20 +344,22 @@ def test_programs_and_steps_are_in_the_trace():
     assert (trace.totals.steps, trace.totals.compiles) == (5, 1)
 
 
-@pytest.mark.parametrize("steps", [pytest.param(1_000_000, marks=pytest.mark.integration)])
-def test_the_watchs_memory_and_its_trace_are_bounded(steps, tmp_path):
+@pytest.mark.integration
+def test_the_watchs_memory_its_trace_and_its_page_are_bounded(tmp_path):
+    """One object kept for each step or read would be 75,000 between the first count and the last."""
+    steps = 100_000
     step, x = jax.jit(lambda x: x + 1), jnp.zeros(())
     blocks = []
     with jaxplace.watch(output=tmp_path) as trace:
         for index in range(steps):
             x = step(x)
-            if index % 10 == 0:
-                float(x)
+            float(x)
             if index % (steps // 4) == steps // 4 - 1:
                 blocks.append(sys.getallocatedblocks())
     assert trace.totals.steps == steps
     assert max(blocks) - min(blocks) < 50_000
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2 * MIB
+    assert len(html.render(trace._recording).encode()) < 5_000_000
 
 
 def test_a_function_that_lacks_what_jax_had_on_it_is_reported():

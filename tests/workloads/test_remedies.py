@@ -47,7 +47,7 @@ KERAS = """
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
-        source = data = Data(workers=2, use_multiprocessing="threads" not in how)
+        source = data = Data(workers=2) if "threads" in how else Data(workers=1, use_multiprocessing=True)
         if "pipeline" in how:
             data = jaxplace.pipeline(source)
         init = keep_to_cpu if "init" in how else None

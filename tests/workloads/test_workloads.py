@@ -40,7 +40,10 @@ def test_a_workload_is_unchanged_and_its_findings_are_the_marked_ones(name, tmp_
 
     marked = marked_lines(program)
     repaired = {line for line in marked if line[2] == "scope-lost"}
-    for flags, findings in (([], marked), (["--repair"], marked - repaired)):
+    runs = [(["--repair"], marked - repaired)]
+    if repaired:  # Otherwise that run has shown every finding.
+        runs.append(([], marked))
+    for flags, findings in runs:
         process, report = run_and_report(program, "--simulate", *flags, env=env)
         assert results(process) == expected
         assert blamed_lines(report) == findings

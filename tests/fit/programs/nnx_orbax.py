@@ -37,6 +37,6 @@ with ocp.CheckpointManager(os.path.abspath("checkpoints")) as manager:
     for index in range(100_000):
         loss = step(model, optimiser, jax.device_put(np.ones((64, WIDTH), np.float32), rows))
         if index % 1000 == 0:
-            manager.save(index, args=ocp.args.StandardSave(nnx.state(model)))
+            manager.save(index, args=ocp.args.StandardSave(nnx.state(model.layers[0])))
             manager.wait_until_finished()
             print("saved", manager.all_steps(), float(loss))
