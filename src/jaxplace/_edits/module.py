@@ -9,14 +9,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from jaxplace._edits.names import MAX_CANDIDATES, Names
 from jaxplace._edits.source import Source
 from jaxplace._edits.tree import Tree, argument, is_none, last_name
 
 Answer = TypeVar("Answer")
-Question = Callable[["Module", Any], Answer]
+Subject = TypeVar("Subject")  # What a question is about: a node, as a rule.
+Question = Callable[["Module", Subject], Answer]
 
 _MAX_STEPS = 60  # How far a value is followed.
 _BUILTINS = frozenset(dir(builtins))
@@ -31,20 +32,24 @@ _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
 }
 
 
-def remembered(unknown: Any) -> Callable[[Question[Answer]], Question[Answer]]:
+class _Decorator(Protocol):
+    def __call__(self, question: Question[Subject, Answer]) -> Question[Subject, Answer]: ...
+
+
+def remembered(unknown: object) -> _Decorator:
     """Answer a question about a node once. A circular or very long line of questions gets `unknown`."""
 
-    def decorate(question: Question[Answer]) -> Question[Answer]:
+    def decorate(question: Question[Subject, Answer]) -> Question[Subject, Answer]:
         @functools.wraps(question)
-        def ask(module: "Module", node: Any) -> Answer:
-            answers: dict[Any, Answer] = module.answers[question]
+        def ask(module: "Module", node: Subject) -> Answer:
+            answers = module.answers[question]
             if node not in answers:
                 answers[node] = unknown
                 if module.steps < _MAX_STEPS:
                     module.steps += 1
                     answers[node] = question(module, node)
                     module.steps -= 1
-            return answers[node]
+            return cast(Answer, answers[node])
 
         return ask
 
@@ -56,10 +61,10 @@ def once(survey: Callable[["Module"], Answer]) -> Callable[["Module"], Answer]:
 
     @functools.wraps(survey)
     def ask(module: "Module") -> Answer:
-        answers: dict[None, Answer] = module.answers[survey]
+        answers = module.answers[survey]
         if not answers:
             answers[None] = survey(module)
-        return answers[None]
+        return cast(Answer, answers[None])
 
     return ask
 
@@ -67,10 +72,11 @@ def once(survey: Callable[["Module"], Answer]) -> Callable[["Module"], Answer]:
 class Module(Tree):
     def __init__(self, path: Path, source: Source, root: ast.Module) -> None:
         super().__init__(root)
-        self.path, self.source = path, source
+        self.path = path
+        self.source = source
         # A cycle would leave the whole tree to the garbage collector.
         self.names = Names(weakref.proxy(self))
-        self.answers: dict[Any, dict[Any, Any]] = defaultdict(dict)
+        self.answers: dict[object, dict[object, object]] = defaultdict(dict)  # By question, then subject.
         self.steps = 0
         # Resolving every call would double the time, so most are filed under the name as it is written.
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)
@@ -83,12 +89,13 @@ class Module(Tree):
     def _renamed(self) -> set[str]:
         """The names that may stand for a function of another name."""
         names = {"", *(alias.asname for alias in self.all(ast.alias) if alias.asname)}
-        assignments: list[Any] = self.all(ast.Assign, ast.AnnAssign, ast.NamedExpr)
+        assignments: list[ast.Assign | ast.AnnAssign | ast.NamedExpr]
+        assignments = self.all(ast.Assign, ast.AnnAssign, ast.NamedExpr)
         for node in assignments:
             if isinstance(
                 node.value, ast.Name | ast.Attribute | ast.IfExp | ast.Tuple | ast.List | ast.NamedExpr
             ):
-                for target in getattr(node, "targets", None) or [node.target]:
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                     names.update(map(last_name, ast.walk(target) if hasattr(target, "elts") else [target]))
         return names
 
@@ -175,7 +182,9 @@ def _origins(module: Module, node: ast.AST) -> list[ast.AST]:
 
 @remembered(unknown=[])
 def _uses(module: Module, node: ast.AST) -> list[ast.AST]:
-    found, queue, seen = [], [node], {node}
+    found = []
+    queue = [node]
+    seen = {node}
     while queue:
         value = queue.pop()
         onward = list(_passed_on(module, value))
@@ -235,7 +244,8 @@ def _number(module: Module, node: ast.AST) -> float | None:
             case ast.UnaryOp(op=ast.USub(), operand=operand) if (size := module.number(operand)) is not None:
                 return -size
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
-                first, second = module.number(left), module.number(right)
+                first = module.number(left)
+                second = module.number(right)
                 return None if first is None or second is None else _ARITHMETIC[type(op)](first, second)
             case ast.Call(args=[value]) as call if module.callee(call) == "int":
                 return module.number(value)

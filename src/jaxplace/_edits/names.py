@@ -3,13 +3,17 @@
 import ast
 from bisect import bisect_right
 from collections import defaultdict
-from typing import Any
 
 from jaxplace._edits.tree import CALLABLES, COMPREHENSIONS, FUNCTIONS, LOOPS, Tree, end, start
 from jaxplace._model.findings import Position
 
 # With more candidates than this a name counts as unknown, which keeps the work linear.
 MAX_CANDIDATES = 24
+
+# The nodes that bind the name in their `name` field.
+_Named = (
+    ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler | ast.MatchAs | ast.MatchStar
+)
 
 
 class Names:
@@ -34,12 +38,15 @@ class Names:
             self._bindings[parameter.arg].append(parameter)
         for alias in tree.all(ast.alias):
             self._bindings[alias.asname or alias.name.partition(".")[0]].append(alias)
-        named: list[Any] = tree.all(*FUNCTIONS, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+        named: list[_Named] = tree.all(
+            *FUNCTIONS, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar
+        )
         for node in named:
-            self._bindings[node.name].append(node)
-        declarations: list[Any] = tree.all(ast.Global, ast.Nonlocal)
-        for node in declarations:
-            self._declared.update({(tree.scope(node), name): node for name in node.names})
+            if node.name:
+                self._bindings[node.name].append(node)
+        declarations: list[ast.Global | ast.Nonlocal] = tree.all(ast.Global, ast.Nonlocal)
+        for statement in declarations:
+            self._declared.update({(tree.scope(statement), name): statement for name in statement.names})
         for attribute in tree.all(ast.Attribute):
             if isinstance(attribute.ctx, ast.Store) and (owner := self._class_of(attribute)):
                 self._attributes[owner, attribute.attr].append(attribute)
@@ -50,11 +57,15 @@ class Names:
 
     def reaching(self, name: str, at: ast.AST) -> list[ast.AST] | None:
         """The bindings that may give `name` its value at `at`: none for a builtin, `None` for too many."""
-        scoped, tree = self._by_scope(name), self._tree
-        scope, deferred, innermost = tree.scope(at), False, True
+        tree = self._tree
+        scoped = self._by_scope(name)
+        scope = tree.scope(at)
+        deferred = False  # Whether `at` runs after the code of `scope`, so any binding may reach it.
+        innermost = True
         while True:
             if isinstance(self._declared.get((scope, name)), ast.Global) and scope is not tree.root:
-                scope, deferred = tree.root, True
+                scope = tree.root
+                deferred = True
             if scope in scoped and (innermost or not isinstance(scope, ast.ClassDef)):
                 if deferred or isinstance(scope, COMPREHENSIONS):
                     return scoped[scope] if len(scoped[scope]) <= MAX_CANDIDATES else None
@@ -65,7 +76,9 @@ class Names:
                     return None
             if scope is tree.root:
                 return []
-            scope, deferred, innermost = tree.scope(scope), deferred or isinstance(scope, CALLABLES), False
+            deferred = deferred or isinstance(scope, CALLABLES)
+            innermost = False
+            scope = tree.scope(scope)
 
     def attribute(self, node: ast.Attribute) -> list[ast.AST]:
         """What the enclosing class binds to `self.name`."""

@@ -3,7 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from jaxplace._edits.source import SourceError
 from jaxplace._model.findings import Position
@@ -28,12 +28,14 @@ _BRANCHES: dict[type, tuple[str, ...]] = {
 }
 
 
-def start(node: Any) -> Position:
-    return node.lineno, node.col_offset
+def start(node: ast.AST) -> Position:
+    """Return where a node starts. Only a few have no position, such as a module or an operator."""
+    return node.lineno, node.col_offset  # type: ignore[attr-defined]
 
 
-def end(node: Any) -> Position:
-    return node.end_lineno, node.end_col_offset
+def end(node: ast.AST) -> Position:
+    """Return where a node ends."""
+    return node.end_lineno, node.end_col_offset  # type: ignore[attr-defined]
 
 
 def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
@@ -70,13 +72,15 @@ class Tree:
     def __init__(self, root: ast.Module) -> None:
         self.root = root
         self._slots: dict[ast.AST, Slot] = {}
-        self._by_type: dict[type, list[Any]] = defaultdict(list)
+        self._by_type: dict[type, list[ast.AST]] = defaultdict(list)
         self._scopes: dict[ast.AST, ast.AST] = {}
         self._index()
 
     def _index(self) -> None:
         """The only pass over every node, so it is written for speed."""
-        slots, by_type, node_type = self._slots, self._by_type, ast.AST
+        slots = self._slots
+        by_type = self._by_type
+        node_type = ast.AST
         fields: dict[type, list[str]] = {ast.Constant: []}
         level: list[ast.AST] = [self.root]
         for _ in range(MAX_DEPTH):
@@ -99,7 +103,7 @@ class Tree:
         raise SourceError(f"its syntax is nested more than {MAX_DEPTH} levels deep. Add it to `exclude`.")
 
     def all(self, *types: type[Node]) -> list[Node]:
-        return [node for kind in types for node in self._by_type[kind]]
+        return cast("list[Node]", [node for kind in types for node in self._by_type[kind]])
 
     def slot(self, node: ast.AST) -> Slot:
         return self._slots[node]

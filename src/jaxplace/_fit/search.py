@@ -10,7 +10,8 @@ from jaxplace._model.verdict import Search, Verdict
 def largest(numbers: range, trial: Callable[[int], Verdict]) -> Verdict:
     """The verdict at the largest number that fits, at the first if none does, or where one is unclear."""
     verdicts: dict[int, Verdict] = {}
-    low, high = -1, len(numbers)  # Positions that are known to fit, and not to.
+    low = -1  # The last position that is known to fit.
+    high = len(numbers)  # The first that is known not to.
     while high - low > 1:
         position = min(max(_guess(numbers, verdicts, low, high), low + 1), high - 1)
         verdict = verdicts[numbers[position]] = trial(numbers[position])

@@ -1,16 +1,15 @@
 """What each of the program's processes does for `fit` before any of the program's code runs."""
 
 import builtins
-from typing import Any
 
 from jaxplace._fit.loops import loading, producers, rewriting, runtime
 from jaxplace._fit.settings import Settings
 from jaxplace._runtime import patches
 
 
-def inherit(fields: list[Any]) -> None:
+def inherit(fields: list[object]) -> None:
     """Rewrite the program's loops as it is loaded, and follow its calls once it imports JAX."""
-    settings = Settings(*fields)
+    settings = Settings._make(fields)
 
     def follow(jax: object) -> None:
         from jaxplace._fit import monitor

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from traceback import walk_tb
 from types import TracebackType
-from typing import Any
+from typing import cast
 
 from jaxplace._fit.source import modules, work
 from jaxplace._jax import executables
@@ -61,7 +61,7 @@ class Unseen:
 
     def _note_jitted(self, function: object) -> None:
         """Remember a newly jitted function as uncalled, unless it is a library's own helper."""
-        inner: Any = getattr(function, "func", function)
+        inner = cast(Method, getattr(function, "func", function))
         code = getattr(inspect.unwrap(inner), "__code__", None)
         is_users = code is not None and stack.owner(code.co_filename) is stack.Owner.USER
         on_import = bool(stack.import_chain())

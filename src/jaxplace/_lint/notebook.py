@@ -5,7 +5,7 @@ import json.decoder
 import json.scanner
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from jaxplace._edits.source import MAX_CODE_BYTES, Source, SourceError, check_size, splice, split_lines
 from jaxplace._model.findings import Edit, Position
@@ -34,6 +34,18 @@ class _Located(str):
 
     start: int
     end: int
+
+
+class _Cell(TypedDict):
+    cell_type: str
+    source: str | list[str]
+
+
+class _Document(TypedDict):
+    """The parts of a notebook's JSON that are read."""
+
+    metadata: NotRequired[dict[str, dict[str, str]]]
+    cells: list[_Cell]
 
 
 class _Line(NamedTuple):
@@ -82,7 +94,7 @@ class Notebook(Source):
         cells = _code_cells(_load_located(self._json))
         changes = []
         for edit in edits:
-            source = cells[self._lines[edit.start[0] - 1].cell]
+            source = cast("_Located | list[_Located]", cells[self._lines[edit.start[0] - 1].cell])
             strings = source if isinstance(source, list) else [source]
             newline = "\\n"
             if strings is source:  # Jupyter keeps one string a line.
@@ -102,7 +114,7 @@ class Notebook(Source):
         return strings[-1].end
 
 
-def _code_cells(notebook: Any) -> dict[int, Any]:
+def _code_cells(notebook: _Document) -> dict[int, str | list[str]]:
     """Return each code cell's source by its number, or nothing if the notebook is not in Python."""
     metadata = notebook.get("metadata") or {}
     kernel = metadata.get("kernelspec") or {}
@@ -112,7 +124,7 @@ def _code_cells(notebook: Any) -> dict[int, Any]:
     return {n: cell["source"] for n, cell in enumerate(notebook["cells"], 1) if cell["cell_type"] == "code"}
 
 
-def _load_located(text: str) -> Any:
+def _load_located(text: str) -> _Document:
     """Parse JSON so that its strings are `_Located`. Only the pure Python scanner allows that."""
 
     def parse_string(text: str, start: int, strict: bool) -> tuple[str, int]:
@@ -122,10 +134,10 @@ def _load_located(text: str) -> Any:
         located.end = end - 1
         return located, end
 
-    decoder: Any = json.JSONDecoder()
-    decoder.parse_string = parse_string
+    decoder = json.JSONDecoder()
+    decoder.parse_string = parse_string  # type: ignore[attr-defined]
     decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    return decoder.raw_decode(text, text.index("{"))[0]
+    return cast(_Document, decoder.raw_decode(text, text.index("{"))[0])
 
 
 def _mask(lines: list[str]) -> Iterator[str]:

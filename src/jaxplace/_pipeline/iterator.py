@@ -7,16 +7,23 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
 from jaxplace._pipeline.prefetch import NoState, Prefetcher, state_of
 from jaxplace._runtime.context import Context
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
-_alive: "weakref.WeakSet[PipelineIterator[Any]]" = weakref.WeakSet()
+_alive: "weakref.WeakSet[PipelineIterator[object]]" = weakref.WeakSet()
+
+
+class _Checkpointable(Protocol):
+    """The class of an iterator that Orbax can save, as Grain's are."""
+
+    async def save(self, iterator: object, directory: object, /) -> object: ...
+    async def load(self, iterator: object, directory: object, /) -> object: ...
 
 
 class PipelineIterator(Iterator[T]):
@@ -33,7 +40,7 @@ class PipelineIterator(Iterator[T]):
         self._prefetcher: Prefetcher | None = None
         self._closed = False
         self.when_dropped: Callable[[PipelineIterator[T]], None] | None = None
-        self._inner_type: Any = type(loader.iterator)
+        self._inner_type = cast(_Checkpointable, type(loader.iterator))
         self._state = scope.run(state_of, loader)
         _alive.add(self)
 

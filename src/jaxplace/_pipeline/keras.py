@@ -7,7 +7,7 @@ the dataset has to bring the scope along.
 import functools
 import multiprocessing.context
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._place import workers
@@ -23,10 +23,18 @@ def dataset_class(source: object) -> type | None:
     return next((base for base in bases if base.__name__ == "PyDataset"), None)
 
 
+class _PyDataset(Protocol):
+    """The methods of Keras's `PyDataset` that run the user's code."""
+
+    def __getitem__(self, index: int) -> PyTree: ...
+    def on_epoch_begin(self) -> None: ...
+    def on_epoch_end(self) -> None: ...
+
+
 class Batches:
     """A `PyDataset`'s methods, run in a scope. Batches come as NumPy arrays, since Keras places them."""
 
-    _source: Any
+    _source: _PyDataset
     _block: on
 
     def __getitem__(self, index: int) -> PyTree:

@@ -3,7 +3,21 @@
 import copy
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, cast
+
+
+class _TorchWorkers(Protocol):
+    def _shutdown_workers(self) -> None: ...
+
+
+class _TorchDataLoader(Protocol):
+    """The attributes of PyTorch's `DataLoader` that are used here."""
+
+    dataset: object
+    collate_fn: object
+    num_workers: int
+    persistent_workers: bool
+    _iterator: _TorchWorkers | None
 
 
 class Loader:
@@ -94,20 +108,22 @@ class TorchLoader(StateDictLoader):
     """A pass over PyTorch's `DataLoader`. Only torchdata's subclass of it has a state."""
 
     @staticmethod
-    def reuses_buffers(source: Any) -> bool:
+    def reuses_buffers(source: object) -> bool:
+        loader = cast(_TorchDataLoader, source)
         data = sys.modules["torch.utils.data"]
-        stacked = source.collate_fn is data.default_collate
-        return isinstance(source.dataset, data.IterableDataset) and not source.num_workers and not stacked
+        stacked = loader.collate_fn is data.default_collate
+        return isinstance(loader.dataset, data.IterableDataset) and not loader.num_workers and not stacked
 
     def _shut_down(self, iterator: object) -> None:
         if not self.source.persistent_workers and hasattr(iterator, "_shutdown_workers"):
             iterator._shutdown_workers()
 
     @staticmethod
-    def release(source: Any) -> None:
-        if source.persistent_workers and source._iterator is not None:
-            source._iterator._shutdown_workers()
-            source._iterator = None
+    def release(source: object) -> None:
+        loader = cast(_TorchDataLoader, source)
+        if loader.persistent_workers and loader._iterator is not None:
+            loader._iterator._shutdown_workers()
+            loader._iterator = None
 
 
 def adapter_for(source: object) -> type[Loader]:

@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from jaxplace._errors import PlaceError
 from jaxplace._runtime import stack
@@ -29,7 +29,7 @@ class Part(NamedTuple):
     """Something that a child inherits, by calling `module.inherit(value)`. The value travels as JSON."""
 
     module: str
-    value: Any  # Whatever that module's `inherit` takes.
+    value: object  # Whatever that module's `inherit` takes.
     needs_jax: bool = False  # Then the call waits until the child imports JAX.
     variables: Mapping[str, str] = {}  # These also reach an interpreter that has no jaxplace.
     passes_on: bool = False  # To the child's own children, even if it never imports JAX.
@@ -47,9 +47,9 @@ def hand_down(module: str, describe: Callable[[], Part | None]) -> None:
     install()
 
 
-def take_up(parts: Iterable[Iterable[Any]]) -> None:
+def take_up(parts: Iterable[Iterable[object]]) -> None:
     """Have this process inherit these parts, each of which may be a `Part` or its fields from JSON."""
-    for part in (Part(*fields) for fields in parts):
+    for part in (Part(*cast(Part, fields)) for fields in parts):
         if part.module.startswith("jaxplace."):
             os.environ.update(part.variables)
             if part.passes_on:
@@ -155,7 +155,7 @@ def _wrap_popen(original: Method) -> Method:
     """Add the child's parts to the environment of each new subprocess."""
     env_position = 9  # Among the arguments that follow `args`.
 
-    def init(process: object, args: object, *rest: Any, **kwargs: Any) -> None:
+    def init(process: object, args: object, *rest: object, **kwargs: object) -> None:
         try:
             parts = _parts_for_child()
         except PlaceError:
@@ -165,7 +165,7 @@ def _wrap_popen(original: Method) -> Method:
             parts = EMPTY.run(_parts_for_child)  # A program such as `git` has no use for the scope.
         if parts:
             positional = len(rest) > env_position
-            given = rest[env_position] if positional else kwargs.get("env")
+            given = cast("Mapping[str, str] | None", rest[env_position] if positional else kwargs.get("env"))
             base = os.environ if given is None else given
             env = environment(base, _with_own_parts(given, parts))
             if positional:

@@ -4,11 +4,12 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
+_AsyncGeneratorFunction = Callable[..., AsyncGenerator[object, object]]
 
 
 class Use(AbstractContextManager[object], Protocol):
@@ -68,7 +69,7 @@ async def _wait(start: Function, new_use: Callable[[], Use]) -> object:
     return await _Awaited(_generate(start, new_use))
 
 
-def _streaming(start: Function, new_use: Callable[[], Use]) -> Callable[..., AsyncGenerator[object, object]]:
+def _streaming(start: _AsyncGeneratorFunction, new_use: Callable[[], Use]) -> _AsyncGeneratorFunction:
     """Return an async generator function that runs the one from `start` inside a block."""
 
     async def stream(*args: object, **kwargs: object) -> AsyncGenerator[object, object]:
@@ -113,7 +114,9 @@ class _Awaited(Awaitable[object]):
         return self._steps
 
 
-def _drive(inner: Generator[object, object, object], use: Use) -> Generator[object, object, object]:
+def _drive(
+    inner: Generator[object, object, object] | Coroutine[object, object, object], use: Use
+) -> Generator[object, object, object]:
     """Do `yield from inner`, with `use` in force only while `inner` runs."""
     resume: Function = inner.send
     argument: object = None

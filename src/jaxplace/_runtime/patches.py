@@ -21,7 +21,7 @@ _INHERITED = object()
 class Patch(NamedTuple):
     """Replaces `owner.name`, or `owner[name]` in a dict, with `wrap` of it. `wrap` may be called again."""
 
-    owner: Any
+    owner: object
     name: Any
     wrap: Callable[[Any], object]
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, TracebackType
-from typing import Any
 
 from jaxplace._model.sites import UNKNOWN, Frame, Site, installed_path, tokens_of
 from jaxplace._model.suppressions import Suppressions
@@ -67,7 +66,7 @@ def frames(*owners: Owner) -> Iterator[FrameType]:
     return (frame for frame, _ in walk_stack(sys._getframe(1)) if owner(file_of(frame)) in owners)
 
 
-def variables(frame: FrameType) -> dict[str, Any]:
+def variables(frame: FrameType) -> dict[str, object]:
     """Return a copy of a frame's locals.
 
     Before Python 3.13, reading them leaves a snapshot on the frame, which would keep their arrays alive. So
@@ -80,7 +79,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def visible(frame: FrameType) -> dict[str, Any]:
+def visible(frame: FrameType) -> dict[str, object]:
     """Return the variables that a frame's code can see, but for the builtins."""
     return frame.f_globals | variables(frame)
 

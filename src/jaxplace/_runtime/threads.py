@@ -4,9 +4,9 @@ import concurrent.futures
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar, cast
 
 from jaxplace._runtime import children, stack
 from jaxplace._runtime.context import EMPTY, Assignment, Context, capture, current
@@ -102,6 +102,13 @@ def _wrap_submit(original: Method) -> Method:
     return submit
 
 
+class _ProcessExecutor(Protocol):
+    """The private attributes of a `ProcessPoolExecutor` that are used here. The second is ours."""
+
+    _processes: Mapping[int, object] | None
+    _jaxplace_restricted: bool
+
+
 def _process_executor_patches(module: ModuleType) -> Iterator[Patch]:
     """Yield the patches for a module's `ProcessPoolExecutor`: the standard library's, or loky's."""
 
@@ -114,7 +121,7 @@ def _process_executor_patches(module: ModuleType) -> Iterator[Patch]:
         return init
 
     def wrap_submit(original: Method) -> Method:
-        def submit(executor: Any, fn: Method, /, *args: object, **kwargs: object) -> object:
+        def submit(executor: _ProcessExecutor, fn: Method, /, *args: object, **kwargs: object) -> object:
             workers = len(executor._processes or ())
             context = current.get()
             task = children.Task(fn) if context.scope or context.request else fn
@@ -142,14 +149,14 @@ def _pool_patches(module: ModuleType) -> Iterator[Patch]:
         return lambda *args, **kwargs: EMPTY.run(original, *args, **kwargs)
 
     def wrap_method(original: Method) -> Method:
-        def method(pool: object, func: Method, *args: object, **kwargs: Any) -> object:
+        def method(pool: object, func: Method, *args: object, **kwargs: object) -> object:
             if isinstance(pool, module.ThreadPool):
                 func = _carrying(func)
             elif current.get().scope or current.get().request:
                 func = children.Task(func)
             for name in ("callback", "error_callback"):
                 if kwargs.get(name):
-                    kwargs[name] = _carrying(kwargs[name])
+                    kwargs[name] = _carrying(cast(Method, kwargs[name]))
             return original(pool, func, *args, **kwargs)
 
         return method

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from jaxplace._compile import compilers
 from jaxplace._errors import PlaceError
@@ -15,6 +15,7 @@ from jaxplace._runtime.stack import user_line
 from jaxplace._sizes import parse_size
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_Fields = dict[str, Any]  # What `dataclasses.asdict` returns.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ class _ThisProcess:
     settings: Settings | None = None
     imposed: Settings | None = None  # By the command line.
     has_set_gpus: bool = False  # Whether the program has set CUDA_VISIBLE_DEVICES.
+
+
+class _Inheritance(TypedDict):
+    """What a child process is told, as JSON. The settings are the fields of a `Settings`."""
+
+    settings: _Fields
+    imposed: _Fields | None
+    is_main: bool
 
 
 _process = _ThisProcess()
@@ -141,15 +150,15 @@ def forget_platforms(environment: MutableMapping[str, str]) -> None:
 
 def part(settings: Settings, imposed: Settings | None, is_main: bool = True) -> children.Part:
     """Return what makes a child simulate. Unlike a worker, a main process starts the compiler at once."""
-    fields = {
+    fields: _Inheritance = {
         "settings": dataclasses.asdict(settings),
-        "imposed": imposed and dataclasses.asdict(imposed),
+        "imposed": dataclasses.asdict(imposed) if imposed else None,
         "is_main": is_main,
     }
     return children.Part(__name__, fields)
 
 
-def inherit(fields: dict[str, Any]) -> None:
+def inherit(fields: _Inheritance) -> None:
     """Simulate as the parent does, under whatever the parent's command line imposed."""
     settings = _from_json(fields["settings"])
     _process.imposed = _from_json(fields["imposed"]) if fields["imposed"] else None
@@ -160,7 +169,7 @@ def inherit(fields: dict[str, Any]) -> None:
     _apply(settings)
 
 
-def _from_json(fields: dict[str, Any]) -> Settings:
+def _from_json(fields: _Fields) -> Settings:
     return dataclasses.replace(Settings(**fields), chip=fields["chip"] and Chip(**fields["chip"]))
 
 

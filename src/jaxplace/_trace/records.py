@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from jaxplace._errors import TraceError
 from jaxplace._model.events import Call, Event
@@ -15,7 +14,7 @@ from jaxplace._trace.schema import DAMAGE, plain, typed
 FORMAT = "jaxplace-trace"
 VERSION = 2
 
-Record = dict[str, Any]  # An object of JSON. `typed` checks each value as it is read.
+Record = dict[str, object]  # An object of JSON. `typed` checks each value as it is read.
 
 HEADER: Record = {"format": FORMAT, "version": VERSION}
 _CONTENTS = ("tallies", "programs", "steps", "spans", "memory")

@@ -13,6 +13,7 @@ from jaxplace._model.sites import installed_path
 from jaxplace._model.suppressions import names_in
 
 Record = dict[str, Any]
+_Site = tuple[str, int, str, str, str, bool]
 
 # The findings that its events can show.
 RULES = (
@@ -51,7 +52,7 @@ def upgrade_process(process: Process) -> None:
 def _event(tally: Record) -> Record:
     """Return a tally's event. Version 1 stored only what passed its thresholds, so these values pass too."""
     site = _site(tally["site"])
-    origin = _site(tally["origin"] or ["", 0, "", "", "", False])
+    origin = _site(tally["origin"] or ("", 0, "", "", "", False))
     kind, source, target, name = (tally[key] for key in ("kind", "source", "target", "name"))
     if kind == _HELD:
         return {"kind": "full", "site": origin, "device": target, "message": _HELD, "holders": [[site, 0]]}
@@ -71,7 +72,7 @@ def _event(tally: Record) -> Record:
     return {"kind": kind, "site": site, **fields.get(kind, {"source": source, "target": target})}
 
 
-def _site(old: list[Any]) -> list[object]:
+def _site(old: _Site) -> list[object]:
     """Return the fields of a `Site`, from the six that version 1 had."""
     file, line, function, source, library, is_users = old
     frame = re.fullmatch(r"(.*):(\d+) in (.*)", library)

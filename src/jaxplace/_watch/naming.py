@@ -7,8 +7,8 @@ import itertools
 import re
 import reprlib
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import jax
 
@@ -153,8 +153,10 @@ def _wrapper_owners(module: str) -> dict[int, Owner]:
     frame = next((frame for frame in nearest if frame.f_code.co_name == "__call__"), None)
     variables = stack.variables(frame) if frame else {}
     try:
-        args = variables["args"]
-        named = _by_parameter(inspect.signature(variables["self"]), args) | variables["kwargs"]
+        wrapper = cast("Callable[..., object]", variables["self"])
+        args = cast("tuple[object, ...]", variables["args"])
+        kwargs = cast("dict[str, object]", variables["kwargs"])
+        named = _by_parameter(inspect.signature(wrapper), args) | kwargs
     except (KeyError, TypeError, ValueError):  # The library has changed.
         return {}
     found: dict[int, Owner] = {}

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from jaxplace._hardware.chips import Hardware
 from jaxplace._model import events
@@ -25,6 +25,7 @@ from jaxplace._trace import folder as trace_folder
 from jaxplace._watch.recorder import Recorder
 
 if TYPE_CHECKING:
+    from jaxplace._place.workers import Description
     from jaxplace._types import Device
     from jaxplace._watch.watcher import Watcher
 
@@ -113,7 +114,8 @@ class Session:
             if hardware := backends.choice.hardware:
                 self._describe_hardware(hardware, backends.choice.dry)
             scope = children.inherited.get(children.SCOPE)
-            process.wants_accelerator = scope is not None and not scope.value["place"].startswith("cpu")
+            place = cast("Description", scope.value)["place"] if scope else None
+            process.wants_accelerator = place is not None and not place.startswith("cpu")
             if process.rank is None and (rank := processes.process_index()) is not None:
                 process.rank = rank
                 process.job = distributed.coordinator()

@@ -1,7 +1,7 @@
 """Brings existing data to a dtype and a place, by the Array API's rules for `copy`."""
 
 import functools
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import jax
 import numpy as np
@@ -21,6 +21,9 @@ from jaxplace._types import DType, HostArray, Shaped, TreeDef
 from jaxplace.numpy._building import OutSharding, build, left_to_jax, target_of
 from jaxplace.numpy._overrides import original
 
+if TYPE_CHECKING:
+    from typing_extensions import CapsuleType
+
 __all__ = ["array", "asarray", "astype", "from_dlpack"]
 
 _NAME = "the array"
@@ -28,7 +31,7 @@ _DLPACK_CPU = 1
 
 
 class _DLPack(Protocol):
-    def __dlpack__(self, /, *, stream: None = None) -> Any: ...
+    def __dlpack__(self, /, *, stream: None = None) -> "CapsuleType": ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 

@@ -8,16 +8,20 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jaxplace._model.events import LARGE
 from jaxplace._runtime import patches
 
-Array = NDArray[Any]
-Function = Callable[..., Any]  # One of NumPy's or safetensors', whose arguments are passed through.
+T = TypeVar("T")
+Array = NDArray[np.generic]
+Index = int | slice | EllipsisType | tuple[int | slice | EllipsisType, ...]
+Function = Callable[..., object]  # One of NumPy's or safetensors', whose arguments are passed through.
+_ArrayFunction = Callable[..., Array]
 
 # Arrays of this type have a shape and no data, so NumPy can work out a result's shape for free.
 _NO_BYTES: np.dtype[np.void] = np.dtype([])
@@ -94,14 +98,14 @@ def _derive(
     return made_up(shape, dtype)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: T) -> T:
     """Return an `Unread` array, or those in a list or tuple, as ordinary NumPy arrays."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.view(np.ndarray) if isinstance(value, Unread) else value
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+        return cast(T, type(value)(map(_plain, value)))
+    return cast(T, value.view(np.ndarray)) if isinstance(value, Unread) else value
 
 
-def _emptied(value: object) -> Any:
+def _emptied(value: ArrayLike) -> ArrayLike:
     """Return an empty array of the same type in place of an array, from which NumPy can infer types."""
     return np.empty(0, value.dtype) if isinstance(value, np.ndarray) else value
 
@@ -114,7 +118,7 @@ def _check_selection(sources: Iterable[object]) -> None:
         note_unsized("The program selects by values of a large file, which were made up.", decisive=True)
 
 
-def _copying(name: str) -> Function:
+def _copying(name: str) -> Callable[..., Any]:
     """Return an override for a method of `ndarray` that may copy the elements and keeps their type."""
 
     def method(self: "Unread", *args: object, **kwargs: object) -> object:
@@ -137,7 +141,7 @@ def _copying(name: str) -> Function:
     return method
 
 
-class Unread(np.ndarray[Any, Any]):
+class Unread(np.ndarray[tuple[int, ...], np.dtype[np.generic]]):
     """A NumPy array whose large floating-point results are computed only while the allowance lasts."""
 
     is_made_up: bool
@@ -151,10 +155,11 @@ class Unread(np.ndarray[Any, Any]):
     def __array_finalize__(self, parent: object) -> None:
         self.is_made_up = _is_made_up(parent)
 
-    def astype(self, dtype: Any, *args: object, **kwargs: object) -> Any:
+    def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Array:  # type: ignore[override]
         if dtype == self.dtype and kwargs.get("copy") is False:
             return self
-        return _derive([self], self.shape, dtype, lambda: _plain(self).astype(dtype, *args, **kwargs))
+        real: _ArrayFunction = np.ndarray.astype
+        return _derive([self], self.shape, dtype, lambda: real(_plain(self), dtype, *args, **kwargs))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not _is_made_up(self):
@@ -163,14 +168,15 @@ class Unread(np.ndarray[Any, Any]):
     def fill(self, value: object) -> None:
         self[...] = value
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **kwargs: Any) -> object:
         outputs = kwargs.get("out", ())
         if any(map(_is_made_up, outputs)):
             return outputs[0]
 
-        def compute() -> Any:
+        def compute() -> Array:
             options = {name: _plain(value) for name, value in kwargs.items()}
-            return getattr(ufunc, method)(*_plain(inputs), **options)
+            real: _ArrayFunction = getattr(ufunc, method)
+            return real(*_plain(inputs), **options)
 
         if ufunc in _COMPARISONS:
             _check_selection(inputs)
@@ -214,15 +220,15 @@ def _patch_conversions() -> None:
     A subclass cannot override them.
     """
 
-    def wrap(name: str, original: Function) -> Function:
-        def convert(*args: Any, **kwargs: Any) -> object:
+    def wrap(name: str, original: _ArrayFunction) -> Function:
+        def convert(*args: object, **kwargs: object) -> object:
             if not args or not isinstance(array := args[0], Unread) or kwargs.get("ndmin"):
                 return original(*args, **kwargs)
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if caller.startswith(("numpy.", "jaxplace.")):  # They need a plain array.
                 return original(*args, **kwargs)
-            dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
-            dtype = array.dtype if dtype is None else dtype
+            asked = args[1] if len(args) > 1 else kwargs.get("dtype")
+            dtype = array.dtype if asked is None else cast(DTypeLike, asked)
             if dtype == array.dtype and name == "asarray" and not kwargs.get("copy"):
                 result: Array = array
             else:

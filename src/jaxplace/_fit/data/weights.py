@@ -11,12 +11,12 @@ import math
 import os
 import zipfile
 from collections.abc import Callable, Sequence
-from typing import IO, Any, Literal, Self
+from typing import IO, Literal, Protocol, Self
 
 import numpy as np
 
 from jaxplace._fit.data import mappings, unread
-from jaxplace._fit.data.unread import Array, Function
+from jaxplace._fit.data.unread import Array, Function, Index
 from jaxplace._model.events import LARGE
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
@@ -26,6 +26,22 @@ _Order = Literal["C", "F"]
 for_files = unread.Allowance()  # For the files that are read as usual.
 # The decision for each safetensors file is kept, because loaders open one again for each tensor.
 _is_affordable: dict[str, bool] = {}
+
+
+class _SafeSlice(Protocol):
+    """What safetensors' `get_slice` returns."""
+
+    def get_shape(self) -> list[int]: ...
+    def get_dtype(self) -> str: ...
+
+
+class _SafeFile(Protocol):
+    """What safetensors' `safe_open` returns."""
+
+    def offset_keys(self) -> list[str]: ...
+    def get_tensor(self, name: str) -> object: ...
+    def get_slice(self, name: str) -> _SafeSlice: ...
+    def __exit__(self, *error: object) -> None: ...
 
 
 @patches.once
@@ -89,7 +105,7 @@ def _from_header(file: io.BufferedReader | zipfile.ZipExtFile) -> Array | None:
     return array
 
 
-def _wrap_safe_open(original: Function) -> Function:
+def _wrap_safe_open(original: Callable[..., _SafeFile]) -> Function:
     def safe_open(
         filename: str | os.PathLike[str], framework: str, *args: object, **kwargs: object
     ) -> object:
@@ -117,7 +133,7 @@ def _upload(array: Array) -> object:
 class _Tensors:
     """An open safetensors file whose large tensors are not read."""
 
-    def __init__(self, opened: Any, filename: str, convert: Callable[[Array], object]) -> None:
+    def __init__(self, opened: _SafeFile, filename: str, convert: Callable[[Array], object]) -> None:
         self._opened = opened
         self._filename = filename
         self._convert = convert
@@ -161,12 +177,12 @@ class _Tensors:
 class _Slices:
     """Stands in for what safetensors' `get_slice` returns."""
 
-    def __init__(self, real: Any, take: Callable[[Any], object]) -> None:
+    def __init__(self, real: _SafeSlice, take: Callable[[Index], object]) -> None:
         self.get_shape = real.get_shape
         self.get_dtype = real.get_dtype
         self._take = take
 
-    def __getitem__(self, index: object) -> object:
+    def __getitem__(self, index: Index) -> object:
         return self._take(index)
 
 

@@ -5,10 +5,14 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from jaxplace._fit.data import mappings
 from jaxplace._fit.isolation.redirection import Operation, Redirection
 from jaxplace._runtime.patches import Patch, apply_when_imported, when_imported
+
+if TYPE_CHECKING:  # Importing it would import NumPy before the program does.
+    from jaxplace._types import Shaped
 
 _FILE_URL = "file://"
 _TOO_LARGE_TO_COPY = 2**26
@@ -119,7 +123,7 @@ def _memory_maps(numpy: ModuleType) -> Iterator[Patch]:
             ):
                 # NumPy raises ValueError if the file has to grow first. Then it is copied after all.
                 with contextlib.suppress(ValueError), open(filename, "rb") as file:
-                    like = original(cls, filename, dtype, "r", offset, shape, order)
+                    like = cast("Shaped", original(cls, filename, dtype, "r", offset, shape, order))
                     pages = mappings.copy_on_write(file.fileno())
                     array = numpy.ndarray.__new__(cls, like.shape, dtype, pages, offset, order=order)
                     vars(array).update(vars(like), _mmap=pages, mode="r+")

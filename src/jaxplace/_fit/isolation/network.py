@@ -13,7 +13,7 @@ import socket
 import struct
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from jaxplace._runtime import children, patches
 
@@ -25,6 +25,8 @@ class _Machine(NamedTuple):
     socket: int
     seccomp: int
 
+
+_Address = tuple[str | bytes, object]  # A host and a port. A lookup may lack the port, and more may follow.
 
 _MACHINES = {"x86_64": _Machine(0xC000003E, 41, 317), "aarch64": _Machine(0xC00000B7, 198, 277)}
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -81,12 +83,16 @@ def _install() -> None:
         _filter_sockets(machine)
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
+def _audit(event: str, args: tuple[object, ...]) -> None:
     """Refuse to send to an internet address, or to look one up. This is a Python audit hook."""
-    if event in _SENDING_EVENTS and args[0].family in _INTERNET and args[1] is not None:
-        _refuse(*args[1][:2])
-    elif event in _LOOKUP_EVENTS and not _needs_no_server(args[0], event):
-        _refuse(*args[:2])
+    if event in _SENDING_EVENTS:
+        sender, address = cast("tuple[socket.socket, _Address | None]", args)
+        if sender.family in _INTERNET and address is not None:
+            _refuse(*address[:2])
+    elif event in _LOOKUP_EVENTS:
+        address = cast(_Address, args)
+        if not _needs_no_server(address[0], event):
+            _refuse(*address[:2])
 
 
 def _needs_no_server(host: str | bytes | None, event: str) -> bool:

@@ -11,7 +11,7 @@ import shutil
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from jaxplace._fit.isolation import mounts
 from jaxplace._fit.isolation.overlay import Change, Overlay, os_error
@@ -21,7 +21,8 @@ from jaxplace._runtime.patches import Patch
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
-Operation = Callable[..., Any]  # One of the many file functions, whose arguments are passed through.
+Operation = Callable[..., object]  # One of the many file functions, whose arguments are passed through.
+_Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 _READERS = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "statvfs")
 _MODIFIERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
@@ -124,11 +125,11 @@ class Redirection(threading.local):
         """Return a wrapper for a function of one path, which calls `handler` if that path is guarded."""
         changes = name not in (*_READERS, "chdir", "listdir", "scandir")
 
-        def operation(original: Operation, *args: Any, **kwargs: Any) -> object:
+        def operation(original: Operation, *args: object, **kwargs: object) -> object:
             if self.is_off or kwargs.get("dir_fd") is not None:
                 return original(*args, **kwargs)
             given, *rest = args or [kwargs.pop("path", ".")]
-            follows = name not in _ON_LINKS and kwargs.get("follow_symlinks", True)
+            follows = name not in _ON_LINKS and bool(kwargs.get("follow_symlinks", True))
             with self.switched_off():
                 try:
                     if path := self.guarded(given, follows):
@@ -140,7 +141,7 @@ class Redirection(threading.local):
                     raise
                 has_written = changes
                 if name == "open":
-                    flags = rest[0] if rest else kwargs["flags"]
+                    flags = cast(int, rest[0] if rest else kwargs["flags"])
                     has_written = bool(flags & WRITING)
                 if has_written:
                     self._note_line(given, follows)
@@ -159,7 +160,7 @@ class Redirection(threading.local):
 
         return lambda original: _PatchedBuiltin(operation, original)
 
-    def _working_folder(self, original: Operation) -> str:
+    def _working_folder(self, original: Callable[[], str]) -> str:
         return self.overlay.original_of(original())
 
     def _read(self, original: Operation, path: str, given: object, *args: object, **kwargs: object) -> object:
@@ -170,11 +171,13 @@ class Redirection(threading.local):
     ) -> object:
         return original(self.overlay.for_writing(path, keeps_content=True), *args, **kwargs)
 
-    def _open(self, original: Operation, file: Any, mode: str = "r", *args: object, **kwargs: Any) -> object:
+    def _open(
+        self, original: Operation, file: _Path | int, mode: str = "r", *args: object, **kwargs: object
+    ) -> object:
         """Stand in for the builtin `open`. It goes through the patched `os.open`, and writes sparse files."""
         if self.is_off or isinstance(file, int):
             return original(file, mode, *args, **kwargs)
-        callers_opener = kwargs.pop("opener", None)
+        callers_opener = cast("Callable[[str, int], int] | None", kwargs.pop("opener", None))
 
         def opener(path: str, flags: int) -> int:
             with self.switched_off(False):
@@ -198,7 +201,7 @@ class Redirection(threading.local):
             self.record("write", path)
         return original(copy, flags, *args, **kwargs)
 
-    def _list(self, original: Operation, path: str, given: object) -> object:
+    def _list(self, original: Callable[[str], list[str]], path: str, given: object) -> object:
         names = original(path) if self.overlay.is_untouched(path) else self.overlay.names(path)
         return list(map(os.fsencode, names)) if isinstance(given, bytes) else names
 
@@ -313,7 +316,7 @@ def _unpickle_builtin(name: str, is_open: bool) -> object:
     return shutil.rmtree if name == "rmtree" else getattr(os, name)
 
 
-def _is_special(path: str) -> bool:
+def _is_special(path: _Path) -> bool:
     """Return whether `path` is a pipe, a terminal or the like, which has no content to lose."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 

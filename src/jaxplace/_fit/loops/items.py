@@ -5,7 +5,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sized
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard, cast
 
 from jaxplace._fit.loops.conditions import Number, fit_trend
 
@@ -89,15 +89,16 @@ _built: dict[int, Description] = {}  # By the id of what `measuring` has made, u
 
 def measuring(function: Callable[..., object]) -> Callable[..., object]:
     """Wrap `enumerate`, `zip` or `islice`, whose results no longer say how long their arguments were."""
+    original = function  # Type checkers narrow `function` to the three, which take different arguments.
     if function not in (enumerate, zip, itertools.islice):
         return function
 
-    def build(*args: Any, **kwargs: Any) -> object:
+    def build(*args: object, **kwargs: object) -> object:
         iterables = args if function is zip else args[:1]
         description = _together([describe(iterable) for iterable in iterables])
-        result = function(*args, **kwargs)
+        result = original(*args, **kwargs)
         if function is itertools.islice:
-            limits = slice(*args[1:])
+            limits = slice(*cast("tuple[int | None, ...]", args[1:]))
             available = description.length if description.length is not None else limits.stop
             description = description._replace(length=available and len(range(available)[limits]))
         _built[id(result)] = description

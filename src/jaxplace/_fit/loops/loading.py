@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
 
 from jaxplace._fit.loops import rewriting
 from jaxplace._fit.source import modules
@@ -97,7 +96,7 @@ def _replace_script(frame: FrameType, rewrite: Callable[[CodeType], CodeType | N
     except SystemExit:
         raise
     except BaseException as error:
-        traceback: Any = error.__traceback__
-        sys.excepthook(type(error), error.with_traceback(traceback.tb_next), error.__traceback__)
+        traceback = error.__traceback__ and error.__traceback__.tb_next  # Without this function's frame.
+        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         raise SystemExit(1) from None
     raise SystemExit(0)

@@ -5,7 +5,7 @@ import itertools
 import numbers
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from jaxplace._fit.loops import branches, items, keys, padding
 from jaxplace._fit.loops.conditions import Number, Operands
@@ -169,7 +169,7 @@ def _members(value: object) -> tuple[Number, ...]:
     return tuple(member for member in members if member is not None)
 
 
-def count(key: Key, counter: object, amount: Any) -> Any:
+def count(key: Key, counter: object, amount: object) -> object:
     """Return what to add to a counter: the amount given, and after a skip what was missed as well."""
     if not thread.depth or (value := _number(counter)) is None or (step := _number(amount)) is None:
         return amount
@@ -177,7 +177,7 @@ def count(key: Key, counter: object, amount: Any) -> Any:
     missed = round(missed) if isinstance(step, int) else missed
     thread.iteration.counters[key] = value
     thread.iteration.effects[Effect(CATCH_UP, key)] += step
-    return amount + missed if missed else amount
+    return cast(Number, amount) + missed if missed else amount
 
 
 def appended(key: Key, container: object) -> None:
