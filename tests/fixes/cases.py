@@ -37,7 +37,7 @@ def case_of(path, kind, shape="f32[256,8]", operation="jit(step)/jvp()/mul", har
     *callers, (file, line) = marked_stack(path)
     cause = Cause(kind, Site(file, line, is_users=True), 90 * GIB, "", shape, 1, tuple(callers), operation)
     verdict = Verdict(parse(hardware), "cuda", False, "", 100 * GIB, 78 * GIB, causes=[cause], **fields)
-    return Case(verdict, Project(), ["python", str(path)], {})
+    return Case(verdict, Project(str(path)), ["python", str(path)], {})
 
 
 def proposals(case, fix):

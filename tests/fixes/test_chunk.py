@@ -32,6 +32,12 @@ PROGRAMS = {
             return jnp.outer(x, x).sum()  #2
         main = lambda: one(xs)  #1
     """,
+    "one argument, mapped before it is called": """
+        def one(x):
+            return jnp.outer(x, x).sum()  #2
+        every = jax.vmap(one)
+        main = lambda: every(xs)  #1
+    """,
     "a partial decorator": """
         from functools import partial
         @partial(jax.vmap, in_axes=(None, 0))

@@ -55,6 +55,17 @@ PROGRAMS = {
             scores = jnp.where(mask == 1, -1e9, scores)
             return jax.nn.softmax(scores) @ v
     """,
+    "NNX's layer, causal": """
+        from flax import nnx
+        attention = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+        main = lambda: attention(q[0], is_causal=True)  #1
+    """,
+    "a mask that is added": """
+        def main():
+            bias = jnp.triu(jnp.full((6, 6), -1e9), 1)
+            scores = q @ k.mT * (1.0 / jnp.sqrt(8)) + bias  #1
+            return jax.nn.softmax(scores) @ v
+    """,
     "one head": """
         def attention(q, k, v):
             return jax.nn.softmax(q @ k.T / 8**0.5) @ v  #1
@@ -69,15 +80,18 @@ def test_attention_is_fused_on_a_gpu_and_the_same_elsewhere(name, tmp_path, monk
         flax_nnx()
     path = write(tmp_path, PROGRAMS[name])
     case = case_of(path, ATTENTION_SCORES)
-    (proposal,) = proposals(case, "fused-attention")
+    proposal, in_bfloat16 = proposals(case, "fused-attention")
     assert not proposal.safe
+    assert not in_bfloat16.safe
     fixed = edited(case, *proposal.variants).decode()
     assert ("# No peeking." in fixed) == ("# No peeking." in PROGRAMS[name])
     asked = []
+    dtypes = []
     attend = jax.nn.dot_product_attention
 
     def record(*args, implementation=None, **options):
         asked.append(implementation)
+        dtypes.append(args[0].dtype)
         return attend(*args, **options)
 
     expected = jax.jit(run(path.read_text() + DATA)["main"])()
@@ -88,6 +102,12 @@ def test_attention_is_fused_on_a_gpu_and_the_same_elsewhere(name, tmp_path, monk
     jax.eval_shape(run(fixed + DATA)["main"])
     assert asked == ["cudnn", None]
 
+    narrowed = edited(case, *in_bfloat16.variants).decode()
+    assert_same(jax.jit(run(narrowed + DATA)["main"])(), expected)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert jax.eval_shape(run(narrowed + DATA)["main"]).dtype == expected.dtype
+    assert (asked[-1], dtypes[-1]) == ("cudnn", "bfloat16")
+
 
 @pytest.mark.parametrize(
     "body",
@@ -95,7 +115,7 @@ def test_attention_is_fused_on_a_gpu_and_the_same_elsewhere(name, tmp_path, monk
         "w = jax.nn.softmax(q @ k.mT)  #1\n    return w @ v, w",
         "w = jax.nn.softmax(q @ k.mT, axis=-2)  #1\n    return w @ v",
         "w = jax.nn.softmax(jnp.tanh(q @ k.mT))  #1\n    return w @ v",
-        "w = jax.nn.softmax(q @ k.mT + bias)  #1\n    return w @ v",
+        "w = jax.nn.softmax((q @ k.mT + bias) / 8)  #1\n    return w @ v",
         "w = jax.nn.softmax(jnp.where(mask, q @ k.mT, 0.0))  #1\n    return w @ v",
         "w = dropout(jax.nn.softmax(q @ k.mT))  #1\n    return w @ v",
         "w = jax.nn.softmax(q @ k.mT)  #1\n    k = 2 * k\n    return w @ v",

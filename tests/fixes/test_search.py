@@ -22,7 +22,7 @@ def search(tmp_path, monkeypatch):
     """Search among proposals, given as `name: (variants, options)`, where `predict` gives GiB and seconds."""
     path = tmp_path / "train.py"
     path.write_text("pass\n" * 9)
-    project = Project()
+    project = Project(str(path))
     project.module(str(path))
 
     def run(offered, predict, unsafe=False):
@@ -89,6 +89,16 @@ def test_a_chunk_shrinks_until_it_fits(search):
     assert (chosen(fixes), patch.trials) == (["64"], 3)
 
 
+def test_a_first_guess_that_is_far_off_is_bisected(search):
+    def predict(words):
+        size = min([1000, *(int(word) for word in words if word.isdigit())])
+        return size / 4, 1 + 9 / size
+
+    fixes, patch = search({"chunk": (" ".join(str(4**n) for n in range(14, -1, -1)), {})}, predict)
+    assert chosen(fixes) == ["256"]
+    assert patch.trials <= 6
+
+
 def test_a_slow_fix_gives_way_to_a_quick_one_that_is_enough(search):
     def predict(words):
         return (40, 3) if "slow" in words else (70, 1) if "quick" in words else (100, 1)
@@ -116,9 +126,9 @@ def test_a_program_that_fits_gets_only_what_costs_no_time(search):
         return 60 - 10 * len(words - {"pass"}), 1.2 if "slows" in words else 1
 
     offered = {
-        "slows": ("slows", {"free": True}),
+        "slows": ("slows", {"costs_no_time": True}),
         "costly": ("costly", {}),
-        "donate": ("donate", {"free": True}),
+        "donate": ("donate", {"costs_no_time": True}),
     }
     assert [fix.fix for fix in search(offered, predict)[0]] == ["donate"]
 
@@ -127,7 +137,7 @@ def test_a_fix_that_helps_only_after_another_is_found_in_the_same_run(search):
     def predict(words):
         return (60 if "fused" not in words else 30 if "donate" in words else 40), 1
 
-    offered = {name: (name, {"free": True}) for name in ("donate", "fused")}
+    offered = {name: (name, {"costs_no_time": True}) for name in ("donate", "fused")}
     assert chosen(search(offered, predict)[0]) == ["fused", "donate"]
 
 

@@ -31,7 +31,7 @@ def watched(path):
     (process,) = folder.load(path.parent / "trace").processes
     programs = list(process.programs.values())
     verdict = Verdict(parse("h100x4"), "cuda", False, "", 2**25, 2**25, programs=programs, process=process)
-    return names, Case(verdict, Project(), ["python", str(path)], {})
+    return names, Case(verdict, Project(str(path)), ["python", str(path)], {})
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def find_patch(
     if verdict.fits is None:
         print("jaxplace: no fix was tried, as the program could not be sized.", file=sys.stderr)
         return verdict
-    project = Project()
+    project = Project(command[1])
     search = FixSearch(
         verdict, command, project, lambda *run: dry_run(verdict.hardware, *run), args.unsafe_fixes
     )

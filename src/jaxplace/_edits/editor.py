@@ -16,6 +16,7 @@ _USUAL_IMPORTS = {
     "flax.nnx": ("from flax import nnx", "nnx"),
     "equinox": ("import equinox as eqx", "eqx"),
 }
+JAX_PACKAGES = {"jax", "flax", "equinox", "keras", "optax"}  # Importing any of these imports JAX.
 _DOTTED_NAME = re.compile(r"\$([\w.]*\w)")
 
 
@@ -58,7 +59,7 @@ class Editor:
         """Return a dotted name as this file would write it, and import it if the file does not."""
         imported = {
             self.module.qualified(alias): alias.asname or alias.name.partition(".")[0]
-            for statement in leading_imports(self.module)
+            for statement in _usable_imports(self.module)
             for alias in statement.names
             if len(self.module.names.bindings(alias.asname or alias.name.partition(".")[0])) == 1
             or not alias.asname
@@ -127,10 +128,12 @@ class Editor:
         position = (above or function).lineno, 0
         self.add(Edit(position, position, f"{self.indentation(function)}@{decorator}\n"))
 
-    def indent(self, statements: Sequence[ast.stmt], header: Sequence[str], footer: Sequence[str]) -> None:
+    def wrap_in_block(
+        self, statements: Sequence[ast.stmt], header: Sequence[str], footer: Sequence[str]
+    ) -> None:
         """Indent statements by one level, between new lines that start at their present level."""
         margin = self.indentation(statements[0])
-        level = self.level(statements[0])
+        level = self.indent_unit(statements[0])
         first = statements[0].lineno
         last = end(statements[-1])[0]
         lines = self.module.source.lines
@@ -143,7 +146,7 @@ class Editor:
         closing = last, len(lines[last - 1].rstrip("\r\n").encode())
         self.add(Edit(closing, closing, "".join(f"\n{margin}{line}" if line else "\n" for line in footer)))
 
-    def level(self, statement: ast.stmt) -> str:
+    def indent_unit(self, statement: ast.stmt) -> str:
         """Return the indentation that a statement has beyond its parent's."""
         parent = self.module.parent(statement)
         outer = self.indentation(parent) if isinstance(parent, ast.stmt) else ""
@@ -167,6 +170,22 @@ def has_own_lines(module: Module, statement: ast.stmt) -> bool:
     return not before.strip() and after.strip()[:1] in ("", "#")
 
 
+def _imports_jax(module: Module, statement: ast.Import | ast.ImportFrom) -> bool:
+    return any(module.imported(alias).partition(".")[0] in JAX_PACKAGES for alias in statement.names)
+
+
+def late_imports_of_jax(module: Module) -> list[ast.Import | ast.ImportFrom]:
+    """Return the imports of JAX in a file that has none at its top, as when a function first sets JAX up."""
+    if any(_imports_jax(module, statement) for statement in leading_imports(module)):
+        return []
+    statements: list[ast.Import | ast.ImportFrom] = [*module.all(ast.Import), *module.all(ast.ImportFrom)]
+    return [statement for statement in statements if _imports_jax(module, statement)]
+
+
+def _usable_imports(module: Module) -> list[ast.Import | ast.ImportFrom]:
+    return [*leading_imports(module), *late_imports_of_jax(module)]
+
+
 def leading_imports(module: Module) -> list[ast.Import | ast.ImportFrom]:
     """Return a file's top-level imports, up to the first code that follows an import of JAX or its like.
 
@@ -177,8 +196,7 @@ def leading_imports(module: Module) -> list[ast.Import | ast.ImportFrom]:
     for statement in module.root.body:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             found.append(statement)
-            packages = {module.imported(alias).partition(".")[0] for alias in statement.names}
-            has_jax |= bool(packages & {"jax", "flax", "equinox", "keras", "optax"})
+            has_jax |= _imports_jax(module, statement)
         elif has_jax or isinstance(statement, ast.FunctionDef | ast.ClassDef):
             break
     return found

@@ -3,13 +3,14 @@
 import ast
 import itertools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxplace._edits import patches
-from jaxplace._edits.editor import Change, leading_imports
+from jaxplace._edits.editor import JAX_PACKAGES, Change, late_imports_of_jax, leading_imports
 from jaxplace._edits.module import Module
 from jaxplace._edits.source import PythonFile, SourceError
 from jaxplace._edits.tree import end
@@ -27,12 +28,16 @@ class Edited(NamedTuple):
 class Project:
     """Reads each file once, so that every change is an edit of the same text."""
 
-    def __init__(self) -> None:
+    def __init__(self, script: str = "") -> None:
+        """Take the user's files to be those in the current folder, the script's, or the script's checkout."""
+        folder = Path(script).resolve().parent if os.path.isfile(script) else Path.cwd()
+        checkouts = [each for each in (folder, *folder.parents) if (each / ".git").exists()]
+        self._roots = [Path.cwd(), folder, *checkouts[:1]]
         self._modules: dict[str, Module | None] = {}
         self._originals: dict[str, bytes] = {}
 
     def module(self, file: str) -> Module | None:
-        """Return a file's module, unless it is an installed package's or cannot be edited."""
+        """Return a file's module, unless it is not the user's or cannot be edited."""
         if file not in self._modules:
             self._modules[file] = self._read(file)
         return self._modules[file]
@@ -40,10 +45,12 @@ class Project:
     def _read(self, file: str) -> Module | None:
         if installed_path(file) or not os.path.isabs(file) or not os.path.isfile(file):
             return None
+        if not any(map(Path(file).resolve().is_relative_to, self._roots)):
+            return None
         try:
             raw = self._originals[file] = Path(file).read_bytes()
             source = PythonFile(raw)
-            source.rewrite([])
+            source.rewrite([])  # Raises if writing the file back would change other bytes.
             return Module(Path(file), source, source.parse())
         except (OSError, SourceError):
             return None
@@ -58,8 +65,12 @@ class Project:
     def _edited(self, file: str, changes: list[Change]) -> Edited:
         module = self._modules[file]
         assert module is not None
-        edits = sorted([*_preamble(module, changes), *(edit for change in changes for edit in change.edits)])
-        if any(first.end > second.start for first, second in itertools.pairwise(edits)):
+        edits = [*_preamble(module, changes), *(edit for change in changes for edit in change.edits)]
+        edits.sort(key=lambda edit: (edit.start, edit.end))
+        # Which of two changes' insertions at one position should come first is not known.
+        ranges = [span for change in changes for span in {(edit.start, edit.end) for edit in change.edits}]
+        overlap = any(first.end > second.start for first, second in itertools.pairwise(edits))
+        if overlap or len(set(ranges)) < len(ranges):
             raise SourceError("two fixes edit the same code.")
         content = module.source.rewrite(edits)
         PythonFile(content).parse()
@@ -78,7 +89,7 @@ class Project:
         return b"".join(pieces)
 
     def write(self, files: Mapping[str, Edited], since: float) -> None:
-        """Write all the files, or none if one is read-only or has changed since that time."""
+        """Write the files, after checking that none is read-only or has changed since that time."""
         for file in files:
             path = Path(file)
             if not path.is_file() or path.read_bytes() != self._originals[file] or _changed(path, since):
@@ -86,11 +97,14 @@ class Project:
             if not (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)):
                 raise SourceError(f"{file} is read-only. Make it writable, or use --diff.")
         for file, edited in files.items():
-            patches.replace(Path(file), self._originals[file], edited.content)
+            try:
+                patches.replace(Path(file), self._originals[file], edited.content)
+            except (OSError, SourceError) as error:
+                raise SourceError(f"{file} was not written, so the patch is incomplete: {error}") from error
 
 
 def _changed(path: Path, since: float) -> bool:
-    """Return whether a file changed after a time. A file is first read only once the first dry run ends."""
+    """Return whether a file changed after a time. Its bytes do not show a change during the first dry run."""
     return path.stat().st_ctime > since
 
 
@@ -100,6 +114,10 @@ def _preamble(module: Module, changes: list[Change]) -> list[Edit]:
     helpers = dict.fromkeys(helper.strip() for change in changes for helper in change.helpers)
     if not imports and not helpers:
         return []
+    if late_imports_of_jax(module) and any(
+        JAX_PACKAGES.intersection(re.split("[ .]", each)) for each in imports
+    ):
+        raise SourceError("an import of JAX at the top would come before the program's settings.")
     text = "".join(f"\n{statement}" for statement in imports) + "".join(f"\n\n\n{h}" for h in helpers)
     lines = module.source.lines
     above: list[ast.stmt] = [*leading_imports(module)]

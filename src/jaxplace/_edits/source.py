@@ -37,7 +37,9 @@ def splice(text: str, changes: Iterable[tuple[int, int, str]]) -> str:
     """`text` with each of the disjoint (start, end) ranges replaced."""
     pieces: list[str] = []
     done = 0
-    for start, end, replacement in sorted(changes):
+    for start, end, replacement in sorted(
+        changes, key=lambda change: change[:2]
+    ):  # Insertions keep their order.
         pieces += text[done:start], replacement
         done = end
     return "".join(pieces) + text[done:]

@@ -1,6 +1,6 @@
 """Searches for the set of fixes under which a program fits with the least loss of speed.
 
-A dry run is slow, so the search is greedy. It adds the fix that answers most of the present peak until the
+A dry run is slow, so the search is greedy. It adds the fix that could save most of the present peak until the
 program fits, and then takes back or softens whatever cost time and is no longer needed. Every edit is one of
 the user's original text, so any subset of them can be applied.
 """
@@ -25,7 +25,9 @@ from jaxplace._text import printable
 
 MOST_TRIALS = 24
 _NOTICEABLE = 0.01  # A smaller share of the memory or the time counts as no change.
+_WORTH_KEEPING = 0.1  # Of the limit: what a fix must save in some function, if it leaves the peak as it is.
 _SLOWER = 0.03  # A fix that costs this share of the time is worth a trial to soften or to do without.
+_OVERLAP = 2  # Fixes may save the same bytes. One is surely needed if it saved this many times the room left.
 _MUCH_FASTER = 0.1  # A rival must save this share of the time, to be worth the change of plan.
 
 DryRun = Callable[[list[str], Mapping[str, bytes]], Verdict]  # From a command, and the edited files.
@@ -50,11 +52,12 @@ class Outcome(NamedTuple):
 
     @property
     def has_room(self) -> bool:
-        """Whether it is clear of the limit, as far as the dry run got."""
+        """Whether it is clear of the limit. So is a run that ended early, as far as it got."""
         return self.verdict.fits is not False and not self.verdict.near
 
     @property
     def seconds(self) -> float:
+        """The time of a step, or else of the run. It is NaN if unknown, so that no comparison holds."""
         forecast = self.verdict.forecast
         return (forecast and (forecast.step or forecast.run)) or math.nan
 
@@ -73,12 +76,14 @@ class FixSearch:
         self.trials = 0
         self.interruption = ""
         self.adopted: dict[Choice, tuple[Outcome, Outcome]] = {}  # The outcomes before and after each.
-        self.declined: list[Outcome] = []  # Their last fix helps, but is not allowed or is no edit of a file.
+        self.not_chosen: list[
+            Outcome
+        ] = []  # Their last fix helps, but is not allowed or is no edit of a file.
         self.crashed: list[Proposal] = []
         self._project = project
         self._dry_run = dry_run
         self._allow_unsafe = allow_unsafe
-        self._useless: dict[tuple[object, ...], int] = {}  # How many fixes were chosen when each was tried.
+        self._no_gain: dict[tuple[object, ...], int] = {}  # How many were chosen when each was tried.
         self._rivals: dict[Proposal, list[Proposal]] = {}
 
     def run(self) -> None:
@@ -101,32 +106,33 @@ class FixSearch:
         return [
             proposal
             for proposal in _fixes.propose(case)
-            if (proposal.free or not self.best.has_room)
+            if (proposal.costs_no_time or not self.best.has_room)
             and proposal.place not in chosen
             and _identity(proposal) not in failed
-            and not self._is_useless(proposal)
+            and not self._gained_nothing(proposal)
         ]
 
-    def _is_useless(self, proposal: Proposal) -> bool:
+    def _gained_nothing(self, proposal: Proposal) -> bool:
         """Return whether a fix saved nothing beside the present ones. Another fix may move the peak to it."""
-        return self._useless.get(_identity(proposal)) == len(self.best.choices)
+        return self._no_gain.get(_identity(proposal)) == len(self.best.choices)
 
-    def _edits(self, allowed: bool) -> list[Proposal]:
+    def _edits(self, permitted: bool) -> list[Proposal]:
+        """Return the edits that the flags permit, or else those that need `--unsafe-fixes`."""
         found = [
             proposal
             for proposal in self.proposals()
             if proposal.is_edit
             and proposal.fix != smaller_batch.FIX
-            and (proposal.safe or self._allow_unsafe) == allowed
+            and (proposal.safe or self._allow_unsafe) == permitted
         ]
-        return sorted(found, key=lambda proposal: _identity(proposal) in self._useless)
+        return sorted(found, key=lambda proposal: _identity(proposal) in self._no_gain)
 
     @property
     def _can_try(self) -> bool:
         return self.trials < MOST_TRIALS and not self.interruption
 
     def _add_fixes(self) -> None:
-        while self._can_try and (proposals := self._edits(allowed=True)):
+        while self._can_try and (proposals := self._edits(permitted=True)):
             if outcome := self._try_adding(proposals[0]):
                 self._rivals[proposals[0]] = [each for each in proposals if each.fix != proposals[0].fix]
                 self._adopt(outcome)
@@ -141,7 +147,7 @@ class FixSearch:
                 return None
             if _is_free_win(self.best, outcome) if self.best.has_room else _saves(self.best, outcome):
                 return outcome
-        self._useless[_identity(proposal)] = len(self.best.choices)
+        self._no_gain[_identity(proposal)] = len(self.best.choices)
         return None
 
     def _strengthen(self) -> None:
@@ -167,19 +173,29 @@ class FixSearch:
         for choice in self.best.choices[:-1]:
             before, after = self.adopted[choice]
             spare = self.best.verdict.limit_bytes - self.best.verdict.peak_bytes
-            if choice.proposal.free or before.verdict.peak_bytes - after.verdict.peak_bytes > 2 * spare:
+            if (
+                choice.proposal.costs_no_time
+                or before.verdict.peak_bytes - after.verdict.peak_bytes > _OVERLAP * spare
+            ):
                 continue
             outcome = self._try(self.best.without(choice.proposal), f"without {_describe(choice)}")
-            if outcome and outcome.has_room and not outcome.seconds > (1 + _NOTICEABLE) * self.best.seconds:
+            if outcome and outcome.has_room and not _is_faster(self.best, outcome, _NOTICEABLE):
                 self._adopt(outcome)
 
     def _soften(self) -> None:
-        for (proposal, position), _, _ in list(self._costly()):
-            for gentler in reversed(range(position)):
-                outcome = self._try((*self.best.without(proposal), Choice(proposal, gentler)))
-                if not (outcome and outcome.has_room and _is_faster(outcome, self.best, _NOTICEABLE)):
+        """Bisect each costly fix's variants for the gentlest that still fits."""
+        for (proposal, fitting), _, _ in list(self._costly()):
+            too_gentle = -1
+            while fitting - too_gentle > 1:
+                middle = (too_gentle + fitting + 1) // 2
+                outcome = self._try((*self.best.without(proposal), Choice(proposal, middle)))
+                if not (outcome and outcome.has_room):
+                    too_gentle = middle
+                elif _is_faster(outcome, self.best, _NOTICEABLE):
+                    self._adopt(outcome)
+                    fitting = middle
+                else:
                     break
-                self._adopt(outcome)
 
     def _swap(self) -> None:
         """Try, in place of a fix that cost much time, another kind that could have been enough by itself."""
@@ -198,19 +214,19 @@ class FixSearch:
 
     def _try_unsafe(self) -> None:
         """Try what needs `--unsafe-fixes`, so that the user sees what it would gain."""
-        for proposal in self._edits(allowed=False):
-            is_known = any(each.choices[-1].proposal.place == proposal.place for each in self.declined)
+        for proposal in self._edits(permitted=False):
+            is_known = any(each.choices[-1].proposal.place == proposal.place for each in self.not_chosen)
             if not is_known and (outcome := self._try_adding(proposal)):
-                self.declined.append(outcome)
+                self.not_chosen.append(outcome)
 
     def _shrink_batch(self) -> None:
         proposal = next((p for p in self.proposals() if p.fix == smaller_batch.FIX and p.is_edit), None)
-        if proposal is None or any(outcome.has_room for outcome in self.declined):
+        if proposal is None or any(outcome.has_room for outcome in self.not_chosen):
             return
         count = len(proposal.variants)
         outcomes: dict[int, Outcome] = {}
 
-        def attempt(number: int) -> Verdict:  # The variants are evenly spaced, largest first.
+        def attempt(number: int) -> Verdict:  # 1 is the smallest batch, which is the last variant.
             outcome = self._try((*self.best.choices, Choice(proposal, count - number)))
             if outcome is None:
                 return dataclasses.replace(self.best.verdict, fits=None)
@@ -221,19 +237,18 @@ class FixSearch:
 
         search.largest(range(1, count + 1), attempt)
         if not outcomes:
-            self._useless[_identity(proposal)] = len(self.best.choices)
+            self._no_gain[_identity(proposal)] = len(self.best.choices)
         elif self._allow_unsafe and proposal.variants[0].changes:
             self._adopt(outcomes[max(outcomes)])
         else:
-            self.declined.append(outcomes[max(outcomes)])
+            self.not_chosen.append(outcomes[max(outcomes)])
 
     def _adopt(self, outcome: Outcome) -> None:
         if outcome.choices:
             last = outcome.choices[-1]
-            earlier = [
-                self.adopted[c][0] for c in self.best.choices if c.proposal.place == last.proposal.place
-            ]
-            self.adopted[last] = (earlier or [self.best])[0], outcome
+            replaced = (each for each in self.best.choices if each.proposal.place == last.proposal.place)
+            before = next((self.adopted[each][0] for each in replaced), self.best)
+            self.adopted[last] = before, outcome
         self.best = outcome
 
     def _try(self, choices: Sequence[Choice], description: str = "") -> Outcome | None:
@@ -259,7 +274,7 @@ class FixSearch:
 
 
 def _identity(proposal: Proposal) -> tuple[object, ...]:
-    return *proposal.place, proposal.spelling
+    return *proposal.place, proposal.alternative
 
 
 def _describe(choice: Choice) -> str:
@@ -274,6 +289,8 @@ def _new_problem(original: Verdict, edited: Verdict) -> str:
     """Return what the edits broke, if anything."""
     if _crash(edited) not in ("", _crash(original)):
         return _crash(edited)
+    if edited.fits is None and len(edited.unsized) > len(original.unsized):
+        return edited.reason
     # Weights that are loaded under `jit` become part of the program, which then may never compile.
     if _captures_constants(edited) and not _captures_constants(original):
         return "it made large arrays into constants of a compiled program"
@@ -302,7 +319,7 @@ def _crash(verdict: Verdict) -> str:
     return "the program failed" if process is None or process.status else ""
 
 
-def _needs(verdict: Verdict) -> int:
+def _large_programs_bytes(verdict: Verdict) -> int:
     """Return the sum of what each function needs, which falls even if another function sets the peak."""
     needs: dict[tuple[str, str], int] = {}
     for program in verdict.programs:
@@ -317,9 +334,10 @@ def _saves(before: Outcome, after: Outcome) -> bool:
     old = before.verdict
     new = after.verdict
     least = _NOTICEABLE * min(old.peak_bytes, old.limit_bytes)
-    if new.peak_bytes <= old.peak_bytes - least or (after.has_room and not before.has_room):
+    if new.peak_bytes <= old.peak_bytes - least or (new.fits and after.has_room and not before.has_room):
         return True
-    return new.peak_bytes <= old.peak_bytes + least and _needs(new) <= _needs(old) - 10 * least
+    elsewhere = _large_programs_bytes(old) - _large_programs_bytes(new)
+    return new.peak_bytes <= old.peak_bytes + least and elsewhere >= _WORTH_KEEPING * old.limit_bytes
 
 
 def _is_faster(outcome: Outcome, other: Outcome, share: float) -> bool:

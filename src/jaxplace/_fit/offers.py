@@ -21,11 +21,11 @@ def untried(verdict: Verdict, command: Sequence[str]) -> Verdict:
     """Return the verdict with the fixes that apply to it, none of them tried."""
     if verdict.projected_from or verdict.fits is None:
         return verdict
-    project = Project()
+    project = Project(command[1])
     proposals = _fixes.propose(Case(verdict, project, command, {}))
     needs_room = verdict.fits is False or verdict.near
     return dataclasses.replace(
-        verdict, fixes=_listed([p for p in proposals if needs_room or p.free], project)
+        verdict, fixes=_listed([p for p in proposals if needs_room or p.costs_no_time], project)
     )
 
 
@@ -36,8 +36,8 @@ def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix]
         _measured(choice, search.adopted[choice][1], project)._replace(chosen=True, applied=applied)
         for choice in best.choices
     ]
-    fixes += [_measured(outcome.choices[-1], outcome, project) for outcome in search.declined]
-    shown = {outcome.choices[-1].proposal.place for outcome in search.declined}
+    fixes += [_measured(outcome.choices[-1], outcome, project) for outcome in search.not_chosen]
+    shown = {outcome.choices[-1].proposal.place for outcome in search.not_chosen}
     fixes += _listed([proposal for proposal in search.proposals() if proposal.place not in shown], project)
     # Attention that cuDNN refused may still be fused once the user has changed its dtype.
     for proposal in search.crashed:
@@ -70,7 +70,7 @@ def _moved(fix: Fix, outcome: Outcome) -> int:
 
 
 def _listed(proposals: Iterable[Proposal], project: Project) -> list[Fix]:
-    """Return a fix for each place that has an edit, and then the advice that answers most."""
+    """Return a fix for each place that has an edit, and then the advice that could save most."""
     by_place: dict[tuple[str, str, int], Proposal] = {}
     for proposal in proposals:
         by_place.setdefault(proposal.place, proposal)

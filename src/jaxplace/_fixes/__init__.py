@@ -1,4 +1,8 @@
-"""The edits that answer each cause of a peak. A module a fix says when it applies, and writes it."""
+"""Proposes edits that would lower a peak. Each kind of fix has a module with a function `propose`.
+
+An `Edit` replaces a range of text, and a `Change` is the edits of one file. A `Variant` is the changes for
+one strength of a fix, and a `Proposal` is the variants for one place. `_fit/fixing.py` tries them.
+"""
 
 from jaxplace._fixes import (
     accumulate,
@@ -36,13 +40,13 @@ _MODULES = (
 def propose(case: Case) -> list[Proposal]:
     """Return the fixes that apply, in the order in which to try them.
 
-    Edits that cost no time come first, then those that answer the most memory. A smaller batch comes last.
+    Edits that cost no time come first, then those that could save most. A smaller batch comes last.
     """
     proposals = [proposal for module in _MODULES for proposal in module.propose(case)]
     worthwhile = [each for each in proposals if each.fix == donate.FIX or case.is_worth_fixing(each.nbytes)]
 
     def rank(proposal: Proposal) -> tuple[bool, bool, bool, float]:
         weight = proposal.nbytes / 2 if proposal.fallback else proposal.nbytes
-        return proposal.fix == smaller_batch.FIX, not proposal.is_edit, not proposal.free, -weight
+        return proposal.fix == smaller_batch.FIX, not proposal.is_edit, not proposal.costs_no_time, -weight
 
     return sorted(worthwhile, key=rank)

@@ -89,9 +89,10 @@ class Case:
         """Return the frames of a cause from the line that takes its gradient inwards."""
         stack = self.stack(cause)
         steps = {self.frame(program.site.location) for program in self.verdict.programs if program.arguments}
-        outside = [index for index, frame in enumerate(stack) if frame.takes_gradient]
-        outside = outside or [index for index, frame in enumerate(stack[:-1]) if frame in steps][:1]
-        return stack[outside[-1] :] if outside else stack
+        starts = [index for index, frame in enumerate(stack) if frame.takes_gradient]
+        if not starts:  # A library takes the gradient, somewhere inside the step.
+            starts = [index for index, frame in enumerate(stack[:-1]) if frame in steps][:1]
+        return stack[starts[-1] :] if starts else stack
 
     def causes(self, *kinds: str) -> list[Cause]:
         return [cause for cause in self.verdict.causes if cause.cause in kinds]
@@ -124,7 +125,3 @@ def dimensions(cause: Cause) -> list[int]:
 
 def total(found: Sequence[Cause]) -> int:
     return sum(cause.nbytes for cause in found)
-
-
-def power_of_two_below(number: float) -> int:
-    return 1 << (max(int(number), 1).bit_length() - 1)

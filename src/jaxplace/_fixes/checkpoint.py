@@ -2,13 +2,14 @@
 
 import ast
 import collections
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from jaxplace._edits.editor import Editor
 from jaxplace._edits.module import Module
-from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, argument, last_name
+from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, last_name
 from jaxplace._fixes import jits, remat, scans
 from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
 from jaxplace._fixes.proposal import Proposal, Variant, advice
@@ -37,7 +38,7 @@ def propose(case: Case) -> Iterator[Proposal]:
         for block in _blocks(case, stack, stacks):
             block = blocks.setdefault(block.node, block)
             block.nbytes += cause.nbytes
-            block.steps = block.steps or [*dimensions(cause), 0][0]
+            block.steps = block.steps or next(iter(dimensions(cause)), 0)
     proposals = [proposal for block in blocks.values() for proposal in _proposals(block)]
     yield from proposals
     nbytes = sum(cause.nbytes for cause in saved)
@@ -68,7 +69,9 @@ def _blocks(case: Case, stack: list[Frame], stacks: list[list[Frame]]) -> Iterat
         loop = _loop_around(frame)
         if loop and is_inside:
             nodes.append(loop)
-        nodes += [call for call in frame.calls if scans.is_scan(module, call) or _has_policy(call)]
+        nodes += [
+            call for call in frame.calls if scans.is_scan(module, call) or remat.has_policy(module, call)
+        ]
         for node in nodes:
             if node in seen:
                 continue
@@ -94,94 +97,115 @@ def _loop_around(frame: Frame) -> ast.For | None:
     return next((owner for owner, _ in frame.module.around(statement) if isinstance(owner, ast.For)), None)
 
 
-def _has_policy(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and remat.is_remat(node) and argument(node, "policy") is not None
-
-
 def _is_repeated(case: Case, module: Module, function: ast.FunctionDef, stacks: list[list[Frame]]) -> bool:
-    """Return whether a function is called from several lines, or its class is built or scanned many times."""
+    """Return whether a function runs several times in a forward pass, other than from a loop on its stack."""
     callers = {
-        stack[index - 1]
+        outer
         for stack in stacks
-        for index, frame in enumerate(stack)
-        if index and frame.function is function and stack[index - 1].function is not function
+        for outer, inner in itertools.pairwise(stack)
+        if inner.function is function and outer.function is not function
     }
-    if len(callers) > 1 or any(_is_scan(module, each) for each in function.decorator_list):
+    if len(callers) > 1 or any(_is_flax_scan(module, each) for each in function.decorator_list):
         return True
     owner = module.parent(function)
-    is_layer = isinstance(owner, ast.ClassDef) and function.name in ("__call__", "call")
-    name = owner.name if isinstance(owner, ast.ClassDef) and is_layer else function.name
-    built = collections.Counter[ast.AST]()  # In each function. A whole model is often built in several.
-    for each in case.modules():
-        uses: list[ast.expr] = [*each.all(ast.Name), *each.all(ast.Attribute)]
-        for use in (use for use in uses if last_name(use) == name):
-            around = [owner for owner, _ in each.around(use)]
-            # A loop that calls a function may be the training loop. If not, the stack has it too.
-            if any(isinstance(node, (*COMPREHENSIONS, *LOOPS)) for node in around) and is_layer:
+    if isinstance(owner, ast.ClassDef) and function.name in ("__call__", "call"):
+        uses = _uses(case, owner.name)
+        return _is_built_many_times(uses) or any(_is_passed_to_repeat(*use) for use in uses)
+    return any(_is_passed_to_repeat(*use) for use in _uses(case, function.name))
+
+
+def _uses(case: Case, name: str) -> list[tuple[Module, ast.expr]]:
+    found: list[tuple[Module, ast.expr]] = []
+    for module in case.modules():
+        nodes: list[ast.expr] = [*module.all(ast.Name), *module.all(ast.Attribute)]
+        found += [(module, node) for node in nodes if last_name(node) == name]
+    return found
+
+
+def _is_built_many_times(uses: list[tuple[Module, ast.expr]]) -> bool:
+    """Return whether a layer is built as in `[Block() for _ in range(n)]`, or twice in one function."""
+    built = collections.Counter[ast.AST]()
+    for module, use in uses:
+        call, field = module.slot(use)
+        if field == "func" and not isinstance(module.parent(call), ast.Attribute):  # Not `Model().init`.
+            built[module.scope(use)] += 1
+            if any(isinstance(owner, (*COMPREHENSIONS, *LOOPS)) for owner, _ in module.around(use)):
                 return True
-            if any(isinstance(node, COMPREHENSIONS) for node in around) and each.slot(use)[1] != "func":
-                return True
-            if any(
-                _is_scan(each, node) or last_name(getattr(node, "func", node)) == "reduce" for node in around
-            ):
-                return not scans.is_scan(each, each.parent(use))
-            if is_layer and each.slot(use)[1] == "func":
-                is_whole_model = isinstance(each.parent(each.parent(use)), ast.Attribute)  # `Model().init`
-                built[each.scope(use)] += not is_whole_model
     return max(built.values(), default=0) > 1
 
 
-def _is_scan(module: Module, node: ast.AST) -> bool:
+def _is_passed_to_repeat(module: Module, use: ast.expr) -> bool:
+    """Return whether a use is as in `nn.scan(Block)`, `reduce(block, ...)` or `[block for _ in range(n)]`."""
+    if scans.is_scan(module, module.parent(use)):  # `scans.py` has better edits for the body of a `lax.scan`.
+        return False
+    for owner, _ in module.around(use):
+        if isinstance(owner, COMPREHENSIONS) and module.slot(use)[1] != "func":
+            return True
+        if isinstance(owner, ast.Call) and (
+            _is_flax_scan(module, owner) or last_name(owner.func) == "reduce"
+        ):
+            return True
+    return False
+
+
+def _is_flax_scan(module: Module, node: ast.AST) -> bool:
     return jits.transform_of(module, node) in ("flax.linen.scan", "flax.nnx.scan")
 
 
 def _proposals(block: _Block) -> Iterator[Proposal]:
+    """Yield the ways to checkpoint a block, plainest first. The others are for when that one crashes."""
     module = block.module
     node = block.node
-    ladders: list[tuple[Variant, ...]] = []
-    first = -1
-    line = node.lineno
+    first = None
     if isinstance(node, ast.FunctionDef):
-        ladders = _for_function(module, node)
+        alternatives = _for_function(module, node)
     elif isinstance(node, ast.For):
-        if not remat.has_remat(node.body) and not (block.callee and remat.has_remat([block.callee[1]])):
-            body = _ladder(module, node, remat.wrap_loop_body, "each iteration of this loop")
-            called = _for_function(*block.callee) if block.callee else []
-            # A decorator is the plainest edit, and moving a function's body the least plain.
-            ladders = [*called[:1], body, *called[1:]]
-        elif block.callee and not remat.has_remat(node.body):
-            ladders = _for_function(*block.callee)
-    elif _has_policy(node):
-        ladders = [_without_policy(module, node)]
+        alternatives = _for_loop(module, node, block.callee)
+    elif remat.has_policy(module, node):
+        alternatives = [_without_policy(module, node)]
     else:
         variants, first = scans.variants(module, node, block.steps)
-        ladders = [variants]
-    for number, variants in enumerate(filter(None, ladders)):
+        alternatives = [variants]
+    for number, variants in enumerate(filter(None, alternatives)):
         yield Proposal(
             FIX,
             str(module.path),
-            line,
+            node.lineno,
             block.nbytes,
             variants,
-            first=first % len(variants),
+            first=len(variants) - 1 if first is None else first,
             safe=True,
             fallback=number > 0 or not block.is_outermost,
-            spelling=str(number),
+            alternative=number,
         )
+
+
+def _for_loop(
+    module: Module, loop: ast.For, callee: tuple[Module, ast.FunctionDef] | None
+) -> list[tuple[Variant, ...]]:
+    if remat.has_remat(loop.body):
+        return []
+    if callee and remat.has_remat([callee[1]]):
+        return _for_function(*callee)
+    each_iteration = _by_policy(module, loop, remat.wrap_loop_body, "each iteration of this loop")
+    if callee is None:
+        return [each_iteration]
+    decorated, wrapped = _for_function(*callee)
+    return [decorated, each_iteration, wrapped]
 
 
 def _for_function(module: Module, function: ast.FunctionDef) -> list[tuple[Variant, ...]]:
     for decorator in function.decorator_list:
-        if isinstance(decorator, ast.Call) and _has_policy(decorator):
+        if isinstance(decorator, ast.Call) and remat.has_policy(module, decorator):
             return [_without_policy(module, decorator)]
     if remat.has_remat([function]):
         return []
     owner = module.parent(function)
     name = f"`{owner.name}`" if isinstance(owner, ast.ClassDef) else f"`{function.name}`"
-    return [_ladder(module, function, write, name) for write in (remat.decorate, remat.wrap_body)]
+    return [_by_policy(module, function, write, name) for write in (remat.decorate, remat.wrap_body)]
 
 
-def _ladder(
+def _by_policy(
     module: Module, node: Node, write: Callable[[Editor, Node, str], bool], name: str
 ) -> tuple[Variant, ...]:
     """Return an edit under each policy, or nothing if it cannot be written."""

@@ -1,13 +1,14 @@
 """`chunk`: maps over an axis a batch at a time, in place of one `vmap` over all of it."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxplace._edits.editor import Editor
 from jaxplace._edits.module import Module
-from jaxplace._fixes import jits
-from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient, power_of_two_below
+from jaxplace._fixes import jits, purity
+from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
 from jaxplace._fixes.proposal import Proposal, Variant
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
@@ -32,7 +33,7 @@ VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size
     return mapped
 '''
 _VMAPS = ("jax.vmap", "equinox.filter_vmap")
-_OUTSIDE_PROGRAMS = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.BATCH, causes.NEW_STATE, causes.CACHE)
+_NOT_INTERMEDIATES = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.BATCH, causes.NEW_STATE, causes.CACHE)
 _SHARE_OF_ROOM = 0.7  # That the first batch size aims to fill.
 
 
@@ -44,26 +45,29 @@ class _Map:
     length: int
     nbytes: int = 0
     is_differentiated: bool = False
+    draws_on_the_host: bool = False  # `lax.map` traces the function again for the last, smaller batch.
 
 
 def propose(case: Case) -> Iterator[Proposal]:
     maps: dict[ast.expr, _Map] = {}
     for cause in case.verdict.causes:
-        if cause.cause in _OUTSIDE_PROGRAMS:
+        if cause.cause in _NOT_INTERMEDIATES:
             continue
         inner = list(_vmaps(case, case.differentiated_stack(cause))) if is_for_gradient(cause) else []
         for depth, (module, node) in enumerate(dict.fromkeys(_vmaps(case, case.stack(cause)))):
-            found = maps.setdefault(node, _Map(module, node, depth == 0, _length(cause, depth)))
+            found = maps.setdefault(node, _Map(module, node, depth == 0, _length(case, cause, depth)))
             found.nbytes += cause.nbytes
             found.is_differentiated |= (module, node) in inner and not _maps_a_gradient(module, node)
+            found.draws_on_the_host |= _draws_on_the_host(module, node)
+    # The numbers of an `rbg` key depend on how many keys are mapped together.
+    has_rbg_keys = any(re.search(r"rbg['\"]", module.source.code) for module in case.modules())
     verdict = case.verdict
     for found in maps.values():
         room = verdict.limit_bytes - (verdict.peak_bytes - found.nbytes)
         share = _SHARE_OF_ROOM * max(room, verdict.limit_bytes / 8) / found.nbytes
-        size = power_of_two_below(found.length * min(share, 0.5))
-        sizes = sorted(
-            {2 * size, size, max(size // 4, 1), max(size // 16, 1), 1} - {found.length}, reverse=True
-        )
+        size = _floor_power_of_two(found.length * min(share, 0.5))
+        smaller = {max(size >> shift, 1) for shift in range(0, size.bit_length() + 1, 2)}
+        sizes = sorted({2 * size, *smaller} - {found.length}, reverse=True)
         variants = [variant for each in sizes if (variant := _variant(found, each))]
         if variants and size in sizes:
             yield Proposal(
@@ -73,17 +77,34 @@ def propose(case: Case) -> Iterator[Proposal]:
                 found.nbytes,
                 tuple(variants),
                 first=sizes.index(size),
-                safe=True,
+                safe=not has_rbg_keys and not found.draws_on_the_host,
                 # Under a gradient, checkpointing the mapped function's own blocks is the plainer edit.
                 fallback=found.is_differentiated or not found.is_outermost,
             )
 
 
-def _length(cause: Cause, depth: int) -> int:
+def _floor_power_of_two(number: float) -> int:
+    return 1 << (max(int(number), 1).bit_length() - 1)
+
+
+def _length(case: Case, cause: Cause, depth: int) -> int:
     """Return the likely length of a mapped axis. It follows those of scans and outer `vmap`s, as a rule."""
     is_stacked = cause.cause in (causes.SAVED_FOR_GRADIENT, causes.SCAN_OUTPUTS)
     scans = cause.operation.count("/while/") if is_stacked else 0
-    return [*dimensions(cause)[scans + depth :], 2][0]
+    length = next(iter(dimensions(cause)[scans + depth :]), 2)
+    # XLA may have merged it with the next axis. It is then the first axis of an argument, if one divides it.
+    program = case.verdict.peak_program
+    rows = [leaf.shape[0] for leaf in program.arguments if leaf.shape and leaf.shape[0]] if program else []
+    if len(dimensions(cause)) == 1:
+        return max((each for each in rows if length % each == 0 and each > 2), default=length)
+    return length
+
+
+def _draws_on_the_host(module: Module, vmap: ast.expr) -> bool:
+    if module.slot(vmap)[1] == "decorator_list":
+        return purity.draws_on_the_host(module, module.parent(vmap))
+    mapped = vmap.args[:1] if isinstance(vmap, ast.Call) else []
+    return any(purity.draws_on_the_host(module, module.origin(each)) for each in mapped)
 
 
 def _maps_a_gradient(module: Module, node: ast.expr) -> bool:
@@ -120,7 +141,7 @@ def _transforms(module: Module, function: ast.expr) -> Iterator[ast.expr]:
 
 
 def _is_vmap(module: Module, node: ast.expr) -> bool:
-    """Return whether a node is a `vmap` with no axis name, through which items see each other."""
+    """Return whether a node is a `vmap` that can be split. Collectives over an `axis_name` cannot."""
     if jits.transform_of(module, node) not in _VMAPS:
         return False
     if not isinstance(node, ast.Call):
@@ -158,19 +179,29 @@ def _replace_decorator(editor: Editor, node: ast.expr, size: int, is_differentia
 
 
 def _write_lax_map(editor: Editor, vmap: ast.Call, size: int, is_differentiated: bool) -> bool:
-    """Write `vmap(f)(xs)` as `lax.map(f, xs, batch_size=...)`, if it is as simple as that."""
-    call, field = editor.module.slot(vmap)
-    if not (isinstance(call, ast.Call) and field == "func" and len(call.args) == 1 and not call.keywords):
-        return False
+    """Write a `vmap` over the first axis of one argument as `lax.map`, and return whether it is one."""
     options = [*vmap.args[1:], *(keyword.value for keyword in vmap.keywords)]
-    if isinstance(call.args[0], ast.Starred) or call.lineno != call.end_lineno:
-        return False
     if any(ast.unparse(option) != "0" for option in options):
         return False
     function = editor.text(vmap.args[0])
+    call, field = editor.module.slot(vmap)
+    if isinstance(call, ast.Call) and field == "func":
+        is_plain = len(call.args) == 1 and not call.keywords and not isinstance(call.args[0], ast.Starred)
+        if not is_plain or call.lineno != call.end_lineno:
+            return False
+    elif not _takes_one_argument(editor.module.origin(vmap.args[0])):
+        return False
     if is_differentiated:
         function = f"{editor.spell('jax.checkpoint')}({function})"
-    editor.replace(
-        call, f"{editor.spell('jax.lax.map')}({function}, {editor.text(call.args[0])}, batch_size={size})"
-    )
+    lax_map = editor.spell("jax.lax.map")
+    if isinstance(call, ast.Call) and field == "func":
+        editor.replace(call, f"{lax_map}({function}, {editor.text(call.args[0])}, batch_size={size})")
+    else:
+        editor.replace(vmap, f"{editor.spell('functools.partial')}({lax_map}, {function}, batch_size={size})")
     return True
+
+
+def _takes_one_argument(function: ast.AST) -> bool:
+    if not isinstance(function, ast.FunctionDef | ast.Lambda):
+        return False
+    return sum(isinstance(node, ast.arg) for node in ast.walk(function.args)) == len(function.args.args) == 1

@@ -42,7 +42,9 @@ def propose(case: Case) -> Iterator[Proposal]:
         editor = Editor(jit.module)
         _add_option(editor, jit, name, value)
         variant = Variant(message, (editor.change(),))
-        yield Proposal(FIX, str(jit.module.path), jit.node.lineno, nbytes, (variant,), safe=True, free=True)
+        yield Proposal(
+            FIX, str(jit.module.path), jit.node.lineno, nbytes, (variant,), safe=True, costs_no_time=True
+        )
 
 
 def _option(program: Program, leaves: list[Argument]) -> tuple[str, str]:

@@ -15,11 +15,23 @@ FIX = "fused-attention"
 
 # The same program then still runs on a laptop.
 IMPLEMENTATION = '"cudnn" if $jax.default_backend() == "gpu" else None'
-FUSED_ATTENTION = f'''def fused_attention(query, key, value, bias=None, mask=None, **_):
+FUSED_ATTENTION = f'''def fused_attention(query, key, value, bias=None, mask=None, is_causal=False, **_):
     """Compute Flax's attention, without dropout, by cuDNN where there is a GPU."""
     mask = None if mask is None else mask.astype(bool)
     implementation = {IMPLEMENTATION}
-    return $jax.nn.dot_product_attention(query, key, value, bias, mask, implementation=implementation)
+    return $jax.nn.dot_product_attention(
+        query, key, value, bias, mask, is_causal=is_causal, implementation=implementation
+    )
+'''
+BFLOAT16_ATTENTION = '''def bfloat16_attention(
+    query, key, value, bias=None, mask=None, scale=None, is_causal=False, **_
+):
+    """Compute attention without dropout. On a GPU, do so in bfloat16, as cuDNN has no kernel for float32."""
+    options = {"mask": None if mask is None else mask.astype(bool), "scale": scale, "is_causal": is_causal}
+    if $jax.default_backend() != "gpu":
+        return $jax.nn.dot_product_attention(query, key, value, bias, **options)
+    narrow = $jax.tree.map(lambda x: x.astype("bfloat16"), (query, key, value, bias))
+    return $jax.nn.dot_product_attention(*narrow, **options, implementation="cudnn").astype(query.dtype)
 '''
 REQUIREMENTS = "cuDNN needs queries, keys and values in bfloat16 or float16, and heads of at most 128."
 _BY_HAND = f"""mixed = jax.nn.dot_product_attention(
@@ -29,6 +41,12 @@ _BY_HAND = f"""mixed = jax.nn.dot_product_attention(
 )"""
 _FLAX_LAYERS = ("MultiHeadDotProductAttention", "MultiHeadAttention", "SelfAttention")
 _OLDEST_CAPABILITY = 8.0
+_PLAIN_OPTIONS = {"query", "key", "value", "bias", "mask", "scale", "is_causal", "implementation"}
+_MESSAGES = {
+    False: "Use cuDNN's fused attention, which stores no square of scores. Rounding differs.",
+    True: "Use cuDNN's fused attention, which stores no square of scores. It has no float32, so this "
+    "computes attention in bfloat16, to about three digits.",
+}
 
 
 def propose(case: Case) -> Iterator[Proposal]:
@@ -38,46 +56,62 @@ def propose(case: Case) -> Iterator[Proposal]:
         return
     nbytes = sum(cause.nbytes for cause in scores)
     frames = list(dict.fromkeys(stack[-1] for cause in scores if (stack := case.stack(cause))))
-    edits: dict[ast.AST, Change] = {}
-    for frame in frames:
-        edits |= dict(_edits(frame))
-    if edits:
-        node, change = next(iter(edits.items()))
-        message = "Use cuDNN's fused attention, which stores no square of scores. Rounding differs."
-        variant = Variant(message, tuple(edits.values()))
-        line = getattr(node, "lineno", 0)
-        yield Proposal(FIX, change.file, line, nbytes, (variant,), free=True, code=_BY_HAND)
-    elif frames:
+    is_editable = False
+    for in_bfloat16, message in _MESSAGES.items():  # The second is for when cuDNN refuses the first.
+        edits = dict(edit for frame in frames for edit in _edits(frame, in_bfloat16))
+        if edits:
+            is_editable = True
+            node, change = next(iter(edits.items()))
+            yield Proposal(
+                FIX,
+                change.file,
+                node.lineno,
+                nbytes,
+                (Variant(message, tuple(edits.values())),),
+                costs_no_time=not in_bfloat16,
+                fallback=in_bfloat16,
+                alternative=int(in_bfloat16),
+                code=_BY_HAND,
+            )
+    if frames and not is_editable:
         message = f"Use cuDNN's fused attention, which stores no square of scores. {REQUIREMENTS}"
         yield advice(FIX, str(frames[0].module.path), frames[0].line, nbytes, message, _BY_HAND)
 
 
-def _edits(frame: Frame) -> Iterator[tuple[ast.AST, Change]]:
+def _edits(frame: Frame, in_bfloat16: bool) -> Iterator[tuple[ast.expr, Change]]:
     """Yield an edit for each attention that the innermost line of the user's may be computing."""
     module = frame.module
+    helper = BFLOAT16_ATTENTION if in_bfloat16 else FUSED_ATTENTION
     for call in frame.calls:
         editor = Editor(module)
         callee = module.callee(call)
         if callee == "jax.nn.dot_product_attention":
-            if "cudnn" not in ast.unparse(module.origin(argument(call, "implementation") or call.func)):
+            if "cudnn" in ast.unparse(module.origin(argument(call, "implementation") or call.func)):
+                return
+            if not in_bfloat16:
                 editor.set_keyword(call, "implementation", editor.fill(IMPLEMENTATION))
-                yield call, editor.change()
+            elif {keyword.arg for keyword in call.keywords} <= _PLAIN_OPTIONS:
+                editor.replace(call.func, editor.define(helper))
+            else:
+                return
+            yield call, editor.change()
             return
-        if (
-            callee.startswith("flax.")
-            and callee.endswith(".dot_product_attention")
-            and not _has_dropout(call)
-        ):
-            editor.replace(call.func, editor.define(FUSED_ATTENTION))
+        is_flax = callee.startswith("flax.") and callee.endswith(".dot_product_attention")
+        if is_flax and len(call.args) <= 5 and not _has_dropout(call):
+            editor.replace(call.func, editor.define(helper))
             yield call, editor.change()
             return
     for layer in _flax_layers(module, frame):
         editor = Editor(module)
-        editor.set_keyword(layer, "attention_fn", editor.define(FUSED_ATTENTION))
+        editor.set_keyword(layer, "attention_fn", editor.define(helper))
         yield layer, editor.change()
     for attention in written_attention.find(module, frame.function) if frame.function else ():
         editor = Editor(module)
-        attention.rewrite(editor, editor.fill(IMPLEMENTATION))
+        if in_bfloat16:
+            attention.rewrite(editor, editor.define(helper))
+        else:
+            function = editor.spell("jax.nn.dot_product_attention")
+            attention.rewrite(editor, function, f"implementation={editor.fill(IMPLEMENTATION)}")
         yield attention.result, editor.change()
 
 

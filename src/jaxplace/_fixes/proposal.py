@@ -18,16 +18,16 @@ class Variant(NamedTuple):
 class Proposal:
     """A fix for one place in the program. Advice has one variant, which changes nothing."""
 
-    fix: str
+    fix: str  # Its kind, such as "checkpoint".
     file: str
     line: int
-    nbytes: int  # The memory at the peak that it answers.
+    nbytes: int  # The most that it could save at the peak, by which proposals are ranked.
     variants: tuple[Variant, ...]  # From the fastest to the one that saves most.
     first: int = 0  # The variant to try first.
-    safe: bool = False
-    free: bool = False  # It is not expected to slow the program, so it is offered even if that fits.
+    safe: bool = False  # It changes no result beyond the order of sums, so it needs no `--unsafe-fixes`.
+    costs_no_time: bool = False  # It is then offered even to a program that fits.
     fallback: bool = False  # It is worth a try only after another proposal for the same memory.
-    spelling: str = ""  # Tells apart proposals for one place, of which at most one is applied.
+    alternative: int = 0  # Tells apart the proposals for one place, of which at most one is applied.
     code: str = ""  # What to write, where the fix cannot write it.
 
     @property

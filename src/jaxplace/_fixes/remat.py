@@ -1,13 +1,17 @@
-"""Writes `jax.checkpoint` around a function or some statements, in the spelling of the code's library."""
+"""Writes `jax.checkpoint` around a function or some statements, in the spelling of the code's library.
+
+`checkpoint.py` decides where. Each writer here returns False, and edits nothing, if it cannot do so safely.
+"""
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxplace._edits.editor import Editor, has_own_lines
 from jaxplace._edits.module import Module
-from jaxplace._edits.tree import last_name, run_by, start
+from jaxplace._edits.tree import argument, last_name, run_by, start
+from jaxplace._fixes import jits, purity
 
 
 class Library(NamedTuple):
@@ -30,26 +34,43 @@ _BY_PACKAGE = {"flax.linen": LINEN, "flax.nnx": NNX, "equinox": EQUINOX, "haiku"
 KEEP_PRODUCTS = "jax.checkpoint_policies.dots_with_no_batch_dims_saveable"
 _REMAT_NAMES = ("checkpoint", "remat", "filter_checkpoint")
 _INNER_FUNCTION = "rematerialised"
-_SETTING = re.compile(r"train|determin|infer|config|cfg|mode|^n_|^num_|^is_|^use_|_fn$|activation|index|idx")
+_STATIC_NAME = re.compile(
+    r"train|determin|infer|config|cfg|mode|^n_|^num_|^is_|^use_|_fn$|activation|index|idx"
+)
 
 
 def library_of(module: Module, node: ast.AST) -> Library:
     """Return the library of the class that a node is in, or else of its file."""
-    classes = [owner for owner, _ in module.above(node) if isinstance(owner, ast.ClassDef)][:1]
-    for owner in classes:
-        for base in owner.bases:
-            for package, library in _BY_PACKAGE.items():
-                if module.qualified(base).startswith(f"{package}."):
-                    return library
-            parent = module.origin(base)
-            if isinstance(parent, ast.ClassDef) and parent not in classes:
-                classes.append(parent)
+    owner = next((each for each, _ in module.above(node) if isinstance(each, ast.ClassDef)), None)
+    for base in _bases(module, owner) if owner else ():
+        for package, library in _BY_PACKAGE.items():
+            if module.qualified(base).startswith(f"{package}."):
+                return library
+    packages = ["flax.nnx", "equinox", "haiku"]  # Their modules may be passed to any function.
+    if owner:
+        packages += ["flax.linen", "keras"]  # These can only transform a method.
     imported = [f"{module.imported(alias)}." for alias in module.all(ast.alias)]
-    # Linen and Keras can only transform a method, but the others' modules may be passed to any function.
-    for package in ("flax.nnx", "equinox", "haiku", *("flax.linen", "keras") * bool(classes)):
+    for package in packages:
         if any(name.startswith(f"{package}.") for name in imported):
             return _BY_PACKAGE[package]
     return JAX
+
+
+def _bases(module: Module, owner: ast.ClassDef) -> Iterator[ast.expr]:
+    """Yield a class's bases, and theirs if they are defined earlier in the same file."""
+    for base in owner.bases:
+        yield base
+        parent = module.origin(base)
+        if isinstance(parent, ast.ClassDef) and parent.lineno < owner.lineno:
+            yield from _bases(module, parent)
+
+
+def has_policy(module: Module, node: ast.AST) -> bool:
+    """Return whether a node is the transform itself with a `policy`, and not a call of what it returns."""
+    if not isinstance(node, ast.Call) or argument(node, "policy") is None:
+        return False
+    transform = jits.transform_of(module, node)
+    return transform.startswith(("jax.", *_BY_PACKAGE)) and transform.rpartition(".")[2] in _REMAT_NAMES
 
 
 def is_remat(node: ast.AST) -> bool:
@@ -85,16 +106,18 @@ def decorate(editor: Editor, function: ast.FunctionDef, policy: str) -> bool:
     module = editor.module
     library = library_of(module, function)
     is_method = isinstance(module.parent(function), ast.ClassDef)
-    if library is KERAS or (is_method and library in (JAX, HAIKU)) or _has_effects(function.body):
+    if library is KERAS or (is_method and library in (JAX, HAIKU)):
         return False
-    if library is not EQUINOX and _takes_settings(function):
+    if not purity.can_reuse_its_trace(module, function) or purity.depends_on_key_order(function):
+        return False
+    if library is not EQUINOX and _has_static_arguments(function):
         return False
     compact = next((each for each in function.decorator_list if last_name(each) == "compact"), None)
     editor.decorate(function, _decorator(editor, library, policy), above=compact)
     return True
 
 
-def _takes_settings(function: ast.FunctionDef) -> bool:
+def _has_static_arguments(function: ast.FunctionDef) -> bool:
     """Return whether a parameter looks like a Python value that tracing would spoil, such as a flag."""
     parameters = [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
     names = {parameter.arg for parameter in parameters} - {"self"}
@@ -109,23 +132,11 @@ def _takes_settings(function: ast.FunctionDef) -> bool:
         return True
     tests = [node.test for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp | ast.While)]
     tested = {node.id for test in tests if " None" not in ast.unparse(test) for node in _names([test])}
-    return bool(names & tested) or any(map(_SETTING.search, names))
+    return bool(names & tested) or any(map(_STATIC_NAME.search, names))
 
 
 def _names(nodes: Sequence[ast.AST]) -> list[ast.Name]:
     return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)]
-
-
-def _has_effects(statements: Sequence[ast.stmt]) -> bool:
-    """Return whether statements change anything but their own variables, which a transform would lose."""
-    for node in run_by(statements):
-        if isinstance(node, ast.Global | ast.Nonlocal | ast.Yield | ast.YieldFrom | ast.Await | ast.Delete):
-            return True
-        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-            return True
-        if isinstance(node, ast.Call) and last_name(node.func) in ("next", "pop", "append", "extend"):
-            return True
-    return False
 
 
 def _can_be_moved(module: Module, statements: Sequence[ast.stmt]) -> bool:
@@ -136,14 +147,14 @@ def _can_be_moved(module: Module, statements: Sequence[ast.stmt]) -> bool:
         bool(statements)
         and has_own_lines(module, statements[0])
         and has_own_lines(module, statements[-1])
-        and not _has_effects(statements)
+        and not purity.has_effects(statements)
         and all(node.lineno == node.end_lineno for node in strings)
         and not any(isinstance(node, ast.Name) and node.id == "super" for node in nodes)
     )
 
 
 def _reassigned(module: Module, statements: Sequence[ast.stmt]) -> list[str]:
-    """Return the variables that statements assign, and may read before they have."""
+    """Return the variables that statements read and then assign, as `x = f(x)` does."""
     inside = {node for statement in statements for node in ast.walk(statement)}
     names = sorted(_names(statements), key=start)
     scope = module.scope(statements[0])
@@ -169,7 +180,9 @@ def wrap_body(editor: Editor, function: ast.FunctionDef, policy: str) -> bool:
     if library.passes_modules and isinstance(module.parent(function), ast.ClassDef):
         parameters.insert(0, "self")
     call = f"{_INNER_FUNCTION}({', '.join(parameters)})"
-    editor.indent(body, [f"@{_decorator(editor, library, policy)}", f"def {call}:"], ["", f"return {call}"])
+    editor.wrap_in_block(
+        body, [f"@{_decorator(editor, library, policy)}", f"def {call}:"], ["", f"return {call}"]
+    )
     return True
 
 
@@ -181,6 +194,8 @@ def wrap_loop_body(editor: Editor, loop: ast.For, policy: str) -> bool:
     if not _can_be_moved(module, loop.body) or any(isinstance(node, leaves) for node in run_by(loop.body)):
         return False
     carried = _reassigned(module, loop.body)
+    if any(_counts_in_python(module, loop, name) for name in carried):
+        return False
     parameters = ", ".join([*_modules_called(library, loop), *carried])
     remat = editor.spell(library.remat)
     match loop.body:
@@ -191,17 +206,37 @@ def wrap_loop_body(editor: Editor, loop: ast.For, policy: str) -> bool:
             return True
     inside = set(_names(loop.body))
     stores = [name for name in sorted(inside, key=start) if isinstance(name.ctx, ast.Store)]
-    read_later = [name.id for name in stores if not inside.issuperset(module.names.readers(name.id, name))]
+    read_later = [name.id for name in stores if _may_be_read_outside(module, name, inside)]
     results = ", ".join(dict.fromkeys([*carried, *read_later]))
     if not results:
         return False
     call = f"{_INNER_FUNCTION}({parameters})"
-    editor.indent(
+    editor.wrap_in_block(
         loop.body,
         [f"@{_decorator(editor, library, policy)}", f"def {call}:"],
-        [f"{editor.level(loop.body[0])}return {results}", "", f"{results} = {call}"],
+        [f"{editor.indent_unit(loop.body[0])}return {results}", "", f"{results} = {call}"],
     )
     return True
+
+
+def _counts_in_python(module: Module, loop: ast.For, name: str) -> bool:
+    """Return whether a variable enters a loop as a Python integer, which the transform would make an int32.
+
+    A sum that starts at 0 is taken to be of arrays.
+    """
+    values = (module.constant(module.assigned(each)) for each in module.names.reaching(name, loop) or ())
+    return any(isinstance(value, int) and value != 0 for value in values)
+
+
+def _may_be_read_outside(module: Module, store: ast.Name, inside: set[ast.Name]) -> bool:
+    for name in module.all(ast.Name):
+        is_read = isinstance(name.ctx, ast.Load) or isinstance(module.parent(name), ast.AugAssign)
+        if is_read and name.id == store.id and name not in inside:
+            bindings = module.names.reaching(name.id, name)
+            is_unknown = bindings is None and module.scope(name) is module.scope(store)
+            if is_unknown or store in (bindings or ()):
+                return True
+    return False
 
 
 def _modules_called(library: Library, loop: ast.For) -> list[str]:

@@ -5,10 +5,10 @@ import ast
 from jaxplace._edits.editor import Editor
 from jaxplace._edits.module import Module
 from jaxplace._edits.tree import argument
-from jaxplace._fixes import remat
+from jaxplace._fixes import purity, remat
 from jaxplace._fixes.proposal import Variant
 
-CHECKPOINTED_SCAN = '''def checkpointed_scan(f, init, xs=None, length=None, **options):
+CHECKPOINTED_SCAN = '''def checkpointed_scan(f, init, xs=None, length=None, unroll=1):
     """Scan in stretches of about sqrt(length) steps, so that a gradient keeps one stretch at a time."""
     length = length or len($jax.tree.leaves(xs)[0])
     size = int(length**0.5)
@@ -16,7 +16,7 @@ CHECKPOINTED_SCAN = '''def checkpointed_scan(f, init, xs=None, length=None, **op
 
     @$jax.checkpoint
     def stretch(carry, xs):
-        return $jax.lax.scan(f, carry, xs, size, **options)
+        return $jax.lax.scan(f, carry, xs, size, unroll=unroll)
 
     def join(ys, rest):
         return $jax.numpy.concatenate([ys.reshape(whole, *rest.shape[1:]), rest])
@@ -25,6 +25,14 @@ CHECKPOINTED_SCAN = '''def checkpointed_scan(f, init, xs=None, length=None, **op
     carry, ys = $jax.lax.scan(stretch, init, stretches, whole // size)
     carry, rest = $jax.lax.scan(f, carry, $jax.tree.map(lambda x: x[whole:], xs), length - whole)
     return carry, $jax.tree.map(join, ys, rest)
+'''
+CHECKPOINTED_FORI_LOOP = '''def checkpointed_fori_loop(lower, upper, body_fun, init_val):
+    """Loop as `fori_loop` does, in stretches that a gradient keeps one at a time."""
+
+    def step(carry, _):
+        return (carry[0] + 1, body_fun(*carry)), None
+
+    return checkpointed_scan(step, (lower, init_val), length=upper - lower)[0][1]
 '''
 _BODIES = {"jax.lax.scan": ("f", 0), "jax.lax.fori_loop": ("body_fun", 2), "jax.lax.map": ("f", 0)}
 _LONG = 128  # Steps. From about here on, the carries alone outweigh what one step saves.
@@ -36,13 +44,13 @@ def is_scan(module: Module, node: ast.AST) -> bool:
 
 def is_helper(function: ast.FunctionDef) -> bool:
     """Return whether a function is one that this fix wrote, or is inside one."""
-    return function.name in ("checkpointed_scan", "stretch")
+    return function.name in ("checkpointed_scan", "checkpointed_fori_loop", "stretch")
 
 
 def variants(module: Module, call: ast.Call, steps: int) -> tuple[tuple[Variant, ...], int]:
     """Return the ways to checkpoint a scan, fastest first, and the position of the one to try first."""
     body = argument(call, *_BODIES[module.callee(call)])
-    if body is None:
+    if body is None or purity.draws_on_the_host(module, module.origin(body)):
         return (), 0
     found = []
     is_new = not remat.has_remat([body, *module.origins(body)])
@@ -52,7 +60,7 @@ def variants(module: Module, call: ast.Call, steps: int) -> tuple[tuple[Variant,
         kept = "the carry and the matrix products" if policy else "only the carry"
         message = f"Checkpoint this scan's body, so that the gradient keeps {kept} of each step."
         found.append(Variant(message, (editor.change(),)))
-    first = len(found) - 1
+    first = max(len(found) - 1, 0)
     for with_body in (False, True) if is_new else (False,):
         editor = Editor(module)
         if not _nest(editor, call, body, with_body):
@@ -62,7 +70,9 @@ def variants(module: Module, call: ast.Call, steps: int) -> tuple[tuple[Variant,
         message = (
             "Split this scan into checkpointed stretches, so that the gradient keeps one stretch at a time."
         )
-        found.append(Variant(message + " Checkpoint its body too." * with_body, (editor.change(),)))
+        if with_body:
+            message += " Checkpoint its body too."
+        found.append(Variant(message, (editor.change(),)))
     return tuple(found), first
 
 
@@ -76,20 +86,16 @@ def _checkpoint_body(editor: Editor, body: ast.expr, policy: str) -> None:
 def _nest(editor: Editor, call: ast.Call, body: ast.expr, with_body: bool) -> bool:
     """Turn a scan or a `fori_loop` into a scan of checkpointed scans."""
     callee = editor.module.callee(call)
-    if callee == "jax.lax.scan" and len(call.args) <= 4 and not argument(call, "reverse"):
-        editor.replace(call.func, editor.define(CHECKPOINTED_SCAN))
-        if with_body:
-            _checkpoint_body(editor, body, "")
-        return True
-    initial = argument(call, "init_val", 3)
-    lower = argument(call, "lower", 0)
-    upper = argument(call, "upper", 1)
-    if callee != "jax.lax.fori_loop" or not (initial and lower and upper):
+    options = {keyword.arg for keyword in call.keywords}  # None stands for `**options`.
+    if len(call.args) > 4 or any(isinstance(each, ast.Starred) for each in call.args):
         return False
-    step = editor.fill(f"$jax.checkpoint({editor.text(body)})") if with_body else editor.operand(body)
-    indices = f"{editor.spell('jax.numpy.arange')}({editor.text(lower)}, {editor.text(upper)})"
-    scan = editor.define(CHECKPOINTED_SCAN)
-    editor.replace(
-        call, f"{scan}(lambda carry_, i_: ({step}(i_, carry_), None), {editor.text(initial)}, {indices})[0]"
-    )
+    if callee == "jax.lax.scan" and options <= {"f", "init", "xs", "length", "unroll"}:
+        editor.replace(call.func, editor.define(CHECKPOINTED_SCAN))
+    elif callee == "jax.lax.fori_loop" and options <= {"lower", "upper", "body_fun", "init_val"}:
+        loop = CHECKPOINTED_FORI_LOOP.replace("checkpointed_scan", editor.define(CHECKPOINTED_SCAN))
+        editor.replace(call.func, editor.define(loop))
+    else:
+        return False
+    if with_body:
+        _checkpoint_body(editor, body, "")
     return True

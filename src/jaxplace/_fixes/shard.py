@@ -35,8 +35,8 @@ def propose(case: Case) -> Iterator[Proposal]:
     )
     is_wasted = any(finding.rule == "replicated-state" for finding in case.verdict.findings)
     found = None if program.is_pmap else jits.call_of(case, program)
-    ladders = _ladders(case, program, leaves, *found, message) if found else []
-    for number, variants in enumerate(ladders):
+    alternatives = _alternatives(case, program, leaves, *found, message) if found else []
+    for number, variants in enumerate(alternatives):
         assert found is not None
         yield Proposal(
             FIX,
@@ -45,23 +45,23 @@ def propose(case: Case) -> Iterator[Proposal]:
             nbytes,
             variants,
             safe=True,
-            free=is_wasted,
+            costs_no_time=is_wasted,
             fallback=number > 0,
-            spelling=str(number),
+            alternative=number,
         )
-    if not ladders:
+    if not alternatives:
         how = "Use `jax.jit` with a mesh in place of `pmap`, and make" if program.is_pmap else "Make"
         message += f" {how} it with `jax.jit(lambda: shard(..., mesh))()`, on a mesh of Auto axes:"
         yield advice(FIX, *case.original(program.site.location), nbytes, message, SHARD.replace("$", ""))
 
 
-def _ladders(
+def _alternatives(
     case: Case, program: Program, leaves: list[Argument], module: Module, call: ast.Call, message: str
 ) -> list[tuple[Variant, ...]]:
     """Return the edits to try: sharding the state once it is made, or making it sharded under `jit`."""
     afterwards, under_jit = (
-        Variant(message, Sharder(case, program, leaves, module, call, in_place).changes())
-        for in_place in (False, True)
+        Variant(message, Sharder(case, program, leaves, module, call, is_under_jit).changes())
+        for is_under_jit in (False, True)
     )
     if not afterwards.changes or not under_jit.changes or afterwards == under_jit:
         only = afterwards if afterwards.changes else under_jit

@@ -30,7 +30,14 @@ _RANDOM_KEY = re.compile(r"rng|key|seed", re.IGNORECASE)
 
 
 class Sharder:
-    """Edits every line that makes the replicated state, or would make it whole again."""
+    """Edits every line that initialises the replicated state, or would replicate it again.
+
+        params = init(key)                          ->  params = shard(init(key), mesh)
+        params = jax.device_put(params, replicated) ->  params = shard(params, mesh)
+        jax.jit(step, out_shardings=replicated)     ->  jax.jit(step, out_shardings=None)
+
+    With `under_jit`, the first becomes `jax.jit(lambda: shard(init(key), mesh))()`.
+    """
 
     def __init__(
         self,
@@ -39,14 +46,14 @@ class Sharder:
         leaves: list[Argument],
         module: Module,
         call: ast.Call,
-        in_place: bool,  # Make it under `jit`, so that no device ever holds all of it.
+        under_jit: bool,  # Make it under `jit`, so that no device ever holds all of it.
     ) -> None:
         self._case = case
         self._program = program
         self._leaves = leaves
         self._module = module
         self._call = call
-        self._in_place = in_place
+        self._under_jit = under_jit
         self._editors: dict[Module, Editor] = {}
         self._edited: set[ast.AST] = set()
         self._followed: set[ast.AST] = set()
@@ -58,18 +65,18 @@ class Sharder:
 
     def changes(self) -> tuple[Change, ...]:
         for variable in self._variables:
-            self._follow(variable)
+            self._shard_assignments(variable)
         for location in {leaf.made_at.location for leaf in self._leaves if leaf.made_at}:
             if frame := self._case.frame(location):
                 for call in frame.calls:
                     if frame.module.callee(call) in _PLACERS:
-                        self._redirect(frame.module, call)
+                        self._replace_placement(frame.module, call)
         for call in self._module.calls(*_PLACERS):  # As before `nnx.update`, which assigns no variable.
-            if call.args and self._inputs(call.args[0]) and _replicates(self._module, call):
-                self._redirect(self._module, call)
+            if call.args and self._state_in(call.args[0]) and _replicates(self._module, call):
+                self._replace_placement(self._module, call)
         if not self._edited or self._lacks_mesh:
             return ()
-        self._free_the_step()
+        self._unpin_the_step()
         for module in self._case.modules():
             for call in module.calls("jax.make_mesh"):
                 if not argument(call, "axis_types", 2):  # Explicit axes would refuse the step's products.
@@ -89,7 +96,7 @@ class Sharder:
             f" * {axes}" if axes > 1 else ""
         )
 
-    def _follow(self, variable: ast.Name) -> None:
+    def _shard_assignments(self, variable: ast.Name) -> None:
         """Shard a variable wherever it gets a value, other than from the step."""
         module = self._module
         if variable.id in self._already_split:
@@ -100,47 +107,48 @@ class Sharder:
                 continue
             self._followed.add(binding)
             if isinstance(binding, ast.arg):
-                self._follow_callers(binding)
+                self._shard_in_callers(binding)
                 continue
             statement = module.statement(binding)
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
                 value = module.assigned(binding)
                 if not module.contains(statement, self._call):
-                    self._shard(
+                    self._shard_value(
                         value if isinstance(value, ast.expr) and value is not binding else statement.value
                     )
 
-    def _follow_callers(self, parameter: ast.arg) -> None:
+    def _shard_in_callers(self, parameter: ast.arg) -> None:
         function = self._module.parent(self._module.parent(parameter))
         if isinstance(function, ast.FunctionDef) and parameter in function.args.args:
             for call in self._module.calls_named(function.name):
                 if value := argument(call, parameter.arg, function.args.args.index(parameter)):
-                    self._shard(value)
+                    self._shard_value(value)
 
-    def _shard(self, value: ast.expr) -> None:
+    def _shard_value(self, value: ast.expr) -> None:
+        """Shard an expression, and first the state that it is made from."""
         module = self._module
         if isinstance(value, ast.Name):
-            self._follow(value)
+            self._shard_assignments(value)
         elif isinstance(value, ast.Tuple):
             for item in value.elts:
-                self._shard(item)
+                self._shard_value(item)
         elif isinstance(value, ast.Call) and module.callee(value) in _PLACERS and value.args:
             placed = value.args[0]
-            inputs = self._inputs(placed)
+            inputs = self._state_in(placed)
             for name in inputs:
-                self._follow(name)
-            if self._redirect(module, value) and self._in_place and not inputs:
+                self._shard_assignments(name)
+            if self._replace_placement(module, value) and self._under_jit and not inputs:
                 if isinstance(placed, ast.Name):
-                    self._follow(placed)
+                    self._shard_assignments(placed)
                 else:
                     self._editor(module).wrap(value, f"{self._jit()}(lambda: ", ")()")
         elif value not in self._edited and not isinstance(value, ast.Constant):
-            inputs = self._inputs(value)
+            inputs = self._state_in(value)
             for name in inputs:
-                self._follow(name)
+                self._shard_assignments(name)
             self._wrap(value, list(dict.fromkeys(name.id for name in inputs)))
 
-    def _inputs(self, value: ast.expr) -> list[ast.Name]:
+    def _state_in(self, value: ast.expr) -> list[ast.Name]:
         """Return the variables in an expression that hold state, as `params` does in `adam.init(params)`."""
         module = self._module
         found = []
@@ -170,24 +178,27 @@ class Sharder:
         )
 
     def _wrap(self, value: ast.expr, inputs: list[str]) -> None:
+        """Pass an expression through `shard`. Under `jit`, `inputs` must not become constants."""
         module = self._module
         editor = self._editor(module)
         calls = [node for node in ast.walk(value) if isinstance(node, ast.Call)]
         if any(module.callee(call) == "flax.nnx.split" for call in calls):
             return  # Its arrays come from elsewhere.
         if placements := [call for call in calls if module.callee(call) in _PLACERS]:  # As in a `tree.map`.
-            redirected = [self._redirect(module, call) for call in placements if _replicates(module, call)]
-            if any(redirected) and self._in_place and not inputs:
+            redirected = [
+                self._replace_placement(module, call) for call in placements if _replicates(module, call)
+            ]
+            if any(redirected) and self._under_jit and not inputs:
                 editor.wrap(value, f"{self._jit()}(lambda: ", ")()")
             return
         inner_jits = [o for call in calls for o in module.origins(call.func) if module.callee(o) == "jax.jit"]
         for jit in inner_jits:
             if isinstance(jit, ast.Call) and (layout := argument(jit, "out_shardings")):
-                self._infer(module, layout)
+                self._unpin(module, layout)
         shard = editor.define(SHARD)
         mesh = self._mesh(module, value)
         # Outside `jit`, state that is made like sharded state is sharded from the start.
-        if self._in_place and (inner_jits or not inputs):
+        if self._under_jit and (inner_jits or not inputs):
             names = ", ".join(inputs)
             header = f"lambda {names}".strip()
             editor.wrap(value, f"{self._jit()}({header}: {shard}(", f", {mesh}))({names})")
@@ -201,7 +212,7 @@ class Sharder:
         uses_equinox = any(module.imported(alias) == "equinox" for alias in module.all(ast.alias))
         return self._editor(module).spell(jits.EQUINOX_JIT if uses_equinox else "jax.jit")
 
-    def _redirect(self, module: Module, call: ast.Call) -> bool:
+    def _replace_placement(self, module: Module, call: ast.Call) -> bool:
         """Turn `device_put(state, replicated)` into `shard(state, mesh)`, and return whether it could."""
         place = argument(call, "device", 1)
         if call in self._edited or place is None or len(call.args) + len(call.keywords) != 2:
@@ -234,7 +245,7 @@ class Sharder:
             return editor.fill(f"$jax.make_mesh(($jax.device_count(),), {axis}, {self._auto_axes(module)})")
         return editor.fill(f"$jax.sharding.Mesh($jax.devices(), {axis})")
 
-    def _free_the_step(self) -> None:
+    def _unpin_the_step(self) -> None:
         """Let the step take and return the state as it is sharded, if its `jit` says that it is whole."""
         jit = jits.jit_of(self._case, self._program)
         if jit and isinstance(jit.node, ast.Call):
@@ -242,9 +253,9 @@ class Sharder:
                 layout = argument(jit.node, name)
                 for item in layout.elts if isinstance(layout, ast.Tuple | ast.List) else [layout]:
                     if item is not None:
-                        self._infer(jit.module, item)
+                        self._unpin(jit.module, item)
 
-    def _infer(self, module: Module, sharding: ast.expr) -> None:
+    def _unpin(self, module: Module, sharding: ast.expr) -> None:
         """Replace a sharding that replicates with `None`, which leaves it to JAX."""
         if _is_replicated(module, sharding) and sharding not in self._edited:
             self._editor(module).replace(sharding, "None")

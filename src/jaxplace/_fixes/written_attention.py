@@ -10,17 +10,24 @@ from jaxplace._edits.editor import Editor, has_own_lines
 from jaxplace._edits.module import Module
 from jaxplace._edits.tree import argument, end, last_name, start
 
-# The layouts of an operand, as the text that takes it to [..., length, heads, size], and back.
-_LENGTH_FIRST = ("", "")
-_HEADS_FIRST = (".swapaxes(-3, -2)", ".swapaxes(-3, -2)")
-_NO_HEADS = ("[:, None]", "[:, 0]")
+
+class _Layout(NamedTuple):
+    """The text that takes an array to JAX's `[..., length, heads, size]`, and back."""
+
+    to_jax: str
+    from_jax: str
+
+
+_LENGTH_FIRST = _Layout("", "")
+_HEADS_FIRST = _Layout(".swapaxes(-3, -2)", ".swapaxes(-3, -2)")
+_NO_HEADS = _Layout("[:, None]", "[:, 0]")
 _LAST_TWO_SWAPPED = re.compile(r"-1, -2|-2, -1|2, 3|3, 2|\(?0, 1, 3, 2\)?|\(?0, 2, 1\)?")
 _VERY_NEGATIVE = re.compile(r"-.*inf|finfo.*\.min$", re.IGNORECASE)
 
 
 class _Operand(NamedTuple):
     node: ast.expr
-    layout: tuple[str, str]
+    layout: _Layout
 
 
 class _NotAttention(Exception):
@@ -34,27 +41,30 @@ class Attention:
     module: Module
     result: ast.expr
     operands: list[_Operand] = field(default_factory=list)  # The queries, keys and values.
-    layout: tuple[str, str] = _LENGTH_FIRST  # Of the result.
+    layout: _Layout = _LENGTH_FIRST  # Of the result.
     factors: list[tuple[ast.expr, bool]] = field(default_factory=list)  # And whether each divides.
+    bias: ast.expr | None = None
     mask: ast.expr | None = None
     mask_hides: bool = False  # True stands for a position that is left out.
     is_causal: bool = False
     statements: list[ast.stmt] = field(default_factory=list)  # Those that only lead to the result.
 
-    def rewrite(self, editor: Editor, implementation: str) -> None:
-        arguments = [editor.operand(node) + layout[0] for node, layout in self.operands]
+    def rewrite(self, editor: Editor, function: str, *options: str) -> None:
+        """Replace the attention with a call of a function that is like `jax.nn.dot_product_attention`."""
+        arguments = [editor.operand(node) + layout.to_jax for node, layout in self.operands]
+        if self.bias:
+            arguments.append(f"bias={editor.text(self.bias)}")
         arguments.append(f"scale={self._scale(editor)}")
         if self.is_causal:
             arguments.append("is_causal=True")
         elif self.mask:
-            arguments.append(f"mask={'~' * self.mask_hides}{editor.operand(self.mask)}.astype(bool)")
+            negation = "~" if self.mask_hides else ""
+            arguments.append(f"mask={negation}{editor.operand(self.mask)}.astype(bool)")
         statement = self.module.statement(self.result)
         margin = editor.indentation(statement)
-        inner = margin + editor.level(statement)
-        lines = f"\n{inner}{', '.join(arguments)},\n{inner}implementation={implementation},\n{margin}"
-        editor.replace(
-            self.result, f"{editor.spell('jax.nn.dot_product_attention')}({lines}){self.layout[1]}"
-        )
+        inner = margin + editor.indent_unit(statement)
+        lines = "".join(f"{inner}{line},\n" for line in (", ".join(arguments), *options))
+        editor.replace(self.result, f"{function}(\n{lines}{margin}){self.layout.from_jax}")
         for each in self.statements:
             editor.remove(each)
 
@@ -62,35 +72,35 @@ class Attention:
         """Return the scale as a Python number, which cuDNN needs: `jnp.sqrt` would give an array."""
         terms = []
         for node, divides in self.factors:
-            origin = self.module.origin(node)
-            if isinstance(origin, ast.Call) and last_name(origin.func) == "sqrt" and origin is node:
-                terms.append(f"{editor.operand(origin.args[0])} ** {'-' * divides}0.5")
-            elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
-                terms.append("1 / " * divides + editor.text(node))
-            else:
-                terms.append("1 / " * divides + editor.operand(node))
+            if isinstance(node, ast.Call) and last_name(node.func) == "sqrt":
+                terms.append(f"{editor.operand(node.args[0])} ** {-0.5 if divides else 0.5}")
+                continue
+            is_power = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
+            text = editor.text(node) if is_power else editor.operand(node)
+            text = re.sub(r"\b(?:jnp|jax\.numpy)\.sqrt\(", lambda _: f"{editor.spell('math.sqrt')}(", text)
+            terms.append(f"1 / {text}" if divides else text)
         return " * ".join(terms) or "1.0"
 
     def recognise(self) -> None:
         """Fill in the parts, or raise `_NotAttention`."""
-        weights, values, second = _product(self.module, self.result)
+        weights, values, output_letters = _product(self.module, self.result)
         softmax = self._value(weights)
         if not (isinstance(softmax, ast.Call) and last_name(softmax.func) == "softmax" and softmax.args):
             raise _NotAttention
         axis = argument(softmax, "axis", 1)
         if (axis and ast.unparse(axis) != "-1") or len(softmax.args) + len(softmax.keywords) > 1 + bool(axis):
             raise _NotAttention
-        queries, keys, first = _product(self.module, self._scores(softmax.args[0]))
-        if first is None:
+        queries, keys, score_letters = _product(self.module, self._scores(softmax.args[0]))
+        if score_letters is None:
             keys, layout = _transposed(keys)
             self.operands = [_Operand(queries, layout), _Operand(keys, layout)]
         else:
-            self.operands = _einsum_operands(first, queries, keys)
-        if second is None:
+            self.operands = _einsum_operands(score_letters, queries, keys)
+        if output_letters is None:
             self.layout = _NO_HEADS if self.operands[0].layout is _NO_HEADS else _HEADS_FIRST
             self.operands.append(_Operand(values, self.layout))
         else:
-            of_weights, of_values, of_result = second
+            of_weights, of_values, of_result = output_letters
             size = of_values[-1]
             self.layout = _layout(of_result, of_weights[:-2], of_weights[-2], size)
             self.operands.append(_Operand(values, _layout(of_values, of_weights[:-2], of_weights[-1], size)))
@@ -137,6 +147,10 @@ class Attention:
                         raise _NotAttention
                     self._note_mask(mask)
                     node = hidden if self.mask_hides else kept
+                # JAX adds the bias to scores that are already scaled.
+                case ast.BinOp(left=left, op=ast.Add(), right=right) if not self.bias and not self.factors:
+                    self.bias = right
+                    node = left
                 case ast.BinOp(left=left, op=ast.Div() | ast.Mult() as op, right=right):
                     if isinstance(op, ast.Mult) and _has_product(self.module, right):
                         left, right = right, left
@@ -162,7 +176,7 @@ class Attention:
                     r"[^\s(),:.]", ast.unparse(made.slice).replace("None", "")
                 ):
                     made = inner
-                case ast.Call(func=ast.Attribute(value=inner, attr="astype")):
+                case ast.Call(func=ast.Attribute(value=inner, attr="astype" | "reshape")):
                     made = inner
                 case ast.Compare(
                     left=inner, ops=[ast.Eq()], comparators=[ast.Constant(value=0 | 1 as value)]
@@ -183,6 +197,7 @@ class Attention:
     def _check_order(self) -> None:
         """Check that the parts have the same values at the result's line as at their own."""
         parts = [*(operand.node for operand in self.operands), *(node for node, _ in self.factors)]
+        parts += [self.bias] if self.bias else []
         parts += [self.mask] if self.mask and not self.is_causal else []
         for name in (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)):
             if any(
@@ -227,7 +242,7 @@ def _has_product(module: Module, node: ast.expr) -> bool:
     return bool(re.search("einsum|matmul| @ ", ast.unparse(module.origin(node))))
 
 
-def _transposed(node: ast.expr) -> tuple[ast.expr, tuple[str, str]]:
+def _transposed(node: ast.expr) -> tuple[ast.expr, _Layout]:
     """Return the keys in `q @ k.mT` or its like, and the layout that this shows."""
     match node:
         case ast.Attribute(value=keys, attr="T" | "mT" as name):
@@ -252,7 +267,7 @@ def _einsum_operands(letters: list[str], left: ast.expr, right: ast.expr) -> lis
     ]
 
 
-def _layout(letters: str, shared: str, position: str, size: str) -> tuple[str, str]:
+def _layout(letters: str, shared: str, position: str, size: str) -> _Layout:
     """Return an operand's layout. The last of the `shared` letters is taken for the heads."""
     if letters == shared + position + size:
         return _HEADS_FIRST if shared else _NO_HEADS

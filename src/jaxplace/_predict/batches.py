@@ -22,6 +22,7 @@ def find(process: Process, number: int) -> tuple[int, str] | None:
     for position, (name, arrays) in enumerate(by_parameter.items()):
         is_large = sum(array.nbytes for array in arrays) >= LARGE
         is_state = sources.get(name) == "carried" or (is_large and any(array.reused for array in arrays))
+        is_state |= is_large and len(arrays) > 1 and all(array.matches for array in arrays)  # Has gradients.
         if not is_state and len(arrays) <= _MOST_ARRAYS and len({array.shape[0] for array in arrays}) == 1:
             # Weights that stay the same come before the batch, as a rule.
             candidates[name] = sources.get(name) != "same", max(len(a.shape) for a in arrays) > 1, position

@@ -18,7 +18,7 @@ def as_json(verdict: Verdict) -> dict[str, object]:
     return {
         "fixes": [fix._asdict() for fix in verdict.fixes],
         "patch": verdict.patch and verdict.patch._asdict(),
-        # Programs that were written before there were fixes look for all the advice here.
+        # It repeats the fixes' messages, for scripts that were written against version 0.2.
         "advice": [*(fix.message for fix in verdict.fixes if verdict.fits is False), *verdict.advice],
     }
 
@@ -30,7 +30,7 @@ def blocks(verdict: Verdict) -> Iterator[RenderableType]:
     if chosen:
         yield ""
         heading = "Fixes written" if chosen[0].applied else "Fixes"
-        yield line((heading, "bold"), " (each was tried together with those above it)")
+        yield line((heading, "bold"), " (each with the figures of the dry run that added it)")
         for fix in chosen:
             yield from _fix(fix)
     if verdict.patch:
@@ -82,7 +82,8 @@ def _patch(verdict: Verdict, patch: Patch, chosen: list[Fix]) -> Iterator[Render
         yield line(("With the patch: ", "bold"), answer, f": {standing}{margin}")
         yield paragraph(_forecast(patch), f"Finding it took {trials}. `--fix` writes it.")
     if patch.cheapest:
-        yield paragraph(f"The cheapest hardware that it {'then ' * bool(chosen)}fits is {patch.cheapest}.")
+        fits = "then fits" if chosen else "fits"
+        yield paragraph(f"The cheapest hardware that it {fits} is {patch.cheapest}.")
 
 
 def _forecast(patch: Patch) -> str:
