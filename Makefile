@@ -7,9 +7,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # A file of versions to hold JAX and Flax to. CI sets it to .ci/constraints.txt.
 CONSTRAINTS ?=
-INSTALL = -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
+# The path of uv, to install with it in place of pip. CI does, as it has several environments to fill.
+UV ?=
 
-.PHONY: demo test integration compilers outside coverage lint bench gpu docs
+# Each takes the folder of a virtual environment.
+create = $(if $(UV),$(UV) venv --quiet --clear --seed --python $(PYTHON),$(PYTHON) -m venv) $(1)
+install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet \
+	$(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
+PYTEST := python -m pytest -n 2 --dist worksteal
+
+.PHONY: demo test versions integration compilers outside coverage lint bench gpu docs
 
 demo: $(VENV)/.demo $(if $(filter Linux,$(shell uname)),$(VENV)/.cuda)
 	$(BIN)/jaxplace fit --as h100x8 examples/decoder.py --size 8b --batch 64
@@ -24,29 +31,35 @@ $(VENV)/.cuda: | $(VENV)/.demo
 	@touch $@
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
+
+# The part of `test` that another release of JAX or Python could break. It leaves out these files, which are
+# about jaxplace's own formats, reports and commands, or reach JAX only by ways that the others test.
+ANY_VERSION := bad_input diff import page pipeline plugin reports rules sizes trace
+versions: $(VENV)/.test
+	$(BIN)/$(PYTEST) $(ANY_VERSION:%=--ignore=tests/test_%.py) $(ARGS)
 
 integration: $(VENV)/.test $(VENV)/.integration
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m integration $(ARGS)
+	$(BIN)/$(PYTEST) -m integration $(ARGS)
 
 # XLA's GPU and TPU compilers take 1.5 GB, and libtpu's presence changes what plain JAX does, so they get a
 # virtual environment of their own.
 compilers: $(VENV)-compilers/.ready
-	$(VENV)-compilers/bin/python -m pytest -m compilers --verbose -rs $(ARGS)
+	$(VENV)-compilers/bin/$(PYTEST) -m compilers --verbose -rs $(ARGS)
 
 $(VENV)-compilers/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)-compilers
-	$(VENV)-compilers/bin/python $(INSTALL) --editable ".[test,fit-cuda]"
-	$(VENV)-compilers/bin/python $(INSTALL) --editable ".[fit-cuda,fit-tpu]" \
+	$(call create,$(@D))
+	$(call install,$(@D)) --editable ".[test,fit-cuda]"
+	$(call install,$(@D)) --editable ".[fit-cuda,fit-tpu]" \
 		|| echo "WARNING: libtpu could not be installed, so the tests of the TPU compiler will be SKIPPED." >&2
 	@touch $@
 
 outside: $(VENV)-outside/.ready
-	$(VENV)-outside/bin/python -m pytest -m outside --verbose -rs tests/fit/outside $(ARGS)
+	$(VENV)-outside/bin/$(PYTEST) -m outside --verbose -rs tests/fit/outside $(ARGS)
 
 $(VENV)-outside/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)-outside
-	$(VENV)-outside/bin/python $(INSTALL) --editable ".[outside]"
+	$(call create,$(@D))
+	$(call install,$(@D)) --editable ".[outside]"
 	@touch $@
 
 # A dry run may write only under /dev, so that is where its coverage has to go.
@@ -78,9 +91,9 @@ docs: $(VENV)/.docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(call create,$(VENV))
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python $(INSTALL) --editable ".[$*]"
+	$(call install,$(VENV)) --editable ".[$*]"
 	@touch $@

@@ -18,8 +18,8 @@ jobs:
         include:
           - { python: "3.11", targets: test }
           - { python: "3.11", targets: "integration ARGS='-k nnx'" }
-          - { python: "3.13", targets: test }
-          - { python: "3.14", targets: test }
+          - { python: "3.13", targets: versions }
+          - { python: "3.14", targets: versions }
           - { python: "3.12", targets: integration }
           - { python: "3.12", targets: compilers }
           - { python: "3.12", targets: .venv/.test lint docs }
