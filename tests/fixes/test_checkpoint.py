@@ -54,6 +54,12 @@ PROGRAMS = {
             u, ys = jax.lax.scan(tick, x, jnp.arange(131))  #2
             return u.sum() + (ys["row"] * jnp.arange(131)[:, None]).mean()
     """,
+    "a scan in reverse": """
+        def loss(params):
+            tick = lambda u, t: (jnp.sin(jnp.tanh(u @ params[1]) ** 2 + t / 9), u[0, 0] * t)
+            u, ys = jax.lax.scan(tick, x, jnp.arange(11), reverse=True)  #2
+            return u.sum() + ys @ jnp.arange(11.0)
+    """,
     "a scan by length": """
         from jax import lax
         def loss(params):

@@ -141,6 +141,12 @@ def test_a_fix_that_helps_only_after_another_is_found_in_the_same_run(search):
     assert chosen(search(offered, predict)[0]) == ["fused", "donate"]
 
 
+def test_an_edit_that_crashes_becomes_advice(search):
+    offered = {"a": ("a", {"if_dropped": "Do it by hand."})}
+    (fix,), _ = search(offered, lambda words: CRASH if "a" in words else (100, 1))
+    assert (fix.message, fix.diff, fix.tried) == ("Do it by hand.", "", False)
+
+
 def test_if_nothing_fits_the_patch_is_the_nearest(search):
     fixes, patch = search({"a": ("a", {})}, lambda words: (90 if "a" in words else 200, 1))
     assert (chosen(fixes), patch.fits, patch.peak_bytes) == (["a"], False, 90 * GIB)

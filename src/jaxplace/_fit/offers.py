@@ -8,7 +8,7 @@ from jaxplace import _fixes
 from jaxplace._edits.project import Project
 from jaxplace._edits.source import SourceError
 from jaxplace._fit.fixing import Choice, FixSearch, Outcome
-from jaxplace._fixes import fused_attention, smaller_batch
+from jaxplace._fixes import smaller_batch
 from jaxplace._fixes.case import Case
 from jaxplace._fixes.proposal import Proposal
 from jaxplace._model.fixes import Fix, Patch
@@ -39,11 +39,10 @@ def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix]
     fixes += [_measured(outcome.choices[-1], outcome, project) for outcome in search.not_chosen]
     shown = {outcome.choices[-1].proposal.place for outcome in search.not_chosen}
     fixes += _listed([proposal for proposal in search.proposals() if proposal.place not in shown], project)
-    # Attention that cuDNN refused may still be fused once the user has changed its dtype.
-    for proposal in search.crashed:
-        if proposal.fix == fused_attention.FIX and not best.has_room:
-            message = f"Fused attention failed as the program stands. {fused_attention.REQUIREMENTS}"
-            fixes.append(Fix(*proposal.place, message, code=proposal.code))
+    for proposal in search.crashed if not best.has_room else ():
+        if proposal.if_dropped and not any(fix.fix == proposal.fix and fix.tried for fix in fixes):
+            fixes = [fix for fix in fixes if fix.fix != proposal.fix]
+            fixes.append(Fix(*proposal.place, proposal.if_dropped, code=proposal.code))
     if applied:
         fixes = [fix._replace(line=_moved(fix, best)) for fix in fixes]
     forecast = best.verdict.forecast

@@ -1,5 +1,6 @@
 """`accumulate`: advises taking the gradient of one part of the batch at a time."""
 
+import ast
 from collections.abc import Iterator
 
 from jaxplace._fixes.case import Case, is_for_gradient, total
@@ -27,5 +28,7 @@ def propose(case: Case) -> Iterator[Proposal]:
         f"Split each batch into {count:,} of {rows * parts // count:,} rows, and update once for them all. "
         f"That would save about {format_size(max(saving, 0))}, after the running sum of gradients."
     )
-    code = f"optimiser = optax.MultiSteps(optimiser, every_k_schedule={count})"
+    code = ""
+    if any(module.imported(alias) == "optax" for module in case.modules() for alias in module.all(ast.alias)):
+        code = f"optimiser = optax.MultiSteps(optimiser, every_k_schedule={count})"
     yield advice(FIX, *case.original(verdict.peak_site.location), saving, message, code)

@@ -15,6 +15,10 @@ from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 
 FIX = "checkpoint"
+_IF_DROPPED = (
+    "A checkpoint here would help, but the program failed with one. Make the block a function that takes "
+    "its weights, inputs and random key as arguments, and changes nothing outside itself. Then ask again."
+)
 Node = TypeVar("Node", bound=ast.AST)
 
 
@@ -177,6 +181,7 @@ def _proposals(block: _Block) -> Iterator[Proposal]:
             safe=True,
             fallback=number > 0 or not block.is_outermost,
             alternative=number,
+            if_dropped=_IF_DROPPED,
         )
 
 

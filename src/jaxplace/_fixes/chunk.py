@@ -34,6 +34,7 @@ VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size
 '''
 _VMAPS = ("jax.vmap", "equinox.filter_vmap")
 _NOT_INTERMEDIATES = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.BATCH, causes.NEW_STATE, causes.CACHE)
+_LONGEST_LIKELY = 2**24  # Of a mapped axis.
 _SHARE_OF_ROOM = 0.7  # That the first batch size aims to fill.
 
 
@@ -95,7 +96,7 @@ def _length(case: Case, cause: Cause, depth: int) -> int:
     # XLA may have merged it with the next axis. It is then the first axis of an argument, if one divides it.
     program = case.verdict.peak_program
     rows = [leaf.shape[0] for leaf in program.arguments if leaf.shape and leaf.shape[0]] if program else []
-    if len(dimensions(cause)) == 1:
+    if len(dimensions(cause)) == 1 or length > _LONGEST_LIKELY:
         return max((each for each in rows if length % each == 0 and each > 2), default=length)
     return length
 

@@ -33,7 +33,7 @@ BFLOAT16_ATTENTION = '''def bfloat16_attention(
     narrow = $jax.tree.map(lambda x: x.astype("bfloat16"), (query, key, value, bias))
     return $jax.nn.dot_product_attention(*narrow, **options, implementation="cudnn").astype(query.dtype)
 '''
-REQUIREMENTS = "cuDNN needs queries, keys and values in bfloat16 or float16, and heads of at most 128."
+_REQUIREMENTS = "cuDNN needs queries, keys and values in bfloat16 or float16, and heads of at most 128."
 _BY_HAND = f"""mixed = jax.nn.dot_product_attention(
     *(x.astype(jnp.bfloat16) for x in (queries, keys, values)),  # Each is [batch, length, heads, size].
     is_causal=True,  # Or mask=..., or neither.
@@ -71,10 +71,11 @@ def propose(case: Case) -> Iterator[Proposal]:
                 costs_no_time=not in_bfloat16,
                 fallback=in_bfloat16,
                 alternative=int(in_bfloat16),
+                if_dropped=f"Fused attention failed as the program stands. {_REQUIREMENTS}",
                 code=_BY_HAND,
             )
     if frames and not is_editable:
-        message = f"Use cuDNN's fused attention, which stores no square of scores. {REQUIREMENTS}"
+        message = f"Use cuDNN's fused attention, which stores no square of scores. {_REQUIREMENTS}"
         yield advice(FIX, str(frames[0].module.path), frames[0].line, nbytes, message, _BY_HAND)
 
 

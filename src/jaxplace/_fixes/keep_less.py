@@ -34,6 +34,8 @@ _ADVICE = {
 
 def propose(case: Case) -> Iterator[Proposal]:
     for cause in case.causes(*_ADVICE):
+        if cause.cause == causes.TEMPORARIES and "/while/" in cause.operation:
+            continue  # A loop's steps depend on each other.
         if cause.site.is_users and cause.nbytes >= _LARGE_SHARE * case.verdict.peak_bytes:
             shape = f", as {cause.shape}" if cause.shape else ""
             if shape and cause.cause == causes.KEPT_ARRAYS:

@@ -28,6 +28,7 @@ class Proposal:
     costs_no_time: bool = False  # It is then offered even to a program that fits.
     fallback: bool = False  # It is worth a try only after another proposal for the same memory.
     alternative: int = 0  # Tells apart the proposals for one place, of which at most one is applied.
+    if_dropped: str = ""  # The advice to give if the edited program fails.
     code: str = ""  # What to write, where the fix cannot write it.
 
     @property

@@ -8,18 +8,20 @@ from jaxplace._edits.tree import argument
 from jaxplace._fixes import purity, remat
 from jaxplace._fixes.proposal import Variant
 
-CHECKPOINTED_SCAN = '''def checkpointed_scan(f, init, xs=None, length=None, unroll=1):
+CHECKPOINTED_SCAN = '''def checkpointed_scan(f, init, xs=None, length=None, reverse=False, unroll=1):
     """Scan in stretches of about sqrt(length) steps, so that a gradient keeps one stretch at a time."""
     length = length or len($jax.tree.leaves(xs)[0])
     size = int(length**0.5)
     whole = length - length % size
+    order = -1 if reverse else 1
+    xs = $jax.tree.map(lambda x: x[::order], xs)
 
     @$jax.checkpoint
     def stretch(carry, xs):
         return $jax.lax.scan(f, carry, xs, size, unroll=unroll)
 
     def join(ys, rest):
-        return $jax.numpy.concatenate([ys.reshape(whole, *rest.shape[1:]), rest])
+        return $jax.numpy.concatenate([ys.reshape(whole, *rest.shape[1:]), rest])[::order]
 
     stretches = $jax.tree.map(lambda x: x[:whole].reshape(whole // size, size, *x.shape[1:]), xs)
     carry, ys = $jax.lax.scan(stretch, init, stretches, whole // size)
@@ -89,7 +91,7 @@ def _nest(editor: Editor, call: ast.Call, body: ast.expr, with_body: bool) -> bo
     options = {keyword.arg for keyword in call.keywords}  # None stands for `**options`.
     if len(call.args) > 4 or any(isinstance(each, ast.Starred) for each in call.args):
         return False
-    if callee == "jax.lax.scan" and options <= {"f", "init", "xs", "length", "unroll"}:
+    if callee == "jax.lax.scan" and options <= {"f", "init", "xs", "length", "reverse", "unroll"}:
         editor.replace(call.func, editor.define(CHECKPOINTED_SCAN))
     elif callee == "jax.lax.fori_loop" and options <= {"lower", "upper", "body_fun", "init_val"}:
         loop = CHECKPOINTED_FORI_LOOP.replace("checkpointed_scan", editor.define(CHECKPOINTED_SCAN))

@@ -16,6 +16,7 @@ from jaxplace._sizes import format_size
 
 FIX = "shard"
 
+_BY_HAND = "Make the state with `jax.jit(lambda: shard(..., mesh))()`, on a mesh of Auto axes:"
 _ROOM_TO_MAKE = 0.5  # The share of a device that state may fill while it is made there, before it is sharded.
 
 
@@ -48,10 +49,13 @@ def propose(case: Case) -> Iterator[Proposal]:
             costs_no_time=is_wasted,
             fallback=number > 0,
             alternative=number,
+            if_dropped=f"{message} The program failed with that edit, so write it by hand. {_BY_HAND}",
+            code=SHARD.replace("$", ""),
         )
     if not alternatives:
-        how = "Use `jax.jit` with a mesh in place of `pmap`, and make" if program.is_pmap else "Make"
-        message += f" {how} it with `jax.jit(lambda: shard(..., mesh))()`, on a mesh of Auto axes:"
+        if program.is_pmap:
+            message += " First use `jax.jit` with a mesh in place of `pmap`."
+        message += f" {_BY_HAND}"
         yield advice(FIX, *case.original(program.site.location), nbytes, message, SHARD.replace("$", ""))
 
 

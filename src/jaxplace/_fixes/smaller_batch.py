@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jaxplace._edits.editor import Editor
 from jaxplace._edits.module import Module
 from jaxplace._edits.tree import last_name
-from jaxplace._fixes.case import Case
+from jaxplace._fixes.case import Case, dimensions
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
 
@@ -26,6 +26,9 @@ def rows_on_each_device(case: Case) -> tuple[int, int]:
         return 0, 1
     leaves = [leaf for leaf in program.arguments if forecast.examples_from in (leaf.parameter, leaf.root)]
     if not leaves:
+        return 0, 1
+    stacked = (dimensions(cause)[:1] for cause in case.verdict.causes if "/while/" in cause.operation)
+    if [forecast.examples] in stacked and len(leaves[0].shape) > 2:  # The first axis is time, as for an RNN.
         return 0, 1
     parts = program.devices // leaves[0].replicas if leaves[0].sharding else program.devices
     return forecast.examples // parts, parts
