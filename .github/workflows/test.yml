@@ -17,7 +17,6 @@ jobs:
       matrix:
         include:
           - { python: "3.11", targets: test }
-          - { python: "3.11", targets: "integration ARGS='-k nnx'" }
           - { python: "3.13", targets: versions }
           - { python: "3.14", targets: versions }
           - { python: "3.12", targets: integration }
