@@ -38,6 +38,12 @@ PROGRAMS = {
         every = jax.vmap(one)
         main = lambda: every(xs)  #1
     """,
+    "pytrees of axes": """
+        def one(w, batch, scale):
+            return jnp.outer(w, batch["x"] + batch["y"]) * scale, batch["x"]  #2
+        mapped = jax.vmap(one, in_axes=(None, {"x": 0, "y": 1}), out_axes=(2, 0))
+        main = lambda: mapped(w, {"x": xs, "y": 2 * xs.T}, scale=xs[:, 0])  #1
+    """,
     "a partial decorator": """
         from functools import partial
         @partial(jax.vmap, in_axes=(None, 0))
@@ -82,4 +88,5 @@ def test_under_a_gradient_each_batch_is_checkpointed(tmp_path):
 
 def test_items_that_see_each_other_are_not_split(tmp_path):
     path = write(tmp_path, "y = jax.vmap(lambda x: x - jax.lax.pmean(x, 'i'), axis_name='i')(xs)  #1")
-    assert not proposals(case_of(path, MAPPED_AXIS), "chunk")
+    (proposal,) = proposals(case_of(path, MAPPED_AXIS), "chunk")
+    assert not proposal.is_edit

@@ -104,6 +104,17 @@ PROGRAMS = {
             return jax.checkpoint(rollout)(x, policy=3.0)  #2
         result = jax.grad(loss)(1.0)  #1
     """,
+    "a callback in a scan": """
+        logged = []
+        def tick(u, _):
+            jax.debug.callback(logged.append, u)
+            return jnp.sin(u), None  #3
+        def loss(x):
+            return jax.lax.scan(tick, x, None, 4)[0]  #2
+        jax.block_until_ready(jax.grad(loss)(1.0))  #1
+        jax.effects_barrier()
+        result = len(logged)
+    """,
     "NumPy's random numbers": """
         import numpy as np
         generator = np.random.default_rng(0)

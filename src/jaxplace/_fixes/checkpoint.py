@@ -10,7 +10,7 @@ from typing import TypeVar
 from jaxplace._edits.editor import Editor
 from jaxplace._edits.module import Module
 from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, last_name
-from jaxplace._fixes import jits, remat, scans
+from jaxplace._fixes import jits, purity, remat, scans
 from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 
@@ -30,6 +30,7 @@ class _Block:
     node: ast.For | ast.FunctionDef | ast.Call
     is_outermost: bool
     nbytes: int = 0
+    calls_back: bool = False
     steps: int = 0  # Of a scan, whose saved values are stacked along their first axis.
     callee: tuple[Module, ast.FunctionDef] | None = None  # The function that a loop of one statement calls.
 
@@ -40,7 +41,9 @@ def propose(case: Case) -> Iterator[Proposal]:
     blocks: dict[ast.AST, _Block] = {}
     for cause, stack in zip(saved, stacks, strict=True):
         for block in _blocks(case, stack, stacks):
+            calls_back = block.calls_back
             block = blocks.setdefault(block.node, block)
+            block.calls_back |= calls_back
             block.nbytes += cause.nbytes
             block.steps = block.steps or next(iter(dimensions(cause)), 0)
     proposals = [proposal for block in blocks.values() for proposal in _proposals(block)]
@@ -80,6 +83,8 @@ def _blocks(case: Case, stack: list[Frame], stacks: list[list[Frame]]) -> Iterat
             if node in seen:
                 continue
             block = _Block(module, node, is_outermost=not seen)
+            inside = [(each.module, each.function) for each in stack[index + 1 :] if each.function]
+            block.calls_back = any(purity.calls_back(*code) for code in [(module, node), *inside])
             seen.add(node)
             inner = stack[index + 1] if index + 1 < len(stack) else None
             if (
@@ -178,7 +183,7 @@ def _proposals(block: _Block) -> Iterator[Proposal]:
             block.nbytes,
             variants,
             first=len(variants) - 1 if first is None else first,
-            safe=True,
+            safe=not block.calls_back,
             fallback=number > 0 or not block.is_outermost,
             alternative=number,
             if_dropped=_IF_DROPPED,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from jaxplace._edits.editor import Editor
 from jaxplace._edits.module import Module
 from jaxplace._fixes import jits, purity
-from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
-from jaxplace._fixes.proposal import Proposal, Variant
+from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient, total
+from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
 
@@ -18,22 +18,26 @@ FIX = "chunk"
 VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size):
     """Map `f` as `jax.vmap` does, over `batch_size` items at a time."""
 
-    def move(tree, source, destination):
-        return $jax.tree.map(lambda x: $jax.numpy.moveaxis(x, source, destination), tree)
+    def move_to(axis, results):
+        return $jax.tree.map(lambda result: $jax.numpy.moveaxis(result, 0, axis), results)
 
     def mapped(*args, **kwargs):
-        axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
-        batches = {i: move(args[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+        leaves, tree = $jax.tree.flatten((args, kwargs))
+        prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0
+        axes = tree.flatten_up_to($jax.tree.broadcast(prefix, (args, kwargs), is_leaf=lambda x: x is None))
+        rows = {i: $jax.numpy.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
 
-        def one(item):
-            return f(*(item[0].get(i, whole) for i, whole in enumerate(args)), **item[1])
+        def one(row):
+            args, kwargs = tree.unflatten([row.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return f(*args, **kwargs)
 
-        return move($jax.lax.map(one, (batches, kwargs), batch_size=batch_size), 0, out_axes)
+        return $jax.tree.map(move_to, out_axes, $jax.lax.map(one, rows, batch_size=batch_size))
 
     return mapped
 '''
 _VMAPS = ("jax.vmap", "equinox.filter_vmap")
 _NOT_INTERMEDIATES = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.BATCH, causes.NEW_STATE, causes.CACHE)
+_BY_HAND = "Map over a part of the axis at a time, as `jax.lax.map(f, xs, batch_size=...)` does."
 _LONGEST_LIKELY = 2**24  # Of a mapped axis.
 _SHARE_OF_ROOM = 0.7  # That the first batch size aims to fill.
 
@@ -60,6 +64,11 @@ def propose(case: Case) -> Iterator[Proposal]:
             found.nbytes += cause.nbytes
             found.is_differentiated |= (module, node) in inner and not _maps_a_gradient(module, node)
             found.draws_on_the_host |= _draws_on_the_host(module, node)
+    if not maps and (mapped := case.causes(causes.MAPPED_AXIS)):
+        message = (
+            f"This line is mapped over a whole axis at once, in a way that `--fix` cannot split. {_BY_HAND}"
+        )
+        yield advice(FIX, *case.original(mapped[0].site.location), total(mapped), message)
     # The numbers of an `rbg` key depend on how many keys are mapped together.
     has_rbg_keys = any(re.search(r"rbg['\"]", module.source.code) for module in case.modules())
     verdict = case.verdict
@@ -81,6 +90,7 @@ def propose(case: Case) -> Iterator[Proposal]:
                 safe=not has_rbg_keys and not found.draws_on_the_host,
                 # Under a gradient, checkpointing the mapped function's own blocks is the plainer edit.
                 fallback=found.is_differentiated or not found.is_outermost,
+                if_dropped=f"The program failed once this `vmap` was split. {_BY_HAND}",
             )
 
 

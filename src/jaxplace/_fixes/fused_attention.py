@@ -69,7 +69,6 @@ def propose(case: Case) -> Iterator[Proposal]:
                 nbytes,
                 (Variant(message, tuple(edits.values())),),
                 costs_no_time=not in_bfloat16,
-                fallback=in_bfloat16,
                 alternative=int(in_bfloat16),
                 if_dropped=f"Fused attention failed as the program stands. {_REQUIREMENTS}",
                 code=_BY_HAND,

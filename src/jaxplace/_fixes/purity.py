@@ -39,6 +39,12 @@ def draws_on_the_host(module: Module, code: ast.AST) -> bool:
     return False
 
 
+def calls_back(module: Module, code: ast.AST) -> bool:
+    """Return whether code prints or calls Python as it runs, which a checkpoint would have it do twice."""
+    callees = (module.callee(node) for node in ast.walk(code) if isinstance(node, ast.Call))
+    return any(callee.startswith("jax.debug.") or callee.endswith(".io_callback") for callee in callees)
+
+
 def can_reuse_its_trace(
     module: Module, function: ast.FunctionDef, seen: frozenset[ast.AST] = frozenset()
 ) -> bool:
