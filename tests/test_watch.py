@@ -386,11 +386,12 @@ def test_watching_keeps_no_array_alive():
         host_array = np.ones(MIB, np.float32)
         arrays = [jnp.sin(host_array), jnp.cos(host_array)]
         np.asarray(arrays[0])
+        arrays[1].block_until_ready()  # JAX itself holds an operand until the computation ends.
         references = [weakref.ref(array) for array in (*arrays, host_array)]
         del arrays, host_array
         jnp.ones(1).block_until_ready()
         gc.collect()
-        assert [reference() for reference in references] == [None] * 3
+        assert [reference() is None for reference in references] == [True] * 3
 
 
 def test_watches_nest_and_work_beside_debug_nans_and_the_guard():
