@@ -66,6 +66,18 @@ PROGRAMS = {
             scores = q @ k.mT * (1.0 / jnp.sqrt(8)) + bias  #1
             return jax.nn.softmax(scores) @ v
     """,
+    "scores that are changed in place": """
+        def main():
+            logits = jnp.einsum("bqhd,bkhd->bhqk", q, k)  #1
+            logits /= 3
+            logits += jnp.eye(6)
+            return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(logits), v)
+    """,
+    "a padding mask": """
+        def main():
+            is_token = (jnp.arange(6) < 4)[None, None, None]
+            return jax.nn.dot_product_attention(q, k, v, mask=is_token)  #1
+    """,
     "one head": """
         def attention(q, k, v):
             return jax.nn.softmax(q @ k.T / 8**0.5) @ v  #1

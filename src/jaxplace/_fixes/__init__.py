@@ -27,7 +27,6 @@ _MODULES = (
     shard,
     checkpoint,
     chunk,
-    libraries,
     memory_fraction,
     chunk_loss,
     accumulate,
@@ -42,7 +41,10 @@ def propose(case: Case) -> list[Proposal]:
 
     Edits that cost no time come first, then those that could save most. A smaller batch comes last.
     """
-    proposals = [proposal for module in _MODULES for proposal in module.propose(case)]
+    options = list(libraries.propose(case))
+    covered = {option.fix for option in options}  # A library's own option takes the place of general advice.
+    general = (proposal for module in _MODULES for proposal in module.propose(case))
+    proposals = [*options, *(each for each in general if each.is_edit or each.fix not in covered)]
     worthwhile = [each for each in proposals if each.fix == donate.FIX or case.is_worth_fixing(each.nbytes)]
 
     def rank(proposal: Proposal) -> tuple[bool, bool, bool, float]:

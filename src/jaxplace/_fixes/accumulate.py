@@ -26,7 +26,7 @@ def propose(case: Case) -> Iterator[Proposal]:
     saving = nbytes - nbytes // count - running_sum
     message = (
         f"Split each batch into {count:,} of {rows * parts // count:,} rows, and update once for them all. "
-        f"That would save about {format_size(max(saving, 0))}, after the running sum of gradients."
+        f"That would save up to {format_size(max(saving, 0))}, after the running sum of gradients."
     )
     code = ""
     if any(module.imported(alias) == "optax" for module in case.modules() for alias in module.all(ast.alias)):

@@ -13,6 +13,7 @@ from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, last_name
 from jaxplace._fixes import jits, purity, remat, scans
 from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
 from jaxplace._fixes.proposal import Proposal, Variant, advice
+from jaxplace._model import causes
 
 FIX = "checkpoint"
 _IF_DROPPED = (
@@ -48,7 +49,8 @@ def propose(case: Case) -> Iterator[Proposal]:
             block.steps = block.steps or next(iter(dimensions(cause)), 0)
     proposals = [proposal for block in blocks.values() for proposal in _proposals(block)]
     yield from proposals
-    nbytes = sum(cause.nbytes for cause in saved)
+    # With no repeated block, attention's scores would all be alive again in the backward pass.
+    nbytes = sum(cause.nbytes for cause in saved if cause.cause != causes.ATTENTION_SCORES)
     if saved and not proposals and stacks[0] and not any(_is_rematerialised(stack) for stack in stacks):
         message = (
             "These values are saved for the gradient. Split the forward pass into a few functions of arrays, "

@@ -27,6 +27,8 @@ BFLOAT16_ATTENTION = '''def bfloat16_attention(
     query, key, value, bias=None, mask=None, scale=None, is_causal=False, **_
 ):
     """Compute attention without dropout. On a GPU, do so in bfloat16, as cuDNN has no kernel for float32."""
+    lengths = query.shape[-3], key.shape[-3]  # cuDNN does not broadcast over these.
+    bias, mask = $jax.tree.map(lambda x: $jax.numpy.broadcast_to(x, x.shape[:-2] + lengths), (bias, mask))
     options = {"mask": None if mask is None else mask.astype(bool), "scale": scale, "is_causal": is_causal}
     if $jax.default_backend() != "gpu":
         return $jax.nn.dot_product_attention(query, key, value, bias, **options)
@@ -36,7 +38,8 @@ BFLOAT16_ATTENTION = '''def bfloat16_attention(
 _REQUIREMENTS = "cuDNN needs queries, keys and values in bfloat16 or float16, and heads of at most 128."
 _BY_HAND = f"""mixed = jax.nn.dot_product_attention(
     *(x.astype(jnp.bfloat16) for x in (queries, keys, values)),  # Each is [batch, length, heads, size].
-    is_causal=True,  # Or mask=..., or neither.
+    is_causal=True,  # Or mask=..., or neither. Pass what you add to the scores as bias=...
+    scale=None,  # That is 1 / sqrt(size). Pass 1.0 if you do not scale the scores.
     implementation={IMPLEMENTATION.replace("$", "")},
 )"""
 _FLAX_LAYERS = ("MultiHeadDotProductAttention", "MultiHeadAttention", "SelfAttention")

@@ -29,7 +29,8 @@ OPTIONS = (
         "keras",
         (SAVED_FOR_GRADIENT,),
         "checkpoint",
-        'Build the model inside `with keras.RematScope(mode="full"):`, which checkpoints each layer.',
+        'Build the model inside `with keras.RematScope(mode="full"):`, which checkpoints each layer. '
+        "In Keras 3.16 that fails if a layer has dropout.",
     ),
     Option(
         "keras",

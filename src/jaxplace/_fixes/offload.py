@@ -10,7 +10,8 @@ from jaxplace._sizes import format_size
 FIX = "offload"
 _LARGE_SHARE = 0.25  # Of the peak.
 
-_CODE = """moments = jaxplace.put(moments, "pinned_host")  # Once. Then, in the jitted update of each part:
+_CODE = """moments = jaxplace.create(optimiser.init, params, to="pinned_host")
+# Then, in the jitted update of each part:
 moment = jax.device_put(moment, jax.memory.Space.Device)
 ...
 return weight, jax.device_put(moment, jax.memory.Space.Host)"""

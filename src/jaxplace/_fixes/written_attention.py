@@ -118,18 +118,21 @@ class Attention:
             elif isinstance(node, ast.Name):
                 statement = self._definition(node)
                 self.statements.append(statement)
+                if isinstance(statement, ast.AugAssign):
+                    return ast.BinOp(statement.target, statement.op, statement.value)
                 node = statement.value
             else:
                 return node
 
-    def _definition(self, name: ast.Name) -> ast.Assign:
+    def _definition(self, name: ast.Name) -> ast.Assign | ast.AugAssign:
+        """Return the statement that sets a variable, if nothing but `name` reads what it sets."""
         module = self.module
         bindings = module.names.reaching(name.id, name) or []
         statement = module.parent(bindings[0]) if len(bindings) == 1 else None
         if (
-            not isinstance(statement, ast.Assign)
-            or len(statement.targets) > 1
-            or module.names.readers(name.id, bindings[0]) != [name]
+            not isinstance(statement, ast.Assign | ast.AugAssign)
+            or (isinstance(statement, ast.Assign) and len(statement.targets) > 1)
+            or any(reader is not name for reader in module.names.readers(name.id, bindings[0]))
             or module.slot(statement) != module.slot(module.statement(self.result))
             or not has_own_lines(module, statement)
         ):
