@@ -40,8 +40,8 @@ PROGRAMS = {
     """,
     "pytrees of axes": """
         def one(w, batch, scale):
-            return jnp.outer(w, batch["x"] + batch["y"]) * scale, batch["x"]  #2
-        mapped = jax.vmap(one, in_axes=(None, {"x": 0, "y": 1}), out_axes=(2, 0))
+            return jnp.outer(w, batch["x"] + batch["y"]) * scale, batch["x"], w.sum()  #2
+        mapped = jax.vmap(one, in_axes=(None, {"x": 0, "y": 1}), out_axes=(2, 0, None))
         main = lambda: mapped(w, {"x": xs, "y": 2 * xs.T}, scale=xs[:, 0])  #1
     """,
     "a partial decorator": """

@@ -19,7 +19,7 @@ VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size
     """Map `f` as `jax.vmap` does, over `batch_size` items at a time."""
 
     def move_to(axis, results):
-        return $jax.tree.map(lambda result: $jax.numpy.moveaxis(result, 0, axis), results)
+        return $jax.tree.map(lambda y: y[0] if axis is None else $jax.numpy.moveaxis(y, 0, axis), results)
 
     def mapped(*args, **kwargs):
         leaves, tree = $jax.tree.flatten((args, kwargs))
@@ -31,7 +31,8 @@ VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size
             args, kwargs = tree.unflatten([row.get(i, leaf) for i, leaf in enumerate(leaves)])
             return f(*args, **kwargs)
 
-        return $jax.tree.map(move_to, out_axes, $jax.lax.map(one, rows, batch_size=batch_size))
+        results = $jax.lax.map(one, rows, batch_size=batch_size)
+        return $jax.tree.map(move_to, out_axes, results, is_leaf=lambda x: x is None)
 
     return mapped
 '''
