@@ -10,6 +10,7 @@ import pickle
 import re
 import sys
 import threading
+import time
 import warnings
 import weakref
 
@@ -386,11 +387,15 @@ def test_watching_keeps_no_array_alive():
         host_array = np.ones(MIB, np.float32)
         arrays = [jnp.sin(host_array), jnp.cos(host_array)]
         np.asarray(arrays[0])
-        arrays[1].block_until_ready()  # JAX itself holds an operand until the computation ends.
         references = [weakref.ref(array) for array in (*arrays, host_array)]
         del arrays, host_array
-        jnp.ones(1).block_until_ready()
-        gc.collect()
+        # JAX releases a NumPy operand at its next call after one of XLA's threads has done with it.
+        for _ in range(200):
+            jnp.ones(1).block_until_ready()
+            gc.collect()
+            if all(reference() is None for reference in references):
+                break
+            time.sleep(0.05)
         assert [reference() is None for reference in references] == [True] * 3
 
 
