@@ -133,6 +133,7 @@ def test_a_process_that_dies_ends_one_that_waits_in_a_collective(script, ending,
     assert re.search(f"jaxplace: process 0 .*{says}", result.stderr)
 
 
+@pytest.mark.integration
 def test_under_a_launcher_the_processes_share_one_folder(script, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -171,6 +172,7 @@ def test_a_fatal_read_of_other_hosts_data_is_explained_and_the_remedy_works(scri
     assert ("jaxplace.get" in report["findings"][0]["remedy"], "[0 1 2 3]" in result.stdout) == (True, True)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("notice", "status"), [("False", -signal.SIGTERM), ("reached_preemption_sync_point(step)", 0)]
 )

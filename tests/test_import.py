@@ -27,6 +27,7 @@ def test_importing_loads_no_jax_and_patches_nothing(code, expected):
     assert python("-c", CHANGES.format(code)).stdout.strip() == expected
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("first", ["_place.on", "_arrays.put_get", "_watch.budget", "_pipeline", "asserts"])
 def test_any_module_can_be_what_first_imports_jax(first, script):
     """As when a worker unpickles something of ours, with everything waiting for JAX to be imported."""

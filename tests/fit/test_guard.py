@@ -99,7 +99,7 @@ def test_a_checkpointing_script_leaves_every_file_as_it_was(tmp_path):
 
 
 def test_the_folder_for_the_trace_is_guarded_like_any_other(script, tmp_path):
-    program = script("import jax, numpy\nnumpy.save('exp1/weights.npy', jax.numpy.ones(2**28)[: 2**20])")
+    program = script("import jax, numpy\nnumpy.save('exp1/weights.npy', jax.numpy.ones(2**20))")
     command("run", "--simulate", "--output", "exp1", script("import jax", "first.py"), cwd=tmp_path)
     (tmp_path / "exp1/weights.npy").write_text("trained")
     _, result = fit(program, flags=["--output", "exp1"])
