@@ -57,6 +57,13 @@ def compile_for(
     is_cpu = not isinstance(client, _jaxlib.CompileOnlyPyClient)
     if client.platform in ("cuda", "gpu"):  # The kernels are never run, and the plan is made before they are.
         options.env_option_overrides = [*_QUICK_KERNELS.items(), *options.env_option_overrides]
+    if is_cpu:
+        # JAX 0.10's CPU compiler drops `jax.checkpoint`'s barriers before it schedules, and then recomputes
+        # all the blocks at once. An accelerator's compiler keeps them, as later releases of this one do.
+        options.env_option_overrides = [
+            ("xla_disable_hlo_passes", "cse_barrier_expander"),
+            *options.env_option_overrides,
+        ]
     build = client.compile_and_load if is_cpu else client.compile
     targets = _client.DeviceList(tuple(devices))
     with _mlir.make_ir_context():
