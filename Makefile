@@ -16,7 +16,7 @@ install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip inst
 	$(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 PYTEST := python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test versions integration compilers outside coverage lint bench gpu docs
+.PHONY: demo test versions integration compilers tutorial outside coverage lint bench gpu docs
 
 demo: $(VENV)/.demo $(if $(filter Linux,$(shell uname)),$(VENV)/.cuda)
 	$(BIN)/jaxplace fit --as h100x8 examples/decoder.py --size 8b --batch 64
@@ -47,6 +47,9 @@ integration: $(VENV)/.test $(VENV)/.integration
 compilers: $(VENV)-compilers/.ready
 	$(VENV)-compilers/bin/$(PYTEST) -m compilers --verbose -rs $(ARGS)
 
+tutorial: $(VENV)-compilers/.ready
+	$(VENV)-compilers/bin/python -m pytest -m tutorial tests/test_docs.py $(ARGS)
+
 $(VENV)-compilers/.ready: pyproject.toml
 	$(call create,$(@D))
 	$(call install,$(@D)) --editable ".[test,fit-cuda]"
@@ -66,7 +69,7 @@ $(VENV)-outside/.ready: pyproject.toml
 coverage: export COVERAGE_FILE := /dev/shm/jaxplace-coverage/data
 coverage: $(VENV)/.test $(VENV)/.integration
 	rm -rf $(dir $(COVERAGE_FILE)) && mkdir $(dir $(COVERAGE_FILE))
-	$(BIN)/coverage run -m pytest -n 2 --dist worksteal -m "not compilers and not outside" --timeout 900 $(ARGS)
+	$(BIN)/coverage run -m pytest -n 2 --dist worksteal -m "not compilers and not outside and not tutorial" --timeout 900 $(ARGS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

@@ -21,7 +21,7 @@ from jaxplace._report import verdicts
 from jaxplace.numpy import _overrides
 
 from manual import PAGES, assert_shows, blocks, follow, sessions
-from support import ROOT, command, python
+from support import ROOT, command, fit, python
 
 FUNCTIONS = {
     **{name: f for name in jaxplace.__all__ if inspect.isfunction(f := getattr(jaxplace, name))},
@@ -88,6 +88,16 @@ def test_the_readme(tmp_path):
 
 
 @pytest.mark.compilers
+@pytest.mark.timeout(600)
+def test_the_tutorials_program_is_made_to_fit_with_one_layer(tmp_path):
+    folder = shutil.copytree(ROOT / "examples/finetune", tmp_path / "finetune")
+    flags = ["--fix", "--unsafe-fixes"]
+    _, result = fit(folder / "train.py", "--layers", "1", flags=flags, hardware="l4x8", timeout=None)
+    assert result["patch"]["original_peak_bytes"] > result["limit_bytes"] > result["most_bytes"]
+    assert {fix["fix"] for fix in result["fixes"] if fix["applied"]} >= {"fused-attention", "donate", "shard"}
+
+
+@pytest.mark.tutorial
 @pytest.mark.timeout(1800)
 def test_the_tutorial(tmp_path):
     page = "examples/finetune/README.md"
