@@ -27,7 +27,8 @@ def fit_offline(hardware, program, *arguments, fits=True):
     offline = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
     if sys.platform != "linux" or subprocess.run([*offline, "true"], capture_output=True).returncode:
         pytest.skip("These libraries are only run with no network, which needs `unshare --net`.")
-    offline += ["env", "-u", "CI"]  # NumPyro drops its progress bar, and so its loop, where that is set.
+    # NumPyro drops its progress bar, and so its loop, where either of these is set.
+    offline += ["env", "-u", "CI", "-u", "PYTEST_XDIST_WORKER"]
     fit = [sys.executable, "-m", "jaxplace", "fit", "--as", hardware, "--timeout", "800", "--format", "json"]
     # `python` starts a process that inherits nothing of this one's simulator.
     become = ("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])")
