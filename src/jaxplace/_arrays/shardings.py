@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import EllipsisType
 
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -105,7 +106,10 @@ def misfit(sharding: Sharding, shape: Shape) -> str | None:
 
 def cut(value: HostArray, region: Region) -> HostArray:
     """Return a view of this part of a NumPy array."""
-    return value[(*(slice(*bounds) for bounds in region), ...)]  # type: ignore[arg-type]
+    slices = [slice(*bounds) for bounds in region]
+    # The ellipsis keeps a value with no axes an array, where an empty index would give a scalar.
+    index: tuple[slice | EllipsisType, ...] = (*slices, ...)
+    return value[index]
 
 
 def _require_usable(sharding: Sharding) -> None:

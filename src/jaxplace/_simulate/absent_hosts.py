@@ -112,8 +112,10 @@ def _wrap_gather(original: Function) -> Function:
         if jax.process_count() == 1 or not getattr(value, "is_fully_addressable", True):
             return original(value, tiled)
         ours = _on_host(value)
-        join = np.concatenate if tiled and ours.ndim else np.stack
-        return join([ours] * jax.process_count())
+        copies = [ours] * jax.process_count()
+        if tiled and ours.ndim:
+            return np.concatenate(copies)
+        return np.stack(copies)
 
     return gather
 

@@ -168,7 +168,7 @@ class Unread(np.ndarray[tuple[int, ...], np.dtype[np.generic]]):
     def fill(self, value: object) -> None:
         self[...] = value
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **kwargs: Any) -> object:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: ArrayLike, **kwargs: Any) -> Any:
         outputs = kwargs.get("out", ())
         if any(map(_is_made_up, outputs)):
             return outputs[0]
