@@ -45,6 +45,7 @@ def operate(seed, observe):
     arrays = [jax.device_put(np.ones((512, draw.choice([128, 1024])), np.float32))]
     for _ in range(8):
         arrays.append(draw.choice(operations)(draw.choice(arrays)))
+        arrays[-1].block_until_ready()  # XLA can abort if the process exits while a sort is still running.
         observe(arrays)
         if draw.random() < 0.3:
             del arrays[draw.randrange(len(arrays))]
