@@ -99,7 +99,9 @@ def test_the_tutorials_program_is_made_to_fit_with_one_layer(tmp_path):
 
 @pytest.mark.tutorial
 @pytest.mark.timeout(1800)
-def test_the_tutorial(tmp_path):
+def test_the_tutorial(tmp_path, monkeypatch):
+    # The tests set this, and a reader does not. It lowers the limit, and with it changes the edits.
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
     page = "examples/finetune/README.md"
     folder = shutil.copytree(ROOT / "examples/finetune", tmp_path / "finetune")
     before = {line for path in folder.glob("*.py") for line in path.read_text().splitlines()}
