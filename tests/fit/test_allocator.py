@@ -6,7 +6,7 @@ import pytest
 from jax._src.lib import xla_client
 
 import jaxplace
-from jaxplace._fit import margins, search
+from jaxplace._cost import margins
 from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import parse
 from jaxplace._ledger import footprint
@@ -15,6 +15,7 @@ from jaxplace._model.programs import Program
 from jaxplace._model.recording import Process, Recording, Scratch
 from jaxplace._model.sites import UNKNOWN
 from jaxplace._model.verdict import Verdict
+from jaxplace._search.largest import search
 
 GIB = 2**30
 H100 = parse("h100x8")
@@ -125,7 +126,7 @@ def test_a_search_gives_a_safe_number_beside_the_largest(numbers, largest, safe)
         peak = 100 + 10 * n
         return Verdict(H100, "cuda", peak <= 1000, "", peak, 1000, most_bytes=peak + 2 * n)
 
-    found = search.largest(range(*numbers), trial).search
+    found = search(range(*numbers), trial).search
     assert (found.largest, found.safe) == (largest, safe)
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxplace._fit import search
 from jaxplace._hardware.chips import parse
 from jaxplace._model.verdict import Verdict
+from jaxplace._search.largest import search
 
 from support import command, fit, flax_nnx, has_cuda_compiler, marked_lines, python
 
@@ -103,7 +103,7 @@ def test_the_search_is_right_and_quick(seed):
         tried.append(number)
         return dataclasses.replace(template, fits=peak(number) <= 60 * GIB, peak_bytes=peak(number))
 
-    found = search.largest(numbers, trial).search.largest
+    found = search(numbers, trial).search.largest
     assert found == max((number for number in numbers if peak(number) <= 60 * GIB), default=None)
     assert len(tried) <= 6
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxplace._fit.isolation import guard, mounts
-from jaxplace._fit.isolation.overlay import Overlay
+from jaxplace._dry_run.guards import guard, mounts
+from jaxplace._dry_run.guards.overlay import Overlay
 
 from support import command, fit, python
 
@@ -26,7 +26,7 @@ def contents(folder):
 GUARDED = """
 import ctypes, os, sys
 from pathlib import Path
-from jaxplace._fit.isolation import guard, mounts
+from jaxplace._dry_run.guards import guard, mounts
 from jaxplace._runtime import children
 
 system, scratch, program = sys.argv[1:]
@@ -227,7 +227,7 @@ print(ArrayRecordReader("records").read())
 
 def test_a_guard_that_cannot_start_stops_the_program(tmp_path):
     folders = [str(tmp_path / "missing")]
-    program = f"from jaxplace._fit.isolation import guard\nguard.inherit({folders!r})\nprint('ran')"
+    program = f"from jaxplace._dry_run.guards import guard\nguard.inherit({folders!r})\nprint('ran')"
     process = python("-c", program, check=False)
     assert (process.returncode, process.stdout, "--allow-writes" in process.stderr) == (2, "", True)
 
@@ -248,7 +248,9 @@ def test_libraries_that_write_in_native_code(system, tmp_path):
 
 def test_large_files_are_spared_whatever_is_imported_first(tmp_path):
     source = "from safetensors import safe_open\nprint(safe_open.__globals__['__name__'])"
-    assert run_guarded("python", make_project(tmp_path / "dry", source))[0] == "jaxplace._fit.data.weights\n"
+    assert (
+        run_guarded("python", make_project(tmp_path / "dry", source))[0] == "jaxplace._dry_run.data.weights\n"
+    )
 
 
 def test_allow_writes_lifts_the_guard(script, tmp_path):

@@ -9,10 +9,10 @@ import weakref
 
 import pytest
 
-from jaxplace._fit.loops import conditions, policy, rewriting, runtime, state
-from jaxplace._fit.loops.doubts import doubts
-from jaxplace._fit.loops.history import CALLS, Effect, History, Iteration
-from jaxplace._fit.source.flow import Kind
+from jaxplace._dry_run.loops import conditions, policy, rewriting, runtime, state
+from jaxplace._dry_run.loops.doubts import doubts
+from jaxplace._dry_run.loops.history import CALLS, Effect, History, Iteration
+from jaxplace._dry_run.source.flow import Kind
 from jaxplace._model import events
 from jaxplace._model.sites import Site
 

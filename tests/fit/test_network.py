@@ -3,14 +3,14 @@
 import platform
 import sys
 
-from jaxplace._fit.isolation import network
+from jaxplace._dry_run.guards import network
 
 from support import python
 
 PROGRAM = """
 import asyncio, concurrent.futures, ctypes, multiprocessing.connection, socket, subprocess, sys
 import urllib.request
-from jaxplace._fit.isolation import network
+from jaxplace._dry_run.guards import network
 
 server = socket.create_server(("127.0.0.1", 0))
 address = host, port = server.getsockname()

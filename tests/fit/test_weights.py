@@ -10,7 +10,7 @@ from support import python
 # The allowances are made small, so that these files are past them.
 VALUES = """
 import numpy as np
-from jaxplace._fit.data import unread, weights
+from jaxplace._dry_run.data import unread, weights
 weights.install()
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -88,7 +88,7 @@ def write_sparse_shard(path, names, shape):
 SIXTEEN_GIB = """
 import glob, resource, sys
 import jaxplace
-from jaxplace._fit.data import weights
+from jaxplace._dry_run.data import weights
 weights.install()
 jaxplace.simulate(hardware="h100", dry=True)
 import jax, jax.numpy as jnp, numpy as np, safetensors.flax, safetensors.numpy

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from jaxplace import _fixes
-from jaxplace._edits.project import Project
 from jaxplace._fixes.case import Case
 from jaxplace._hardware.chips import parse
 from jaxplace._model.causes import Cause
 from jaxplace._model.sites import Site
 from jaxplace._model.verdict import Verdict
+from jaxplace._source.project import Project
 
 GIB = 2**30
 HEADER = "import jax\nimport jax.numpy as jnp\n"

@@ -7,8 +7,8 @@ import pytest
 from fixes.cases import case_of, proposals
 
 from jaxplace._cli import main
-from jaxplace._edits.source import SourceError
 from jaxplace._model.causes import MAPPED_AXIS
+from jaxplace._source.source import SourceError
 
 from support import command, fit, python, start_python
 

@@ -5,9 +5,9 @@ import pytest
 from fixes.cases import assert_same, case_of, edited, proposals, run, write
 
 from jaxplace import _fixes
-from jaxplace._edits.project import Project
-from jaxplace._edits.source import SourceError
 from jaxplace._model.causes import MAPPED_AXIS, SAVED_FOR_GRADIENT
+from jaxplace._source.project import Project
+from jaxplace._source.source import SourceError
 
 PROGRAMS = {
     "a global flag": """

@@ -8,8 +8,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jaxplace import _fixes
-from jaxplace._edits.source import SourceError
 from jaxplace._model.causes import SAVED_FOR_GRADIENT
+from jaxplace._source.source import SourceError
 
 OPERATIONS = [
     "jnp.tanh(h)",

@@ -4,14 +4,14 @@ import pytest
 from fixes.cases import GIB
 
 from jaxplace import _fixes
-from jaxplace._edits.editor import Change
-from jaxplace._edits.project import Project
-from jaxplace._fit import fixing, offers
 from jaxplace._fixes.proposal import Proposal, Variant
 from jaxplace._hardware.chips import parse
 from jaxplace._model.findings import Edit
 from jaxplace._model.recording import Process
 from jaxplace._model.verdict import Verdict
+from jaxplace._search import fixing, offers
+from jaxplace._source.editor import Change
+from jaxplace._source.project import Project
 
 LIMIT = 80
 CRASH = None

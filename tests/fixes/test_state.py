@@ -8,10 +8,10 @@ import pytest
 from fixes.cases import assert_same, edited, proposals, write
 
 import jaxplace
-from jaxplace._edits.project import Project
 from jaxplace._fixes.case import Case
 from jaxplace._hardware.chips import parse
 from jaxplace._model.verdict import Verdict
+from jaxplace._source.project import Project
 from jaxplace._trace import folder
 
 STEP = """

@@ -24,10 +24,10 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
 
 from jaxplace._findings import find  # noqa: E402
-from jaxplace._fit import judging, trial  # noqa: E402
 from jaxplace._hardware import allocator  # noqa: E402
 from jaxplace._hardware.chips import PRESETS, parse  # noqa: E402
 from jaxplace._runtime import children  # noqa: E402
+from jaxplace._search import judging, trial  # noqa: E402
 from jaxplace._simulate import simulator  # noqa: E402
 from jaxplace._trace import folder  # noqa: E402
 from jaxplace._trace.totals import totals  # noqa: E402

@@ -13,11 +13,11 @@ from pathlib import Path
 from jaxplace import _config
 from jaxplace._cli import fit_fixes, program
 from jaxplace._errors import JaxplaceError
-from jaxplace._fit import cheapest, judging, offers, search, timing, trial
 from jaxplace._hardware.chips import Hardware
 from jaxplace._hardware.prices import Price
 from jaxplace._model.verdict import Verdict
 from jaxplace._report import text, verdicts
+from jaxplace._search import cheapest, judging, largest, offers, timing, trial
 from jaxplace._sizes import format_size
 from jaxplace._trace import answers
 
@@ -91,7 +91,7 @@ def execute(args: argparse.Namespace) -> int:
         has_own_folder = args.cheapest or len(targets) > 1
         output = args.output and args.output.absolute() / (hardware.name if has_own_folder else "")
         attempt = functools.partial(_attempt, options, prices, command, hardware, output)
-        result = search.largest(args.largest, attempt) if args.largest else attempt(None)
+        result = largest.search(args.largest, attempt) if args.largest else attempt(None)
         traces[hardware] = output / str(result.search.shown) if output and result.search else output
         return result
 

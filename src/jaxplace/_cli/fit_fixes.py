@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Mapping
 
 from jaxplace import _config
-from jaxplace._edits import patches
-from jaxplace._edits.project import Project
-from jaxplace._fit import cheapest, offers
-from jaxplace._fit.fixing import FixSearch
 from jaxplace._hardware.chips import Hardware
 from jaxplace._hardware.prices import Price
 from jaxplace._model.verdict import Remark, Verdict
+from jaxplace._search import cheapest, offers
+from jaxplace._search.fixing import FixSearch
+from jaxplace._source import patches
+from jaxplace._source.project import Project
 
 # A dry run on some hardware, of a command, with other content for some of its files.
 DryRun = Callable[[Hardware, list[str], Mapping[str, bytes]], Verdict]

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 from jaxplace._config import ConfigError, rule_names
-from jaxplace._edits import patches
 from jaxplace._lint.batch import check_all
 from jaxplace._lint.check import Job
 from jaxplace._lint.files import Finder
 from jaxplace._lint.formats import FORMATS
 from jaxplace._lint.outcomes import Outcome
+from jaxplace._source import patches
 from jaxplace._text import plural, printable
 
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxplace._compile import hlo
+from jaxplace._cost import groups
 from jaxplace._model.hlo import COLLECTIVES, Array, Computation, Instruction, Module
 from jaxplace._model.recording import Scratch
-from jaxplace._predict import groups
 
 _MAY_USE_ONE = re.compile(r' (?:fft|convolution)\(|custom_call_target="(?:__cudnn\$conv|cusolver_|lapack_)')
 _LARGEST_RADIX = 127  # cuFFT pads a transform whose length has a larger prime factor.

@@ -17,8 +17,8 @@ import jax
 from jaxplace._compile import compilers, sizing
 from jaxplace._compile.calls import Call, Plan, Target
 from jaxplace._compile.compilers import CompilerError, CompilerHung, CompilerMissing, brief
-from jaxplace._dry_run import hollow
-from jaxplace._dry_run.stubs import is_stubbed
+from jaxplace._compile.stubs import is_stubbed
+from jaxplace._devices import large as large_arrays
 from jaxplace._hardware.chips import Hardware
 from jaxplace._jax import backends, executables, jaxprs, lowering, points, xla
 from jaxplace._jax.executables import Executable
@@ -100,7 +100,7 @@ class _Stage:
 
     def lower(self, program: Program) -> Lowered:
         """Lower a program for the CPU if it is to run, and for the hardware if it is to be sized."""
-        is_large = hollow.is_large(program.largest_array(), program.devices)
+        is_large = large_arrays.is_large(program.largest_array(), program.devices)
         is_large = is_large or any(map(is_stubbed, jaxprs.equations(program.jaxpr)))
         large = _LargeProgram(program.platform, program)
         lowered: Lowered | None

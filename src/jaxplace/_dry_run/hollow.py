@@ -6,9 +6,8 @@ They cost no memory at any size. Each has a recipe, which says how its value wou
 import functools
 import itertools
 import mmap
-import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,24 +15,18 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import Sharding
 
+from jaxplace._devices.large import is_large
 from jaxplace._dry_run.recipes import Recipe
-from jaxplace._jax import arrays, backends, internals
+from jaxplace._jax import arrays, internals
 from jaxplace._jax.arrays import physical, shard_pointers
 from jaxplace._jax.backends import ArrayImpl
-from jaxplace._model.events import LARGE
-from jaxplace._types import Device, DType, HostArray, Shape
+from jaxplace._types import DType, HostArray, Shape
 
-_LARGE_ON_THE_CPU = 16 * 2**20  # A loader's own work there should stay real.
-_LARGE_IN_ALL = 64 * 2**20  # With a copy on each device.
 _MAPPED_BYTES = 2**42
 _ALIGNMENT = 64  # XLA's CPU client adopts memory that starts on this boundary.
 _RECIPE = "_jaxplace_recipe"  # An attribute of an array. It is None once the array is known to be real.
 
 _arrays_made = itertools.count()
-
-
-class _Thread(threading.local):
-    is_recomputing = False  # Then this thread's programs really run, whatever their size.
 
 
 class _Mapping(NamedTuple):
@@ -49,7 +42,6 @@ class _Shard(np.ndarray):
     recipe: Recipe
 
 
-thread = _Thread()
 _shards: weakref.WeakValueDictionary[int, _Shard] = weakref.WeakValueDictionary()  # By address.
 
 
@@ -58,15 +50,6 @@ def _mapping() -> _Mapping:
     memory = mmap.mmap(-1, _MAPPED_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=mmap.PROT_READ)
     zeros = np.frombuffer(memory, np.uint8)
     return _Mapping(zeros, range(zeros.ctypes.data, zeros.ctypes.data + _MAPPED_BYTES))
-
-
-def is_large(nbytes: int, devices: Sequence[Device]) -> bool:
-    """Return whether a dry run leaves an array of this size hollow on these devices."""
-    if thread.is_recomputing:
-        return False
-    if not backends.is_accelerator(devices[0]):
-        return nbytes >= _LARGE_ON_THE_CPU
-    return nbytes >= LARGE or nbytes * len(devices) >= _LARGE_IN_ALL
 
 
 def zeros(shape: Shape, dtype: DType) -> HostArray:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import Sharding
 
+from jaxplace._devices.large import is_large
 from jaxplace._dry_run import hollow, recipes, values
 from jaxplace._dry_run.recipes import Computation, Recipe
 from jaxplace._dry_run.values import cost
@@ -104,7 +105,7 @@ def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
     """Run a call if it is small and its inputs are real. Otherwise return hollow outputs."""
 
     def execute(self: object, *inputs: object) -> object:
-        if hollow.thread.is_recomputing:
+        if thread.is_recomputing:
             return original(self, *map(_real_value, inputs))
         call = Execution(self)
         treatment = _treatments.get(call.executable) or _treatment_of(call, len(inputs))
@@ -184,11 +185,11 @@ def _unwatched() -> Iterator[None]:
 
 def _arrives_hollow(value: object, sharding: Sharding) -> bool:
     """Return whether a transfer of `value` gives a hollow array: whether it is hollow already, or large."""
-    if not hasattr(value, "dtype") or not hasattr(value, "shape") or hollow.thread.is_recomputing:
+    if not hasattr(value, "dtype") or not hasattr(value, "shape") or thread.is_recomputing:
         return False
     if hollow.is_hollow(value):
         return True
-    return hollow.is_large(math.prod(value.shape) * value.dtype.itemsize, internals.device_order(sharding))
+    return is_large(math.prod(value.shape) * value.dtype.itemsize, internals.device_order(sharding))
 
 
 def _hollow_copy(aval: ShapedArray, sharding: Sharding, committed: bool, recipe: Recipe | None) -> jax.Array:
@@ -252,7 +253,7 @@ def _wrap_value(original: property) -> property:
         recipe = hollow.recipe_of(self)
         if recipe is None or self.is_deleted() or not (self.is_fully_addressable or self.is_fully_replicated):
             return original.__get__(self)
-        if hollow.thread.is_recomputing:
+        if thread.is_recomputing:
             return recipe.value
         if thread.polling or _is_read_by_jax():  # For `jaxplace.check`, zeros say that all is well.
             return hollow.zeros(self.shape, self.dtype)

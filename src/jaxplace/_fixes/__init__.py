@@ -1,7 +1,7 @@
 """Proposes edits that would lower a peak. Each kind of fix has a module with a function `propose`.
 
 An `Edit` replaces a range of text, and a `Change` is the edits of one file. A `Variant` is the changes for
-one strength of a fix, and a `Proposal` is the variants for one place. `_fit/fixing.py` tries them.
+one strength of a fix, and a `Proposal` is the variants for one place. `_search/fixing.py` tries them.
 """
 
 from jaxplace._fixes import (

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.project import Edited, Project
-from jaxplace._edits.tree import end, last_name
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
 from jaxplace._model.sites import Line
 from jaxplace._model.verdict import Verdict
+from jaxplace._source.module import Module
+from jaxplace._source.project import Edited, Project
+from jaxplace._source.tree import end, last_name
 
 _WORTH_FIXING = 0.05  # Of the peak.
 _GRADIENT_TRANSFORM = re.compile(r"(?:filter_)?(?:(?:value_and_)?grad|vjp|jacrev|linearize|hessian)")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from jaxplace._edits.editor import Editor
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, last_name
 from jaxplace._fixes import jits, purity, remat, scans
 from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
+from jaxplace._source.editor import Editor
+from jaxplace._source.module import Module
+from jaxplace._source.tree import COMPREHENSIONS, LOOPS, last_name
 
 FIX = "checkpoint"
 _IF_DROPPED = (

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from jaxplace._edits.editor import Editor
-from jaxplace._edits.module import Module
 from jaxplace._fixes import jits, purity
 from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient, total
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
+from jaxplace._source.editor import Editor
+from jaxplace._source.module import Module
 
 FIX = "chunk"
 

@@ -3,12 +3,12 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._edits.editor import Editor
 from jaxplace._findings import missing_donation
 from jaxplace._fixes import jits
 from jaxplace._fixes.case import Case
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model.programs import Argument, Program
+from jaxplace._source.editor import Editor
 
 FIX = "donate"
 

@@ -3,13 +3,13 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._edits.editor import Change, Editor
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import argument, last_name
 from jaxplace._fixes import written_attention
 from jaxplace._fixes.case import Case, Frame
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
+from jaxplace._source.editor import Change, Editor
+from jaxplace._source.module import Module
+from jaxplace._source.tree import argument, last_name
 
 FIX = "fused-attention"
 

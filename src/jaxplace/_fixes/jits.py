@@ -3,10 +3,10 @@
 import ast
 from typing import NamedTuple
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import argument, last_name
 from jaxplace._fixes.case import Case
 from jaxplace._model.programs import Argument, Program
+from jaxplace._source.module import Module
+from jaxplace._source.tree import argument, last_name
 
 EQUINOX_JIT = "equinox.filter_jit"
 _JITS = ("jax.jit", "jax.pmap", "jax.experimental.pjit.pjit", "flax.nnx.jit", "flax.nnx.pmap", EQUINOX_JIT)

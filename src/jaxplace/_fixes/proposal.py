@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxplace._edits.editor import Change
+from jaxplace._source.editor import Change
 
 
 class Variant(NamedTuple):

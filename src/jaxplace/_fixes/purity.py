@@ -4,8 +4,8 @@ import ast
 import re
 from collections.abc import Sequence
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import last_name, run_by
+from jaxplace._source.module import Module
+from jaxplace._source.tree import last_name, run_by
 
 _MUTATING_CALLS = ("next", "pop", "popleft", "setdefault", "append", "extend")
 _HARMLESS_CALL = re.compile(r"sow|_?(assert|check).*")  # Flax's transforms carry what `sow` stores.

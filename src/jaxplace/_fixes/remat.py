@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxplace._edits.editor import Editor, has_own_lines
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import argument, last_name, run_by, start
 from jaxplace._fixes import jits, purity
+from jaxplace._source.editor import Editor, has_own_lines
+from jaxplace._source.module import Module
+from jaxplace._source.tree import argument, last_name, run_by, start
 
 
 class Library(NamedTuple):

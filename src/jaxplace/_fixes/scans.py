@@ -2,11 +2,11 @@
 
 import ast
 
-from jaxplace._edits.editor import Editor
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import argument
 from jaxplace._fixes import purity, remat
 from jaxplace._fixes.proposal import Variant
+from jaxplace._source.editor import Editor
+from jaxplace._source.module import Module
+from jaxplace._source.tree import argument
 
 CHECKPOINTED_SCAN = '''def checkpointed_scan(f, init, xs=None, length=None, reverse=False, unroll=1):
     """Scan in stretches of about sqrt(length) steps, so that a gradient keeps one stretch at a time."""

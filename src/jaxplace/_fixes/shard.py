@@ -4,7 +4,6 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module
 from jaxplace._findings.rule import WORTH_FREEING
 from jaxplace._fixes import jits
 from jaxplace._fixes.case import Case
@@ -13,6 +12,7 @@ from jaxplace._fixes.sharder import SHARD, Sharder
 from jaxplace._model import causes
 from jaxplace._model.programs import Argument, Program
 from jaxplace._sizes import format_size
+from jaxplace._source.module import Module
 
 FIX = "shard"
 

@@ -3,12 +3,12 @@
 import ast
 import re
 
-from jaxplace._edits.editor import Change, Editor
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import LOOPS, argument, last_name
 from jaxplace._fixes import jits
 from jaxplace._fixes.case import Case
 from jaxplace._model.programs import Argument, Program
+from jaxplace._source.editor import Change, Editor
+from jaxplace._source.module import Module
+from jaxplace._source.tree import LOOPS, argument, last_name
 
 SHARD = '''def shard(tree, mesh):
     """Split each array over the whole mesh, along the longest axis that the devices divide."""

@@ -4,12 +4,12 @@ import ast
 import re
 from collections.abc import Iterator
 
-from jaxplace._edits.editor import Editor
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import last_name
 from jaxplace._fixes.case import Case, dimensions
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
+from jaxplace._source.editor import Editor
+from jaxplace._source.module import Module
+from jaxplace._source.tree import last_name
 
 FIX = "smaller-batch"
 _BATCH = re.compile(r"batch|^-*bs$|^-?b$", re.IGNORECASE)

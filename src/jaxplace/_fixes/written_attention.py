@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxplace._edits.editor import Editor, has_own_lines
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import argument, end, last_name, start
+from jaxplace._source.editor import Editor, has_own_lines
+from jaxplace._source.module import Module
+from jaxplace._source.tree import argument, end, last_name, start
 
 
 class _Layout(NamedTuple):

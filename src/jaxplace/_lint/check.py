@@ -5,10 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxplace._config import unknown
-from jaxplace._edits import patches
-from jaxplace._edits.module import Module
-from jaxplace._edits.source import MAX_CODE_BYTES, PythonFile, Source, SourceError
-from jaxplace._edits.tree import end, start
 from jaxplace._findings import RULES
 from jaxplace._lint.api import JAX_PACKAGES
 from jaxplace._lint.notebook import MAX_NOTEBOOK_BYTES, Notebook
@@ -16,6 +12,10 @@ from jaxplace._lint.outcomes import Match, Outcome
 from jaxplace._lint.rules import CHECKS
 from jaxplace._model.findings import Extent, Finding
 from jaxplace._model.suppressions import EVERYTHING, Suppressions, silences
+from jaxplace._source import patches
+from jaxplace._source.module import Module
+from jaxplace._source.source import MAX_CODE_BYTES, PythonFile, Source, SourceError
+from jaxplace._source.tree import end, start
 
 _MAX_ROUNDS = 10  # Fixes that overlap take a round each.
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
-from jaxplace._edits.source import MAX_CODE_BYTES, Source, SourceError, check_size, splice, split_lines
 from jaxplace._model.findings import Edit, Position
+from jaxplace._source.source import MAX_CODE_BYTES, Source, SourceError, check_size, splice, split_lines
 
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 

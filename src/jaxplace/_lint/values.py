@@ -4,10 +4,10 @@ import ast
 import collections
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module, once, remembered
-from jaxplace._edits.names import MAX_CANDIDATES
-from jaxplace._edits.tree import CALLABLES, FUNCTIONS, argument, last_name, run_by, start
 from jaxplace._lint import api
+from jaxplace._source.module import Module, once, remembered
+from jaxplace._source.names import MAX_CANDIDATES
+from jaxplace._source.tree import CALLABLES, FUNCTIONS, argument, last_name, run_by, start
 
 TREE_MAPS = ("jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map")
 _PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name")

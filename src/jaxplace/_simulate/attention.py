@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxplace._dry_run.stubs import STUB
+from jaxplace._compile.stubs import STUB
 from jaxplace._hardware.chips import Chip
 from jaxplace._jax import cudnn
 from jaxplace._jax.hooks.listener import note

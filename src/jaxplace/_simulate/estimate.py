@@ -9,10 +9,10 @@ import jax
 from jaxplace import _config
 from jaxplace._compile import ahead_of_time, hlo
 from jaxplace._compile.calls import Target
+from jaxplace._cost import timing
 from jaxplace._errors import PlaceError
 from jaxplace._hardware import allocator, chips
 from jaxplace._jax import backends
-from jaxplace._predict import timing
 from jaxplace._runtime.stack import user_line
 from jaxplace._types import PyTree
 

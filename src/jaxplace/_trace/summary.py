@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jaxplace._cost.steps import seconds_by_line
 from jaxplace._errors import TraceError
 from jaxplace._model.events import Call, Compile, Traffic
 from jaxplace._model.findings import Finding
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line, Site
-from jaxplace._predict.steps import seconds_by_line
 from jaxplace._trace import version_1, windows
 from jaxplace._trace.doubts import doubts
 from jaxplace._trace.schema import DAMAGE, typed

@@ -6,7 +6,6 @@ import jax
 
 from jaxplace._devices import opening
 from jaxplace._devices.labels import device_label, is_local
-from jaxplace._dry_run import hollow
 from jaxplace._jax.hooks.listener import thread
 from jaxplace._ledger.bookkeeper import Bookkeeper, guarded
 from jaxplace._model import events
@@ -108,7 +107,7 @@ class HostEvents:
     @guarded
     def compiled(self, function: str, jitted: bool, seconds: float) -> None:
         """Report a compilation, unless a dry run made it to compute a value that the program reads."""
-        if not hollow.thread.is_recomputing:
+        if not thread.is_recomputing:
             self._emit(events.Compile(stack.here(), function, jitted), seconds=seconds)
 
     @guarded

@@ -9,6 +9,8 @@ from typing import NamedTuple, cast
 import jax
 
 from jaxplace._compile import hlo
+from jaxplace._cost import schedule, timing
+from jaxplace._cost.sizes import collectives, largest_temporaries
 from jaxplace._devices import shards
 from jaxplace._jax import backends
 from jaxplace._jax.arrays import physical
@@ -20,8 +22,6 @@ from jaxplace._ledger.ledger import Entry, Producer
 from jaxplace._model import events
 from jaxplace._model.programs import Argument, Program
 from jaxplace._model.sites import Site
-from jaxplace._predict import schedule, timing
-from jaxplace._predict.sizes import collectives, largest_temporaries
 from jaxplace._watch import naming, provenance
 
 _WORTH_READING = 4 * 2**20  # Bytes of temporaries, from which a program's text is searched for the largest.

@@ -13,6 +13,8 @@ import jax
 from jax.extend import source_info_util
 
 from jaxplace._compile import stage
+from jaxplace._cost import grouping, name_stacks, program_causes
+from jaxplace._cost.program_causes import Breakdown
 from jaxplace._jax.executables import Executable
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, History, Origin
@@ -22,8 +24,6 @@ from jaxplace._model.hlo import Module, spell_shape
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Scratch
 from jaxplace._model.sites import UNKNOWN, Line, Site
-from jaxplace._predict import grouping, name_stacks, program_causes
-from jaxplace._predict.program_causes import Breakdown
 from jaxplace._runtime import stack
 
 _WORTH_EXPLAINING = 2**20  # Bytes, in a program's results and temporaries.

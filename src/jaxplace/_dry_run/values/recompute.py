@@ -17,9 +17,9 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend import core
 
+from jaxplace._compile.stubs import is_stubbed
 from jaxplace._dry_run import hollow, recipes
 from jaxplace._dry_run.recipes import Computation, Recipe
-from jaxplace._dry_run.stubs import is_stubbed
 from jaxplace._dry_run.values import cost
 from jaxplace._jax import arrays, jaxprs
 from jaxplace._jax.arrays import physical
@@ -148,7 +148,7 @@ def _constants(jaxpr: Jaxpr, equations: list[Equation]) -> Iterator[object]:
 def _carry_out(plan: _Plan, x64: bool) -> None:
     """Make the calls of a plan in order, and give each wanted recipe its value."""
     thread.quiet = True
-    hollow.thread.is_recomputing = True
+    thread.is_recomputing = True
     steps = {call: (tuple(sorted(wanted)), cast(Jaxpr, call.jaxpr())) for call, wanted in plan.items()}
     inputs = {}
     for call, (outputs, jaxpr) in steps.items():

@@ -119,6 +119,7 @@ class _Thread(threading.local):
     """The state that the hooks keep for each thread."""
 
     quiet = False  # Inside something that is reported as a whole, or inside a listener.
+    is_recomputing = False  # A dry run is computing a value, so programs really run, whatever their size.
     pacing = False  # Waiting only to bound the memory that a transfer takes.
     polling = False  # Reading a result that is thought to have arrived.
     # An array's id, and what its buffer hook raised.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-from jaxplace._edits.module import Module
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.rules import (
     import_time_array,
@@ -14,6 +13,7 @@ from jaxplace._lint.rules import (
     sync_in_loop,
     unchecked_copy,
 )
+from jaxplace._source.module import Module
 
 CHECKS: dict[str, Callable[[Module], Iterable[Match]]] = {
     "import-time-array": import_time_array.check,

@@ -3,12 +3,12 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import LOOPS, last_name
 from jaxplace._lint import api
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.rules import late_platform_setting
 from jaxplace._lint.values import calls_in, chooses_cpu, is_test_file, platform_choices, starts_backend
+from jaxplace._source.module import Module
+from jaxplace._source.tree import LOOPS, last_name
 
 _INDEXERS = {"c_", "mgrid", "ogrid", "r_"}
 # Calls that a library, too, makes at its top level.

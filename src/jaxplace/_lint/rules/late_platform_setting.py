@@ -3,13 +3,13 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module, once
-from jaxplace._edits.tree import end, last_name, start
-from jaxplace._edits.writing import spell, statement_after
 from jaxplace._lint import api
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.values import calls_in, platform_choices, platform_variables, starts_backend
 from jaxplace._model.findings import Fix
+from jaxplace._source.module import Module, once
+from jaxplace._source.tree import end, last_name, start
+from jaxplace._source.writing import spell, statement_after
 
 _CHILD_STARTERS = (
     *("subprocess.", "multiprocessing.", "torch.multiprocessing.", "concurrent.futures.ProcessPool"),

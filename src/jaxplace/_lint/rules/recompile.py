@@ -3,9 +3,9 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import FUNCTIONS, LOOPS, last_name
 from jaxplace._lint.outcomes import Match
+from jaxplace._source.module import Module
+from jaxplace._source.tree import FUNCTIONS, LOOPS, last_name
 
 _JITS = ("jax.jit", "jax.pmap", "jaxplace.jit", "flax.nnx.jit")
 _MAKERS = ("functools.partial", "jax.grad", "jax.value_and_grad", "jax.vmap", "jax.checkpoint")

@@ -4,12 +4,12 @@ import ast
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from jaxplace._edits.module import Module, remembered
-from jaxplace._edits.tree import FUNCTIONS, argument, end, last_name, run_by, start
-from jaxplace._edits.writing import rename
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.values import is_test_file, names_cpu
 from jaxplace._model.findings import Edit, Fix
+from jaxplace._source.module import Module, remembered
+from jaxplace._source.tree import FUNCTIONS, argument, end, last_name, run_by, start
+from jaxplace._source.writing import rename
 
 _LOCAL_METHODS = {"live_buffers", "memory_stats", "transfer_from_outfeed", "transfer_to_infeed"}
 _DESCRIBERS = {"getattr", "hasattr", "isinstance", "print", "repr", "str", "type"}

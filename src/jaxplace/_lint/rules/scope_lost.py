@@ -4,11 +4,11 @@ import ast
 import sys
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module, remembered
-from jaxplace._edits.tree import CALLABLES, FUNCTIONS, argument, last_name, start
-from jaxplace._edits.writing import rename
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.values import calls_in, is_repaired, transformation
+from jaxplace._source.module import Module, remembered
+from jaxplace._source.tree import CALLABLES, FUNCTIONS, argument, last_name, start
+from jaxplace._source.writing import rename
 
 _SCOPES = ("jax.default_device", "jaxplace.on")
 _POOLS = {"Pool", "ProcessPoolExecutor", "ThreadPool", "ThreadPoolExecutor"}

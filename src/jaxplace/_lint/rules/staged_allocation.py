@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module, remembered
-from jaxplace._edits.tree import argument, end, last_name, start
-from jaxplace._edits.writing import insert, is_located, rename, spell
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.values import is_repaired, is_traced, names_cpu, scopes_around
 from jaxplace._model.findings import Edit, Fix
+from jaxplace._source.module import Module, remembered
+from jaxplace._source.tree import argument, end, last_name, start
+from jaxplace._source.writing import insert, is_located, rename, spell
 
 _SMALL = 2**18  # Elements: 1 MiB of float32.
 

@@ -3,12 +3,12 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import argument
-from jaxplace._edits.writing import rename
 from jaxplace._lint.api import returns_array
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.values import is_repaired
+from jaxplace._source.module import Module
+from jaxplace._source.tree import argument
+from jaxplace._source.writing import rename
 
 
 def check(module: Module) -> Iterator[Match]:

@@ -11,8 +11,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import end, last_name, start
 from jaxplace._lint import api
 from jaxplace._lint.outcomes import Match
 from jaxplace._lint.rules.sync_in_loop import fates
@@ -23,6 +21,8 @@ from jaxplace._lint.rules.sync_in_loop.loops import counts_steps, jitted_calls, 
 from jaxplace._lint.rules.sync_in_loop.producers import producer_of, unknown_producer
 from jaxplace._lint.rules.sync_in_loop.reads import possible_reads
 from jaxplace._lint.values import TREE_MAPS, is_test_file
+from jaxplace._source.module import Module
+from jaxplace._source.tree import end, last_name, start
 
 _LOG_NAME = re.compile("loss|metric|hist|log|acc|err", re.IGNORECASE)
 

@@ -3,10 +3,10 @@
 import ast
 import re
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import end, last_name, start
-from jaxplace._edits.writing import spell
 from jaxplace._model.findings import Edit, Fix
+from jaxplace._source.module import Module
+from jaxplace._source.tree import end, last_name, start
+from jaxplace._source.writing import spell
 
 _PREDICATES = {"all", "allclose", "any", "array_equal", "isclose", "isfinite"}
 

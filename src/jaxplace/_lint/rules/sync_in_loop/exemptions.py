@@ -2,8 +2,6 @@
 
 import ast
 
-from jaxplace._edits.module import Module, remembered
-from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, last_name, run_by
 from jaxplace._lint.rules import late_platform_setting
 from jaxplace._lint.rules.sync_in_loop import fates
 from jaxplace._lint.rules.sync_in_loop.loops import jitted_calls, repeating_loop
@@ -17,6 +15,8 @@ from jaxplace._lint.values import (
     platform_variables,
     scopes_around,
 )
+from jaxplace._source.module import Module, remembered
+from jaxplace._source.tree import COMPREHENSIONS, LOOPS, last_name, run_by
 
 _FEW = 8  # A loop of fewer passes than this is not worth a change.
 _TYPED_INPUT = {"sys.stdin", "sys.stdin.readline", "fileinput.input", "input"}

@@ -4,9 +4,9 @@ import ast
 import re
 from enum import Enum, auto
 
-from jaxplace._edits.module import Module, remembered
-from jaxplace._edits.tree import COMPREHENSIONS, FUNCTIONS, last_name
 from jaxplace._lint.values import TREE_MAPS
+from jaxplace._source.module import Module, remembered
+from jaxplace._source.tree import COMPREHENSIONS, FUNCTIONS, last_name
 
 _LOGGER = re.compile(
     r"(^|_)(log|logs|logger|logging|print|info|debug|warn|warning|write|writer|scalars?|record|report|note|"

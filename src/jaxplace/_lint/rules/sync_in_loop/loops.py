@@ -4,10 +4,10 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from jaxplace._edits.module import Module, once, remembered
-from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, last_name, run_by, start
 from jaxplace._lint.rules.sync_in_loop import fates
 from jaxplace._lint.values import is_jitted, is_traced
+from jaxplace._source.module import Module, once, remembered
+from jaxplace._source.tree import COMPREHENSIONS, LOOPS, last_name, run_by, start
 
 
 @remembered(unknown=())

@@ -2,11 +2,11 @@
 
 import ast
 
-from jaxplace._edits.module import Module, remembered
-from jaxplace._edits.tree import start
 from jaxplace._lint import api
 from jaxplace._lint.rules.sync_in_loop import fates
 from jaxplace._lint.values import is_jitted, names_cpu
+from jaxplace._source.module import Module, remembered
+from jaxplace._source.tree import start
 
 _METADATA = {"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "sharding", "size", "weak_type"}
 _ARRAY_METHODS = {"all", "any", "argmax", "argmin", "astype", "flatten", "max", "mean", "min", "ravel"}

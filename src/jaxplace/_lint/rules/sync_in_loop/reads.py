@@ -3,9 +3,9 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._edits.module import Module
-from jaxplace._edits.tree import COMPREHENSIONS, LOOPS, end, last_name, start
 from jaxplace._lint.values import TREE_MAPS
+from jaxplace._source.module import Module
+from jaxplace._source.tree import COMPREHENSIONS, LOOPS, end, last_name, start
 
 _CONVERSIONS = {"bool", "complex", "float", "int", "jax.device_get", "numpy.array", "numpy.asarray"}
 _CONVERSIONS |= {"math.isfinite", "math.isinf", "math.isnan", "numpy.isfinite", "numpy.isinf", "numpy.isnan"}

@@ -1,0 +1,233 @@
+"""Predicts the time of a step and of a whole run, from a dry run's calls and transfers."""
+
+import collections
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jaxplace._cost import batches, rates, timing
+from jaxplace._hardware.chips import Hardware
+from jaxplace._hardware.prices import Price
+from jaxplace._model import events, times
+from jaxplace._model.labels import direction, on_accelerator
+from jaxplace._model.recording import Process, Tally
+from jaxplace._model.sites import Line, Site
+from jaxplace._model.steps import Loop, main_loop
+from jaxplace._model.times import Forecast, Gap, Part, Stage, Timing
+
+_SHARE_OF_STEPS = 0.5  # What runs at this share of the steps, or more, is part of a step.
+_NEGLIGIBLE = 0.001  # Calls with a loop of unknown length that take less of the time leave it known.
+
+
+@dataclass
+class _Calls:
+    """The calls that one line makes of one function."""
+
+    site: Site
+    function: str
+    jitted: bool
+    # By program, with the calls that a dry run skipped.
+    counts: collections.Counter[int | None] = field(default_factory=collections.Counter)
+    tallies: list[Tally[events.Event]] = field(default_factory=list)  # Of those that it made.
+
+
+@dataclass
+class _Work:
+    """What the devices and the host each have to do, in a step or outside all steps."""
+
+    device: list[Part] = field(default_factory=list)
+    host: list[Part] = field(default_factory=list)
+    overheads: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
+    waits: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
+    flops: float = 0.0
+    peak_seconds: float = 0.0
+    gaps: list[Gap] = field(default_factory=list)
+    unbounded_seconds: float = 0.0  # Of the calls that could take any time at all.
+
+    def parts(self) -> list[Part]:
+        """Return the parts that take time. A host that never waits counts only as far as it is slower."""
+        host = _total(self.host)
+        exposed = 1.0  # The share of the host's time for which the devices are idle.
+        if host and not self.waits:
+            exposed = max(host - _total(self.device), 0) / host
+        scaled = (part._replace(seconds=part.seconds * exposed) for part in self.host if exposed)
+        return list(timing.merged([*self.device, *scaled]))
+
+
+def forecast(process: Process, hardware: Hardware, price: Price | None = None) -> Forecast:
+    """Predict a recorded run on `hardware`, which may have other chips than those it was recorded for."""
+    timings = {
+        number: timing.predict(program.schedule, hardware) if program.schedule else program.timing
+        for number, program in process.programs.items()
+    }
+    all_calls = _calls(process)
+    loop = main_loop(process)
+    main = all_calls[loop.function, loop.location] if loop else None
+    steps = main.counts.total() if main else 1
+    step = _Work()
+    rest = _Work()
+    stages = []
+    for calls in all_calls.values():
+        if main and _is_in_step(calls.tallies, calls.counts.total() / steps, main):
+            stage = _add_calls(step, calls, steps, process, timings)._replace(in_step=True)
+        else:
+            stage = _add_calls(rest, calls, 1, process, timings)
+        if calls.jitted:
+            stages.append(stage)
+    for tallies in _traffic(process):  # Skipped iterations have no traffic, so divide by the steps that ran.
+        if loop and main and _is_in_step(tallies, sum(tally.count for tally in tallies) / loop.steps, main):
+            _add_traffic(step, tallies, loop.steps, hardware)
+        else:
+            _add_traffic(rest, tallies, 1, hardware)
+    step_seconds = _total(step.parts())
+    run = steps * step_seconds + _total(rest.parts())
+    shown = step if main else rest
+    parts = shown.parts()
+    is_whole = not any(process.of(events.EarlyEnd)) and all(
+        tally.event.length is not None for tally in process.of(events.ShortenedLoop)
+    )
+    rough = process.compiler == "cpu" or hardware.chip.platform == "tpu"
+    examples, examples_from = _batch(process, main)
+    for line, count in step.waits.items():  # After a wait the devices idle until the host has started more.
+        step.overheads[line] += min(count, 1) * _total([p for p in step.host if p.site.location != line])
+    return Forecast(
+        step=step_seconds if main else None,
+        steps=steps if main and is_whole else None,
+        run=run if is_whole and parts else None,
+        spread=rates.ROUGH_SPREAD if rough else rates.SPREAD,
+        rough=rough,
+        step_is_floor=step.unbounded_seconds > _NEGLIGIBLE * step_seconds,
+        is_floor=steps * step.unbounded_seconds + rest.unbounded_seconds > _NEGLIGIBLE * run,
+        flops=shown.flops,
+        peak_share=shown.peak_seconds / _total(parts) if shown.flops else None,
+        examples=examples,
+        examples_from=examples_from,
+        host_seconds=_host_seconds(process, loop),
+        price=price,
+        devices=hardware.devices,
+        parts=parts,
+        stages=sorted(stages, key=lambda stage: -stage.calls * stage.seconds),
+        gaps=list(dict.fromkeys([*step.gaps, *rest.gaps])),
+        overheads=dict(step.overheads),
+        waits=bool(step.waits),
+    )
+
+
+def _total(parts: list[Part]) -> float:
+    return sum(part.seconds for part in parts)
+
+
+def _batch(process: Process, step: _Calls | None) -> tuple[int | None, str]:
+    """Return the examples in a step and the argument that holds them, if its usual program shows that."""
+    if step is not None:
+        number, _ = step.counts.most_common(1)[0]
+        if number is not None and number in process.programs:
+            return batches.find(process, number) or (None, "")
+    return None, ""
+
+
+def _calls(process: Process) -> dict[tuple[str, Line], _Calls]:
+    """Return the calls on the accelerator, made or skipped, by function and line."""
+    found: dict[tuple[str, Line], _Calls] = {}
+    for tally in process.of(events.Event):
+        call = tally.event
+        if isinstance(call, events.Call | events.SkippedCall) and on_accelerator(call.devices):
+            key = call.function, call.site.location
+            calls = found.setdefault(key, _Calls(call.site, call.function, call.jitted))
+            calls.counts[call.program] += tally.count
+            if isinstance(call, events.Call):
+                calls.tallies.append(tally)
+    return found
+
+
+def _traffic(process: Process) -> Iterator[list[Tally[events.Traffic]]]:
+    """Yield the tallies of each kind of transfer or wait on each line."""
+    by_line = collections.defaultdict(list)
+    for tally in process.of(events.Traffic):
+        by_line[tally.event.kind, tally.site.location].append(tally)
+    yield from by_line.values()
+
+
+def _is_in_step(tallies: Sequence[Tally[events.Event]], each_step: float, main: _Calls) -> bool:
+    """Return whether this happens at most steps. Set-up may be as frequent, but is over before they begin."""
+    begun = min(tally.first for tally in main.tallies)
+    ended = max(tally.last for tally in main.tallies)
+    return (
+        each_step >= _SHARE_OF_STEPS
+        and any(t.last >= begun and t.first <= ended for t in tallies)
+        and (sum(t.count for t in tallies) > 1)
+    )
+
+
+def _add_calls(
+    work: _Work, calls: _Calls, steps: int, process: Process, timings: Mapping[int, Timing | None]
+) -> Stage:
+    """Add one step's share of the calls to `work`, and describe them."""
+    site = calls.site
+    seconds = 0.0
+    loops: tuple[times.Loop, ...] = ()
+    for number, count in calls.counts.items():
+        share = count / steps
+        program = process.programs.get(number or 0)
+        known = timings.get(number or 0)
+        arguments = len(program.arguments) if program else 0
+        dispatch = share * (rates.DISPATCH + rates.ARGUMENT * arguments)
+        work.host.append(Part(times.HOST, site, dispatch))
+        # An eager operation on small arrays has no program, and takes no longer than its launch.
+        parts = known.parts if known else (Part(times.LAUNCHES, site, rates.LAUNCH),)
+        for part in parts:
+            # An eager operation is compiled once, with the line that first ran it.
+            place = part.site if part.site.file and calls.jitted else site
+            work.device.append(part._replace(site=place, seconds=share * part.seconds))
+        each = known.seconds if known else rates.LAUNCH
+        seconds += count * each
+        if known:
+            work.flops += share * known.flops
+            work.peak_seconds += share * known.peak_seconds
+            if known.is_floor:
+                work.unbounded_seconds += share * each
+            work.gaps += [gap if gap.site.file else gap._replace(site=site) for gap in known.gaps]
+            loops = known.loops
+        elif calls.jitted or program:
+            work.unbounded_seconds = math.inf
+            work.gaps.append(Gap(site, f"{calls.function} is not timed, as its program could not be read."))
+        if not calls.jitted:
+            work.overheads[site.location] += max(dispatch, share * each)
+    total = calls.counts.total()
+    return Stage(calls.function, site, total, seconds / total, loops)
+
+
+def _add_traffic(work: _Work, tallies: list[Tally[events.Traffic]], steps: int, hardware: Hardware) -> None:
+    """Add one step's share of a line's transfers and waits to `work`."""
+    chip = hardware.chip
+    for tally in tallies:
+        site = tally.site
+        way = direction(tally.event.source, tally.event.target)
+        if way == "between_devices":  # Each of the devices that it goes to takes its part at once.
+            seconds = tally.nbytes / rates.between_devices(chip) / (tally.event.target.count(",") + 1)
+            work.device.append(Part(times.COLLECTIVES, site, seconds / steps, chip.link))
+        else:
+            seconds = rates.to_host(tally.nbytes, chip)
+            if way:  # A plain wait starts no transfer.
+                seconds += tally.count * rates.DISPATCH
+            seconds += tally.syncs * rates.ROUND_TRIP
+            # A callback holds up its program.
+            side = work.device if isinstance(tally.event, events.Callback) else work.host
+            side.append(Part(times.HOST, site, seconds / steps))
+        work.overheads[site.location] += seconds / steps
+        if tally.syncs >= _SHARE_OF_STEPS * steps:
+            work.waits[site.location] += tally.syncs / steps
+
+
+def _host_seconds(process: Process, loop: Loop | None) -> float | None:
+    """Return the usual time that this machine spent outside JAX between two steps."""
+    gaps = collections.defaultdict(list)
+    for step in process.steps:
+        for change in step.changes:
+            tally = process.tallies.get(change.tally)
+            if tally and isinstance(tally.event, events.HostWork) and change.count:
+                gaps[tally.site.location].append(change.seconds / change.count)
+    if loop is None or len(gaps[loop.location]) < 3:
+        return None
+    return statistics.median_low(gaps[loop.location])

@@ -1,0 +1,127 @@
+"""Keeps a dry run's made-up values out of the user's files, and those files as they were.
+
+The kernel's overlays take every change that they can. Python's patches redirect the rest, and whatever gets
+past both is refused.
+"""
+
+import ctypes
+import errno
+import importlib
+import os
+import re
+import struct
+import sys
+from pathlib import Path
+
+from jaxplace._dry_run.guards import libraries, mounts
+from jaxplace._dry_run.guards.overlay import Overlay
+from jaxplace._dry_run.guards.redirection import WRITING, Redirection
+from jaxplace._runtime import children, patches
+
+_SYSTEM_FOLDERS = ["/dev", "/proc", "/sys"]
+# Landlock lets a Linux process give up its rights to files. These are its system calls, which libc lacks.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+_CHANGES = 0b111_1111_1111_0010  # Every right to change a file that Landlock's third version has.
+_PR_SET_NO_NEW_PRIVS = 38
+# Python's audit events that change a file, and which of their arguments are such files.
+_CHANGING_EVENTS = {
+    **dict.fromkeys(["open", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"], slice(0, 1)),
+    **dict.fromkeys(["os.chmod", "os.chown", "os.utime"], slice(0, 1)),
+    **dict.fromkeys(["os.link", "os.symlink"], slice(1, 2)),
+    "os.rename": slice(0, 2),
+}
+_SIGNS_OF_A_REFUSAL = re.compile(
+    "Permission ?(denied|Error)|Read-only file system|too large for defined data type|unable to open database"
+    "|readonly database|cross-device link|CalledProcessError|OperationalError|raised OSError",
+    re.IGNORECASE,
+)
+
+
+def part(scratch: Path, *open_folders: Path) -> children.Part:
+    """Return the setting that makes a child process install the guard.
+
+    `open_folders` stay writable. They must exist, and be jaxplace's own.
+    """
+    temporary = scratch / "tmp"
+    temporary.mkdir(exist_ok=True)
+    variables = {"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}
+    folders = [str(folder.resolve()) for folder in (scratch, *open_folders)]
+    return children.Part(__name__, folders, variables=variables, passes_on=True)
+
+
+def hint(error: str) -> str:
+    """Return a sentence to follow a crash's `error`, if the guard may have caused it."""
+    if "--allow-writes" in error or not _SIGNS_OF_A_REFUSAL.search(error):
+        return ""
+    return " jaxplace's guard on files may have refused a write; --allow-writes lifts it."
+
+
+def inherit(folders: list[str]) -> None:
+    """Install the guard in this process, or exit. It is called as a child starts, before the program runs."""
+    try:
+        _install(folders)
+    except Exception as error:  # Python would print this, and then run the program with no guard.
+        print(f"jaxplace: files cannot be guarded: {error}. See --allow-writes.", file=sys.stderr, flush=True)
+        os._exit(2)
+
+
+def _install(folders: list[str]) -> None:
+    scratch = Path(folders[0])
+    open_folders = [*folders, *_SYSTEM_FOLDERS]
+    started = scratch / "started"
+    if not started.exists():  # Later processes inherit what the first one sets up.
+        started.touch()
+        mounts.enter(scratch, open_folders)
+        if not mounts.is_entered(scratch) and has_landlock():
+            _restrict_writes_to(open_folders)
+    files = Redirection(Overlay(folders[0]), open_folders, mounts.is_entered(scratch))
+    sys.addaudithook(lambda event, args: _audit(files, event, args))
+    patches.apply(files.patches())
+    libraries.install(files)
+    # Weights are mapped only behind the guard, as a program that rewrote a mapped file would lose the data.
+    # Importing NumPy now would freeze its environment variables before the program has set them.
+    for name in ("numpy", "safetensors"):
+        patches.when_imported(name, _patch_weight_loaders)
+
+
+def _patch_weight_loaders(module: object) -> None:
+    # Importing `weights` may be what imports NumPy, which then calls this again.
+    if install := getattr(importlib.import_module("jaxplace._dry_run.data.weights"), "install", None):
+        install()
+
+
+def has_landlock() -> bool:
+    """Return whether the kernel has Landlock 3 or later. Earlier versions cannot forbid truncation."""
+    if sys.platform != "linux":
+        return False
+    version = ctypes.CDLL(None).syscall(_CREATE_RULESET, None, ctypes.c_long(0), 1)  # 1 asks for the version.
+    return bool(version >= 3)
+
+
+def _restrict_writes_to(folders: list[str]) -> None:
+    """Have the kernel refuse writes outside `folders`, by this process and all its children."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", _CHANGES), ctypes.c_long(8), 0)
+    for folder in filter(os.path.isdir, folders):
+        descriptor = os.open(folder, os.O_PATH)
+        libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", _CHANGES, descriptor), 0)
+        os.close(descriptor)
+    libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_long, (1, 0, 0, 0)))
+    if libc.syscall(_RESTRICT_SELF, ruleset, 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.close(ruleset)
+
+
+def _audit(files: Redirection, event: str, args: tuple[object, ...]) -> None:
+    """Refuse a change to a file that the patches did not redirect. This is a Python audit hook."""
+    if event not in _CHANGING_EVENTS or files.is_off:
+        return
+    if event == "open" and not (isinstance(args[2], int) and args[2] & WRITING):
+        return
+    follows = event in ("open", "os.truncate", "os.chmod", "os.chown", "os.utime")
+    for given in args[_CHANGING_EVENTS[event]]:
+        if path := files.guarded(given, follows):
+            message = "jaxplace fit cannot redirect this change; see --allow-writes"
+            raise PermissionError(errno.EACCES, message, path)

@@ -1,0 +1,48 @@
+"""Ends a loader's thread that waits to put items on a queue which a shortened loop no longer empties."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+
+from jaxplace._dry_run.loops.state import process
+from jaxplace._runtime import patches
+from jaxplace._runtime.patches import Patch
+
+_POLL_SECONDS = 0.2
+
+_awaited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def install() -> None:
+    patches.apply([Patch(queue.Queue, "put", _wrap_put), Patch(threading.Thread, "join", _wrap_join)])
+
+
+def _wrap_join(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `Thread.join` to note the threads that the consumer waits for after it has shortened a loop."""
+
+    def join(self: threading.Thread, timeout: float | None = None) -> None:
+        if timeout is None and threading.current_thread() is process.shortening_thread:
+            _awaited.add(self)
+        original(self, timeout)
+
+    return join
+
+
+def _wrap_put(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `Queue.put` to end the thread if the queue is full and its consumer has ended or waits for it."""
+
+    def put(
+        self: "queue.Queue[object]", item: object, block: bool = True, timeout: float | None = None
+    ) -> None:
+        if not block or timeout is not None:
+            return original(self, item, block, timeout)
+        while True:
+            try:
+                return original(self, item, True, _POLL_SECONDS)
+            except queue.Full:
+                consumer = process.shortening_thread
+                if consumer and (threading.current_thread() in _awaited or not consumer.is_alive()):
+                    raise SystemExit from None  # This ends a thread without a word.
+
+    return put

@@ -1,0 +1,19 @@
+"""What `fit` tells the program's processes."""
+
+from typing import NamedTuple
+
+from jaxplace._runtime import children
+
+PROGRESS = "progress.json"  # In the scratch folder: what the dry run is doing, and its peak so far.
+
+
+class Settings(NamedTuple):
+    scratch: str  # A folder that is thrown away after the run.
+    steps: int | None
+    allows_writes: bool
+    shows_progress: bool
+    libraries: list[str]  # Files with a loop that an earlier try found it should have rewritten.
+    edited: dict[str, str]  # For each file whose edit is being tried, the copy to run in its place.
+
+    def part(self) -> children.Part:
+        return children.Part("jaxplace._dry_run.startup", self, passes_on=True)

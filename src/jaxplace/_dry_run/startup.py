@@ -1,0 +1,22 @@
+"""What each of the program's processes does for `fit` before any of the program's code runs."""
+
+import builtins
+
+from jaxplace._dry_run.loops import loading, producers, rewriting, runtime
+from jaxplace._dry_run.settings import Settings
+from jaxplace._runtime import patches
+
+
+def inherit(fields: list[object]) -> None:
+    """Rewrite the program's loops as it is loaded, and follow its calls once it imports JAX."""
+    settings = Settings._make(fields)
+
+    def follow(jax: object) -> None:
+        from jaxplace._dry_run import monitor
+
+        monitor.start(settings)
+
+    setattr(builtins, rewriting.RUNTIME, runtime)
+    patches.when_imported("jax", follow)
+    producers.install()
+    loading.install(settings.libraries, settings.edited)

@@ -1,0 +1,193 @@
+"""Notes the work that a dry run never saw: jitted functions not called, and threads or children that died."""
+
+import ast
+import inspect
+import multiprocessing.process
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from traceback import walk_tb
+from types import TracebackType
+from typing import cast
+
+from jaxplace._dry_run.source import modules, work
+from jaxplace._jax import executables
+from jaxplace._model.events import Event, HarmlessCrash, NeverCalled, Unsized
+from jaxplace._model.sites import Site
+from jaxplace._runtime import patches, stack
+from jaxplace._runtime.patches import Patch
+
+_MOST_REMEMBERED = 1_000
+_SENT_BY_A_PARENT = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT)
+_REFUSED = "jaxplace fit refused a connection"
+
+Method = Callable[..., object]
+
+
+class Unseen:
+    """Records the work that jitted functions, threads, pools and child processes have left undone."""
+
+    def __init__(self, record: Callable[[Event], None]) -> None:
+        self._record = record
+        self._uncalled: dict[int, tuple[weakref.ref[object], NeverCalled]] = {}
+        self._children: list[tuple[Callable[[], int | None], Site]] = []  # How to get each one's exit status.
+        self._failed_tasks: dict[int, Unsized] = {}  # Those whose error nobody has asked for.
+        executables.trace_listeners.append(self._note_traced)
+        patches.apply(
+            [
+                executables.on_jit(self._note_jitted),
+                Patch(threading, "excepthook", self._wrap_thread_hook),
+                Patch(sys, "excepthook", self._wrap_main_hook),
+                Patch(multiprocessing.process.BaseProcess, "start", self._wrap_start),
+                Patch(subprocess.Popen, "wait", self._wrap_wait),
+                Patch(Future, "set_exception", self._wrap_failure),
+                *(Patch(Future, name, self._wrap_retrieval) for name in ("result", "exception")),
+            ]
+        )
+
+    def conclude(self) -> None:
+        """Record what is still undone as the program ends."""
+        for function, event in list(self._uncalled.values()):
+            if function() is not None:
+                self._record(event)
+        for event_of_task in self._failed_tasks.values():
+            self._record(event_of_task)
+        for get_status, site in self._children:
+            self._note_status(get_status(), site)
+
+    def _note_jitted(self, function: object) -> None:
+        """Remember a newly jitted function as uncalled, unless it is a library's own helper."""
+        inner = cast(Method, getattr(function, "func", function))
+        code = getattr(inspect.unwrap(inner), "__code__", None)
+        is_users = code is not None and stack.owner(code.co_filename) is stack.Owner.USER
+        on_import = bool(stack.import_chain())
+        if is_users or (not on_import and not _is_a_librarys_own(function)):
+            name = getattr(inner, "__name__", type(function).__name__)
+            self._uncalled[id(function)] = weakref.ref(function), NeverCalled(stack.here(), name, on_import)
+
+    def _note_traced(self, function: object) -> None:
+        self._uncalled.pop(id(function), None)
+
+    def _wrap_thread_hook(self, original: Method) -> Method:
+        def excepthook(failure: threading.ExceptHookArgs) -> None:
+            if isinstance(failure.exc_value, Exception) and not _is_refusal(failure.exc_value):
+                self._record(_crash("A thread", failure.exc_value))
+            original(failure)
+
+        return excepthook
+
+    def _wrap_main_hook(self, original: Method) -> Method:
+        def excepthook(
+            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+        ) -> None:
+            if traceback and _is_refusal(error) and not _has_work_left(traceback):
+                self._record(HarmlessCrash(stack.in_traceback(traceback)))
+            original(kind, error, traceback)
+
+        return excepthook
+
+    def _wrap_start(self, original: Method) -> Method:
+        def start(child: multiprocessing.process.BaseProcess) -> None:
+            original(child)
+            if len(self._children) < _MOST_REMEMBERED:
+                self._children.append((lambda: _exit_status(child), stack.here()))
+
+        return start
+
+    def _wrap_wait(self, original: Method) -> Method:
+        def wait(child: "subprocess.Popen[bytes]", *args: object, **kwargs: object) -> object:
+            status = original(child, *args, **kwargs)
+            site = stack.here()
+            if site.is_users and not site.library and "python" in str(child.args):
+                self._note_status(child.returncode, site)
+            return status
+
+        return wait
+
+    def _note_status(self, status: int | None, site: Site) -> None:
+        """Record that a child process failed, unless its parent stopped it."""
+        if status and -status not in _SENT_BY_A_PARENT:
+            message = f"A child process from this line exited with status {status}, before its work was done."
+            self._record(Unsized(site, message, decisive=True))
+
+    def _wrap_failure(self, original: Method) -> Method:
+        """Wrap `Future.set_exception` to remember a task that failed in the user's code."""
+
+        def set_exception(future: "Future[object]", error: BaseException) -> None:
+            if isinstance(error, Exception) and error.__traceback__ and not _is_refusal(error):
+                crash = _crash("A task in a pool", error)
+                if crash.site.is_users:
+                    self._failed_tasks[id(future)] = crash
+            original(future, error)
+
+        return set_exception
+
+    def _wrap_retrieval(self, original: Method) -> Method:
+        """Wrap a method of `Future` that hands its error to the program, which then deals with it."""
+
+        def retrieve(future: "Future[object]", *args: object, **kwargs: object) -> object:
+            try:
+                return original(future, *args, **kwargs)
+            finally:
+                self._failed_tasks.pop(id(future), None)
+
+        return retrieve
+
+
+def _exit_status(child: multiprocessing.process.BaseProcess) -> int | None:
+    try:
+        return child.exitcode
+    except ValueError:  # The program has closed it.
+        return None
+
+
+def _crash(who: str, error: BaseException) -> Unsized:
+    """Return the event for a thread or a task that raised. It rules out "fits"."""
+    site = stack.in_traceback(error.__traceback__) if error.__traceback__ else stack.here()
+    # Other messages are left out, as they may show the program's data.
+    detail = f" for {error.filename}" if isinstance(error, OSError) and error.filename else ""
+    message = (
+        f"{who} raised {type(error).__name__}{detail}, so the work that depends on it was not sized. "
+        "Fix that, or give the program data that is on this machine."
+    )
+    return Unsized(site, message, decisive=True)
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    """Return whether the refusal of a connection caused an error, however a library has wrapped it."""
+    for _ in range(16):
+        if error is None or _REFUSED in str(error):
+            break
+        error = error.__cause__ or error.__context__
+    return error is not None and _REFUSED in str(error)
+
+
+def _has_work_left(traceback: TracebackType) -> bool:
+    """Return whether the program would have gone on to use the accelerator, had it not crashed."""
+    for frame, _ in walk_tb(traceback):
+        if stack.owner(frame.f_code.co_filename) is stack.Owner.USER:
+            module = modules.of_file(frame.f_code.co_filename)
+            node = module.at(modules.span_in(frame))
+            if node is None:
+                return True
+            waiting = [ast.Call(c.func, [], []) for c in module.ancestors(node) if isinstance(c, ast.Call)]
+            if work.uses_accelerator([*waiting, *module.what_follows(node)], stack.visible(frame)):
+                return True
+        elif stack.owner(frame.f_code.co_filename) is stack.Owner.LIBRARY and work.knows_jax(
+            frame.f_globals.get("__name__", "")
+        ):
+            return True
+    return False
+
+
+def _is_a_librarys_own(function: object) -> bool:
+    """Return whether a function was defined in a library, going by its `__module__`.
+
+    Equinox gives its wrapper the module of the user's function, so that counts as the user's.
+    """
+    file = getattr(sys.modules.get(getattr(function, "__module__", None) or ""), "__file__", None)
+    return file is not None and stack.owner(file) is not stack.Owner.USER

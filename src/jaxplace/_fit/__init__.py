@@ -1,1 +1,0 @@
-"""`jaxplace fit`: a dry run that keeps off the user's files and ends by itself, and its verdict."""

@@ -1,0 +1,1 @@
+"""Starts dry runs and reads their verdicts, once or in a search over sizes, hardware or edits."""

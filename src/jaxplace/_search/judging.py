@@ -1,0 +1,103 @@
+"""Reads the verdict from a dry run's recording."""
+
+import math
+import os
+from collections.abc import Iterator
+
+from jaxplace._cost import causes, margins
+from jaxplace._findings import find
+from jaxplace._hardware import allocator
+from jaxplace._hardware.chips import PRESETS, Hardware
+from jaxplace._model import events
+from jaxplace._model.memory import Named
+from jaxplace._model.programs import Program
+from jaxplace._model.recording import Process, Recording
+from jaxplace._model.verdict import Remark, Verdict
+from jaxplace._search import coverage
+from jaxplace._search.trial import Trial
+from jaxplace._sizes import format_size
+
+
+def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
+    recording = trial.recording
+    margin = margins.measure(hardware, recording)
+    process = margin.process
+    memory = margin.memory
+    overflows = margin.peak > margin.limit
+    end = coverage.early_end(recording)
+    reason = "" if overflows else coverage.why_unsure(trial, guarded)
+    program = process.programs.get(memory.peak_program or 0)
+    assumptions = [
+        *_assumptions(recording, process, trial, guarded),
+        *(Remark("", 0, r) for r in margin.remarks),
+    ]
+    return Verdict(
+        hardware=hardware,
+        compiler=process.compiler or "cpu",
+        fits=None if reason else not overflows,
+        reason=reason,
+        peak_bytes=margin.peak,
+        limit_bytes=margin.limit,
+        near=not reason and margin.near,
+        least_bytes=margin.least,
+        most_bytes=margin.most,
+        nvidia_smi_bytes=margin.shown,
+        peak_site=memory.peak_site,
+        failure_site=next((tally.site for tally in process.of(events.AllocationFailure)), None),
+        peak_program=program,
+        programs=sorted(
+            process.programs.values(), key=lambda p: -p.argument_bytes - p.output_bytes - p.temporary_bytes
+        ),
+        holders=memory.named or [Named("", *holder) for holder in memory.holders],
+        jax=process.jax,
+        steps=end.steps if end and end.reason == end.STEPS else None,
+        loops=coverage.shortened_loops(recording),
+        unsized=list(dict.fromkeys(coverage.unsized(recording))),
+        assumptions=list(dict.fromkeys(assumptions)),
+        changes=[(change.action, change.path) for change in trial.changes],
+        causes=causes.of_peak(memory, margin.peak),
+        advice=list(_other_hardware(hardware, margin, program)) if overflows else [],
+        allocator_advice=list(margins.advice(hardware, margin)) if overflows else [],
+        interruption=trial.interruption,
+        findings=find(recording),
+    )
+
+
+def _assumptions(recording: Recording, process: Process, trial: Trial, guarded: bool) -> Iterator[Remark]:
+    for caveat in process.caveats:
+        yield Remark("", 0, caveat)
+    for _, assumed in recording.tallies(events.Assumption):
+        yield Remark(*assumed.site.location, assumed.event.message)
+    for _, read in recording.tallies(events.MadeUpRead):
+        yield Remark(*read.site.location, read.event.message)
+    for change in trial.changes:
+        verb = "written" if change.action == "write" else "removed"
+        yield Remark(change.file, change.line, f"{change.path} was not {verb}, though the program saw it so.")
+    if guarded and trial.changes:
+        yield Remark("", 0, "The guard on files cannot see remote storage or experiment trackers.")
+    if guarded and any(recording.tallies(events.ShortenedLoop)):
+        yield Remark("", 0, "From the first shortened loop on, new network connections were refused.")
+
+
+def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program | None) -> Iterator[str]:
+    """Yield what more devices would leave on each, and the first chip that has enough memory."""
+    memory = margin.memory
+    limit = margin.limit
+    split = (
+        sum(a.nbytes for a in program.arguments if a.sharding and a.replicas < program.devices)
+        if program
+        else 0
+    )
+    if program and split and (room := limit - (memory.peak - split)) > 0:
+        needed = 2 ** math.ceil(math.log2(hardware.devices * split / room))
+        yield (
+            f"{format_size(split)} of it is sharded. Over {needed} devices, with the same batch on each, "
+            f"the peak would be about {format_size(memory.peak - split + split * hardware.devices / needed)}."
+        )
+    for chip in PRESETS.values():
+        other = Hardware(chip, hardware.devices)
+        if chip.platform == hardware.chip.platform and other.exists:
+            nccl = allocator.nccl_bytes(chip, margin.process.communicators)
+            if (allowed := allocator.pool(chip, os.environ).limit(nccl)) > margin.most:
+                yield f"{other.name} allows {format_size(allowed)} a device."
+                return

@@ -1,0 +1,141 @@
+"""Waits for a dry run, stops it at a deadline or a signal, and leaves none of its processes behind."""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxplace._runtime import supervisor
+from jaxplace._search.progress import StatusLine
+
+_POLL_SECONDS = 0.1
+_REAPING_SECONDS = 1.0
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Ending(NamedTuple):
+    """How the program's main process ended."""
+
+    status: int
+    pid: int
+    interruption: str = ""  # What stopped it, if `fit` did: "--timeout", or a signal's name.
+
+
+def run(
+    command: list[str],
+    env: dict[str, str],
+    deadline: float,
+    status_line: StatusLine | None,
+    is_quiet: bool = False,
+) -> Ending:
+    """Run the program until it ends, or until `time.monotonic()` passes `deadline`.
+
+    Its output goes to standard error, unless it is to be quiet.
+    """
+    if sys.platform == "linux":  # A process whose parent dies becomes ours, so it can still be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_long, (1, 0, 0, 0)))
+    output = subprocess.PIPE if status_line else sys.stderr.fileno()
+    if is_quiet:
+        output = subprocess.DEVNULL
+    if status_line:
+        env = {"PYTHONUNBUFFERED": "1"} | env
+    with _catching_signals() as interruptions:
+        process = supervisor.start(command, env, close_fds=False, stdout=output, stderr=subprocess.STDOUT)
+        try:
+            while not interruptions and not _wait_a_little(process, status_line):
+                if time.monotonic() > deadline:
+                    interruptions.append("--timeout")
+        finally:
+            process.kill()
+            _kill_descendants()
+            status = process.wait()
+            _reap()
+            if status_line:
+                while _relay(process, status_line, 0):
+                    pass
+                status_line.erase()
+    interruption = interruptions[0] if interruptions else ""
+    return Ending(status, process.pid, interruption)
+
+
+@contextlib.contextmanager
+def _catching_signals() -> Iterator[list[str]]:
+    """Catch the signals that ask `fit` to stop, and add their names to the list that is yielded."""
+    caught: list[str] = []
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, lambda n, _: caught.append(signal.Signals(n).name))
+                stack.callback(signal.signal, number, previous)
+        yield caught
+
+
+def _wait_a_little(process: supervisor.Process, status_line: StatusLine | None) -> bool:
+    """Wait briefly, pass on the program's output, and return whether the process has ended."""
+    if status_line and _relay(process, status_line, _POLL_SECONDS):
+        status_line.refresh()
+        return process.poll() is not None
+    if status_line:
+        status_line.refresh()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_POLL_SECONDS)
+    return process.returncode is not None
+
+
+def _relay(process: supervisor.Process, status_line: StatusLine, seconds: float) -> bool:
+    """Pass on what the program has printed, and return whether there was any."""
+    if process.stdout is None or not select.select([process.stdout], [], [], seconds)[0]:
+        return False
+    if output := os.read(process.stdout.fileno(), 2**16):
+        status_line.relay(output)
+    return bool(output)
+
+
+def _kill_descendants() -> None:
+    """Kill every process below this one, and any that they fork meanwhile. JAX would ignore SIGTERM."""
+    killed: set[int] = set()
+    while found := _descendants() - killed:
+        for pid in found:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= found
+
+
+def _descendants() -> set[int]:
+    """Return the ids of all processes below this one."""
+    # multiprocessing's tracker ends by itself, once it has freed the others' shared memory.
+    parents = {pid: parent for pid, parent, command in _processes() if b"resource_tracker" not in command}
+    family = {os.getpid()}
+    while children := {pid for pid, parent in parents.items() if parent in family} - family:
+        family |= children
+    return family - {os.getpid()}
+
+
+def _processes() -> Iterator[tuple[int, int, bytes]]:
+    """Yield the id of each process, its parent's, and its command line."""
+    if sys.platform == "linux":
+        for file in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError, IndexError):
+                parent = int(file.read_bytes().rpartition(b")")[2].split()[1])
+                yield int(file.parent.name), parent, file.with_name("cmdline").read_bytes()
+    else:
+        with subprocess.Popen(["ps", "-A", "-o", "pid=,ppid=,command="], stdout=subprocess.PIPE) as lister:
+            for pid, parent, command in (row.split(None, 2) for row in lister.stdout or ()):
+                if int(pid) != lister.pid:
+                    yield int(pid), int(parent), command
+
+
+def _reap() -> None:
+    """Collect the exit statuses of the killed descendants, so that none is left as a zombie."""
+    deadline = time.monotonic() + _REAPING_SECONDS
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.005)
