@@ -37,6 +37,8 @@ _COLLECTIVE = re.compile(r" (all-\w+|reduce-scatter|collective-\w+|ragged-all-to
 _MOST_FRAMES = 100
 hide_frames(__file__)
 
+OnCompile = Callable[[Executable, Sequence[Device]], None]  # Is told of each large program of a dry run.
+
 
 class Sized(NamedTuple):
     """A large call, and the plan that a compiler made for it."""
@@ -67,9 +69,9 @@ def _record_libraries(executable: Executable, plan: Plan) -> None:
         scratch_by_program[executable.number] = Scratch(*plan.scratch)
 
 
-def install(hardware: Hardware, dry: bool) -> None:
+def install(hardware: Hardware, dry: bool, on_compile: OnCompile) -> None:
     """Hook JAX's lowering and compiling, so that large programs are sized for `hardware`."""
-    stage = _Stage(hardware, dry)
+    stage = _Stage(hardware, dry, on_compile)
     patches.apply([lowering.intercept(stage.lower), *xla.patches()])
     points.hook(points.Stage.SIZE, {points.COMPILE: stage.wrap_compile})
     if dry:
@@ -81,8 +83,9 @@ def install(hardware: Hardware, dry: bool) -> None:
 class _Stage:
     """The hooks. They choose which platform a program is lowered for, and which compiler gets it."""
 
-    def __init__(self, hardware: Hardware, dry: bool) -> None:
+    def __init__(self, hardware: Hardware, dry: bool, on_compile: OnCompile) -> None:
         self._hardware = hardware
+        self._on_compile = on_compile
         self._platform = plugins.COMPILERS[hardware.chip.platform]
         self._dry = dry
         self._large: weakref.WeakKeyDictionary[Module, _LargeProgram] = weakref.WeakKeyDictionary()
@@ -236,6 +239,7 @@ class _Stage:
             executable.sizes = sizing.sizes_of(*answer)
             _record_libraries(executable, answer.plan)
             self._note_uncertainties(answer)
+            self._on_compile(executable, xla.local_devices_of(compiled))
         return compiled
 
     def _plan(

@@ -284,3 +284,8 @@ def executable_of(compiled: Internal) -> executables.Executable:
 def origin_of(compiled: Internal) -> Internal:
     """Return the `origin` of the `PlannedExecutable` in what `MeshComputation.compile` returned."""
     return compiled.xla_executable.origin
+
+
+def local_devices_of(compiled: Internal) -> list[Device]:
+    """Return this process's devices among those of what `MeshComputation.compile` returned, by their ids."""
+    return sorted(compiled.xla_executable.local_devices(), key=lambda device: device.id)

@@ -23,6 +23,7 @@ from jaxplace._ledger import footprint, launches, transfers
 from jaxplace._ledger.footprint import Footprint
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Buffer, Entry, Ledger, Producer
+from jaxplace._ledger.request_log import RequestLog
 from jaxplace._ledger.transfers import Transfer
 from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
@@ -140,6 +141,7 @@ class Bookkeeper:
         self.lock = threading.RLock()
         self.ledger = Ledger()
         self.follower: Follower | None = None
+        self.log: RequestLog | None = None  # Only in a dry run.
         self.missed: Exception | None = None  # What went wrong while there was no follower to tell.
         self.pending: Pending | None = None
         self._producers: dict[Hashable, Producer] = {}
@@ -232,6 +234,8 @@ class Bookkeeper:
             if during_call:
                 ledger.allocate(launch.temporaries, during_call)
                 allocated = during_call
+            if self.log is not None:
+                self.log.called(launch, entries, outputs, during_call - launch.temporary_bytes)
             if self.follower is not None:
                 self.follower.called(launch, dispatch, entries)
         finally:

@@ -4,6 +4,7 @@ import collections
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import jax
 
@@ -100,6 +101,13 @@ class Entry(weakref.ref[jax.Array]):
         return self.history
 
 
+class Log(Protocol):
+    """Writes down the order in which memory is asked for. A dry run uses the one in `request_log.py`."""
+
+    def added(self, entry: Entry, /) -> None: ...
+    def released(self, entry: Entry, /) -> None: ...
+
+
 class Ledger:
     """The live arrays, by the ids of their objects, and their bytes by memory and by line."""
 
@@ -108,6 +116,8 @@ class Ledger:
         self.level: dict[str, int] = collections.defaultdict(int)
         self.held: dict[Account, int] = {}
         self.admit: Callable[[Sequence[str], int], None] | None = None  # Raises if the bytes do not fit.
+        self.log: Log | None = None
+        self.replayed = 0  # Rises with each call that changes `entries` without telling the log.
         # An array can die in any thread at any moment, so its death is only queued there.
         self.dead: collections.deque[Entry] = collections.deque()
         self._on_death: Callable[..., None] = self.dead.append
@@ -191,6 +201,8 @@ class Ledger:
         else:
             self.allocate(entry.origin.account, where.shard_bytes)
         self.entries[entry.key] = entry
+        if self.log is not None:
+            self.log.added(entry)
         return entry
 
     def add_owned(self, owner: object, site: Site, where: Footprint, name: str) -> None:
@@ -249,6 +261,8 @@ class Ledger:
             if key not in entries or entries[key] is not entry:
                 continue
             del entries[key]
+            if self.log is not None:
+                self.log.released(entry)
             if entry.history is not None and entry.history.buffers is not None:
                 self._release_shared(key, entry.history.buffers.values(), deleted)
                 continue

@@ -49,6 +49,22 @@ class Named(NamedTuple):
     temporaries: bool = False
 
 
+class MemoryRequest(NamedTuple):
+    """What one call, transfer or compilation asked of a memory, on each of its devices.
+
+    Each of `arrays` is a block. A process's blocks are numbered from 0, in the order of its requests.
+    """
+
+    site: Site
+    memory: str  # A label, such as `gpu:0,1` or `pinned_host`.
+    freed: tuple[int, ...]  # The blocks, of any memory, that were released since the request before.
+    arrays: tuple[int, ...]  # The bytes of each new array. A result in a donated array's place is not new.
+    copied: int = 0  # The inputs that the call brought to the device, and dropped afterwards.
+    temporaries: int = 0
+    program: int = 0  # A key of the process's `programs`, if that program was described.
+    is_compile: bool = False  # Whether the program was compiled at this moment, and not called.
+
+
 @dataclass
 class Memory:
     """One memory's level and peak. `reported` is a real device's own `memory_stats()`."""

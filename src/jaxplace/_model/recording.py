@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 from jaxplace._hardware.allocator import Pool
 from jaxplace._model.events import Event
-from jaxplace._model.memory import Memory
+from jaxplace._model.memory import Memory, MemoryRequest
 from jaxplace._model.programs import Program, Step
 from jaxplace._model.sites import Site
 
@@ -95,6 +95,7 @@ class Process:
     steps: list[Step] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     memory: dict[str, Memory] = field(default_factory=dict)
+    requests: list[MemoryRequest] = field(default_factory=list)  # Only in a dry run.
 
     @property
     def label(self) -> str:

@@ -28,8 +28,9 @@ def install(
     choice.dry = dry
     choice.hosts = hosts
     choice.devices = hardware.devices // hosts
-    stage.install(hardware, dry)
+    stage.install(hardware, dry, limit.log_compile)
     if dry:
+        limit.log_requests()
         skipping.install()
         absent_hosts.install(hardware.hosts)
         checkpoints.install()

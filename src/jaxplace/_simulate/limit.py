@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 from jaxplace._devices.labels import device_label
 from jaxplace._jax import backends
-from jaxplace._ledger import bookkeeper
+from jaxplace._jax.executables import Executable
+from jaxplace._ledger import bookkeeper, footprint
+from jaxplace._ledger.request_log import RequestLog
 from jaxplace._model.labels import on_accelerator
+from jaxplace._runtime import stack
 from jaxplace._sizes import format_size
 from jaxplace._types import Device
 
@@ -56,6 +59,21 @@ def impose(capacity: int | None, enforced: bool = True) -> None:
         limit.books.ledger.admit = limit.admit
     elif bookkeeper.shared.value is not None:
         bookkeeper.shared.value.ledger.admit = None
+
+
+def log_requests() -> None:
+    """Write down the requests for memory from now on, for a dry run's trace."""
+    books = _limit().books
+    books.log = books.ledger.log = RequestLog(books.ledger)
+
+
+def log_compile(executable: Executable, devices: Sequence[Device]) -> None:
+    """Write down that a program is compiled now for these devices of this process."""
+    books = _limit().books
+    with books.lock:
+        if books.log is not None:
+            books.ledger.sweep()
+            books.log.compiling(executable, stack.here(), footprint.locate(tuple(devices), False))
 
 
 def memory_stats(device: Device) -> dict[str, int]:

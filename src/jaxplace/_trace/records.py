@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from jaxplace._errors import TraceError
 from jaxplace._model.events import Call, Event
-from jaxplace._model.memory import Memory
+from jaxplace._model.memory import Memory, MemoryRequest
 from jaxplace._model.programs import Program, Step
 from jaxplace._model.recording import Process, Span, Tally
 from jaxplace._trace import version_1
@@ -17,7 +17,7 @@ VERSION = 2
 Record = dict[str, object]  # An object of JSON. `typed` checks each value as it is read.
 
 HEADER: Record = {"format": FORMAT, "version": VERSION}
-_CONTENTS = ("tallies", "programs", "steps", "spans", "memory")
+_CONTENTS = ("tallies", "programs", "steps", "spans", "memory", "requests")
 _encode = json.JSONEncoder(separators=(",", ":"), default=plain, check_circular=False).encode
 
 
@@ -47,6 +47,8 @@ def contents(process: Process) -> Iterator[Record]:
         yield {"record": "spans", "spans": process.spans}
     if process.steps:
         yield {"record": "steps", "steps": process.steps}
+    if process.requests:
+        yield {"record": "requests", "requests": process.requests}
     for device, memory in process.memory.items():
         yield {"record": "memory", "device": device, **vars(memory)}
 
@@ -114,5 +116,7 @@ def _apply(process: Process, record: Record) -> None:
             process.spans += typed(list[Span], record["spans"])
         case "steps":
             process.steps += typed(list[Step], record["steps"])
+        case "requests":
+            process.requests += typed(list[MemoryRequest], record["requests"])
         case "memory":
             process.memory[typed(str, record["device"])] = typed(Memory, record)

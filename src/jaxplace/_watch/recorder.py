@@ -63,6 +63,7 @@ class Recorder:
         self._span_stride = 1
         self._spans_written = 0
         self._steps_written = 0
+        self._requests_written = 0
         self._thinned = False
         self._memory_written = 0.0
 
@@ -234,6 +235,7 @@ class Recorder:
                 programs=self._new_programs,
                 spans=process.spans[self._spans_written :],
                 steps=process.steps[self._steps_written :],
+                requests=process.requests[self._requests_written :],
                 memory=process.memory if with_memory else {},
             )
         # The last record says whether the file is whole, so a file that is cut short never claims to be.
@@ -252,4 +254,5 @@ class Recorder:
             self._new_programs.clear()
             self._spans_written = len(process.spans)
             self._steps_written = len(process.steps)
+            self._requests_written = len(process.requests)
             self._thinned = False

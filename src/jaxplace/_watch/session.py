@@ -120,6 +120,8 @@ class Session:
                 process.rank = rank
                 process.job = distributed.coordinator()
             watcher.catch_up()
+            if watcher.books.log is not None:
+                process.requests = watcher.books.log.requests
             self.recorder.measure(list(ledger.level), ledger, time.time())
             devices = {device_label(device): device for device in backends.open_accelerators()}
             process.accelerators = list(devices) or process.accelerators
