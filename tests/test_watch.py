@@ -507,6 +507,26 @@ def test_a_static_argument_is_compared_only_with_its_own_type():
     assert (results, trace._recording.problems) == ([1] * 4, [])
 
 
+def test_the_search_for_a_leak_does_not_go_through_the_programs_data(monkeypatch):
+    def visited(rows):
+        corpus = [[[word] for word in range(100)] for _ in range(rows)]
+        kept = {"runs": {"first": {"outputs": []}}}  # Deeper than the data, so the search meets that first.
+        seen = []
+        with monkeypatch.context() as patch, jaxplace.watch() as trace:
+            patch.setattr(gc, "get_objects", None)
+            patch.setattr(gc, "is_tracked", lambda item: seen.append(None) or is_tracked(item))
+            for index in range(20):
+                kept["runs"]["first"]["outputs"].append(step(index))
+        (finding,) = trace.findings
+        assert "list `kept['runs']['first']['outputs']`" in finding.message
+        del corpus
+        return len(seen)
+
+    is_tracked = gc.is_tracked
+    step = jax.jit(lambda index: jnp.ones(2**18) * index)
+    assert visited(2000) < 1.5 * visited(100)
+
+
 @pytest.mark.parametrize("keeper", ["in a dict", "on a class", "one each step"])
 def test_a_bounded_deque_is_no_leak_wherever_it_is_kept(keeper):
     class Recent:

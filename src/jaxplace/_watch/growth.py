@@ -3,10 +3,12 @@
 import collections
 import gc
 import itertools
+import sys
 import types
 from collections.abc import Iterator
 from typing import cast
 
+from jaxplace._findings.rule import WORTH_FREEING
 from jaxplace._jax import executables
 from jaxplace._ledger.ledger import Ledger, Producer, holders
 from jaxplace._model.events import Growth
@@ -16,7 +18,9 @@ from jaxplace._watch.sinks import Emit
 
 _NOTABLE = 2**14  # Bytes a step.
 _RISES_BEFORE_SEARCH = 3
-_MOST_OBJECTS = 300_000
+# The search for a keeper has a fixed allowance, so that its cost does not grow with the program's data.
+_MOST_OBJECTS = 20_000
+_LATEST_ITEMS = 64  # Of one collection. One that grows has its new items at the end.
 _DEEPEST = 12
 _CONSTRUCTORS = ("__init__", "__post_init__", "build", "setup")
 _CODE = (types.ModuleType, type, types.CodeType, types.BuiltinFunctionType, str, bytes, int, float)
@@ -60,10 +64,14 @@ class Growths:
                 if series.run and held[line] - series.held[line] >= _NOTABLE * gap
             }
             for line, in_a_row in rises.items():
-                if in_a_row == _RISES_BEFORE_SEARCH and line not in self._keepers:
-                    self._keepers[line] = self._keeper(line)
-                if in_a_row >= _RISES_BEFORE_SEARCH and not _is_constructing():
+                if (
+                    in_a_row >= _RISES_BEFORE_SEARCH
+                    and held[line] >= WORTH_FREEING
+                    and not _is_constructing()
+                ):
                     rate = (held[line] - series.held[line]) // gap
+                    if line not in self._keepers:
+                        self._keepers[line] = self._keeper(line, rate)
                     level = self._ledger.level[memory]
                     event = Growth(
                         sites[line], producer.name, producer.site, step, rate, level, *self._keepers[line]
@@ -74,27 +82,36 @@ class Growths:
             series.rises = collections.Counter(rises)
         return series.run + _gap(series.run - series.first_run + 1)
 
-    def _keeper(self, line: Line) -> tuple[str, int]:
+    def _keeper(self, line: Line, rate: int) -> tuple[str, int]:
         """Return what refers to one of the line's older arrays, and its limit on items, or else 0."""
         made = [entry for entry in self._ledger.entries.values() if entry.origin.site.location == line]
-        largest = max((entry.origin.shard_bytes for entry in made), default=0)
+        largest = max((entry.origin.shard_bytes for entry in made), default=1)
         candidates = [entry for entry in made if entry.origin.shard_bytes == largest]
-        wanted = {entry.key for entry in candidates[len(candidates) // 4 : len(candidates) // 2 + 1]}
-        variables = [
-            item
-            for frame in stack.frames(stack.Owner.USER)
-            for item in (*stack.variables(frame).items(), *frame.f_globals.items())
-        ]
-        for name, path in _search(variables, wanted):
+        # Ordinary variables may hold the first arrays, and those of the last two steps.
+        newest = min(2 * (rate // largest + 1), len(candidates) // 2)
+        wanted = {entry.key for entry in candidates[len(candidates) // 4 : len(candidates) - newest]}
+        for name, path in _search(list(_variables()), wanted):
             return _describe(name, path), _most_items(path)
-        # No variable of the program's leads to a class's attribute, or to another module's.
-        queues: list[tuple[str, object]] = [("", item) for item in gc.get_objects() if _most_items((item,))]
-        for _, path in _search(queues, wanted):
-            return "a deque", _most_items(path)
         cached = [("", key) for function in executables.functions() for key in list(function.executables)]
         if any(_search(cached, wanted)):
             return "jit's cache, as part of a static argument", 0
         return "", 0
+
+
+def _variables() -> Iterator[tuple[str, object]]:
+    """Yield the variables on the stack and in the user's modules, with the attributes of classes."""
+    frames = list(stack.frames(stack.Owner.USER))
+    modules = [vars(each) for each in list(sys.modules.values()) if type(each) is types.ModuleType]
+    namespaces = [
+        *map(stack.visible, frames),
+        *(each for each in modules if stack.owner(each.get("__file__") or "<built-in>") is stack.Owner.USER),
+        *map(stack.variables, stack.frames(stack.Owner.LIBRARY)),
+    ]
+    for namespace in namespaces:
+        for name, value in list(namespace.items()):
+            yield name, value
+            if issubclass(type(value), type):
+                yield from ((f"{name}.{key}", item) for key, item in list(vars(value).items()))
 
 
 def _is_constructing() -> bool:
@@ -110,7 +127,7 @@ def _gap(step: int) -> int:
 
 def _search(roots: list[tuple[str, object]], wanted: set[int]) -> Iterator[tuple[str, tuple[object, ...]]]:
     """Yield each variable that leads to a wanted object, with the objects on the way, nearest first."""
-    queue = collections.deque((name, (value,)) for name, value in roots if not name.startswith("__"))
+    queue = collections.deque((name, (value,)) for name, value in roots if not name.endswith("__"))
     seen = {id(value) for _, value in roots}
     while queue and len(seen) < _MOST_OBJECTS:
         name, path = queue.popleft()
@@ -118,17 +135,25 @@ def _search(roots: list[tuple[str, object]], wanted: set[int]) -> Iterator[tuple
         if id(last) in wanted:
             yield name, path
         if len(path) < _DEEPEST and not isinstance(last, _CODE):
-            if isinstance(last, types.FunctionType):  # Its globals would lead to a whole library.
-                referents = list(last.__closure__ or ())
-            else:
-                referents = gc.get_referents(last)
             fresh = [
                 item
-                for item in referents[:10_000]
+                for item in _referents(last)
                 if id(item) not in seen and (gc.is_tracked(item) or id(item) in wanted)
             ]
             seen.update(map(id, fresh))
-            queue.extend((name, (*path, item)) for item in fresh)  # type: ignore[misc]
+            # To miss a deque's limit would give a false finding, so its items go first.
+            add = queue.extendleft if _most_items(path) else queue.extend
+            add((name, (*path, item)) for item in fresh)  # type: ignore[misc]
+
+
+def _referents(holder: object) -> list[object]:
+    """Return what an object refers to, or only the latest items of a long collection."""
+    if isinstance(holder, types.FunctionType):  # Its globals would lead to a whole library.
+        return list(holder.__closure__ or ())
+    if isinstance(holder, list | tuple | collections.deque | dict | set) and len(holder) > _LATEST_ITEMS:
+        items = holder.values() if isinstance(holder, dict) else holder
+        return list(itertools.islice(items if isinstance(items, set) else reversed(items), _LATEST_ITEMS))
+    return gc.get_referents(holder)
 
 
 def _most_items(path: tuple[object, ...]) -> int:
