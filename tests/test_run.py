@@ -93,12 +93,13 @@ def test_a_run_that_was_not_checked_leads_with_that_and_is_not_strictly_clean(sc
     assert (result.returncode, report["findings"], len(report["doubts"])) == (status, [], 1)
 
 
-def test_strict_does_not_pass_a_loop_that_a_scope_kept_off_the_accelerator(script):
-    program = script("""
+@pytest.mark.parametrize(("upload", "steps"), [("jax.device_put(np.ones(3))", 20), ("", 1)])
+def test_strict_does_not_pass_work_that_a_scope_kept_off_the_accelerator(script, upload, steps):
+    program = script(f"""
         import jax, numpy as np
-        jax.device_put(np.ones(3))
+        {upload}
         with jax.default_device(jax.devices(jax.default_backend())[0]):
-            for index in range(20):
+            for index in range({steps}):
                 print(float(jax.numpy.ones(4).sum()))
     """)
     result, _ = run_and_report(program, "--simulate", "--strict", check=False)

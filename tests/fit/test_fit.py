@@ -126,6 +126,19 @@ def test_without_real_work_it_cannot_tell(script, source, says):
     assert says in result["reason"]
 
 
+@pytest.mark.parametrize(("weights", "fits"), [("1.0", True), ("jax.numpy.ones(1024)", None)])
+def test_work_on_the_cpu_fits_if_the_program_committed_all_of_it_there(script, weights, fits):
+    source = f"""
+        import jax, numpy as np
+        orbit = jax.jit(lambda x, w: jax.lax.scan(lambda x, _: (x * w, x), x, length=9)[1])
+        for _ in range(3):
+            orbit(jax.device_put(np.ones(1024, "f4"), jax.devices("cpu")[0]), {weights})
+    """
+    _, result = fit(script(source))
+    assert (result["fits"], result["run_seconds"]) == (fits, None)
+    assert any("runs on the CPU, where `x`" in gap["message"] for gap in result["unsized"]) == bool(fits)
+
+
 @pytest.mark.integration
 def test_a_leak_is_not_said_to_fit_and_a_loop_over_layers_is_no_step(script):
     _, result = fit(

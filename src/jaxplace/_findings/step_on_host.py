@@ -7,16 +7,10 @@ from jaxplace._model.events import StepOnCpu
 from jaxplace._model.recording import Recording
 from jaxplace._text import plural
 
-_MORE_THAN_A_KEY = 1024  # Bytes. Scalars and PRNG keys land on the accelerator without anyone meaning it.
-
 
 def detect(recording: Recording) -> Iterator[Evidence]:
-    # Committing every input to the CPU is how one asks for it. from_dlpack commits without asking.
     for group in groups(recording.tallies(StepOnCpu), lambda step: (step.site.location, step.function)):
-        steps = (tally.event for tally in group.tallies)
-        step_on_cpu = next(
-            (step for step in steps if step.from_dlpack or step.fetched_bytes >= _MORE_THAN_A_KEY), None
-        )
+        step_on_cpu = next((tally.event for tally in group.tallies if tally.event.is_accidental), None)
         if step_on_cpu is None:
             continue
         message = (

@@ -187,6 +187,11 @@ class StepOnCpu(Event):
     from_dlpack: bool = False  # Whether that is what committed it.
     fetched_bytes: int = 0  # The largest input that had to leave the accelerator.
 
+    @property
+    def is_accidental(self) -> bool:
+        """Whether `from_dlpack` committed the input unasked, or more than a key had to follow it."""
+        return self.from_dlpack or self.fetched_bytes >= 1024
+
 
 @event
 class Detour(Event):

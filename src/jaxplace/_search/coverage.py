@@ -33,7 +33,7 @@ def why_unsure(trial: Trial, guarded: bool) -> str:
             return f"{_prefix(tally.site)}{tally.event.message}"
     if not recording.saw_accelerator and not any(p.failure or p.status for p in recording.processes):
         return "The program never used the accelerator."
-    reasons = doubts.doubts(recording)
+    reasons = doubts.failures(recording) if doubts.committed_to_cpu(recording) else doubts.doubts(recording)
     if any(recording.tallies(events.HarmlessCrash)):
         reasons = reasons[1:]  # The crash is the first of them.
     if reasons:
@@ -65,7 +65,7 @@ def _hint(recording: Recording, reason: str) -> str:
 def _why_no_real_work(recording: Recording) -> str:
     """Return why the program showed nothing, if it only set things up, and otherwise ""."""
     uncalled = [t.event.function for _, t in recording.tallies(events.NeverCalled) if not t.event.on_import]
-    has_calls = False
+    has_calls = bool(doubts.committed_to_cpu(recording))
     for process in recording.processes:
         if steps.main_loop(process):
             return ""
@@ -98,6 +98,11 @@ def unsized(recording: Recording) -> Iterator[Remark]:
     gaps = [tally.event for _, tally in recording.tallies(events.Unsized)]
     for gap in sorted(gaps, key=lambda gap: not gap.decisive):
         yield Remark(*gap.site.location, gap.message)
+    for call in doubts.committed_to_cpu(recording):
+        message = (
+            f"{call.function} runs on the CPU, where `{call.argument}` is committed. Its time is left out."
+        )
+        yield Remark(*call.site.location, message)
     end = early_end(recording)
     if end and end.reason == end.STEPS:
         message = (

@@ -15,18 +15,33 @@ _HOW_WORK_MISSES_THE_STAND_IN = (
 
 def doubts(recording: Recording) -> list[str]:
     """Return what a reader must know before trusting the report, most important first."""
+    found = failures(recording)
+    unchecked = _why_unchecked(recording)
+    # With no accelerator at all, the remedy is worth giving whatever else happened.
+    if unchecked and (not found or not any(p.simulated or p.accelerators for p in recording.processes)):
+        found.append(unchecked)
+    return found
+
+
+def failures(recording: Recording) -> list[str]:
+    """Return the ways in which the program or its trace fell short of the end."""
     found = [text for process in recording.processes if (text := _ending(process))][:3]
     if not recording.complete:
         cut = ", ".join(process.label for process in recording.processes if not process.complete)
         found.append(
             f"The trace is incomplete ({cut}): the run was killed, is still going, or could not write."
         )
-    found += [f"{problem[0].upper()}{problem[1:]}" for problem in recording.problems if problem]
-    unchecked = _why_unchecked(recording)
-    # With no accelerator at all, the remedy is worth giving whatever else happened.
-    if unchecked and (not found or not any(p.simulated or p.accelerators for p in recording.processes)):
-        found.append(unchecked)
-    return found
+    return found + [f"{problem[0].upper()}{problem[1:]}" for problem in recording.problems if problem]
+
+
+def committed_to_cpu(recording: Recording) -> list[StepOnCpu]:
+    """Return the jitted calls on the CPU, if they are the main work and the program asked for each of them.
+
+    Committing every input there is how one asks, and the real hardware would do the same.
+    """
+    calls = [tally.event for _, tally in recording.tallies(StepOnCpu)]
+    is_asked_for = all(call.argument and not call.is_accidental for call in calls)
+    return calls if is_asked_for and not any(map(main_loop, recording.processes)) else []
 
 
 def _ending(process: Process) -> str:
@@ -64,17 +79,14 @@ def _why_unchecked(recording: Recording) -> str:
             "There was nothing to see: no accelerator was opened. Use `jaxplace run --simulate`, or "
             "`jaxplace.simulate()`, for a stand-in."
         )
-    hint = f" {_HOW_WORK_MISSES_THE_STAND_IN}" if recording.simulated else ""
+    is_plain = any(process.simulated and not process.hardware for process in recording.processes)
+    hint = f" {_HOW_WORK_MISSES_THE_STAND_IN}" if is_plain else ""
     calls = [tally.event for _, tally in recording.tallies(Call)]
     in_a_loop = any(
         tally.event.scoped and tally.count >= _CALLS_OF_A_LOOP for _, tally in recording.tallies(Call)
     )
     computed = any(on_accelerator(call.devices) for call in calls)
-    reached = computed or (any(recording.tallies(Traffic)) and not in_a_loop)
-    # A few operations in a scope for the CPU are a program's own choice, and keeping them there is a result.
-    is_few = not in_a_loop and not any(call.jitted for call in calls)
-    on_purpose = is_few and any(call.scoped for call in calls)
-    if not reached and not on_purpose:
+    if not computed and (in_a_loop or not any(recording.tallies(Traffic))):
         message = "Nothing was checked: no work reached the accelerator."
         return message + hint if calls else message
     if not any(call.jitted for call in calls):
