@@ -56,3 +56,5 @@ class Plan:
     scratch: list[int] = field(default_factory=list)  # That workspace's fields, as a `Scratch` has them.
     communicators: list[list[int]] = field(default_factory=list)  # The groups of devices that communicate.
     unknown_calls: list[str] = field(default_factory=list)  # Foreign functions that the compiler lacks.
+    is_autotuned: bool = False  # Whether a real compile would time its kernels.
+    lacks_cublas: bool = False  # Whether it has Triton's kernels where a real compile would call cuBLAS.

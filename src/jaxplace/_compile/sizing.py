@@ -4,8 +4,10 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 
+import jax
+
 import jaxplace
-from jaxplace._compile import cache, compilers, libraries
+from jaxplace._compile import cache, compilers, libraries, products
 from jaxplace._compile.calls import Call, Operand, Plan, Target
 from jaxplace._hardware.target_config import target_config
 from jaxplace._jax import xla
@@ -58,8 +60,15 @@ def size(call: Call, target: Target, compiler: str, devices: Sequence[Device] = 
 def _with_libraries(call: Call, plan: Plan) -> Plan:
     """Return a GPU's plan with its largest library workspace and its groups of communicating devices."""
     groups = sorted(map(list, libraries.communicators(plan.text, call.devices)))
-    library, scratch = libraries.largest_workspace(plan.text) or ("", Scratch())
-    return dataclasses.replace(plan, library=library, scratch=list(scratch), communicators=groups)
+    library, scratch = libraries.workspace(plan.text, plan.statistics.get("temp_size_in_bytes", 0))
+    is_autotuned = _is_autotuned(call)
+    return dataclasses.replace(
+        plan, library=library, scratch=list(scratch), communicators=groups, is_autotuned=is_autotuned
+    )
+
+
+def _is_autotuned(call: Call) -> bool:
+    return products.is_autotuned(os.environ.get("XLA_FLAGS", ""), xla.overrides_in(call.options))
 
 
 def _cache_key(call: Call, target: Target, compiler: str) -> str | None:
@@ -87,9 +96,27 @@ def _cache_key(call: Call, target: Target, compiler: str) -> str | None:
 
 def compile_here(compiler: str, call: Call, devices: Sequence[Device], budget: int) -> Plan:
     """Compile a call in this process, for devices of this compiler's."""
-    executable, unknown = xla.compile_for(
-        devices, call.module, call.options, budget if compiler == "cuda" else None
-    )
+    if compiler != "cuda":
+        return _compile(compiler, call, devices)
+    if not (_is_autotuned(call) and products.would_use_cublas(xla.stablehlo_of(call.module))):
+        return _compile(compiler, call, devices, budget)
+    for overrides in products.TO_CUBLAS:
+        try:
+            return _compile(compiler, call, devices, budget, overrides)
+        except jax.errors.JaxRuntimeError as error:
+            if "No such compile option" not in str(error):
+                break  # If the fault is the program's own, it comes up again below.
+    return dataclasses.replace(_compile(compiler, call, devices, budget), lacks_cublas=True)
+
+
+def _compile(
+    compiler: str,
+    call: Call,
+    devices: Sequence[Device],
+    budget: int | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> Plan:
+    executable, unknown = xla.compile_for(devices, call.module, call.options, budget, overrides)
     statistics = xla.statistics_of(executable)
     total = 0
     if compiler == "tpu":  # Its figures for the arguments and outputs include their padding.

@@ -61,16 +61,23 @@ class Lifetimes(NamedTuple):
     kernels: list[Kernel]
     results: list[Buffer]
 
-    def at_peak(self) -> list[Buffer]:
-        """Return the temporaries that are alive at the step where they take the most memory."""
-        temporaries = [buffer for buffer in self.buffers if buffer.is_temporary and not buffer.array.on_host]
+    def temporaries(self) -> list[Buffer]:
+        """Return the buffers on the device that are neither arguments nor results."""
+        return [buffer for buffer in self.buffers if buffer.is_temporary and not buffer.array.on_host]
+
+    def levels(self) -> list[int]:
+        """Return the bytes of the temporaries that are alive at each step. The first kernel is step 1."""
         changes = [0] * (len(self.kernels) + 2)
-        for buffer in temporaries:
+        for buffer in self.temporaries():
             changes[buffer.start] += buffer.array.nbytes
             changes[buffer.end + 1] -= buffer.array.nbytes
-        levels = list(itertools.accumulate(changes))
+        return list(itertools.accumulate(changes))
+
+    def at_peak(self) -> list[Buffer]:
+        """Return the temporaries that are alive at the step where they take the most memory."""
+        levels = self.levels()
         peak = levels.index(max(levels))
-        return [buffer for buffer in temporaries if buffer.start <= peak <= buffer.end]
+        return [buffer for buffer in self.temporaries() if buffer.start <= peak <= buffer.end]
 
 
 _Value: TypeAlias = "Buffer | tuple[_Value, ...]"  # Nested as the instruction's shape is.

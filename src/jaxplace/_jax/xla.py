@@ -41,7 +41,11 @@ def absent_gpus(description: str, hosts: int, each: int) -> list[Device]:
 
 
 def compile_for(
-    devices: Sequence[Device], bytecode: bytes, serialised_options: bytes, budget: int | None = None
+    devices: Sequence[Device],
+    bytecode: bytes,
+    serialised_options: bytes,
+    budget: int | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> tuple[Internal, list[str]]:
     """Compile a module. Return the executable, and the foreign functions that the compiler lacked.
 
@@ -56,7 +60,8 @@ def compile_for(
     client: Internal = devices[0].client
     is_cpu = not isinstance(client, _jaxlib.CompileOnlyPyClient)
     if client.platform in ("cuda", "gpu"):  # The kernels are never run, and the plan is made before they are.
-        options.env_option_overrides = [*_QUICK_KERNELS.items(), *options.env_option_overrides]
+        chosen = _QUICK_KERNELS | dict(options.env_option_overrides) | dict(overrides or {})
+        options.env_option_overrides = list(chosen.items())
     if is_cpu:
         # JAX 0.10's CPU compiler drops `jax.checkpoint`'s barriers before it schedules, and then recomputes
         # all the blocks at once. An accelerator's compiler keeps them, as later releases of this one do.
@@ -78,6 +83,17 @@ def compile_for(
                 _register_placeholder(name, is_typed="FFI" in match[0], is_cpu=is_cpu)
             else:
                 return executable, sorted(name for name in _placeholders if name.encode() in bytecode)
+
+
+def stablehlo_of(bytecode: bytes) -> str:
+    """Return a module's text, without the values of its large constants."""
+    with _mlir.make_ir_context():
+        return str(_mlir.ir.Module.parse(bytecode).operation.get_asm(large_elements_limit=16))
+
+
+def overrides_in(serialised_options: bytes) -> dict[str, object]:
+    """Return the `compiler_options` that the program gave for a compilation."""
+    return dict(_client.CompileOptions.ParseFromString(serialised_options).env_option_overrides)
 
 
 def _register_placeholder(name: str, is_typed: bool, is_cpu: bool) -> None:
