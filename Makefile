@@ -16,7 +16,7 @@ install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip inst
 	$(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 PYTEST := python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test versions integration compilers tutorial outside coverage lint bench gpu docs
+.PHONY: demo test versions integration compilers tutorial outside coverage lint bench accuracy gpu docs
 
 demo: $(VENV)/.demo $(if $(filter Linux,$(shell uname)),$(VENV)/.cuda)
 	$(BIN)/jaxplace fit --as h100x8 examples/decoder.py --size 8b --batch 64
@@ -82,9 +82,19 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/all.py $(ARGS)
 
-# Installs nothing: it needs only a $(PYTHON) that has JAX's build for the GPU, NumPy and pytest.
+# A plan depends on the release of XLA, so this has a virtual environment with the JAX that was measured.
+accuracy: $(VENV)-accuracy/.ready
+	$(VENV)-accuracy/bin/python tests/hardware/accuracy.py $(ARGS)
+
+$(VENV)-accuracy/.ready: override CONSTRAINTS :=
+$(VENV)-accuracy/.ready: pyproject.toml
+	$(call create,$(@D))
+	$(call install,$(@D)) --editable ".[accuracy]"
+	@touch $@
+
+# Installs nothing: it needs only a $(PYTHON) that has JAX's build for the GPU.
 gpu:
-	$(PYTHON) tests/hardware/compare.py $(ARGS); status=$$?; $(PYTHON) tests/hardware/times.py $(ARGS) && exit $$status
+	$(PYTHON) tests/hardware/record.py $(ARGS)
 
 # The pages link to files all over the repository, so the site is built from a copy that has its layout.
 docs: $(VENV)/.docs

@@ -1,23 +1,12 @@
-"""A pytest plugin for `make gpu`, whose machine may have few packages and little time."""
+"""A pytest plugin for `make gpu`, whose machine may have few packages."""
 
 import re
-import time
 
 import pytest
-
-_BEGUN = time.monotonic()
 
 
 def pytest_addoption(parser):
     parser.addoption("--skip-missing", action="store_true", help="skip what needs a package that is not here")
-    parser.addoption(
-        "--stop-after", type=float, default=float("inf"), help="skip the rest after these seconds"
-    )
-
-
-def pytest_runtest_setup(item):
-    if time.monotonic() - _BEGUN > item.config.getoption("--stop-after"):
-        pytest.skip("out of time")
 
 
 def _skip_if_missing(report, node):

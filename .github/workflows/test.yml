@@ -22,6 +22,7 @@ jobs:
           - { python: "3.12", targets: integration }
           - { python: "3.12", targets: compilers }
           - { python: "3.12", targets: tutorial }
+          - { python: "3.12", targets: accuracy }
           - { python: "3.12", targets: .venv/.test lint docs }
     steps:
       - uses: actions/checkout@v4
