@@ -4,13 +4,16 @@ import importlib.util
 import os
 import shutil
 import sqlite3
+import sys
+import tempfile
+import textwrap
 from pathlib import Path
 
 import pytest
 
-from jaxplace._dry_run.guards import guard, mounts
 from jaxplace._dry_run.guards.overlay import Overlay
 
+from guarded import KERNEL, SYSTEMS, run_behind_guards
 from support import command, fit, python
 
 
@@ -20,32 +23,6 @@ def contents(folder):
         return path.is_file() and path.read_bytes(), status.st_mode, status.st_mtime_ns, status.st_ctime_ns
 
     return {path: state(path) for path in [folder, *folder.rglob("*")]}
-
-
-# Runs a program behind the guard alone, as one kind of system would.
-GUARDED = """
-import ctypes, os, sys
-from pathlib import Path
-from jaxplace._dry_run.guards import guard, mounts
-from jaxplace._runtime import children
-
-system, scratch, program = sys.argv[1:]
-if system == "unprivileged" and os.geteuid() == 0:  # Become an ordinary user who owns root's files.
-    libc = ctypes.CDLL(None)
-    if libc.unshare(0x10000000):
-        sys.exit()
-    for name, text in {"setgroups": "deny", "uid_map": "1234 0 1", "gid_map": "1234 0 1"}.items():
-        Path("/proc/self", name).write_text(text)
-    libc.capset(bytes.fromhex("2205082000000000"), bytes(24))
-if system in ("landlock", "python"):
-    mounts.enter = lambda *args: None
-if system == "python":
-    guard.has_landlock = lambda: False
-children.take_up([guard.part(Path(scratch))])
-exec(compile(Path(program).read_text(), os.path.abspath(program), "exec"), {"__name__": "__main__"})
-"""
-KERNEL = ["privileged", "unprivileged"]
-SYSTEMS = [*KERNEL, "landlock", "python"]
 
 
 def make_project(folder, source):
@@ -63,17 +40,12 @@ def make_project(folder, source):
 
 def run_guarded(system, project):
     """Return what the project's program printed, and its changes. No file of the project's may change."""
-    if system == "landlock" and not guard.has_landlock():
-        pytest.skip("This system has no Landlock")
-    (scratch := project.parent / "scratch").mkdir()
+    scratch = project.parent / "scratch"
     before = contents(project)
-    process = python("-c", GUARDED, system, scratch, "program.py", cwd=project, check=False)
-    if system in KERNEL and not mounts.is_entered(scratch):
-        pytest.skip("This system allows no overlays in a private namespace")
-    assert process.returncode == 0, process.stderr
+    printed = run_behind_guards(system, project / "program.py", scratch)
     assert contents(project) == before
     changes = Overlay(str(scratch)).changes()
-    return process.stdout, {os.path.relpath(c.path, project): (c.action, c.line) for c in changes}
+    return printed, {os.path.relpath(c.path, project): (c.action, c.line) for c in changes}
 
 
 def test_a_checkpointing_script_leaves_every_file_as_it_was(tmp_path):
@@ -189,14 +161,98 @@ def test_a_folder_that_an_unprivileged_overlay_cannot_copy_is_redirected(tmp_pat
 
 
 @pytest.mark.parametrize("system", ["landlock", "python"])
-def test_what_cannot_be_redirected_is_refused_in_the_guards_name(system, tmp_path):
-    source = "import io\ntry: io.FileIO('target', 'w')\nexcept PermissionError as error: print(error)\n"
+def test_what_cannot_be_redirected_is_refused(system, tmp_path):
+    source = "import io\ntry: io.FileIO('target', 'w')\nexcept PermissionError as error: print(repr(error))\n"
     if system == "landlock":
-        source += "import subprocess\nprint(subprocess.getoutput('LC_ALL=C rm -f target'))"
+        source += "import subprocess\nassert subprocess.run(['rm', '-f', 'target']).returncode"
     printed, _ = run_guarded(system, make_project(tmp_path / "dry", source))
-    assert all("--allow-writes" in line + guard.hint(line) for line in printed.splitlines())
-    assert len(printed.splitlines()) == (2 if system == "landlock" else 1)
-    assert guard.hint("ZeroDivisionError: division by zero") == ""
+    assert printed.startswith("RefusedWrite(")
+    assert "--allow-writes" in printed
+
+
+@pytest.fixture
+def shared_memory():
+    """A folder and a segment in /dev/shm, which are there before the program."""
+    if sys.platform != "linux":
+        pytest.skip("Only Linux keeps shared memory in files")
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as name,
+        tempfile.NamedTemporaryFile(dir="/dev/shm") as file,
+    ):
+        Path(name, "weights").write_text("trained")
+        Path(name, "old").write_text("checkpoint")
+        Path(file.name).write_text("data")
+        yield Path(name), Path(file.name)
+
+
+IN_SHARED_MEMORY = """
+import multiprocessing, os, sys
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
+
+folder, segment = Path({!r}), Path({!r})
+(folder / "weights").write_text("zeros"), (folder / "old").unlink(), (folder / "new").write_text("zeros")
+attached = SharedMemory(segment.name)  # Its tracker would remove it at the end.
+attached.buf[0] = ord("D")
+print(sorted(os.listdir(folder)), (folder / "weights").read_text(), segment.read_text())
+
+context = multiprocessing.get_context("fork")
+fresh, count, queue = SharedMemory(create=True, size=1), context.Value("i", 1), context.Queue()
+def work():
+    again = SharedMemory(fresh.name)
+    again.buf[0], count.value = 7, 2
+    queue.put("done")
+context.Process(target=work).start()
+print(queue.get(), fresh.buf[0], count.value)
+fresh.unlink()
+"""
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_shared_memory_keeps_what_was_there_and_serves_workers(system, shared_memory, tmp_path):
+    folder, segment = shared_memory
+    source = IN_SHARED_MEMORY.format(str(folder), str(segment))
+    if system in KERNEL:
+        source += "assert not os.system(f'rm -r {folder} {segment}')"
+    before = contents(folder)
+    printed, changes = run_guarded(system, make_project(tmp_path / "dry", source))
+    assert printed == "['new', 'weights'] zeros Data\ndone 7 2\n"
+    assert (contents(folder), segment.read_text()) == (before, "data")
+    changed = {folder.name} if system in KERNEL else {"weights", "old", "new"}
+    assert {Path(path).name for path in changes} == {segment.name, *changed}
+
+
+@pytest.mark.parametrize("system", ["unprivileged", "landlock"])
+def test_the_temporary_folder_may_be_in_shared_memory(system, shared_memory, script):
+    folder, _ = shared_memory
+    program = script(f"import os, tempfile\nos.remove('{folder}/old')\nprint(tempfile.mkdtemp())")
+    assert Path(run_behind_guards(system, program, folder / "scratch").strip()).is_dir()
+    assert (folder / "old").exists()
+
+
+LOADERS = {
+    "grain": """
+        import grain, numpy as np
+        from absl import flags
+        flags.FLAGS.mark_as_parsed()
+        rows = grain.MapDataset.range(4).map(lambda i: np.full(2**20, i)).to_iter_dataset()
+        batches = rows.mp_prefetch(grain.MultiprocessingOptions(1))
+    """,
+    "torch": """
+        import torch
+        batches = torch.utils.data.DataLoader(torch.arange(4.0).repeat(2**20, 1).T, None, num_workers=1)
+    """,
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("system", ["unprivileged", "landlock"])
+@pytest.mark.parametrize("library", LOADERS)
+def test_loaders_get_new_shared_memory(library, system, tmp_path):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    source = textwrap.dedent(LOADERS[library]) + "print([int(batch[-1]) for batch in batches])"
+    assert run_guarded(system, make_project(tmp_path / "dry", source)) == ("[0, 1, 2, 3]\n", {})
 
 
 @pytest.mark.parametrize("system", ["unprivileged", "python"])
@@ -227,7 +283,7 @@ print(ArrayRecordReader("records").read())
 
 def test_a_guard_that_cannot_start_stops_the_program(tmp_path):
     folders = [str(tmp_path / "missing")]
-    program = f"from jaxplace._dry_run.guards import guard\nguard.inherit({folders!r})\nprint('ran')"
+    program = f"from jaxplace._dry_run.guards import guard\nguard.inherit(({folders!r}, True))\nprint('ran')"
     process = python("-c", program, check=False)
     assert (process.returncode, process.stdout, "--allow-writes" in process.stderr) == (2, "", True)
 

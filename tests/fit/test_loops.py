@@ -82,9 +82,6 @@ class Accelerator:
     def may_shorten(self, history):
         return True
 
-    def begin_shortening(self):
-        pass
-
     def ran(self, function):
         return [call[1:] for call in self.calls if call[0] == function]
 

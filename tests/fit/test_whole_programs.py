@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -147,36 +146,22 @@ def test_set_up_is_no_loop_and_functions_jitted_on_import_are_one_line(script):
     assert [remark["message"][:12] for remark in result["unsized"]] == ["30 functions"]
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("flags", [[], ["--allow-writes"]])
-def test_what_follows_a_shortened_loop_cannot_upload(script, flags):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = listener.getsockname()
-        source = f"for _ in range(10**6): w = step(w)\nimport socket\nsocket.create_connection({address})"
-        _, result = fit(script(START + source), flags=flags)
-        listener.setblocking(False)
-        try:
-            listener.accept()[0].close()
-            was_reached = True
-        except BlockingIOError:
-            was_reached = False
-    assert (result["fits"], was_reached) == (True, bool(flags))
-    assert (f"127.0.0.1:{address[1]} was refused" in said(result, "assumptions")) == (not flags)
-
-
 def test_fit_is_a_dry_run_also_when_a_program_that_simulates_starts_it(script):
     program = script("import jax\nprint(jax.devices()[0].device_kind)")
     arguments = [sys.executable, "-m", "jaxplace", "fit", "--as", "l4", program]
     assert "NVIDIA L4" in subprocess.run(arguments, capture_output=True, text=True).stderr
 
 
-STUBBORN = """import os, signal, subprocess, sys, time
+STUBBORN = """import multiprocessing, os, signal, subprocess, sys, time
 w = step(w)
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, signal.SIG_IGN)
 child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+worker = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(600,))
+del sys.modules["__main__"].__file__  # So that the worker does not run this program again.
+worker.start()
 time.sleep(1)
-print("waiting", os.getpid(), child.pid, flush=True)
+print("waiting", os.getpid(), child.pid, worker.pid, flush=True)
 time.sleep(600)
 """
 

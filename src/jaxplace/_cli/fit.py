@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--unsafe-fixes", action="store_true", help="with --fix or --diff, also those that need a review")
     add("--steps", type=program.count, metavar="N", help="size only as far as the Nth step")
     add("--timeout", type=_seconds, metavar="SECONDS", help="stop then, and say what is known so far")
+    add("--allow-network", action="store_true", help="let made-up values reach the network")
     add("--allow-writes", action="store_true", help="let made-up values reach files and the network")
     add("--format", choices=["text", "json"], default="text", help="default: text")
     add("--output", type=Path, metavar="DIR", help="keep the trace there, in a folder for each if several")
@@ -82,7 +83,8 @@ def execute(args: argparse.Namespace) -> int:
         )
     started = time.time()
     prices = _config.prices(args.price)
-    options = trial.Options(args.steps, args.allow_writes, time.monotonic() + (args.timeout or math.inf))
+    deadline = time.monotonic() + (args.timeout or math.inf)
+    options = trial.Options(args.steps, args.allow_writes, deadline, allow_network=args.allow_network)
     traces = {}
 
     def answer(hardware: Hardware) -> Verdict:
@@ -143,7 +145,7 @@ def _dry_run(
     output: Path | None = None,
 ) -> Verdict:
     done = trial.run(subject, hardware, options, output)
-    verdict = judging.judge(hardware, done, guarded=not options.allow_writes)
+    verdict = judging.judge(hardware, done)
     return timing.add_to(verdict, done.recording, prices)
 
 

@@ -15,7 +15,6 @@ from pathlib import Path
 import jax
 
 from jaxplace._dry_run import pace, unseen
-from jaxplace._dry_run.guards import network
 from jaxplace._dry_run.loops import loading
 from jaxplace._dry_run.loops.doubts import doubts
 from jaxplace._dry_run.loops.history import CALLS, COMPILES, Effect, History
@@ -24,7 +23,7 @@ from jaxplace._dry_run.settings import PROGRESS, Settings
 from jaxplace._dry_run.source.flow import Kind
 from jaxplace._jax import backends, internals
 from jaxplace._model import steps
-from jaxplace._model.events import Assumption, Call, EarlyEnd, Event, HostWork
+from jaxplace._model.events import Call, EarlyEnd, Event, HostWork
 from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import stack
 from jaxplace._runtime.activity import activity
@@ -53,7 +52,6 @@ class Monitor:
         self._programs: set[int] = set()
         self._counted_steps: set[Call] = set()
         self._compiled_peak = 0
-        self._is_refusing = False
         self._latest: Site | None = None
         self._watcher.calls.observer = self
         pace.install(self._note_host_work)
@@ -142,19 +140,9 @@ class Monitor:
         )
         return is_main or any(iteration.carries_state for iteration in latest)
 
-    def begin_shortening(self) -> None:
-        if not self._is_refusing and not self._settings.allows_writes:
-            self._is_refusing = True
-            network.refuse_new_connections(self._note_refusal)
-
     def _note_host_work(self, site: Site, seconds: float) -> None:
         with self._watcher.books.lock:
             self._watcher.emit(HostWork(site), seconds=seconds)
-
-    def _note_refusal(self, address: str) -> None:
-        self.record(
-            Assumption(stack.here(), f"A connection to {address} was refused. --allow-writes allows it.")
-        )
 
     def _look_for_a_library_loop(self) -> None:
         """End the run if a loop that was not rewritten drives the step. `fit` then starts it again."""

@@ -10,7 +10,6 @@ PROGRESS = "progress.json"  # In the scratch folder: what the dry run is doing, 
 class Settings(NamedTuple):
     scratch: str  # A folder that is thrown away after the run.
     steps: int | None
-    allows_writes: bool
     shows_progress: bool
     libraries: list[str]  # Files with a loop that an earlier try found it should have rewritten.
     edited: dict[str, str]  # For each file whose edit is being tried, the copy to run in its place.

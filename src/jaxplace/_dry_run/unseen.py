@@ -14,6 +14,7 @@ from traceback import walk_tb
 from types import TracebackType
 from typing import cast
 
+from jaxplace._dry_run import guards
 from jaxplace._dry_run.source import modules, work
 from jaxplace._jax import executables
 from jaxplace._model.events import Event, HarmlessCrash, NeverCalled, Unsized
@@ -23,7 +24,6 @@ from jaxplace._runtime.patches import Patch
 
 _MOST_REMEMBERED = 1_000
 _SENT_BY_A_PARENT = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT)
-_REFUSED = "jaxplace fit refused a connection"
 
 Method = Callable[..., object]
 
@@ -159,11 +159,7 @@ def _crash(who: str, error: BaseException) -> Unsized:
 
 def _is_refusal(error: BaseException | None) -> bool:
     """Return whether the refusal of a connection caused an error, however a library has wrapped it."""
-    for _ in range(16):
-        if error is None or _REFUSED in str(error):
-            break
-        error = error.__cause__ or error.__context__
-    return error is not None and _REFUSED in str(error)
+    return isinstance(guards.refusal_behind(error), guards.RefusedConnection)
 
 
 def _has_work_left(traceback: TracebackType) -> bool:

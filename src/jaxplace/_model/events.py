@@ -345,6 +345,27 @@ class NeverCalled(Event):
 
 
 @event
+class Refusal(Event):
+    """A dry run's guard refused a connection to this address, or a write to this path."""
+
+    CONNECTION = "connection"
+    WRITE = "write"
+
+    kind = "refusal"
+    action: str
+    target: str
+
+
+@event
+class CrashAtGuard(Event):
+    """The process died here of a guard's refusal, or of an error that one by the kernel would cause."""
+
+    kind = "guard-crash"
+    action: str  # One of `Refusal`'s, or "" if it may have been either.
+    target: str = ""  # Known only if the refusal is certain.
+
+
+@event
 class HarmlessCrash(Event):
     """The program died here of a connection that a dry run refused, with no work for the accelerator left."""
 

@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Iterator
 
-from jaxplace._dry_run.guards import guard, network
 from jaxplace._model import events, steps
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
@@ -14,6 +13,12 @@ from jaxplace._text import plural
 from jaxplace._trace import doubts
 
 _MOST_NAMED = 3
+# For each action that a guard refuses: what to call it, and the flag that allows it.
+_GUARDED = {
+    events.Refusal.CONNECTION: ("connection", "--allow-network"),
+    events.Refusal.WRITE: ("write", "--allow-writes"),
+    "": ("write or a connection", "--allow-writes"),
+}
 
 
 def early_end(recording: Recording) -> events.EarlyEnd | None:
@@ -21,7 +26,7 @@ def early_end(recording: Recording) -> events.EarlyEnd | None:
     return next((tally.event for _, tally in recording.tallies(events.EarlyEnd)), None)
 
 
-def why_unsure(trial: Trial, guarded: bool) -> str:
+def why_unsure(trial: Trial) -> str:
     """Return why the dry run cannot speak for the whole program, or "" if it can."""
     recording = trial.recording
     if trial.interruption:
@@ -37,10 +42,7 @@ def why_unsure(trial: Trial, guarded: bool) -> str:
     if any(recording.tallies(events.HarmlessCrash)):
         reasons = reasons[1:]  # The crash is the first of them.
     if reasons:
-        reason = reasons[0].replace("was checked", "was sized")
-        if guarded:
-            reason += _hint(recording, reason)
-        return reason
+        return reasons[0].replace("was checked", "was sized") + _hint(recording)
     end = early_end(recording)
     if end and end.reason == end.HOST_MEMORY:
         return (
@@ -54,12 +56,21 @@ def _prefix(site: Site) -> str:
     return f"{site.path or site.file}:{site.line}: " if site.file else ""
 
 
-def _hint(recording: Recording, reason: str) -> str:
+def _hint(recording: Recording) -> str:
     """Return a sentence to follow a crash's reason, if a refused write or connection may be its cause."""
-    # Connections are refused only once a loop has been shortened.
-    if any(recording.tallies(events.ShortenedLoop)) and network.hint(reason):
-        return network.hint(reason)
-    return guard.hint(reason)
+    for _, crash in recording.tallies(events.CrashAtGuard):
+        noun, flag = _GUARDED[crash.event.action]
+        if crash.event.target:
+            return f" jaxplace refused its {noun} to {crash.event.target}; {flag} allows it."
+        return f" jaxplace may have refused a {noun}; {flag} allows it."
+    return ""
+
+
+def refusals(recording: Recording) -> Iterator[Remark]:
+    """Yield each connection or write that a guard refused."""
+    for _, tally in recording.tallies(events.Refusal):
+        noun, flag = _GUARDED[tally.event.action]
+        yield Remark(*tally.site.location, f"A {noun} to {tally.event.target} was refused. {flag} allows it.")
 
 
 def _why_no_real_work(recording: Recording) -> str:

@@ -18,17 +18,17 @@ from jaxplace._search.trial import Trial
 from jaxplace._sizes import format_size
 
 
-def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
+def judge(hardware: Hardware, trial: Trial) -> Verdict:
     recording = trial.recording
     margin = margins.measure(hardware, recording)
     process = margin.process
     memory = margin.memory
     overflows = margin.peak > margin.limit
     end = coverage.early_end(recording)
-    reason = "" if overflows else coverage.why_unsure(trial, guarded)
+    reason = "" if overflows else coverage.why_unsure(trial)
     program = process.programs.get(memory.peak_program or 0)
     assumptions = [
-        *_assumptions(recording, process, trial, guarded),
+        *_assumptions(recording, process, trial),
         *(Remark("", 0, r) for r in margin.remarks),
     ]
     return Verdict(
@@ -63,7 +63,7 @@ def judge(hardware: Hardware, trial: Trial, guarded: bool) -> Verdict:
     )
 
 
-def _assumptions(recording: Recording, process: Process, trial: Trial, guarded: bool) -> Iterator[Remark]:
+def _assumptions(recording: Recording, process: Process, trial: Trial) -> Iterator[Remark]:
     for caveat in process.caveats:
         yield Remark("", 0, caveat)
     for _, assumed in recording.tallies(events.Assumption):
@@ -73,10 +73,7 @@ def _assumptions(recording: Recording, process: Process, trial: Trial, guarded: 
     for change in trial.changes:
         verb = "written" if change.action == "write" else "removed"
         yield Remark(change.file, change.line, f"{change.path} was not {verb}, though the program saw it so.")
-    if guarded and trial.changes:
-        yield Remark("", 0, "The guard on files cannot see remote storage or experiment trackers.")
-    if guarded and any(recording.tallies(events.ShortenedLoop)):
-        yield Remark("", 0, "From the first shortened loop on, new network connections were refused.")
+    yield from coverage.refusals(recording)
 
 
 def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program | None) -> Iterator[str]:

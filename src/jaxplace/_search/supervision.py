@@ -18,6 +18,8 @@ from jaxplace._search.progress import StatusLine
 _POLL_SECONDS = 0.1
 _REAPING_SECONDS = 1.0
 _PR_SET_CHILD_SUBREAPER = 36
+# In the command of multiprocessing's and joblib's trackers, which free the others' shared memory as they end.
+_TRACKER = b"resource_tracker import main"
 
 
 class Ending(NamedTuple):
@@ -53,10 +55,11 @@ def run(
                 if time.monotonic() > deadline:
                     interruptions.append("--timeout")
         finally:
-            process.kill()
-            _kill_descendants()
+            _kill_descendants(spares_trackers=True)
             status = process.wait()
-            _reap()
+            if not _reap():
+                _kill_descendants(spares_trackers=False)
+                _reap()
             if status_line:
                 while _relay(process, status_line, 0):
                     pass
@@ -98,20 +101,21 @@ def _relay(process: supervisor.Process, status_line: StatusLine, seconds: float)
     return bool(output)
 
 
-def _kill_descendants() -> None:
+def _kill_descendants(spares_trackers: bool) -> None:
     """Kill every process below this one, and any that they fork meanwhile. JAX would ignore SIGTERM."""
     killed: set[int] = set()
-    while found := _descendants() - killed:
+    while found := _descendants(spares_trackers) - killed:
         for pid in found:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         killed |= found
 
 
-def _descendants() -> set[int]:
-    """Return the ids of all processes below this one."""
-    # multiprocessing's tracker ends by itself, once it has freed the others' shared memory.
-    parents = {pid: parent for pid, parent, command in _processes() if b"resource_tracker" not in command}
+def _descendants(spares_trackers: bool) -> set[int]:
+    """Return the ids of the processes below this one."""
+    parents = {
+        pid: parent for pid, parent, command in _processes() if not (spares_trackers and _TRACKER in command)
+    }
     family = {os.getpid()}
     while children := {pid for pid, parent in parents.items() if parent in family} - family:
         family |= children
@@ -126,16 +130,19 @@ def _processes() -> Iterator[tuple[int, int, bytes]]:
                 parent = int(file.read_bytes().rpartition(b")")[2].split()[1])
                 yield int(file.parent.name), parent, file.with_name("cmdline").read_bytes()
     else:
-        with subprocess.Popen(["ps", "-A", "-o", "pid=,ppid=,command="], stdout=subprocess.PIPE) as lister:
+        with subprocess.Popen(["ps", "-Aww", "-o", "pid=,ppid=,command="], stdout=subprocess.PIPE) as lister:
             for pid, parent, command in (row.split(None, 2) for row in lister.stdout or ()):
                 if int(pid) != lister.pid:
                     yield int(pid), int(parent), command
 
 
-def _reap() -> None:
-    """Collect the exit statuses of the killed descendants, so that none is left as a zombie."""
+def _reap() -> bool:
+    """Wait briefly for all descendants, so that none is left as a zombie. Return whether all have ended."""
     deadline = time.monotonic() + _REAPING_SECONDS
-    with contextlib.suppress(ChildProcessError):
+    try:
         while time.monotonic() < deadline:
             if not os.waitpid(-1, os.WNOHANG)[0]:
                 time.sleep(0.005)
+    except ChildProcessError:
+        return True
+    return False

@@ -43,6 +43,7 @@ class Options:
     deadline: float = math.inf  # By `time.monotonic`.
     interruption: str = ""  # Once one has been stopped, no other is started.
     libraries: list[str] = field(default_factory=list)  # Files whose loops must be rewritten.
+    allow_network: bool = False  # `allow_writes` implies it.
 
 
 class Subject(NamedTuple):
@@ -92,11 +93,9 @@ def _run_once(subject: Subject, hardware: str, host_count: int, options: Options
         copy = scratch / f"edited-{number}.py"
         copy.write_bytes(content)
         edited[os.path.realpath(file)] = str(copy)
-    settings = Settings(
-        str(scratch), options.steps, options.allow_writes, bool(status_line), options.libraries, edited
-    )
+    settings = Settings(str(scratch), options.steps, bool(status_line), options.libraries, edited)
     parts = [
-        None if options.allow_writes else guard.part(scratch, trace),
+        None if options.allow_writes else guard.part(scratch, trace, allows_network=options.allow_network),
         cache.part(scratch),
         simulator.part(stand_in, stand_in),
         session.part(session.Order(str(trace), run)),

@@ -229,6 +229,15 @@ class Session:
         return Order(str(self._folder), self.recorder.process.run, None, line, library)
 
 
+def record_once(event: events.Event) -> None:
+    """Write an event to every watch that lacks it, even before JAX is imported or if it never is."""
+    for session in list(_open):
+        with session._locked():
+            if all(tally.event != event for tally in session.recorder.process.tallies.values()):
+                session.recorder.add(event, time.time(), 1)
+                session.recorder.write()
+
+
 def stop_all() -> None:
     """Stop every watch of this process."""
     for session in list(_open):

@@ -1,19 +1,17 @@
-"""Keeps a dry run's made-up values out of the user's files, and those files as they were.
+"""Installs the guards on files and the network, in each of the program's processes as it starts.
 
-The kernel's overlays take every change that they can. Python's patches redirect the rest, and whatever gets
-past both is refused.
+The kernel's overlays take every change to a file that they can. Python's patches redirect the rest, and
+whatever gets past both is refused.
 """
 
 import ctypes
-import errno
 import importlib
 import os
-import re
 import struct
 import sys
 from pathlib import Path
 
-from jaxplace._dry_run.guards import libraries, mounts
+from jaxplace._dry_run.guards import libraries, mounts, namespaces, network, refusals, shared_memory, trackers
 from jaxplace._dry_run.guards.overlay import Overlay
 from jaxplace._dry_run.guards.redirection import WRITING, Redirection
 from jaxplace._runtime import children, patches
@@ -32,54 +30,63 @@ _CHANGING_EVENTS = {
     **dict.fromkeys(["os.link", "os.symlink"], slice(1, 2)),
     "os.rename": slice(0, 2),
 }
-_SIGNS_OF_A_REFUSAL = re.compile(
-    "Permission ?(denied|Error)|Read-only file system|too large for defined data type|unable to open database"
-    "|readonly database|cross-device link|CalledProcessError|OperationalError|raised OSError",
-    re.IGNORECASE,
-)
 
 
-def part(scratch: Path, *open_folders: Path) -> children.Part:
-    """Return the setting that makes a child process install the guard.
+def part(scratch: Path, *open_folders: Path, allows_network: bool = False) -> children.Part:
+    """Return the setting that makes a child process install the guards.
 
     `open_folders` stay writable. They must exist, and be jaxplace's own.
     """
     temporary = scratch / "tmp"
     temporary.mkdir(exist_ok=True)
+    shared_memory.note_what_is_there(scratch)
     variables = {"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}
+    if not allows_network:
+        variables |= trackers.OFFLINE
     folders = [str(folder.resolve()) for folder in (scratch, *open_folders)]
-    return children.Part(__name__, folders, variables=variables, passes_on=True)
+    return children.Part(__name__, (folders, not allows_network), variables=variables, passes_on=True)
 
 
-def hint(error: str) -> str:
-    """Return a sentence to follow a crash's `error`, if the guard may have caused it."""
-    if "--allow-writes" in error or not _SIGNS_OF_A_REFUSAL.search(error):
-        return ""
-    return " jaxplace's guard on files may have refused a write; --allow-writes lifts it."
-
-
-def inherit(folders: list[str]) -> None:
-    """Install the guard in this process, or exit. It is called as a child starts, before the program runs."""
+def inherit(setting: tuple[list[str], bool]) -> None:
+    """Install the guards in this process, or exit. It is called as a child starts, before the program."""
+    folders, is_offline = setting
+    scratch = Path(folders[0])
+    open_folders = [*folders, *_SYSTEM_FOLDERS]
     try:
-        _install(folders)
+        if not (started := scratch / "started").exists():  # Later processes inherit what the first sets up.
+            started.touch()
+            _confine(scratch, open_folders, is_offline)
+        _guard_files(scratch, open_folders)
+        if is_offline:
+            network.install(scratch)
+            trackers.install(scratch)
+        refusals.record_crashes(is_offline)
     except Exception as error:  # Python would print this, and then run the program with no guard.
-        print(f"jaxplace: files cannot be guarded: {error}. See --allow-writes.", file=sys.stderr, flush=True)
+        print(f"jaxplace: the guards failed: {error}. See --allow-writes.", file=sys.stderr, flush=True)
         os._exit(2)
 
 
-def _install(folders: list[str]) -> None:
-    scratch = Path(folders[0])
-    open_folders = [*folders, *_SYSTEM_FOLDERS]
-    started = scratch / "started"
-    if not started.exists():  # Later processes inherit what the first one sets up.
-        started.touch()
-        mounts.enter(scratch, open_folders)
-        if not mounts.is_entered(scratch) and has_landlock():
-            _restrict_writes_to(open_folders)
-    files = Redirection(Overlay(folders[0]), open_folders, mounts.is_entered(scratch))
+def _confine(scratch: Path, open_folders: list[str], is_offline: bool) -> None:
+    """Have the kernel guard this process and all its later children, as far as the system allows."""
+    can_isolate = is_offline and namespaces.allows(network.isolate)
+    can_mount = namespaces.allows(lambda: mounts.enter(scratch / "rehearsal", open_folders))
+    if can_isolate or can_mount:
+        with namespaces.privileges():
+            if can_isolate:
+                network.isolate(scratch)
+            if can_mount:
+                mounts.enter(scratch, open_folders)
+    if not can_mount and has_landlock():
+        _restrict_writes_to(open_folders)
+
+
+def _guard_files(scratch: Path, open_folders: list[str]) -> None:
+    files = Redirection(Overlay(str(scratch)), open_folders, mounts.is_entered(scratch))
     sys.addaudithook(lambda event, args: _audit(files, event, args))
     patches.apply(files.patches())
     libraries.install(files)
+    if not mounts.is_entered(scratch):
+        shared_memory.install(scratch)
     # Weights are mapped only behind the guard, as a program that rewrote a mapped file would lose the data.
     # Importing NumPy now would freeze its environment variables before the program has set them.
     for name in ("numpy", "safetensors"):
@@ -109,8 +116,7 @@ def _restrict_writes_to(folders: list[str]) -> None:
         libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", _CHANGES, descriptor), 0)
         os.close(descriptor)
     libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_long, (1, 0, 0, 0)))
-    if libc.syscall(_RESTRICT_SELF, ruleset, 0):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    namespaces.check(libc.syscall(_RESTRICT_SELF, ruleset, 0))
     os.close(ruleset)
 
 
@@ -123,5 +129,4 @@ def _audit(files: Redirection, event: str, args: tuple[object, ...]) -> None:
     follows = event in ("open", "os.truncate", "os.chmod", "os.chown", "os.utime")
     for given in args[_CHANGING_EVENTS[event]]:
         if path := files.guarded(given, follows):
-            message = "jaxplace fit cannot redirect this change; see --allow-writes"
-            raise PermissionError(errno.EACCES, message, path)
+            refusals.RefusedWrite.refuse(path)

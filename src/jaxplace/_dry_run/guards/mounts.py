@@ -14,10 +14,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# Linux's constants, which Python's `os` lacks. Those of unshare(2):
-_NEW_MOUNTS = 0x20000
-_NEW_USERS = 0x10000000
-# Those of mount(2):
+from jaxplace._dry_run.guards.namespaces import check
+
+SHARED_MEMORY = Path("/dev/shm")  # Unlike the rest of /dev, it holds ordinary files.
+# Linux's constants, which Python's `os` lacks. Those of mount(2):
 _BIND = 0x1000
 _MOVE = 0x2000
 _RECURSIVE = 0x4000
@@ -28,8 +28,6 @@ _MOUNT_SETATTR = 442
 _AT_FDCWD = -100
 _AT_RECURSIVE = 0x8000
 _READ_ONLY = 1
-# That of capset(2):
-_CAPABILITY_VERSION = 0x20080522
 # The system's services, such as that for users' names, listen here, and no socket works through an overlay.
 _SOCKET_FOLDERS = [Path("/run"), Path("/var/lib/sss")]
 # The extended attributes by which overlayfs marks a folder that has replaced the real one.
@@ -37,19 +35,15 @@ _REPLACED = {f"{space}.overlay.{mark}" for space in ("trusted", "user") for mark
 
 
 def enter(scratch: Path, open_folders: list[str]) -> None:
-    """Put this process and its later children behind overlays, if the system allows it."""
-    if sys.platform != "linux":
-        return
-    # A namespace cannot be left again, and systems refuse at different stages. So a fork tries it first.
-    if (pid := os.fork()) == 0:
-        try:
-            _enter(scratch / "rehearsal", open_folders)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    # Other threads, which a `.pth` file may have started, would stay outside.
-    if os.waitpid(pid, 0)[1] == 0 and len(os.listdir("/proc/self/task")) == 1:
-        _enter(scratch / "mounts", open_folders)
+    """Put this process and its later children behind overlays. Needs `namespaces.privileges()`."""
+    cwd = os.getcwd()
+    view = _View(scratch / "mounts", open_folders)
+    _mount("none", "/", _RECURSIVE | _PRIVATE)  # From here on, no mount reaches the rest of the system.
+    view.build()
+    os.chdir(view.root)
+    _mount(".", "/", _MOVE)
+    os.chroot(".")
+    os.chdir(cwd)
 
 
 def is_entered(scratch: Path) -> bool:
@@ -100,29 +94,6 @@ def _is_merged(copy: Path, real: Path) -> bool:
     return _REPLACED.isdisjoint(os.listxattr(copy))
 
 
-def _enter(folder: Path, open_folders: list[str]) -> None:
-    """Move this process into a new mount namespace, whose root is a `_View` that is kept in `folder`."""
-    cwd = os.getcwd()
-    view = _View(folder, open_folders)
-    libc = ctypes.CDLL(None, use_errno=True)
-    needs_user_namespace = libc.unshare(_NEW_MOUNTS) != 0
-    if needs_user_namespace:
-        user = os.geteuid()
-        group = os.getegid()
-        _check(libc.unshare(_NEW_MOUNTS | _NEW_USERS))
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    _mount("none", "/", _RECURSIVE | _PRIVATE)  # From here on, no mount reaches the rest of the system.
-    view.build()
-    os.chdir(view.root)
-    _mount(".", "/", _MOVE)
-    os.chroot(".")
-    os.chdir(cwd)
-    if needs_user_namespace:  # It came with every capability, which would override the modes of files.
-        _check(libc.capset(struct.pack("=Ii", _CAPABILITY_VERSION, 0), bytes(24)))
-
-
 class _View:
     """A second tree of all the system's files, which becomes the process's root."""
 
@@ -148,8 +119,12 @@ class _View:
         _mount("none", self.root, _UNBINDABLE)  # Or else the view would hold copies of itself.
         self._show_read_only(Path("/"))
         self._cover(Path("/"))
-        for folder in self._open_folders:
-            _mount(str(folder), f"{self.root}{folder}", _BIND | _RECURSIVE)
+        # Each before those inside it, since the scratch folder may be in shared memory.
+        for folder in sorted({*self._open_folders, SHARED_MEMORY}):
+            if folder != SHARED_MEMORY:
+                _mount(str(folder), f"{self.root}{folder}", _BIND | _RECURSIVE)
+            elif folder.is_dir() and not self._mount_overlay(folder):
+                raise OSError(f"{folder} cannot have an overlay")
 
     def _show_read_only(self, path: Path) -> None:
         target = f"{self.root}{path}"
@@ -157,7 +132,7 @@ class _View:
         attributes = struct.pack("=4Q", _READ_ONLY, 0, 0, 0)
         call = ctypes.CDLL(None, use_errno=True).syscall
         size = ctypes.c_size_t(len(attributes))
-        _check(call(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, size))
+        check(call(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, size))
 
     def _cover(self, path: Path) -> None:
         """Mount an overlay on `path` and on each mount below it, or on its subfolders if that is refused."""
@@ -217,10 +192,4 @@ def _is_privileged() -> bool:
 def _mount(source: str, target: str, flags: int, options: str = "") -> None:
     mount = ctypes.CDLL(None, use_errno=True).mount
     kind = b"overlay" if options else None
-    _check(mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options.encode()))
-
-
-def _check(result: int) -> None:
-    """Raise OSError if a call of the C library has failed."""
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    check(mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options.encode()))

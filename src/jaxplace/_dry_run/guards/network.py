@@ -1,11 +1,15 @@
-"""Refuses new network connections, so that what follows a shortened loop cannot upload made-up values.
+"""Refuses every connection that would leave the run, so that no made-up value is sent anywhere.
 
-An audit hook refuses Python's connections by name. On Linux a seccomp filter also keeps native code, in every
-thread and later child, from making a socket for the internet.
+Where Linux allows it, the run has a network namespace with nothing in it but its own loopback. Otherwise a
+seccomp filter keeps native code from making a socket for the internet. On any system, an audit hook refuses
+Python's connections first, so that the error and the report can name the address.
 """
 
+import contextlib
 import ctypes
 import errno
+import fcntl
+import functools
 import ipaddress
 import os
 import platform
@@ -13,9 +17,13 @@ import socket
 import struct
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, cast
 
-from jaxplace._runtime import children, patches
+from jaxplace._dry_run.guards import namespaces
+from jaxplace._dry_run.guards.refusals import RefusedConnection, RefusedLookup
+from jaxplace._runtime import patches
+from jaxplace._runtime.patches import Patch
 
 
 class _Machine(NamedTuple):
@@ -26,12 +34,18 @@ class _Machine(NamedTuple):
     seccomp: int
 
 
-_Address = tuple[str | bytes, object]  # A host and a port. A lookup may lack the port, and more may follow.
+_Address = tuple[str | bytes, int]  # A host and a port. A lookup may lack the port, and more may follow.
 
 _MACHINES = {"x86_64": _Machine(0xC000003E, 41, 317), "aarch64": _Machine(0xC00000B7, 198, 277)}
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _SENDING_EVENTS = {"socket.connect", "socket.sendto", "socket.sendmsg"}
 _LOOKUP_EVENTS = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"}
+# In the scratch folder. The first exists if the run has its own namespace. Otherwise the second has an empty
+# file for each port that the run has bound.
+_ISOLATED = "isolated"
+_PORTS = "ports"
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
 # A filter sees no address, so it has to refuse the socket. Python's own sockets carry this in an argument
 # that the kernel ignores, and are let through: they can still listen, and the hook refuses them by address.
 _FROM_PYTHON = 0x6A617870
@@ -46,75 +60,95 @@ _RETURN = 0x06
 _ALLOW = 0x7FFF0000
 _FAIL = 0x00050000
 
-_reports: list[Callable[[str], object]] = []
+
+def isolate(scratch: Path | None = None) -> None:
+    """Give this process and its later children a network of their own. Needs `namespaces.privileges()`."""
+    namespaces.leave_network()
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    if scratch:
+        (scratch / _ISOLATED).touch()
 
 
-def refuse_new_connections(report: Callable[[str], object]) -> None:
-    """From now on, refuse connections by this process and by later children. Existing ones keep working.
-
-    `report` is called with the address of each one that Python code in this process attempts.
-    """
-    _reports[:] = [report]
-    _install()
-
-
-def inherit(_: None) -> None:
-    """Refuse connections in a child process that starts after its parent has begun to refuse them."""
-    _install()
-
-
-def hint(error: str) -> str:
-    """Return a sentence to follow a crash's `error`, if a refusal by the kernel may have caused it."""
-    signs = ("not permitted", "resol", "connect", "urlerror", "calledprocesserror")
-    if "--allow-writes" in error or not any(sign in error.lower() for sign in signs):
-        return ""
-    return " jaxplace may have refused a network connection; --allow-writes allows them."
+def install(scratch: Path) -> None:
+    """From now on, refuse this process's connections to anything but the run's own servers."""
+    is_open: Callable[[int, int], bool] = _is_open_in_namespace
+    if not (scratch / _ISOLATED).exists():
+        is_open = _follow_ports(scratch / _PORTS)
+        machine = _MACHINES.get(platform.machine())
+        if sys.platform == "linux" and machine and sys.maxsize > 2**32:
+            patches.apply([Patch(socket.socket, "__init__", lambda init: _past_the_filter(init, machine))])
+            _filter_sockets(machine)
+    patches.apply([Patch(socket.socket, "connect_ex", _returning_the_code)])
+    sys.addaudithook(functools.partial(_audit, is_open))
 
 
-@patches.once
-def _install() -> None:
-    sys.addaudithook(_audit)
-    children.hand_down(__name__, lambda: children.Part(__name__, None))
-    machine = _MACHINES.get(platform.machine())
-    if sys.platform == "linux" and machine and sys.maxsize > 2**32:
-        patches.apply(
-            [patches.Patch(socket.socket, "__init__", lambda init: _past_the_filter(init, machine))]
-        )
-        _filter_sockets(machine)
+def _is_open_in_namespace(kind: int, port: int) -> bool:
+    """Return whether any socket of this kind has `port`. All that the namespace has are the run's own."""
+    tables = Path("/proc/net").glob("tcp*" if kind == socket.SOCK_STREAM else "udp*")
+    rows = (row for table in tables for row in table.read_text().splitlines()[1:])
+    return any(row.split()[1].endswith(f":{port:04X}") for row in rows)
 
 
-def _audit(event: str, args: tuple[object, ...]) -> None:
-    """Refuse to send to an internet address, or to look one up. This is a Python audit hook."""
+def _follow_ports(folder: Path) -> Callable[[int, int], bool]:
+    """Note each port that Python binds, and return a function that says whether the run has bound one."""
+    folder.mkdir(exist_ok=True)
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def bind(self: socket.socket, address: object) -> None:
+            original(self, address)
+            if self.family in _INTERNET:
+                (folder / f"{self.type:d}-{self.getsockname()[1]}").touch()
+
+        return bind
+
+    patches.apply([Patch(socket.socket, "bind", wrap)])
+    return lambda kind, port: (folder / f"{kind:d}-{port}").exists()
+
+
+def _returning_the_code(original: Callable[..., int]) -> Callable[..., int]:
+    """Wrap `socket.connect_ex`, with which programs probe for a free port, and which must not raise."""
+
+    def connect_ex(self: socket.socket, address: object) -> int:
+        with contextlib.suppress(RefusedConnection):
+            return original(self, address)
+        return RefusedConnection.code
+
+    return connect_ex
+
+
+def _audit(is_open: Callable[[int, int], bool], event: str, args: tuple[object, ...]) -> None:
+    """Refuse to send to an address outside the run, or to ask a name server. This is a Python audit hook."""
     if event in _SENDING_EVENTS:
         sender, address = cast("tuple[socket.socket, _Address | None]", args)
         if sender.family in _INTERNET and address is not None:
-            _refuse(*address[:2])
+            host, port = address[:2]
+            if not (_is_this_machine(host) and is_open(sender.type, port)):
+                RefusedConnection.refuse(_spell(host, port))
     elif event in _LOOKUP_EVENTS:
         address = cast(_Address, args)
-        if not _needs_no_server(address[0], event):
-            _refuse(*address[:2])
+        is_only_parsed = event != "socket.gethostbyaddr" and _as_number(address[0]) is not None
+        if not is_only_parsed and not _is_this_machine(address[0]):
+            RefusedLookup.refuse(_spell(*address[:2]))
 
 
-def _needs_no_server(host: str | bytes | None, event: str) -> bool:
-    """Return whether a lookup can be answered without asking a name server."""
-    name = os.fsdecode(host or "")
+def _as_number(host: str | bytes | None) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Return the address that `host` spells out, or None if it is a name."""
     try:
-        return ipaddress.ip_address(name).is_loopback or event != "socket.gethostbyaddr"
+        number = ipaddress.ip_address(os.fsdecode(host or ""))
     except ValueError:
-        return name in ("", "localhost", socket.gethostname())
+        return None
+    return getattr(number, "ipv4_mapped", None) or number
 
 
-def _refuse(host: str | bytes, port: object = None) -> None:
-    address = os.fsdecode(host)
-    if port:
-        address += f":{port}"
-    for report in _reports:
-        report(address)
-    raise PermissionError(
-        errno.EPERM,
-        f"jaxplace fit refused a connection to {address}, because the program's values may be made up since "
-        "a loop was shortened. --allow-writes allows it",
-    )
+def _is_this_machine(host: str | bytes | None) -> bool:
+    if (number := _as_number(host)) is not None:
+        return number.is_loopback or number.is_unspecified
+    return os.fsdecode(host or "") in ("", "localhost", socket.gethostname())
+
+
+def _spell(host: str | bytes, port: object = None) -> str:
+    return f"{os.fsdecode(host)}:{port}" if port else os.fsdecode(host)
 
 
 def _past_the_filter(original: Callable[..., None], machine: _Machine) -> Callable[..., None]:
@@ -129,8 +163,7 @@ def _past_the_filter(original: Callable[..., None], machine: _Machine) -> Callab
             proto = max(proto, 0)
             numbers = (machine.socket, family, type | socket.SOCK_CLOEXEC, proto, _FROM_PYTHON)
             fileno = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, numbers))
-            if fileno == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            namespaces.check(fileno == -1)
         original(self, family, type, proto, fileno)
 
     return init

@@ -194,5 +194,9 @@ class Overlay:
         # The kernel does not know which line made a change. The log may, for the path or for one below it.
         by_folder = {str(folder): one for path, one in latest.items() for folder in Path(path).parents}
         for action, path in mounts.changes(self._scratch):
-            _, _, file, line = latest.get(path) or by_folder.get(path) or Change(action, path, "", 0)
-            yield Change(action, path, file, line)
+            known = latest.get(path) or by_folder.get(path)
+            if known:
+                yield Change(action, path, known.file, known.line)
+            # A loader's own segments and semaphores, which an early end leaves behind, are no news.
+            elif Path(path).parent != mounts.SHARED_MEMORY or os.path.lexists(path):
+                yield Change(action, path, "", 0)

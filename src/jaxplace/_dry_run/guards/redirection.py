@@ -29,6 +29,7 @@ _MODIFIERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
 # These act on a link itself, and not on its target.
 _ON_LINKS = {"lstat", "readlink", "mkdir", "mkfifo", "rmdir", "remove", "unlink", "rmtree"}
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_SHARED_MEMORY = f"{mounts.SHARED_MEMORY}{os.sep}"
 _SMALLEST_HOLE = 2**16  # Bytes. Fewer zeros than this are really written.
 
 
@@ -43,7 +44,7 @@ class Redirection(threading.local):
 
     def __init__(self, overlay: Overlay, open_folders: list[str], has_mounts: bool) -> None:
         self.overlay = overlay
-        self._open_folders = tuple(folder + os.sep for folder in open_folders)
+        self._open_folders = [folder + os.sep for folder in open_folders]
         self._has_mounts = has_mounts
 
     @contextlib.contextmanager
@@ -60,13 +61,21 @@ class Redirection(threading.local):
         """Return `path` as an absolute path without links, or None for a descriptor, URL or open folder."""
         if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):
             return None
-        if "://" in text or (text.startswith(("/dev/", "/proc/")) and os.pardir not in text):
+        # A link such as /dev/stdout must not be followed to the file behind it.
+        if "://" in text or (
+            os.pardir not in text and text.startswith(("/dev/", "/proc/")) and self._is_open(text)
+        ):
             return None
         with self.switched_off():
             if not os.path.isabs(text):
                 text = os.path.join(os.getcwd(), text)
             full = self.overlay.resolve(text.rstrip(os.sep), follows)
-        return None if (full + os.sep).startswith(self._open_folders) else full
+        return None if self._is_open(full) else full
+
+    def _is_open(self, path: str) -> bool:
+        """Return whether `path` is in an open folder. Shared memory is not open, though /dev is."""
+        holders = (one for one in (*self._open_folders, _SHARED_MEMORY) if (path + os.sep).startswith(one))
+        return max(holders, key=len, default=_SHARED_MEMORY) != _SHARED_MEMORY
 
     def guarded(self, path: object, follows: bool = True) -> str | None:
         """Return the resolved `path` if it has to be redirected, and otherwise None."""

@@ -287,7 +287,6 @@ class RunningLoop:
 
     def _begin_shortening(self) -> None:
         process.shortening_thread = threading.current_thread()
-        self._accelerator.begin_shortening()
         doubts.note_shortened(self._key, _frame_of_loop())
 
     def _finish(self) -> None:

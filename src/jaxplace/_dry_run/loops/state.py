@@ -34,9 +34,6 @@ class Accelerator(Protocol):
     def may_shorten(self, history: History) -> bool:
         """Return whether a loop that has settled may be shortened, in this thread and at this moment."""
 
-    def begin_shortening(self) -> None:
-        """Refuse new network connections, because values may be wrong from here on."""
-
     def record(self, event: Event, count: int = 1) -> None: ...
 
 
