@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, make_single_device_shard
 from jax.sharding import PartitionSpec as P
 
 import jaxplace
+from jaxplace._jax import backends
 
 import support
 
@@ -107,6 +108,16 @@ def test_the_host_and_the_accelerator_never_share(host, accelerator, aligned, po
     assert len(addresses | {pointers(again)[accelerator]}) == 4
     for source, place in [(value, "accelerator"), (there, "cpu"), (back, "accelerator")]:
         assert jaxplace.plan(source, place).nbytes == 256
+
+
+@pytest.mark.parametrize("copy", [None, True])
+def test_a_gpus_pinned_memory_is_copied_to_the_cpu(copy, host, monkeypatch):
+    # NumPy views the stand-in's pinned memory as it does a GPU's, so `put` need only take it for a real one.
+    monkeypatch.setattr(backends, "has_host_memory", lambda device: device.client is host.client)
+    pinned = jaxplace.put(jnp.ones(2**14), "pinned_host")
+    assert jaxplace.plan(pinned, "cpu").copies
+    assert not inside(jaxplace.put(pinned, "cpu", copy=copy), pinned)
+    assert inside(jax.device_put(np.asarray(pinned), host), pinned)
 
 
 @pytest.mark.parametrize("place", ["cpu", "accelerator"])

@@ -87,10 +87,12 @@ def shortcut(
 
 
 def would_alias(source: Sharding, target: Sharding) -> bool:
-    """Return whether an array that went by way of NumPy would still be in its old memory."""
-    return (
-        source.is_fully_replicated and shardings.has_host_memory(source) and shardings.has_host_memory(target)
-    )
+    """Return whether an array that went by way of NumPy would still be in its old memory.
+
+    NumPy takes a GPU's pinned memory where it lies, just as it does the CPU's.
+    """
+    is_on_host = shardings.has_host_memory(source) or shardings.is_offloaded(source)
+    return source.is_fully_replicated and is_on_host and shardings.has_host_memory(target)
 
 
 def _is_either_offloaded(source: Sharding, target: Sharding) -> bool:
