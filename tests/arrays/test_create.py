@@ -21,7 +21,8 @@ def arrays(tree):
 
 def assert_same_values(ours, theirs):
     for a, b in zip(arrays(ours), arrays(theirs), strict=True):
-        np.testing.assert_allclose(a, b, rtol=1e-6)
+        # Fused in one program, a value near zero can differ by a rounding error of its larger terms.
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
 
 
 def test_random_arrays_keep_their_stream_wherever_the_key_is(either_split, accelerator):

@@ -26,6 +26,9 @@ PROGRAM = """
     check(jaxplace.create(lambda: jnp.arange(32.0).reshape(8, 4), to=columns), columns)
     check(jnp.astype(jnp.asarray(value, "int8", device=rows), "f", device=columns), columns)
     check(jnp.full((8, 4), value, device=rows), rows)
+    pinned = rows.with_memory_kind("pinned_host")
+    check(jnp.full((8, 4), value, device=pinned), pinned)
+    check(jaxplace.create(jnp.copy, x, to="pinned_host"), pinned)
     assert jaxplace.get(jnp.full(4, 2, "int8", device=rows)).tolist() == [2] * 4
 
     with pytest.raises(RuntimeError, match="non-addressable"):

@@ -10,10 +10,11 @@ import jax
 from jax.sharding import Sharding
 from jax.stages import Compiled, Wrapped
 
-from jaxplace._arrays import planning, routes, shardings
+from jaxplace._arrays import offloading, planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, is_array, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import put
+from jaxplace._errors import JaxplaceError
 from jaxplace._jax import internals, jaxprs
 from jaxplace._place import spelling
 from jaxplace._types import Device, DType, PyTree, TreeDef
@@ -39,7 +40,8 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
         to: A place, a prefix of the result that holds places, or a function `(path, shape) -> place`, where
             `path` is a string such as `"['dense']['kernel']"`. `None` means the default device. Leaves may
             go to different devices; work that they have in common is then done on each. `"pinned_host"`
-            keeps the sharding that a leaf would have, or that an argument of its shape has.
+            keeps the sharding that a leaf would have, or that an argument of its shape has. Such
+            leaves are computed on the CPU, unless `fn` names the accelerator's devices or mesh axes.
 
     Raises:
         PlaceError: `to` does not match the result, names no place in this process, or does not divide a leaf.
@@ -65,8 +67,7 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
     outputs = builder.whole.eval_shape(inputs)
     result = Leaves(outputs.combine(), "result")
 
-    # For each set of devices, the target of each array that goes there.
-    groups: dict[tuple[Device, ...], dict[int, Sharding]] = {}
+    targets: dict[int, Sharding] = {}
     positions = [index for index, leaf in enumerate(outputs.rest.leaves) if leaf is None]
     places = result.places(to)
     for number, index in enumerate(positions):
@@ -78,12 +79,17 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
         else:
             target = planning.target_for(result, index, place)
         planning.require_divisible(result, index, target)
-        groups.setdefault(internals.device_order(target), {})[number] = target
+        targets[number] = target
 
-    made: dict[int, jax.Array] = {}
-    for devices, targets in groups.items():  # One computation cannot span two sets of devices.
-        for number, array in zip(targets, builder.build(inputs, devices, targets), strict=True):
-            made[number] = routes.with_true_sharding(array, targets[number])
+    made = builder.build_on_cpu(inputs, targets)
+    groups: dict[
+        tuple[Device, ...], dict[int, Sharding]
+    ] = {}  # One computation cannot span two sets of devices.
+    for number, target in targets.items():
+        if number not in made:
+            groups.setdefault(internals.device_order(target), {})[number] = target
+    for group in groups.values():
+        made |= builder.build(inputs, group)
     return cast(Result, _Partition([made[number] for number in range(len(made))], outputs.rest).combine())
 
 
@@ -154,16 +160,35 @@ class _Builder:
 
         self.whole = jax.jit(create)
         self._natural: tuple[Callable[[], object], Compiled] | None = None
-        self._parts: dict[tuple[tuple[int, Sharding], ...], Wrapped] = {}
+        self._parts: dict[Hashable, Wrapped] = {}
 
     def build(
-        self, inputs: _Partition, devices: tuple[Device, ...], targets: dict[int, Sharding]
-    ) -> list[jax.Array]:
-        """Compute the outputs that `targets` numbers, which all go to these devices."""
-        part = self._part(targets)
+        self, inputs: _Partition, targets: dict[int, Sharding], cpu: Sharding | None = None
+    ) -> dict[int, jax.Array]:
+        """Compute the outputs that `targets` numbers: on the devices that they share, or else on `cpu`."""
+        part = self._part(targets, cpu)
+        place = cpu or next(iter(targets.values()))
         # A mesh over the same devices stays set, since the function may name its axes.
-        with internals.without_mesh(unless=internals.mesh_over(devices)), internals.with_jit():
-            return list(part(_without_foreign(inputs, part, devices, targets)))
+        mesh = internals.mesh_over(internals.device_order(place))
+        with internals.without_mesh(unless=mesh), internals.with_jit():
+            outputs = part(_without_foreign(inputs, part, place))
+        return {
+            number: output.deliver() if cpu else routes.with_true_sharding(output, target)
+            for (number, target), output in zip(targets.items(), outputs, strict=True)
+        }
+
+    def build_on_cpu(self, inputs: _Partition, targets: dict[int, Sharding]) -> dict[int, jax.Array]:
+        """Compute the outputs that go to an accelerator's host memory, if the CPU can run the function."""
+        offloaded = {number: target for number, target in targets.items() if offloading.cpu_for(target)}
+        is_traced = internals.staging() or any(isinstance(x, jax.core.Tracer) for x in inputs.arrays)
+        if not offloaded or is_traced:
+            return {}
+        try:
+            return self.build(inputs, offloaded, shardings.first_cpu())
+        except (jax.errors.JaxRuntimeError, JaxplaceError, MemoryError):
+            raise
+        except Exception:  # It has been traced, so it needs the accelerator's mesh or kernels.
+            return {}
 
     def natural_sharding(self, inputs: _Partition, number: int) -> Sharding:
         """Return the sharding that an output would have if no place were given.
@@ -182,18 +207,19 @@ class _Builder:
         alike = (array.sharding for array in placed if array.shape == shape)
         return next(alike, None) or shardings.replicated(placed[0].sharding)
 
-    def _part(self, targets: dict[int, Sharding]) -> Wrapped:
-        """Return a jitted function that gives only the outputs that `targets` numbers, at those shardings."""
-        key = tuple(targets.items())
+    def _part(self, targets: dict[int, Sharding], cpu: Sharding | None) -> Wrapped:
+        """Return a jitted function that gives only these outputs: at their targets, or in parts on `cpu`."""
+        key = (*targets.items(), cpu)
         whole = self.whole
-        numbers = tuple(targets)
 
-        def create(inputs: _Partition) -> list[jax.Array]:
+        def create(inputs: _Partition) -> list[object]:
             everything = whole(inputs).arrays
-            return [everything[number] for number in numbers]
+            if cpu:
+                return [offloading.Parts.of(everything[number], to) for number, to in targets.items()]
+            return [everything[number] for number in targets]
 
         if key not in self._parts:
-            self._parts[key] = jax.jit(create, out_shardings=list(targets.values()))
+            self._parts[key] = jax.jit(create, out_shardings=cpu or list(targets.values()))
         return self._parts[key]
 
 
@@ -211,10 +237,9 @@ def _builder(fn: Callable[..., PyTree]) -> _Builder:
         return _Builder(lambda: fn)
 
 
-def _without_foreign(
-    inputs: _Partition, part: Wrapped, devices: tuple[Device, ...], targets: dict[int, Sharding]
-) -> _Partition:
+def _without_foreign(inputs: _Partition, part: Wrapped, place: Sharding) -> _Partition:
     """Return `inputs` with each array that is committed to other devices moved, or dropped if unread."""
+    devices = internals.device_order(place)
     foreign = {
         index: cast(jax.Array, value)
         for index, value in enumerate(inputs.arrays)
@@ -226,7 +251,7 @@ def _without_foreign(
     for index, array in foreign.items():
         values[index] = jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=jax.typeof(array).weak_type)
     used = jaxprs.used_inputs(part.trace(_Partition(values, inputs.rest)).jaxpr)
-    everywhere = shardings.replicated(next(iter(targets.values())))
+    everywhere = shardings.replicated(place)
     for index, array in foreign.items():
         if used[index]:
             values[index] = put(array, everywhere)

@@ -37,6 +37,14 @@ def default_device() -> Device:
     return places.device(internals.config.jax_default_device or "accelerator")
 
 
+def first_cpu() -> Sharding | None:
+    """Return the sharding of the first CPU device, or None if this process has no CPU backend."""
+    try:
+        return single(places.device("cpu"))
+    except PlaceError:  # As under JAX_PLATFORMS=cuda.
+        return None
+
+
 def is_abstract(sharding: object) -> bool:
     """Return whether `sharding` is on an abstract mesh, which has no devices."""
     return isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike
 
-from jaxplace._arrays import routes, shardings
+from jaxplace._arrays import offloading, routes, shardings
 from jaxplace._arrays.leaves import Leaves
 from jaxplace._arrays.put_get import put_leaves
 from jaxplace._errors import PlaceError
@@ -47,23 +47,29 @@ def build(
     If the recipe returns a pair, so does this, with the second replicated on the same devices.
     """
     transformed = internals.staging() or any(isinstance(value, jax.core.Tracer) for value in operands)
-    key = (name, recipe, target, transformed, *map(_frozen, static))
+    cpu = None if transformed else offloading.cpu_for(target)
+    key = (name, recipe, target, cpu, transformed, *map(_frozen, static))
     try:
         program = _program(*key)
     except TypeError:  # Something unhashable, such as a tracer for a size. JAX's error explains it best.
         program = _program.__wrapped__(*key)
     own_mesh = getattr(target, "mesh", None) if transformed else None
     with internals.without_mesh(unless=own_mesh), internals.with_jit():
-        array, extra = program(*[_within_reach(name, value, target, transformed) for value in operands])
-    array = routes.with_true_sharding(array, target)
+        array, extra = program(*[_within_reach(name, x, cpu or target, transformed) for x in operands])
+    if isinstance(array, offloading.Parts):
+        array = array.deliver()
+        if extra is not None:
+            extra = routes.move(extra, shardings.replicated(target))
+    else:
+        array = routes.with_true_sharding(array, target)
     return array if extra is None else cast(jax.Array, (array, extra))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _program(
-    name: str, recipe: Recipe, target: Sharding, transformed: bool, *static: object
-) -> Callable[..., _Pair]:
-    """Return the jitted function of a recipe's operands."""
+    name: str, recipe: Recipe, target: Sharding, cpu: Sharding | None, transformed: bool, *static: object
+) -> Callable[..., tuple[jax.Array | offloading.Parts, jax.Array | None]]:
+    """Return the jitted function of a recipe's operands. Given a `cpu`, it runs there and returns parts."""
 
     def compute(*operands: object) -> _Pair:
         result = recipe(*static, *operands)
@@ -72,7 +78,13 @@ def _program(
             raise PlaceError(f"Cannot place the result of {name}: {problem}.")
         return array, extra
 
-    compute.__name__ = name
+    def in_parts(*operands: object) -> tuple[offloading.Parts, jax.Array | None]:
+        array, extra = compute(*operands)
+        return offloading.Parts.of(array, target), extra
+
+    compute.__name__ = in_parts.__name__ = name
+    if cpu:
+        return jax.jit(in_parts, out_shardings=cpu)
     if transformed and isinstance(target, NamedSharding):
         return jax.jit(_constrained(compute, target))
     return jax.jit(compute, out_shardings=(target, shardings.replicated(target)))

@@ -8,14 +8,14 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxplace._arrays import planning, routes, shardings
+from jaxplace._arrays import offloading, planning, routes, shardings
 from jaxplace._arrays.leaves import Leaves, device_dtype, is_array, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import checked_copy, put_leaves
 from jaxplace._devices import shards
-from jaxplace._errors import CopyRequiredError, PlaceError
+from jaxplace._errors import CopyRequiredError
 from jaxplace._jax import backends, internals
-from jaxplace._place import places, spelling
+from jaxplace._place import spelling
 from jaxplace._place.places import Place
 from jaxplace._types import DType, HostArray, Shaped, TreeDef
 from jaxplace.numpy._building import OutSharding, build, left_to_jax, target_of
@@ -139,7 +139,7 @@ def astype(
         _require_divisible(source, target)
         first_stop = target if wanted == device_dtype(source) else _nearest_computing(target)
         if wanted.itemsize < device_dtype(source).itemsize and shardings.on_accelerator(first_stop):
-            first_stop = _cpu() or first_stop
+            first_stop = shardings.first_cpu() or first_stop
         moved = _put(source, first_stop, copy)
         copy = None
     return _finished(_from_jax(moved, wanted, 0, target, copy), source, device, weak_type=False)
@@ -308,20 +308,8 @@ def _place_to_cast(value: jax.Array, dtype: DType, target: Sharding) -> Sharding
 
 def _nearest_computing(target: Sharding) -> Sharding:
     """Return `target` if it can compute. For an accelerator's host memory, prefer the CPU."""
-    if not shardings.is_offloaded(target):
-        return target
-    cpu = _cpu() if backends.is_accelerator(shardings.first_device(target)) else None
-    if cpu is not None and target.is_fully_addressable:
-        return cpu
-    return shardings.in_device_memory(target)
-
-
-def _cpu() -> Sharding | None:
-    """Return the sharding of the first CPU device, or None if this process has no CPU backend."""
-    try:
-        return shards.single(places.device("cpu"))
-    except PlaceError:  # As under JAX_PLATFORMS=cuda.
-        return None
+    cpu = offloading.cpu_for(target)
+    return cpu if cpu and target.is_fully_addressable else shardings.in_device_memory(target)
 
 
 def _cast(value: jax.Array, dtype: DType, ndmin: int) -> jax.Array:
