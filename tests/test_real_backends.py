@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxplace
-from jaxplace._checks import inbox
 from jaxplace._jax import backends
 from jaxplace._simulate import job
 from jaxplace._trace import folder
@@ -135,17 +134,6 @@ def test_each_process_gets_a_gpu_of_its_own_whatever_the_vendor(script):
     )
     result, _ = run_and_report(program, "--simulate", "--processes", "2")
     assert sorted(result.stdout.splitlines()) == ["[0] 0 0", "[1] 1 1"]
-
-
-def test_a_checks_record_sets_off_for_the_host_with_its_call(monkeypatch):
-    copies = []
-    monkeypatch.setattr(inbox, "_has_own_memory", lambda: True)
-    monkeypatch.setattr(backends.ArrayImpl, "copy_to_host_async", lambda array: copies.append(array.shape))
-    step = jaxplace.jit(lambda x: jaxplace.check(x > 0, "positive"))
-    for calls in range(1, 4):
-        step(1)
-        assert len(copies) == calls
-    jaxplace.flush()
 
 
 def test_an_array_keeps_the_value_that_it_has_sent(host):

@@ -18,6 +18,12 @@ from jaxplace._checks.record import Record
 from support import python
 
 
+@pytest.fixture
+def unbatched(monkeypatch):
+    """Each record is read as it lies, even on a real accelerator. So `Words` can stand for one."""
+    monkeypatch.setattr(delivery, "_has_own_memory", lambda: False)
+
+
 def decrement(x):
     check(x > 0, "{x} is not positive", x=x)
     return x - 1
@@ -29,7 +35,7 @@ def in_thread(function):
     thread.join()
 
 
-def test_a_later_call_raises_the_first_failure_and_the_next_one_works():
+def test_a_later_call_raises_the_first_failure_and_the_next_one_works(unbatched):
     step, x = jaxplace.jit(decrement), jnp.int32(3)
     for _ in range(4):
         x = step(x).block_until_ready()
@@ -71,7 +77,7 @@ def alive(kind):
     return sum(type(x) is kind for x in gc.get_objects())
 
 
-def test_records_behind_a_slow_one_are_dropped_without_waiting_for_it():
+def test_records_behind_a_slow_one_are_dropped_without_waiting_for_it(unbatched):
     slow, step = Words(ready=False), jaxplace.jit(decrement)
     delivery.inbox().receive(Record(slow, ()))
     for _ in range(4000):
@@ -84,7 +90,7 @@ def test_records_behind_a_slow_one_are_dropped_without_waiting_for_it():
     jaxplace.flush()
 
 
-def test_records_that_never_arrive_are_bounded_too():
+def test_records_that_never_arrive_are_bounded_too(unbatched):
     for _ in range(4000):
         delivery.inbox().before_call(())
         delivery.inbox().receive(Record(Words(ready=False), ()))
@@ -102,7 +108,7 @@ class Broken(Words):
         return super().__array__()
 
 
-def test_an_interrupted_flush_loses_nothing():
+def test_an_interrupted_flush_loses_nothing(unbatched):
     delivery.inbox().receive(Record(Broken(KeyboardInterrupt()), ()))
     decrement(-1)
     with pytest.raises(KeyboardInterrupt):
@@ -111,7 +117,7 @@ def test_an_interrupted_flush_loses_nothing():
         jaxplace.flush()
 
 
-def test_a_check_whose_computation_failed_does_not_count_as_passed():
+def test_a_check_whose_computation_failed_does_not_count_as_passed(unbatched):
     delivery.inbox().receive(Record(Broken(jax.errors.JaxRuntimeError("out of memory")), ()))
     with pytest.raises(CheckError, match=r"could not be checked.*out of memory"):
         jaxplace.flush()

@@ -1,19 +1,21 @@
 """Holds each thread's records until their results arrive, and raises the first failure."""
 
 import collections
+import contextlib
 import functools
 import threading
-from typing import NamedTuple
 
 import jax
 
-from jaxplace._checks import at_exit, switch
+from jaxplace._checks import at_exit, sending, switch
 from jaxplace._checks.message import describe
 from jaxplace._checks.record import Record
+from jaxplace._checks.sending import Pending
 from jaxplace._errors import CheckError
 from jaxplace._jax import backends, internals
 from jaxplace._jax.hooks.reads import read_ready
 from jaxplace._runtime import forks
+from jaxplace._types import HostArray
 
 _MOST_PENDING = 1024
 # A record that spans processes is ready at a different moment in each, and one that raised sooner than
@@ -23,40 +25,41 @@ _SHARED_DELAY = 32
 _MOST_FROM_ENDED_THREADS = 16
 
 
-class _Pending(NamedTuple):
-    """The record of one call, which has not been read yet."""
-
-    record: Record
-    function: str | None
-    call: int  # Its number among the calls of that function.
-
-
-_Entry = _Pending | str  # A string is the text of a known failure.
+_Entry = Pending | str  # A string is the text of a known failure.
 
 
 def _arrived(entry: _Entry) -> bool:
     """Return whether an entry's outcome can be read without waiting."""
-    return isinstance(entry, str) or entry.record.words.is_ready()  # type: ignore[attr-defined]
+    if isinstance(entry, str):
+        return True
+    return entry.messenger is not None and entry.messenger.is_ready()  # type: ignore[attr-defined]
+
+
+def _read(words: jax.Array) -> HostArray:
+    if internals.config.jax_transfer_guard_device_to_host is None:
+        return read_ready(words)
+    with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.
+        return read_ready(words)
 
 
 def _failure(entry: _Entry) -> str | None:
     """Return the text of an entry's failure, or None if its checks passed. This may wait."""
     if isinstance(entry, str):
         return entry
-    record, function, call = entry
+    record = entry.record
+    if entry.messenger is not None and entry.messenger is not record.words:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The error may be another record's.
+            if not _read(entry.messenger).item(0):
+                return None
     try:
-        if internals.config.jax_transfer_guard_device_to_host is None:
-            words = read_ready(record.words)
-        else:
-            with jax.transfer_guard_device_to_host("allow"):  # A guard is for the user's own reads.
-                words = read_ready(record.words)
+        words = _read(record.words)
     except jax.errors.JaxRuntimeError as error:
         site = record.layouts[0].site if record.layouts else "a check"
         return f"{site}: could not be checked, because its computation failed: {error}"
     code = words.item(0)
     if not code:
         return None
-    return describe(record.layouts[code - 1].read(words), function, call)
+    return describe(record.layouts[code - 1].read(words), entry.function, entry.call)
 
 
 @functools.cache
@@ -83,6 +86,7 @@ class Inbox:
         self._local: collections.deque[_Entry] = collections.deque()  # Records that only this process has.
         self._shared: collections.deque[_Entry] = collections.deque()  # Records that span processes.
         self._shared_failure: str | None = None
+        self._outbox = sending.Outbox()
 
     def before_call(self, args: object) -> None:
         """Raise the first failure that is known, before a call can donate its arguments."""
@@ -97,23 +101,28 @@ class Inbox:
                 pending.popleft()
                 if failure is not None:
                     pending.clear()  # What followed a failure is likely to be its consequence.
+                    self._outbox.clear()
                     raise CheckError(failure)
 
     def receive(self, record: Record, function: str | None = None, call: int = 0) -> None:
         """Queue the record of a call that has just been dispatched."""
         if not switch.on:
             return
-        if _has_own_memory():  # Or reading it, once it is ready, would begin a copy and wait for that.
-            with internals.explicit_get():
-                record.words.copy_to_host_async()
+        pending = Pending(record, function, call)
         if _is_only_process() or record.words.is_fully_addressable:
             with self._lock:
-                self._local.append(_Pending(record, function, call))
+                self._local.append(pending)
+                if _has_own_memory():
+                    self._outbox.add(pending)
+                else:
+                    pending.messenger = record.words
             return
+        if _has_own_memory():
+            sending.start_copy(record.words)
         if self._shared_failure is not None:  # A call that spans processes though no argument does.
             self._raise_shared()
         with self._lock:
-            self._shared.append(_Pending(record, function, call))
+            self._shared.append(pending)
             if len(self._shared) > _SHARED_DELAY:
                 self._shared_failure = _failure(self._shared.popleft())
 
@@ -132,6 +141,7 @@ class Inbox:
     def drop_passed(self) -> int:
         """Forget the records that have arrived and hold no failure, and count what is left."""
         with self._lock:
+            self._outbox.send()
             for _ in range(len(self._local)):
                 entry = self._local.popleft()
                 outcome = _failure(entry) if _arrived(entry) else entry
@@ -152,6 +162,7 @@ class Inbox:
             self._shared_failure = None
             self._shared.clear()
             self._local.clear()
+            self._outbox.clear()
         return failure
 
 

@@ -106,8 +106,8 @@ class HostEvents:
 
     @guarded
     def compiled(self, function: str, jitted: bool, seconds: float) -> None:
-        """Report a compilation, unless a dry run made it to compute a value that the program reads."""
-        if not thread.is_recomputing:
+        """Report a compilation, unless it is jaxplace's own: for a dry run's values, or to poll checks."""
+        if not thread.is_recomputing and not thread.polling:
             self._emit(events.Compile(stack.here(), function, jitted), seconds=seconds)
 
     @guarded

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -37,6 +37,15 @@ def read_ready(array: jax.Array) -> HostArray:
     thread.polling = True
     try:
         return np.asarray(array)
+    finally:
+        thread.polling = False
+
+
+def unwatched(program: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Call a program with which jaxplace polls for results. A watch counts neither it nor its compilation."""
+    thread.polling = True
+    try:
+        return quietly(program, *arrays)
     finally:
         thread.polling = False
 
