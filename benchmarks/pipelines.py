@@ -1,5 +1,6 @@
 """`pipeline` against the bare Grain pipeline followed by `device_put`."""
 
+import functools
 import time
 
 import grain
@@ -9,7 +10,7 @@ from absl import flags
 
 import jaxplace
 
-from measure import Row, interleaved, show, use_accelerator
+from measure import Row, interleaved, real_accelerator, show, use_accelerator
 
 
 def augment(image, rng):
@@ -51,10 +52,32 @@ def share_waiting(batches, steps=300):
     return 100 * waited / (time.perf_counter() - begun)
 
 
+def large_batches(count=50):
+    """A loop that its uploads limit. The stand-in has no uploads to speak of, so this needs a GPU."""
+    batches = [np.full((128, 224, 224, 3), seed, np.float32) for seed in range(5)] * (count // 5)
+    step = jax.jit(lambda total, batch: total + batch.mean())
+
+    def train(source):
+        return lambda: functools.reduce(step, source, np.float32(0)).block_until_ready()
+
+    times = interleaved({"bare": train(batches), "ours": train(jaxplace.pipeline(batches))}, 7)
+    detail = (
+        f"{times['ours'] / count * 1e3:.1f} against {times['bare'] / count * 1e3:.1f} ms a batch of 77 MB"
+    )
+    return Row(
+        "`pipeline` throughput / NumPy batches passed to `jit`",
+        times["bare"] / times["ours"],
+        detail,
+        at_least=2,
+    )
+
+
 def rows():
     flags.FLAGS.mark_as_parsed()
     use_accelerator()
     yield from map(throughput, (0, 2))
+    if real_accelerator():
+        yield large_batches()
     bare = share_waiting(map(jax.device_put, dataset(0)))
     ours = share_waiting(iter(jaxplace.pipeline(dataset(0))))
     yield Row(

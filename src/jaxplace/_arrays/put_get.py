@@ -2,7 +2,7 @@
 
 import collections
 import zlib
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any, cast
 
 import jax
@@ -96,10 +96,13 @@ def get(tree: PyTree) -> Any:
     return leaves.rebuild(values)
 
 
-def put_leaves(leaves: Leaves, to: PyTree, *, copy: bool | None, donate: bool = False) -> Any:
-    """Do what `put` does, to a tree that has been flattened already."""
+def put_leaves(
+    leaves: Leaves, to: PyTree, *, copy: bool | None, donate: bool = False, done: Container[int] = ()
+) -> Any:
+    """Do what `put` does, to a tree that has been flattened already. Leaves in `done` are left alone."""
     copy = checked_copy(copy)
-    steps = list(planning.steps(leaves, to, shape_will_do=False, skip_placed=not copy))
+    planned = planning.steps(leaves, to, shape_will_do=False, skip_placed=not copy)
+    steps = [step for step in planned if step.leaf not in done]
     if copy is False:
         _require_no_copy(leaves, steps)
     for step in steps:

@@ -1,11 +1,13 @@
 """Looks inside a `jax.Array` for its buffers, and makes one on given host memory."""
 
+import ctypes
 import importlib.util
 import operator
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import Sharding
 
@@ -65,6 +67,19 @@ def from_one_shard(
     devices: Sequence[Device] = list(sharding._addressable_device_assignment)
     placed = _with_sharding(aval, sharding)
     return lambda shard: _put(placed, sharding, [shard] * len(devices), devices, committed, enable_x64=True)
+
+
+def pinned_bytes(count: int, device: Device) -> HostArray:
+    """Return a writable NumPy array of bytes in a GPU's pinned host memory. It passes no hook.
+
+    JAX has no call for this, so the memory is that of a `jax.Array` which nothing else can reach.
+    """
+    sharding = jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
+    zeros = np.zeros(count, np.uint8)
+    owner = from_one_shard(ShapedArray(zeros.shape, zeros.dtype), sharding, True)(zeros)
+    memory: Internal = (ctypes.c_uint8 * count).from_address(*shard_pointers(owner))
+    memory.owner = owner
+    return np.frombuffer(memory, np.uint8)
 
 
 def shard_pointers(array: Internal) -> list[int]:

@@ -1,19 +1,21 @@
 """Takes one batch from the loader to its destination."""
 
 import sys
+from collections.abc import Container, Iterator
 from typing import cast
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxplace._arrays import planning, routes
 from jaxplace._arrays.leaves import Leaves, is_array, is_key, is_numpy
 from jaxplace._arrays.narrowing import require_fit
 from jaxplace._arrays.put_get import checksum, get, put_leaves
 from jaxplace._arrays.shardings import misfit
 from jaxplace._errors import PlaceError
 from jaxplace._jax.internals import device_order
-from jaxplace._pipeline import tensors
+from jaxplace._pipeline import staging, tensors
 from jaxplace._place import places, spelling
 from jaxplace._types import PyTree, Shaped
 
@@ -32,6 +34,7 @@ class Delivery:
         is_one_local_place = resolved and targets[0] is to and not spanning
         self._only_target = resolved[0] if is_one_local_place and not copy else None
         self._splits = callable(to) or any(isinstance(target, Sharding) for target in targets)
+        self.blocks = staging.Blocks()
 
     def prepare(self, batch: PyTree) -> Leaves:
         """Return the batch's leaves, with PyTorch's tensors as arrays that share their memory."""
@@ -53,10 +56,39 @@ class Delivery:
                     parts[-1] += f" (replicated, with checksum {checksum(get(leaf)):x})"
         return ", ".join(parts)
 
-    def deliver(self, leaves: Leaves) -> PyTree:
-        """Return the batch at its destination."""
+    def deliver(self, leaves: Leaves) -> tuple[PyTree, list[staging.Upload]]:
+        """Return the batch at its destination, and the uploads to give `blocks.finish` before it is used."""
         if self._to is None:
-            return leaves.rebuild([self._to_numpy(leaf) for leaf in leaves.values])
+            return leaves.rebuild([self._to_numpy(leaf) for leaf in leaves.values]), []
+        uploads = list(self._stage(leaves))
+        for upload in uploads:
+            leaves.values[upload.leaf] = upload.array
+        return self._put(leaves, done={upload.leaf for upload in uploads}), uploads
+
+    def _stage(self, leaves: Leaves) -> Iterator[staging.Upload]:
+        """Start to upload the large NumPy arrays that go to a GPU."""
+        large = [
+            index
+            for index, leaf in enumerate(leaves.values)
+            if type(leaf) in (np.ndarray, np.memmap) and leaf.nbytes >= staging.SMALLEST and is_array(leaf)
+        ]
+        places = leaves.places(self._to) if large else []
+        for index in large:
+            if (place := places[index]) is None:
+                continue
+            target = planning.target_for(leaves, index, place)
+            if not staging.is_worthwhile(target):
+                continue
+            require_fit(leaves.values[index], leaves.name(index))
+            if filled := self.blocks.fill(index, leaves.values[index], target):
+                block, copy = filled
+                array = self._split(copy, target, leaves.name(index), is_ours=True)
+                if not isinstance(array, jax.Array):
+                    array = routes.upload(copy, target, detach=False)
+                yield staging.Upload(index, block, array)
+
+    def _put(self, leaves: Leaves, done: Container[int]) -> PyTree:
+        """Return the batch, with the leaves that are not `done` at their destination too."""
         if self._splits:
             for index, target in enumerate(leaves.places(self._to)):
                 if isinstance(target, Sharding) and is_array(leaves.values[index]):
@@ -64,7 +96,7 @@ class Delivery:
         if self._only_target is not None and not any(isinstance(leaf, jax.Array) for leaf in leaves.values):
             return self._upload(leaves)
         copy = True if self._copy and not self.processes else None
-        return put_leaves(leaves, self._to, copy=copy)
+        return put_leaves(leaves, self._to, copy=copy, done=done)
 
     def _upload(self, leaves: Leaves) -> PyTree:
         """Upload the usual batch, of NumPy arrays that nobody will write to, without `put`'s overhead."""
@@ -85,8 +117,11 @@ class Delivery:
             return get(leaf)
         return leaf.copy() if self._copy and isinstance(leaf, np.ndarray) else leaf
 
-    def _split(self, leaf: Shaped, target: Sharding, name: str) -> Shaped:
-        """Check that `leaf` divides. If it is this process's share of a global array, make that array."""
+    def _split(self, leaf: Shaped, target: Sharding, name: str, is_ours: bool = False) -> Shaped:
+        """Check that `leaf` divides. If it is this process's share of a global array, make that array.
+
+        `is_ours` says that the source cannot write to it.
+        """
         if leaf.ndim < len(getattr(target, "spec", ())):
             raise PlaceError(f"Cannot place {name}: {misfit(target, leaf.shape)}.")
         is_share = _is_share(leaf, target)
@@ -94,7 +129,8 @@ class Delivery:
             require_fit(leaf, name)
         try:
             if is_share:
-                return cast(jax.Array, jax.make_array_from_process_local_data(target, self._to_numpy(leaf)))
+                share = leaf if is_ours else self._to_numpy(leaf)
+                return cast(jax.Array, jax.make_array_from_process_local_data(target, share))
             target.shard_shape(leaf.shape)
         except ValueError as error:
             spec = getattr(target, "spec", target)

@@ -58,7 +58,7 @@ class PipelineIterator(Iterator[T]):
         self.start_prefetch()
         if self._prefetcher is None:
             raise StopIteration
-        batch, state, error = self._prefetcher.take()
+        batch, state, error, _ = self._prefetcher.take()
         if error is not None:
             self.close()
             try:

@@ -3,12 +3,14 @@
 import contextlib
 import queue
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxplace._devices.processes import others_are_absent
 from jaxplace._pipeline import agreement
 from jaxplace._pipeline.delivery import Delivery
 from jaxplace._pipeline.loaders import Loader
+from jaxplace._pipeline.staging import Upload
 from jaxplace._runtime.context import Context, current
 
 _STUCK_AFTER = 5.0  # Seconds. A source that is blocked in next() must not block close() for good.
@@ -20,6 +22,7 @@ class Item(NamedTuple):
     batch: object = None
     state: object = None  # Just after this batch.
     error: BaseException | None = None
+    uploads: Sequence[Upload] = ()
 
 
 class NoState(NamedTuple):
@@ -78,11 +81,13 @@ class Prefetcher:
         self._budgets = current.get().budgets  # Whoever consumes the batches pays for them.
         if not self._depth:
             with self._scope.entered():
-                return self._produce()
-        if self._paused:
-            self._start()
-        item = self._items.get()
-        self._room.put(None)
+                item = self._produce()
+        else:
+            if self._paused:
+                self._start()
+            item = self._items.get()
+            self._room.put(None)
+        self._delivery.blocks.finish(item.uploads)
         return item
 
     def _produce(self) -> Item:
@@ -98,7 +103,8 @@ class Prefetcher:
                 raise
             if self._agreement:
                 self._agreement.require(self._delivery.describe(leaves))
-            return Item(self._delivery.deliver(leaves), state_of(self._loader))
+            batch, uploads = self._delivery.deliver(leaves)
+            return Item(batch, state_of(self._loader), uploads=uploads)
         except BaseException as error:
             self._finished = True
             return Item(error=error)
