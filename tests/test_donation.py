@@ -21,7 +21,7 @@ def keeps_the_best_rarely(step):
     history = {}
     for i in range(1, 31):
         w = step(w)
-        history.update({"best": w} if i == 25 else {})  # In a form that only the run shows.
+        history.update({"best": w} if i == 25 else {})
     float(history["best"][0, 0])
 
 
@@ -167,7 +167,7 @@ def test_a_cache_under_equinox_is_told_from_the_weights_beside_it():
     (finding,) = blamed(generate, eqx.filter_jit(decode))
     assert "new `cache`" in finding.message
     assert finding.nbytes == 16 * 2**20
-    assert finding.remedy == 'Use `eqx.filter_jit(donate="all-except-first")`, which keeps `model`.'
+    assert 'Use `eqx.filter_jit(donate="all-except-first")`, which keeps `model`.' in finding.remedy
     assert blamed(generate, eqx.filter_jit(decode, donate="all-except-first")) == []
 
 

@@ -192,11 +192,11 @@ def test_every_offered_edit_saves_memory_and_changes_no_result(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("a function in a loop", "@jax.checkpoint\ndef block"),
-        ("Linen in Sequential", "    @nn.remat\n    @nn.compact\n"),
-        ("Linen with a flag", "linen.remat(lambda self, x: Block()(x, train=True))(self, x)"),
-        ("NNX with dropout", "    @nnx.remat\n    def __call__"),
-        ("Equinox", "    @eqx.filter_checkpoint\n    def __call__"),
+        ("a function in a loop", "x = jax.checkpoint(lambda: block(w, x))()"),
+        ("Linen in Sequential", "        @nn.remat\n        def rematerialised(self):\n"),
+        ("Linen with a flag", "linen.remat(lambda self: Block()(x, train=True))(self)"),
+        ("NNX with dropout", "x = nnx.remat(lambda block: block(x))(block)"),
+        ("Equinox", "x = eqx.filter_checkpoint(lambda: block(x, jax.nn.gelu))()"),
         ("a scan", "= checkpointed_scan(tick, x,"),
     ],
 )
@@ -210,9 +210,7 @@ def test_the_first_edit_is_the_plainest_in_the_librarys_own_spelling(name, line,
     assert not [each for each in proposals(case_of(path, SAVED_FOR_GRADIENT), "checkpoint") if each.is_edit]
 
 
-@pytest.mark.parametrize(
-    "effect", ["outputs.append(x)", "table[0] = x", "break", 'text = """\n"""', "next(keys)"]
-)
+@pytest.mark.parametrize("effect", ["outputs.append(x)", "table[0] = x", "break", 'text = """\n"""'])
 def test_a_loop_that_a_function_would_change_is_left_to_the_user(effect, tmp_path):
     source = (
         f"def loss(params, x):\n    for w in params:\n        x = x @ w  #2\n        {effect}\n    return x\n"

@@ -1,6 +1,5 @@
 """Where a transform would silently change what Python code does, no safe fix is offered that does so."""
 
-import jax
 import pytest
 from fixes.cases import assert_same, case_of, edited, proposals, run, write
 
@@ -115,6 +114,79 @@ PROGRAMS = {
         jax.effects_barrier()
         result = len(logged)
     """,
+    "a list that a helper's helper fills": """
+        seen = []
+        def note(x):
+            if COLLECT:
+                seen.append(x)
+        def block(x):
+            note(x)
+            return jnp.sin(x)  #3
+        def loss(x):
+            for _ in range(2):
+                x = block(2 * x)  #2
+            return x
+        COLLECT = False
+        jax.grad(loss)(1.0)  #1
+        COLLECT = True
+        result = loss(1.0) + sum(seen)
+    """,
+    "a check that only runs outside jit": """
+        def block(x, debug):
+            h = jnp.sin(x)  #3
+            return 0 * h if debug and h > 0 else h
+        def loss(x, debug=False):
+            for _ in range(2):
+                x = block(x, debug)  #2
+            return x
+        result = jax.grad(loss)(1.0), loss(1.0, debug=True)  #1
+    """,
+    "a layer that is passed in": """
+        class Counted:
+            calls = 0
+            def __call__(self, x):
+                self.calls += 1
+                return x * self.calls
+        def apply(layer, xs):
+            return jax.vmap(layer)(xs)  #1
+        result = apply(Counted(), jnp.ones(5))
+    """,
+    "a generator that is passed in": """
+        import numpy as np
+        def noisy(xs, source):
+            return jax.vmap(lambda x: x + source.normal())(xs)  #1
+        result = noisy(jnp.zeros(5), np.random.default_rng(0))
+    """,
+    "a dict that comes out": """
+        def block(x):
+            return {"skip": x, "main": jnp.sin(x)}  #3
+        def loss(x):
+            parts = {"main": x}
+            for _ in range(2):
+                parts = block(parts["main"])  #2
+            return next(iter(parts.values()))
+        result = jax.grad(loss)(1.0)  #1
+    """,
+    "a count that comes out": """
+        def block(x, count):
+            return jnp.sin(x), count * 2**20  #3
+        def loss(x):
+            count = 1
+            for _ in range(2):
+                x, count = block(x, count)  #2
+            return x * (1.0 * count)
+        result = jax.grad(loss)(1.0)  #1
+    """,
+    "a variable that some iterations assign": """
+        def loss(x, first=0):
+            tap = x
+            for i in range(3):
+                x = jnp.sin(x)  #2
+                if i >= first:
+                    tap = jnp.cos(x)
+            return x + tap
+        result = jax.grad(loss)(1.0), jax.grad(loss)(1.0, 2)  #1
+    """,
     "NumPy's random numbers": """
         import numpy as np
         generator = np.random.default_rng(0)
@@ -127,16 +199,29 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_safe_fix_gives_the_same_result_or_an_error(name, tmp_path):
+def test_a_safe_fix_gives_the_same_result(name, tmp_path):
     path = write(tmp_path, PROGRAMS[name])
     case = case_of(path, MAPPED_AXIS if "vmap" in PROGRAMS[name] else SAVED_FOR_GRADIENT, "f32[5]")
     expected = run(path.read_text())["result"]
     for proposal in (each for each in _fixes.propose(case) if each.safe):
-        try:
-            result = run(edited(case, proposal.variants[-1]))["result"]
-        except jax.errors.UnexpectedTracerError:  # The search drops it.
-            continue
-        assert_same(result, expected)
+        assert_same(
+            run(edited(case, proposal.variants[0 if proposal.fix == "chunk" else -1]))["result"], expected
+        )
+
+
+def test_a_doubt_names_its_line_in_another_file(tmp_path):
+    (tmp_path / "layers.py").write_text("def block(x):\n    print(x)\n    return x\n")
+    source = """
+        import layers
+        def loss(x):
+            for _ in range(2):
+                x = layers.block(x) ** 2  #2
+            return x
+        jax.grad(loss)(1.0)  #1
+    """
+    (proposal,) = proposals(case_of(write(tmp_path, source), SAVED_FOR_GRADIENT), "checkpoint")
+    assert not proposal.safe
+    assert "Review it: layers.py:2 calls `print`" in proposal.variants[0].message
 
 
 @pytest.mark.parametrize(

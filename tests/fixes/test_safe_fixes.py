@@ -14,7 +14,7 @@ from jaxplace._source.source import SourceError
 OPERATIONS = [
     "jnp.tanh(h)",
     "jnp.sin(h + t)",
-    "h - h.mean()",
+    "h - h.mean() / 2",
     "jnp.roll(h, 1) * 0.9",
     "h * jax.nn.softmax(h)",
 ]
@@ -24,16 +24,37 @@ REPEATS = [
     "h, ys = jax.lax.scan(lambda h, t: (block(w, h, t), h * t), h, jnp.arange({steps}))  #4\n    h += ys[-1]",
     "h = jax.lax.scan(lambda h, _: (block(w, h, 1), None), h, None, {steps})[0]  #4",
     "h = jax.lax.fori_loop(2, 2 + {steps}, lambda t, h: block(w, h, t), h)  #4",
+    "h = jax.lax.map(squash, block(w, h, 1)[None].repeat({steps}, 0)).mean(0)  #4",
+    "h = jax.lax.scan(tick, block(w, h, 1), None, {steps})[0]  #4",
 ]
 MAPS = [
     "jax.vmap(lambda x: model(w, x))(xs)",
     "jax.vmap(model, (None, 0))(w, xs)",
     "jax.vmap(model, in_axes=(None, 1), out_axes=1)(w, xs.T)",
 ]
+# Each is how a setting is made, read and changed. The program changes it between two gradients.
+SETTINGS = [
+    ("scale = 1.0", "scale", "scale = 0.5"),
+    (
+        "import types; config = types.SimpleNamespace(scale=1.0)",
+        "config.scale",
+        "setattr(config, 'scale', 0.5)",
+    ),
+    ("table = dict(scale=1.0)", "table['scale']", "table.update(scale=0.5)"),
+    ("class Config: scale = 1.0", "getattr(Config(), 'scale')", "Config.scale = 0.5"),
+]
 PROGRAM = """
+{setting[0]}
+
 def block(w, h, t):
-    h = h @ w  # Mixes.
+    h = h @ w * {setting[1]}  # Mixes.
     return {operation}  #5
+
+def squash(h):
+    return jnp.tanh(h) * {setting[1]}
+
+def tick(h, _):
+    return squash(h), None
 
 def model(w, h):
     {repeat}
@@ -44,7 +65,10 @@ def loss(w, xs):
     return (ys * jnp.arange(ys.size).reshape(ys.shape)).mean()
 
 xs = jnp.cos(jnp.arange({rows} * 4.0)).reshape({rows}, 4)
-result = jax.jit(jax.value_and_grad(loss))(jnp.eye(4) / 2 + 0.1, xs)  #1
+result = []
+for _ in range(2):
+    result.append(jax.jit(jax.value_and_grad(lambda w: loss(w, xs)))(jnp.eye(4) / 2 + 0.1))  #1
+    {setting[2]}
 """
 
 
@@ -56,6 +80,7 @@ def programs(draw):
         repeat=draw(st.sampled_from(REPEATS)).format(steps=draw(st.integers(1, 19))),
         mapped=draw(st.sampled_from(MAPS)),
         rows=rows,
+        setting=draw(st.sampled_from(SETTINGS)),
     )
     text = text.replace("    ", draw(st.sampled_from(["    ", "  ", "\t"])))
     return text.replace("\n", draw(st.sampled_from(["\n", "\r\n"]))).encode(), rows

@@ -73,6 +73,23 @@ def test_state_whose_old_value_is_kept_is_not_donated(tmp_path):
     assert not proposals(watched(write(tmp_path, STEP + textwrap.dedent(loop)))[1], "donate")
 
 
+def test_only_what_the_source_shows_to_be_free_is_donated_without_a_review(tmp_path):
+    loop = """
+        import queue
+        step = jax.jit(lambda state, other: (update(state, jnp.ones(3)), update(other, jnp.ones(3))))
+        state, other, pending = new(), new(), queue.Queue()
+        for index in range(5):
+            state, other = step(state, other)
+            if index == 1000:
+                pending.put_nowait(other)
+    """
+    _, case = watched(write(tmp_path, STEP + textwrap.dedent(loop)))
+    both, one = proposals(case, "donate")
+    assert (both.safe, one.safe) == (False, True)
+    assert "the old `other` may still be needed by way of program.py:16" in both.variants[0].message
+    assert b"donate_argnums=0)" in edited(case, *one.variants)
+
+
 MESH = """
 mesh = jax.sharding.Mesh(jax.devices()[:4], "data")
 whole = jax.NamedSharding(mesh, jax.P())
@@ -102,3 +119,24 @@ def test_replicated_state_ends_up_a_quarter_on_each_device(setup, tmp_path):
         fixed = runpy.run_path(str(path))
         assert fixed["state"]["w"].addressable_shards[0].data.shape == (768, 1024)
         assert_same(fixed["state"], original["state"])
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize(
+    ("extra", "safe"),
+    [
+        ("", {"under jit", "afterwards"}),
+        ("def new(new=new):\n    print('made')\n    return new()", {"afterwards"}),
+        ("score = jax.jit(lambda state: state['w'].sum(), in_shardings=whole)", set()),
+    ],
+    ids=["plain", "an initialiser that prints", "a function that needs it whole"],
+)
+def test_sharding_is_safe_only_if_code_that_did_not_run_can_bear_it(extra, safe, tmp_path):
+    loop = "state = jax.device_put(new(), whole)\nfor _ in range(2):\n    state = jax.jit(update)(state, x)"
+    _, case = watched(write(tmp_path, f"{STEP}{MESH}{extra}\n{loop}"))
+    offered = proposals(case, "shard")
+    assert offered
+    contents = [
+        edited(case, variant) for proposal in offered if proposal.safe for variant in proposal.variants
+    ]
+    assert {"under jit" if b"jit(lambda: " in each else "afterwards" for each in contents} == safe

@@ -13,6 +13,7 @@ from jaxplace._sizes import format_size
 
 _SHARE_OF_PEAK = 0.1
 _FEWEST_SAMPLES = 2
+CAUTION = "That deletes the old arrays, so code that keeps them must keep `jax.tree.map(jnp.copy, ...)`."
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
@@ -32,7 +33,7 @@ def donatable(process: Process) -> Iterator[tuple[Program, list[Argument]]]:
     """Yield each step that donation would help, with the leaves that are never needed after the call."""
     for program, fates in _steps(process):
         leaves = _spent(process, program, fates)
-        if _savings(program, leaves) >= WORTH_FREEING:
+        if savings(program, leaves) >= WORTH_FREEING:
             yield program, leaves
 
 
@@ -85,17 +86,17 @@ def _spent(process: Process, program: Program, fates: list[Tally[ArgumentFate]])
     ]
 
 
-def _savings(program: Program, leaves: list[Argument]) -> int:
+def savings(program: Program, leaves: list[Argument]) -> int:
     return min(sum(leaf.nbytes for leaf in leaves), program.reusable_bytes)
 
 
 def _missing(process: Process, program: Program, leaves: list[Argument]) -> Evidence | None:
     if not leaves:
         return None
-    nbytes = _savings(program, leaves)
+    nbytes = savings(program, leaves)
     names = " and ".join(f"`{name}`" for name in dict.fromkeys(_users_name(program, leaf) for leaf in leaves))
     message = (
-        f"{program.function} returns a new {names}, and the old is never used again, yet both are held "
+        f"{program.function} returns a new {names}, and this run never used the old again, yet both are held "
         f"during the call. Donating saves up to {format_size(nbytes)} on each device."
     )
     if program.inner_donors:
@@ -105,7 +106,7 @@ def _missing(process: Process, program: Program, leaves: list[Argument]) -> Evid
         remedy = _equinox_remedy(program, needed_parameters(process, program))
     else:
         remedy = _remedy(program, leaves)
-    return Evidence(program.site, message, nbytes=nbytes, remedy=remedy)
+    return Evidence(program.site, message, nbytes=nbytes, remedy=f"{remedy} {CAUTION}")
 
 
 def _users_name(program: Program, leaf: Argument) -> str:
@@ -130,18 +131,22 @@ def _equinox_remedy(program: Program, needed: set[str]) -> str:
 
 
 def _remedy(program: Program, leaves: list[Argument]) -> str:
-    donated = [*leaves, *(argument for argument in program.arguments if argument.donated)]
     transform = "`jax.jit`"
     if program.site.library:
         transform = "`nnx.jit`"
     elif program.is_pmap:
         transform = "`jax.pmap`"
+    name, value = option(program, leaves)
+    return f"Give {program.function}'s {transform} the option `{name}={value}`."
+
+
+def option(program: Program, leaves: list[Argument]) -> tuple[str, str]:
+    """Return the name and the value of `jit`'s option that donates these leaves too."""
+    donated = [*leaves, *(argument for argument in program.arguments if argument.donated)]
     if any(leaf.position is None for leaf in donated):
-        option = f"donate_argnames={tuple(dict.fromkeys(leaf.parameter for leaf in donated))!r}"
-    else:
-        positions = sorted({leaf.position or 0 for leaf in donated})
-        option = f"donate_argnums={positions[0] if len(positions) == 1 else tuple(positions)}"
-    return f"Give {program.function}'s {transform} the option `{option}`."
+        return "donate_argnames", repr(tuple(dict.fromkeys(leaf.parameter for leaf in donated)))
+    positions = sorted({leaf.position or 0 for leaf in donated})
+    return "donate_argnums", str(positions[0] if len(positions) == 1 else tuple(positions))
 
 
 def _unusable(program: Program) -> Evidence | None:

@@ -10,7 +10,7 @@ from jaxplace._model.causes import Cause
 from jaxplace._model.sites import Line
 from jaxplace._model.verdict import Verdict
 from jaxplace._source.module import Module
-from jaxplace._source.project import Edited, Project
+from jaxplace._source.project import Edited, Project, dotted_name
 from jaxplace._source.tree import end, last_name
 
 _WORTH_FIXING = 0.05  # Of the peak.
@@ -109,6 +109,19 @@ class Case:
         for cause in self.verdict.causes:
             files += [file for file, _ in [*cause.callers, cause.site.location]]
         yield from filter(None, map(self.project.module, dict.fromkeys(files)))
+
+    def mentions(self, pattern: str) -> bool:
+        """Return whether the program's source or its command has a match for a regular expression."""
+        texts = [*(module.source.code for module in self.imported_modules()), repr(self.command)]
+        return any(re.search(pattern, text) for text in texts)
+
+    def imported_modules(self) -> list[Module]:
+        """Return those modules, the script, and all the user's modules that any of them imports."""
+        found = list(dict.fromkeys(filter(None, [self.project.main(), *self.modules()])))
+        for module in found:
+            imported = (self.project.find(module, dotted_name(module, a))[0] for a in module.all(ast.alias))
+            found += [each for each in dict.fromkeys(imported) if each and each not in found]
+        return found
 
 
 def is_for_gradient(cause: Cause) -> bool:

@@ -4,8 +4,8 @@ import ast
 import collections
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 from jaxplace._fixes import jits, purity, remat, scans
 from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
@@ -31,9 +31,16 @@ class _Block:
     node: ast.For | ast.FunctionDef | ast.Call
     is_outermost: bool
     nbytes: int = 0
-    calls_back: bool = False
+    inside: list[purity.Code] = field(default_factory=list)  # The functions that it was seen to call.
     steps: int = 0  # Of a scan, whose saved values are stacked along their first axis.
     callee: tuple[Module, ast.FunctionDef] | None = None  # The function that a loop of one statement calls.
+
+
+class _Way(NamedTuple):
+    """One way to checkpoint a block."""
+
+    variants: tuple[Variant, ...]
+    wrapped: remat.Wrapped = remat.Wrapped(passes_modules=True, doubt="")
 
 
 def propose(case: Case) -> Iterator[Proposal]:
@@ -42,19 +49,19 @@ def propose(case: Case) -> Iterator[Proposal]:
     blocks: dict[ast.AST, _Block] = {}
     for cause, stack in zip(saved, stacks, strict=True):
         for block in _blocks(case, stack, stacks):
-            calls_back = block.calls_back
+            inside = block.inside
             block = blocks.setdefault(block.node, block)
-            block.calls_back |= calls_back
+            block.inside = [*block.inside, *inside]
             block.nbytes += cause.nbytes
             block.steps = block.steps or next(iter(dimensions(cause)), 0)
-    proposals = [proposal for block in blocks.values() for proposal in _proposals(block)]
+    proposals = [proposal for block in blocks.values() for proposal in _proposals(case, block)]
     yield from proposals
     # With no repeated block, attention's scores would all be alive again in the backward pass.
     nbytes = sum(cause.nbytes for cause in saved if cause.cause != causes.ATTENTION_SCORES)
     if saved and not proposals and stacks[0] and not any(_is_rematerialised(stack) for stack in stacks):
         message = (
             "These values are saved for the gradient. Split the forward pass into a few functions of arrays, "
-            "and put `@jax.checkpoint` on each, so that only their arguments are kept."
+            "and call each as `jax.checkpoint(lambda: f(x))()`, so that only its inputs are kept."
         )
         yield advice(FIX, *case.original(saved[0].site.location), nbytes, message)
 
@@ -85,8 +92,11 @@ def _blocks(case: Case, stack: list[Frame], stacks: list[list[Frame]]) -> Iterat
             if node in seen:
                 continue
             block = _Block(module, node, is_outermost=not seen)
-            inside = [(each.module, each.function) for each in stack[index + 1 :] if each.function]
-            block.calls_back = any(purity.calls_back(*code) for code in [(module, node), *inside])
+            block.inside = [
+                (f.module, f.function)
+                for f in stack[index + 1 :]
+                if f.function and f.function is not function and not scans.is_helper(f.function)
+            ]
             seen.add(node)
             inner = stack[index + 1] if index + 1 < len(stack) else None
             if (
@@ -137,8 +147,8 @@ def _is_built_many_times(uses: list[tuple[Module, ast.expr]]) -> bool:
     """Return whether a layer is built as in `[Block() for _ in range(n)]`, or twice in one function."""
     built = collections.Counter[ast.AST]()
     for module, use in uses:
-        call, field = module.slot(use)
-        if field == "func" and not isinstance(module.parent(call), ast.Attribute):  # Not `Model().init`.
+        call, slot = module.slot(use)
+        if slot == "func" and not isinstance(module.parent(call), ast.Attribute):  # Not `Model().init`.
             built[module.scope(use)] += 1
             if any(isinstance(owner, (*COMPREHENSIONS, *LOOPS)) for owner, _ in module.around(use)):
                 return True
@@ -163,21 +173,25 @@ def _is_flax_scan(module: Module, node: ast.AST) -> bool:
     return jits.transform_of(module, node) in ("flax.linen.scan", "flax.nnx.scan")
 
 
-def _proposals(block: _Block) -> Iterator[Proposal]:
+def _proposals(case: Case, block: _Block) -> Iterator[Proposal]:
     """Yield the ways to checkpoint a block, plainest first. The others are for when that one crashes."""
     module = block.module
     node = block.node
     first = None
+    code: list[ast.AST] = [node]
     if isinstance(node, ast.FunctionDef):
-        alternatives = _for_function(module, node)
+        ways = [_for_function(module, node)]
     elif isinstance(node, ast.For):
-        alternatives = _for_loop(module, node, block.callee)
+        ways = _for_loop(module, node, block.callee)
+        code = [*node.body]
     elif remat.has_policy(module, node):
-        alternatives = [_without_policy(module, node)]
+        ways = [_without_policy(module, node)]
     else:
         variants, first = scans.variants(module, node, block.steps)
-        alternatives = [variants]
-    for number, variants in enumerate(filter(None, alternatives)):
+        ways = [_Way(variants)]
+    for number, (variants, wrapped) in enumerate(way for way in ways if way.variants):
+        reached = [*((module, each) for each in code), *block.inside]
+        doubt = wrapped.doubt or (purity.doubt_of_returns(*block.callee) if block.callee else "")
         yield Proposal(
             FIX,
             str(module.path),
@@ -185,53 +199,48 @@ def _proposals(block: _Block) -> Iterator[Proposal]:
             block.nbytes,
             variants,
             first=len(variants) - 1 if first is None else first,
-            safe=not block.calls_back,
             fallback=number > 0 or not block.is_outermost,
             alternative=number,
             if_dropped=_IF_DROPPED,
-        )
+        ).safe_unless(doubt or purity.doubt(case, reached, wrapped.passes_modules))
 
 
-def _for_loop(
-    module: Module, loop: ast.For, callee: tuple[Module, ast.FunctionDef] | None
-) -> list[tuple[Variant, ...]]:
+def _for_loop(module: Module, loop: ast.For, callee: tuple[Module, ast.FunctionDef] | None) -> list[_Way]:
     if remat.has_remat(loop.body):
         return []
     if callee and remat.has_remat([callee[1]]):
-        return _for_function(*callee)
+        return [_for_function(*callee)]
     each_iteration = _by_policy(module, loop, remat.wrap_loop_body, "each iteration of this loop")
-    if callee is None:
-        return [each_iteration]
-    decorated, wrapped = _for_function(*callee)
-    return [decorated, each_iteration, wrapped]
+    return [each_iteration, _for_function(*callee)] if callee else [each_iteration]
 
 
-def _for_function(module: Module, function: ast.FunctionDef) -> list[tuple[Variant, ...]]:
-    for decorator in function.decorator_list:
-        if isinstance(decorator, ast.Call) and remat.has_policy(module, decorator):
-            return [_without_policy(module, decorator)]
+def _for_function(module: Module, function: ast.FunctionDef) -> _Way:
+    for decorator in (each for node in ast.walk(function) for each in getattr(node, "decorator_list", ())):
+        if remat.has_policy(module, decorator):
+            return _without_policy(module, decorator)
     if remat.has_remat([function]):
-        return []
+        return _Way(())
     owner = module.parent(function)
     name = f"`{owner.name}`" if isinstance(owner, ast.ClassDef) else f"`{function.name}`"
-    return [_by_policy(module, function, write, name) for write in (remat.decorate, remat.wrap_body)]
+    return _by_policy(module, function, remat.wrap_body, name)
 
 
 def _by_policy(
-    module: Module, node: Node, write: Callable[[Editor, Node, str], bool], name: str
-) -> tuple[Variant, ...]:
-    """Return an edit under each policy, or nothing if it cannot be written."""
-    variants = []
+    module: Module, node: Node, write: Callable[[Editor, Node, str], remat.Wrapped | None], name: str
+) -> _Way:
+    """Return an edit under each policy, or none if it cannot be written."""
+    way = _Way(())
     for policy in (remat.KEEP_PRODUCTS, "") if remat.library_of(module, node).has_policies else ("",):
         editor = Editor(module)
-        if not write(editor, node, policy):
-            return ()
-        kept = "its inputs and its matrix products" if policy else "only its inputs"
-        variants.append(Variant(f"Checkpoint {name}, so that the gradient keeps {kept}.", (editor.change(),)))
-    return tuple(variants)
+        if wrapped := write(editor, node, policy):
+            kept = "its inputs and its matrix products" if policy else "only its inputs"
+            variant = Variant(f"Checkpoint {name}, so that the gradient keeps {kept}.", (editor.change(),))
+            way = _Way((*way.variants, variant), wrapped)
+    return way
 
 
-def _without_policy(module: Module, call: ast.Call) -> tuple[Variant, ...]:
+def _without_policy(module: Module, call: ast.Call) -> _Way:
     editor = Editor(module)
     editor.set_keyword(call, "policy", "None")
-    return (Variant("Drop this checkpoint's policy, so that it keeps only its inputs.", (editor.change(),)),)
+    message = "Drop this checkpoint's policy, so that it keeps only its inputs."
+    return _Way((Variant(message, (editor.change(),)),))

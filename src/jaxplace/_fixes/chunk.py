@@ -1,7 +1,6 @@
 """`chunk`: maps over an axis a batch at a time, in place of one `vmap` over all of it."""
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from jaxplace._source.module import Module
 
 FIX = "chunk"
 
-VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size):
+VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size, checkpoint=False):
     """Map `f` as `jax.vmap` does, over `batch_size` items at a time."""
 
     def move_to(axis, results):
@@ -31,7 +30,7 @@ VMAP_IN_BATCHES = '''def vmap_in_batches(f, in_axes=0, out_axes=0, *, batch_size
             args, kwargs = tree.unflatten([row.get(i, leaf) for i, leaf in enumerate(leaves)])
             return f(*args, **kwargs)
 
-        results = $jax.lax.map(one, rows, batch_size=batch_size)
+        results = $jax.lax.map($jax.checkpoint(one) if checkpoint else one, rows, batch_size=batch_size)
         return $jax.tree.map(move_to, out_axes, results, is_leaf=lambda x: x is None)
 
     return mapped
@@ -51,7 +50,6 @@ class _Map:
     length: int
     nbytes: int = 0
     is_differentiated: bool = False
-    draws_on_the_host: bool = False  # `lax.map` traces the function again for the last, smaller batch.
 
 
 def propose(case: Case) -> Iterator[Proposal]:
@@ -64,14 +62,11 @@ def propose(case: Case) -> Iterator[Proposal]:
             found = maps.setdefault(node, _Map(module, node, depth == 0, _length(case, cause, depth)))
             found.nbytes += cause.nbytes
             found.is_differentiated |= (module, node) in inner and not _maps_a_gradient(module, node)
-            found.draws_on_the_host |= _draws_on_the_host(module, node)
     if not maps and (mapped := case.causes(causes.MAPPED_AXIS)):
         message = (
             f"This line is mapped over a whole axis at once, in a way that `--fix` cannot split. {_BY_HAND}"
         )
         yield advice(FIX, *case.original(mapped[0].site.location), total(mapped), message)
-    # The numbers of an `rbg` key depend on how many keys are mapped together.
-    has_rbg_keys = any(re.search(r"rbg['\"]", module.source.code) for module in case.modules())
     verdict = case.verdict
     for found in maps.values():
         room = verdict.limit_bytes - (verdict.peak_bytes - found.nbytes)
@@ -88,11 +83,10 @@ def propose(case: Case) -> Iterator[Proposal]:
                 found.nbytes,
                 tuple(variants),
                 first=sizes.index(size),
-                safe=not has_rbg_keys and not found.draws_on_the_host,
                 # Under a gradient, checkpointing the mapped function's own blocks is the plainer edit.
                 fallback=found.is_differentiated or not found.is_outermost,
                 if_dropped=f"The program failed once this `vmap` was split. {_BY_HAND}",
-            )
+            ).safe_unless(_doubt(case, found))
 
 
 def _floor_power_of_two(number: float) -> int:
@@ -112,11 +106,14 @@ def _length(case: Case, cause: Cause, depth: int) -> int:
     return length
 
 
-def _draws_on_the_host(module: Module, vmap: ast.expr) -> bool:
-    if module.slot(vmap)[1] == "decorator_list":
-        return purity.draws_on_the_host(module, module.parent(vmap))
-    mapped = vmap.args[:1] if isinstance(vmap, ast.Call) else []
-    return any(purity.draws_on_the_host(module, module.origin(each)) for each in mapped)
+def _doubt(case: Case, found: _Map) -> str:
+    """Return why the results may change. `lax.map` traces the function again for the last, smaller batch."""
+    module = found.module
+    if case.mentions(r"rbg['\"]"):
+        return "the numbers of an `rbg` key depend on how many keys are mapped together"
+    owner, field = module.slot(found.node)
+    mapped = owner if field == "decorator_list" else found.node
+    return purity.doubt(case, [(module, mapped)])
 
 
 def _maps_a_gradient(module: Module, node: ast.expr) -> bool:
@@ -164,14 +161,14 @@ def _is_vmap(module: Module, node: ast.expr) -> bool:
 def _variant(found: _Map, size: int) -> Variant | None:
     editor = Editor(found.module)
     node = found.node
+    # The helper checkpoints a function that is new at each call. JAX would keep the trace of the user's own.
+    batch = f"{size}, checkpoint=True" if found.is_differentiated else str(size)
     if found.module.slot(node)[1] == "decorator_list":
-        _replace_decorator(editor, node, size, found.is_differentiated)
+        _replace_decorator(editor, node, batch)
     elif isinstance(node, ast.Call) and node.args and found.module.callee(node) in _VMAPS:
-        if not _write_lax_map(editor, node, size, found.is_differentiated):
+        if found.is_differentiated or not _write_lax_map(editor, node, size):
             editor.replace(node.func, editor.define(VMAP_IN_BATCHES))
-            if found.is_differentiated:
-                editor.wrap(node.args[0], editor.fill("$jax.checkpoint("), ")")
-            editor.set_keyword(node, "batch_size", str(size))
+            editor.set_keyword(node, "batch_size", batch)
     else:
         return None
     message = f"Map over {size:,} at a time, in place of all at once."
@@ -180,17 +177,13 @@ def _variant(found: _Map, size: int) -> Variant | None:
     return Variant(message, (editor.change(),))
 
 
-def _replace_decorator(editor: Editor, node: ast.expr, size: int, is_differentiated: bool) -> None:
+def _replace_decorator(editor: Editor, node: ast.expr, batch: str) -> None:
     options = [editor.text(keyword) for keyword in node.keywords] if isinstance(node, ast.Call) else []
-    arguments = ", ".join([editor.define(VMAP_IN_BATCHES), *options, f"batch_size={size}"])
-    text = f"{editor.spell('functools.partial')}({arguments})"
-    function = editor.module.parent(node)
-    if is_differentiated and isinstance(function, ast.FunctionDef):
-        text += f"\n{editor.indentation(function)}@{editor.spell('jax.checkpoint')}"
-    editor.replace(node, text)
+    arguments = ", ".join([editor.define(VMAP_IN_BATCHES), *options, f"batch_size={batch}"])
+    editor.replace(node, f"{editor.spell('functools.partial')}({arguments})")
 
 
-def _write_lax_map(editor: Editor, vmap: ast.Call, size: int, is_differentiated: bool) -> bool:
+def _write_lax_map(editor: Editor, vmap: ast.Call, size: int) -> bool:
     """Write a `vmap` over the first axis of one argument as `lax.map`, and return whether it is one."""
     options = [*vmap.args[1:], *(keyword.value for keyword in vmap.keywords)]
     if any(ast.unparse(option) != "0" for option in options):
@@ -203,8 +196,6 @@ def _write_lax_map(editor: Editor, vmap: ast.Call, size: int, is_differentiated:
             return False
     elif not _takes_one_argument(editor.module.origin(vmap.args[0])):
         return False
-    if is_differentiated:
-        function = f"{editor.spell('jax.checkpoint')}({function})"
     lax_map = editor.spell("jax.lax.map")
     if isinstance(call, ast.Call) and field == "func":
         editor.replace(call, f"{lax_map}({function}, {editor.text(call.args[0])}, batch_size={size})")

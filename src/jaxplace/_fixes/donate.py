@@ -1,13 +1,18 @@
 """`donate`: lets a step write its results over the arguments that they replace."""
 
 import ast
+import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 
 from jaxplace._findings import missing_donation
+from jaxplace._findings.missing_donation import CAUTION, option, savings
 from jaxplace._fixes import jits
 from jaxplace._fixes.case import Case
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model.programs import Argument, Program
+from jaxplace._source import donation
+from jaxplace._source.donation import Need
 from jaxplace._source.editor import Editor
 
 FIX = "donate"
@@ -17,42 +22,58 @@ def propose(case: Case) -> Iterator[Proposal]:
     if case.verdict.process is None:
         return
     for program, leaves in missing_donation.donatable(case.verdict.process):
-        nbytes = min(sum(leaf.nbytes for leaf in leaves), program.reusable_bytes)
-        names = " and ".join(f"`{name}`" for name in dict.fromkeys(leaf.root for leaf in leaves))
-        message = f"Donate {names} to {program.function}, which then writes the new over the old."
         jit = jits.jit_of(case, program)
-        if jit is None:
-            name, value = _option(program, leaves)
-            message += f" Give its `jit` the option `{name}={value}`."
-            yield advice(FIX, *case.original(program.site.location), nbytes, message)
+        frame = case.frame(program.site.location)
+        if jit is None or frame is None:
+            name, value = option(program, leaves)
+            message = f"{_message(program, leaves)} Give its `jit` the option `{name}={value}`. {CAUTION}"
+            yield advice(FIX, *case.original(program.site.location), savings(program, leaves), message)
             continue
-        name, value = _option(program, leaves)
-        if jit.transform == jits.EQUINOX_JIT:  # It cannot name arguments, so it donates the batch as well.
+        needs = donation.needs(case.project, frame.module, frame.line, program, jit.node)
+        if jit.transform == donation.EQUINOX_JIT:
             needed = missing_donation.needed_parameters(case.verdict.process, program)
-            positions = {leaf.position for leaf in program.arguments if leaf.parameter in needed}
-            if positions - {0}:
-                message += (
-                    " Put the arguments that are used again first, in one tuple, and use "
-                    '`donate="all-except-first"`.'
-                )
-                yield advice(FIX, str(jit.module.path), jit.node.lineno, nbytes, message)
-                continue
-            name = "donate"
-            value = '"all-except-first"' if positions else '"all"'
-        editor = Editor(jit.module)
-        _add_option(editor, jit, name, value)
-        variant = Variant(message, (editor.change(),))
-        yield Proposal(
-            FIX, str(jit.module.path), jit.node.lineno, nbytes, (variant,), safe=True, costs_no_time=True
+            yield _for_equinox(jit, program, leaves, needs, needed)
+            continue
+        shown = [leaf for leaf in leaves if leaf.parameter not in needs]
+        for number, chosen in enumerate([leaves, shown] if 0 < len(shown) < len(leaves) else [leaves]):
+            proposal = _proposal(jit, program, chosen, *option(program, chosen))
+            yield dataclasses.replace(proposal, alternative=number).safe_unless(_doubt(chosen, needs))
+
+
+def _for_equinox(
+    jit: jits.Jit, program: Program, leaves: list[Argument], needs: dict[str, Need], needed: set[str]
+) -> Proposal:
+    """Equinox cannot name arguments, so it donates the batch as well."""
+    positions = {leaf.position for leaf in program.arguments if leaf.parameter in needed}
+    if positions - {0}:
+        message = (
+            f"{_message(program, leaves)} Put the arguments that are used again first, in one tuple, and use "
+            f'`donate="all-except-first"`. {CAUTION}'
         )
+        return advice(FIX, str(jit.module.path), jit.node.lineno, savings(program, leaves), message)
+    donated = [leaf for leaf in program.arguments if leaf.position not in positions and leaf.sharding]
+    value = '"all-except-first"' if positions else '"all"'
+    return _proposal(jit, program, leaves, "donate", value).safe_unless(_doubt(donated, needs))
 
 
-def _option(program: Program, leaves: list[Argument]) -> tuple[str, str]:
-    donated = [*leaves, *(argument for argument in program.arguments if argument.donated)]
-    if any(leaf.position is None for leaf in donated):
-        return "donate_argnames", repr(tuple(dict.fromkeys(leaf.parameter for leaf in donated)))
-    positions = sorted({leaf.position or 0 for leaf in donated})
-    return "donate_argnums", str(positions[0] if len(positions) == 1 else tuple(positions))
+def _proposal(jit: jits.Jit, program: Program, leaves: list[Argument], name: str, value: str) -> Proposal:
+    editor = Editor(jit.module)
+    _add_option(editor, jit, name, value)
+    variants = (Variant(_message(program, leaves), (editor.change(),)),)
+    nbytes = savings(program, leaves)
+    return Proposal(FIX, str(jit.module.path), jit.node.lineno, nbytes, variants, costs_no_time=True)
+
+
+def _message(program: Program, leaves: list[Argument]) -> str:
+    names = " and ".join(f"`{name}`" for name in dict.fromkeys(leaf.root for leaf in leaves))
+    return f"Donate {names} to {program.function}, which then writes the new over the old."
+
+
+def _doubt(leaves: list[Argument], needs: dict[str, Need]) -> str:
+    for leaf in leaves:
+        if need := needs.get(leaf.parameter):
+            return f"the old `{leaf.root}` may still be needed by way of {Path(need.file).name}:{need.line}"
+    return ""
 
 
 def _add_option(editor: Editor, jit: jits.Jit, name: str, value: str) -> None:

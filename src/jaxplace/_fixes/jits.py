@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from jaxplace._fixes.case import Case
 from jaxplace._model.programs import Argument, Program
+from jaxplace._source.donation import JITS
 from jaxplace._source.module import Module
 from jaxplace._source.tree import argument, last_name
-
-EQUINOX_JIT = "equinox.filter_jit"
-_JITS = ("jax.jit", "jax.pmap", "jax.experimental.pjit.pjit", "flax.nnx.jit", "flax.nnx.pmap", EQUINOX_JIT)
 
 
 class Jit(NamedTuple):
@@ -45,9 +43,9 @@ def _jits_in(module: Module) -> list[tuple[Jit, ast.AST, str]]:
     found: list[tuple[Jit, ast.AST, str]] = []
     for function in module.all(ast.FunctionDef):
         for decorator in function.decorator_list:
-            if (transform := transform_of(module, decorator)) in _JITS:
+            if (transform := transform_of(module, decorator)) in JITS:
                 found.append((Jit(module, decorator, transform), function, function.name))
-    for call in module.calls(*_JITS):
+    for call in module.calls(*JITS):
         if module.slot(call)[1] != "decorator_list":
             found.append((Jit(module, call, module.callee(call)), call, wrapped_name(module, call)))
     return found

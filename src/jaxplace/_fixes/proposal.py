@@ -1,6 +1,6 @@
 """What a fix offers before it has been tried."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxplace._source.editor import Change
@@ -38,6 +38,13 @@ class Proposal:
     @property
     def is_edit(self) -> bool:
         return bool(self.variants[self.first].changes or self.variants[self.first].arguments)
+
+    def safe_unless(self, doubt: str) -> "Proposal":
+        """Return the proposal as a safe one, or else with the clause that says why it may not be."""
+        if not doubt:
+            return replace(self, safe=True)
+        variants = (each._replace(message=f"{each.message} Review it: {doubt}.") for each in self.variants)
+        return replace(self, variants=tuple(variants))
 
 
 def advice(fix: str, file: str, line: int, nbytes: int, message: str, code: str = "") -> Proposal:

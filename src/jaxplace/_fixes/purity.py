@@ -1,105 +1,285 @@
-"""Says whether Python code means the same under a JAX transform, which changes when it is traced."""
+"""Shows that Python code only computes, so that it means the same under one more JAX transform.
+
+A transform hands code tracers in place of arrays, and may run it twice. A dry run shows that one path bears
+that. For the other paths, all that the code can reach must be of a kind that is known to be harmless.
+"""
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from jaxplace._fixes.case import Case
 from jaxplace._source.module import Module
-from jaxplace._source.tree import last_name, run_by
+from jaxplace._source.project import dotted_name
+from jaxplace._source.tree import CALLABLES, COMPREHENSIONS, METADATA, last_name, run_by
 
-_MUTATING_CALLS = ("next", "pop", "popleft", "setdefault", "append", "extend")
-_HARMLESS_CALL = re.compile(r"sow|_?(assert|check).*")  # Flax's transforms carry what `sow` stores.
-_HOST_STATE = ("numpy.random.", "random.", "time.")
+Code = tuple[Module, ast.AST]
+
+_PURE_FUNCTION = re.compile(
+    r"(?!jax\.(debug|config|.*io_callback)|numpy\.(random|save|load)|keras\.random)"
+    r"(jax|jaxplace|flax|equinox|haiku|keras|optax|chex|einops|numpy|math|functools|itertools|operator"
+    r"|dataclasses|typing|collections)\..*"
+    r"|abs|all|any|bool|callable|dict|divmod|enumerate|float|getattr|hasattr|int|isinstance|len|list|map|max|min"
+    r"|pow|range|reversed|round|set|slice|sorted|str|sum|super|tuple|type|zip|\w+Error|Exception"
+)
+_PURE_METHOD = re.compile(  # Of arrays, of Python's collections, and of Flax's modules.
+    r"all|any|argmax|argmin|argsort|astype|clip|conj|copy|cumsum|dot|flatten|max|mean|min|prod|ravel|repeat"
+    r"|reshape|round|squeeze|std|sum|swapaxes|take|transpose|var|get|items|keys|values|format|startswith"
+    r"|__init__|init|apply|apply_fn|attend|make_rng|param|variable|sow|replace|_replace|(is|has)_\w+"
+)
+_TRANSFORM = re.compile(r"(map|scan|cond|switch|loop|grad|jit|partial|reduce|checkpoint|remat|Sequential)$")
+_CHANGES_A_COLLECTION = ("append", "extend", "insert", "pop", "add", "update", "setdefault")
+_NEEDS_A_VALUE = re.compile(r"bool|float|int|(numpy|math)\..*|jax\.device_get")
+_GIVES_NO_ARRAY = re.compile(
+    r"(numpy|math)\..*|(?!sum|abs)\w+|jax\.(default_backend|numpy\.(ndim|issubdtype))"
+)
+_CONSTRUCTORS = ("__init__", "__post_init__", "setup", "build")
+_ENTRANCES = ("__call__", "call")
 
 
-def has_effects(statements: Sequence[ast.stmt]) -> bool:
-    """Return whether statements change anything but their own variables, which a transform would lose."""
-    for node in run_by(statements):
+def doubt(case: Case, code: Iterable[Code], may_call_layers: bool = True) -> str:
+    """Return a clause that names a line where the code may do more than compute, or "" if there is none."""
+    sources = _Sources(case)
+    queue = list(dict.fromkeys(code))
+    first = [root for _, root in queue if not isinstance(root, CALLABLES)]
+    for module, root in queue:
+        for node in ast.walk(root):
+            calls_unknown = isinstance(node, ast.Call) and any(
+                sources.is_unknown(module, each) for each in _functions_of(module, node)
+            )
+            problem = _effect(module, node, [root, *first]) or _read_of_a_tracer(module, node)
+            if isinstance(node, ast.Call) and not sources.is_pure(module, node):
+                problem = f"calls `{ast.unparse(node.func)}`"
+            elif calls_unknown and not may_call_layers:
+                problem = "calls a layer whose state the transform is not given"
+            if problem:
+                return f"{_at(module, node)} {problem}, which may go differently under a transform"
+            reached = [*sources.named_by(module, node), *(sources.callable_values if calls_unknown else ())]
+            queue += [each for each in dict.fromkeys(reached) if each not in queue]
+    return ""
+
+
+def _functions_of(module: Module, call: ast.Call) -> list[ast.expr]:
+    """Return what a call calls: its callee, and the functions that it is given if that is a transform."""
+    callee = module.callee(call)
+    given = call.args if callee.endswith(("cond", "switch", "loop")) else call.args[:1]
+    return [call.func, *(given if _TRANSFORM.search(callee) else ())]
+
+
+def _at(module: Module, node: ast.AST) -> str:
+    return f"{module.path.name}:{getattr(node, 'lineno', 0)}"
+
+
+def has_effects(module: Module, statements: Sequence[ast.stmt]) -> bool:
+    """Return whether statements themselves change anything but their own variables."""
+    return any(_effect(module, node, statements) for node in run_by(statements))
+
+
+def _effect(module: Module, node: ast.AST, code: Sequence[ast.AST]) -> str:
+    match node:
+        case ast.Global() | ast.Nonlocal() | ast.Yield() | ast.YieldFrom() | ast.Await():
+            changed = None
+        case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+            changed = node.value
+        case ast.AugAssign(target=changed, value=ast.List() | ast.Dict() | ast.Set() | ast.Tuple()):
+            pass
+        case ast.Call(func=ast.Attribute(value=changed, attr=method)) if method in _CHANGES_A_COLLECTION:
+            if module.qualified(changed) or _is_at(changed):
+                return ""
+        case _:
+            return ""
+    return "" if changed and _is_own(module, changed, code) else "changes something outside itself"
+
+
+def _is_at(node: ast.expr) -> bool:
+    return isinstance(node, ast.Subscript) and last_name(node.value) == "at"
+
+
+def _is_own(module: Module, changed: ast.expr, code: Sequence[ast.AST]) -> bool:
+    """Return whether an object is one that the code itself has made."""
+    while isinstance(changed, ast.Attribute | ast.Subscript):
+        changed = changed.value
+    if not isinstance(changed, ast.Name):
+        return False
+    if changed.id == "self":
+        return getattr(module.function(changed), "name", "") in _CONSTRUCTORS
+    bindings = module.names.reaching(changed.id, changed)
+    made = [
+        module.assigned(each) for each in bindings or () if not isinstance(module.parent(each), ast.AugAssign)
+    ]
+    return bool(made) and all(
+        (isinstance(each, (ast.List, ast.Dict, *COMPREHENSIONS)) or module.callee(each) in ("list", "dict"))
+        and any(module.contains(root, each) for root in code)
+        for each in made
+    )
+
+
+def _read_of_a_tracer(module: Module, node: ast.AST) -> str:
+    """Look for Python that needs an array's value. It may have had one, on a path that runs outside `jit`."""
+    read: list[ast.expr] = []
+    if isinstance(node, ast.If | ast.IfExp | ast.While | ast.Assert):
+        read = [node.test]
+    elif isinstance(node, ast.Call) and _NEEDS_A_VALUE.fullmatch(module.callee(node)):
+        read = node.args
+        if last_name(node.func) in ("asarray", "array", "device_get") and any(
+            isinstance(origin, ast.arg) for each in read for origin in module.origins(each)
+        ):
+            return "reads an array's value"
+    return "reads an array's value" if any(_is_computed(module, each) for each in read) else ""
+
+
+def _is_computed(module: Module, expression: ast.AST) -> bool:
+    """Return whether an expression's value comes from a call or a product that may give an array."""
+    queue = [expression]
+    for node in queue:
         match node:
-            case ast.Global() | ast.Nonlocal() | ast.Yield() | ast.YieldFrom() | ast.Await() | ast.Delete():
+            case ast.Attribute(attr=name) if name in METADATA:
+                continue
+            case ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
+                continue
+            case ast.Call(func=function):
+                if not _GIVES_NO_ARRAY.fullmatch(module.callee(node)) and not re.match(
+                    r"(is|has)_|get$|startswith", last_name(function)
+                ):
+                    return True
+            case ast.BinOp(op=ast.MatMult()):
                 return True
-            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                return True
-            case ast.AugAssign(value=ast.List() | ast.Dict() | ast.Set()):
-                return True
-            case ast.Call(func=function) if last_name(function) in _MUTATING_CALLS:
-                return True
-            # A call whose result is dropped is made for its effect.
-            case ast.Expr(value=ast.Call(func=function)) if not _HARMLESS_CALL.fullmatch(last_name(function)):
-                return True
+            case ast.Name(ctx=ast.Load()):
+                local = (each for each in module.origins(node) if module.function(each) is not module.root)
+                queue += [each for each in local if each not in queue]
+            case ast.Name():  # One of several results, or what `+=` has changed.
+                queue += [
+                    each for each in [getattr(module.statement(node), "value", node)] if each not in queue
+                ]
+            case ast.expr():
+                queue += ast.iter_child_nodes(node)
     return False
 
 
-def draws_on_the_host(module: Module, code: ast.AST) -> bool:
-    """Return whether code takes a random number or the time from Python, so that each trace gets another."""
-    for call in (node for node in ast.walk(code) if isinstance(node, ast.Call)):
-        generators = module.origins(call.func.value) if isinstance(call.func, ast.Attribute) else []
-        if any(module.callee(each).startswith(_HOST_STATE) for each in (call, *generators)):
-            return True
-    return False
+def doubt_of_results(module: Module, results: Sequence[ast.AST]) -> str:
+    """Return a clause if a result may not be an array. A transform sorts a dict, and makes a number an array.
 
-
-def calls_back(module: Module, code: ast.AST) -> bool:
-    """Return whether code prints or calls Python as it runs, which a checkpoint would have it do twice."""
-    callees = (module.callee(node) for node in ast.walk(code) if isinstance(node, ast.Call))
-    return any(callee.startswith("jax.debug.") or callee.endswith(".io_callback") for callee in callees)
-
-
-def can_reuse_its_trace(
-    module: Module, function: ast.FunctionDef, seen: frozenset[ast.AST] = frozenset()
-) -> bool:
-    """Return whether a function depends only on its arguments, as far as its own file shows.
-
-    `jax.checkpoint` traces a function once for each shape, so a flag or a random key that the function takes
-    from elsewhere would keep the value that it had at the first call.
+    A block's only result is what the gradient flows through, so it has arrays.
     """
-    if has_effects(function.body) or draws_on_the_host(module, function):
-        return False
-    changed = {
-        last_name(node) for node in module.all(ast.Attribute) if _is_set_after_construction(module, node)
-    }
-    for node in (each for statement in function.body for each in ast.walk(statement)):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
-            bindings = module.names.reaching(node.id, node)
-            if bindings is None:
-                return False
-            outside = [each for each in bindings if each is function or not module.contains(function, each)]
-            if len(outside) > 1:
-                return False
-            if outside and not _is_fixed(module, node, outside[0], changed, seen | {function}):
-                return False
-    return True
+    for result in results:
+        for origin in module.origins(result):
+            called = module.origin(origin.func) if isinstance(origin, ast.Call) else None
+            if isinstance(origin, ast.Dict | ast.DictComp) or module.callee(origin) == "dict":
+                return f"{_at(module, origin)} gives a dict, whose keys a transform would sort"
+            if isinstance(origin, ast.Tuple | ast.List):
+                found = doubt_of_results(module, origin.elts) if result not in origin.elts else ""
+            elif isinstance(called, ast.FunctionDef) and not module.contains(called, origin):
+                found = doubt_of_returns(module, called)
+            elif len(results) > 1 and ast.unparse(origin) != "None" and not _is_computed(module, origin):
+                found = (
+                    f"{_at(module, origin)} may give a Python number, which a transform would make an array"
+                )
+            else:
+                found = ""
+            if found:
+                return found
+    return ""
 
 
-def _is_set_after_construction(module: Module, attribute: ast.Attribute) -> bool:
-    return isinstance(attribute.ctx, ast.Store) and last_name(attribute.value) != "self"
+def doubt_of_returns(module: Module, function: ast.FunctionDef) -> str:
+    values = (node.value for node in run_by(function.body) if isinstance(node, ast.Return) and node.value)
+    return next(filter(None, (doubt_of_results(module, [value]) for value in values)), "")
 
 
-def _is_fixed(
-    module: Module, use: ast.Name, binding: ast.AST, changed: set[str], seen: frozenset[ast.AST]
-) -> bool:
-    """Return whether a name from outside a function, which is bound once, gives the same at every call."""
-    parent, field = module.slot(use)
-    if isinstance(binding, ast.FunctionDef):
-        return binding in seen or can_reuse_its_trace(module, binding, seen)
-    if isinstance(parent, ast.Attribute) and parent.attr in changed:  # As after `config.training = False`.
-        return False
-    if isinstance(parent, ast.Call) and field == "func" and not isinstance(binding, ast.ClassDef):
-        return isinstance(binding, ast.alias) and bool(parent.args or parent.keywords)  # Not `next_key()`.
-    if isinstance(binding, ast.alias | ast.ClassDef):
-        return True
-    is_method_call = isinstance(parent, ast.Attribute) and module.slot(parent)[1] == "func"
-    is_table = isinstance(module.assigned(binding), ast.Dict | ast.List)
-    is_in_loop = any(isinstance(owner, ast.For | ast.While) for owner, _ in module.around(binding))
-    return not (is_method_call or is_table or is_in_loop)
+class _Sources:
+    """The user's functions and classes, in every file that the program imports, by their names."""
 
+    def __init__(self, case: Case) -> None:
+        self._project = case.project
+        self._modules = case.imported_modules()
+        self._definitions: dict[str, list[Code]] = {}
+        self._attributes: set[str] = set()
+        for module in self._modules:
+            definitions: list[ast.FunctionDef | ast.ClassDef] = module.all(ast.FunctionDef, ast.ClassDef)
+            for node in definitions:
+                self._definitions.setdefault(node.name, []).append((module, node))
+            self._attributes |= {
+                node.attr for node in module.all(ast.Attribute) if isinstance(node.ctx, ast.Store)
+            }
+            self._attributes |= {last_name(node.target) for node in module.all(ast.AnnAssign)}
+        # What a call of a parameter or an attribute may reach.
+        self.callable_values = [each for name in _ENTRANCES for each in self._definitions.get(name, ())]
+        for module in self._modules:
+            uses: list[ast.expr] = module.all(ast.Name, ast.Attribute, ast.Lambda)
+            for use in (use for use in uses if self._is_handed_on(module, use)):
+                self.callable_values += [
+                    each for each in self.named_by(module, use) if isinstance(each[1], CALLABLES)
+                ]
 
-def depends_on_key_order(function: ast.FunctionDef) -> bool:
-    """Return whether a function may go through a dict, whose keys a transform would have sorted."""
-    parameters = {parameter.arg for parameter in function.args.args}
-    for node in ast.walk(function):
-        if isinstance(node, ast.Attribute) and node.attr in ("keys", "values", "items"):
+    def _is_handed_on(self, module: Module, node: ast.expr) -> bool:
+        """Return whether a value is stored or given to the user's own code, and not just to a library."""
+        owner, field = module.slot(node)
+        if isinstance(owner, ast.keyword):
+            owner = module.parent(owner)
+        if isinstance(owner, ast.Call):
+            return field != "func" and last_name(owner.func) in (*self._definitions, "partial", "append")
+        return field != "decorator_list" and not isinstance(owner, ast.Attribute | ast.Assign)
+
+    def _is_users(self, module: Module, node: ast.AST) -> bool:
+        """Return whether a name is imported from one of the user's files."""
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        aliases = (each for each in module.origins(node) if isinstance(each, ast.alias))
+        return any(self._project.find(module, dotted_name(module, alias))[0] for alias in aliases)
+
+    def named_by(self, module: Module, node: ast.AST) -> Iterator[Code]:
+        """Yield the user's code that a name may stand for. Of a class, that is how it is made and called."""
+        found: list[Code] = []
+        for origin in module.origins(node) if isinstance(node, ast.Name | ast.Attribute | ast.Lambda) else ():
+            if isinstance(origin, (*CALLABLES, ast.ClassDef)):
+                found.append((module, origin))
+            elif isinstance(origin, ast.Call) and module.slot(node)[1] == "func":
+                found.append((module, origin))  # As `jax.vmap(f)` or `Layer()`, which is called later.
+            else:
+                found += self._defined(module, origin)
+        for home, each in found:
+            if isinstance(each, ast.ClassDef):
+                yield from ((home, base) for base in each.bases)
+                yield from (
+                    (home, m) for m in each.body if getattr(m, "name", "") in (*_CONSTRUCTORS, *_ENTRANCES)
+                )
+            else:
+                yield home, each
+
+    def _defined(self, module: Module, node: ast.AST) -> list[Code]:
+        """Return the definitions that an import or an attribute may be, going by its name alone."""
+        if isinstance(node, ast.alias | ast.Attribute) and self._is_users(module, node):
+            return self._definitions.get(last_name(node) or getattr(node, "name", ""), [])
+        if isinstance(node, ast.Attribute) and not module.qualified(node):
+            named = self._definitions.get(node.attr, [])
+            return [(home, each) for home, each in named if isinstance(home.parent(each), ast.ClassDef)]
+        return []
+
+    def is_unknown(self, module: Module, function: ast.expr) -> bool:
+        """Return whether a callee is a value, such as a layer, and not a function or method that is named."""
+        if isinstance(
+            function, ast.Call
+        ):  # As in `nn.Dense(8)(x)`. What that is given is looked at by itself.
+            return not (module.callee(function) or isinstance(module.origin(function.func), ast.ClassDef))
+        if isinstance(function, ast.Attribute) and not module.qualified(function):
+            return function.attr in (*self._attributes, "apply", "apply_fn", "init")
+        return not all(
+            isinstance(each, (*CALLABLES, ast.ClassDef, ast.alias)) or module.qualified(each)
+            for each in module.origins(function)
+        )
+
+    def is_pure(self, module: Module, call: ast.Call) -> bool:
+        """Return whether a call is harmless, provided that the user's code behind it is."""
+        function = call.func
+        if self._is_users(module, function):
+            return any(self._defined(module, each) for each in module.origins(function))
+        if name := module.qualified(function):
+            return bool(_PURE_FUNCTION.fullmatch(name))
+        if not isinstance(function, ast.Attribute):
             return True
-        if isinstance(node, ast.For | ast.comprehension) and getattr(node.iter, "id", "") in parameters:
-            return True
-    return False
+        return (
+            function.attr in (*self._definitions, *self._attributes, *_CHANGES_A_COLLECTION)
+            or bool(_PURE_METHOD.fullmatch(function.attr))
+            or _is_at(function.value)
+            or last_name(function.value) == "rngs"
+        )

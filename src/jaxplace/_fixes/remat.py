@@ -1,10 +1,11 @@
 """Writes `jax.checkpoint` around a function or some statements, in the spelling of the code's library.
 
-`checkpoint.py` decides where. Each writer here returns False, and edits nothing, if it cannot do so safely.
+`checkpoint.py` decides where. JAX keeps the trace of each function that is checkpointed, and with it every
+setting that the function read. So the function here is made anew at each call, and closes over its inputs in
+place of taking them. Its Python then runs as often as before, and sees the same flags, numbers and dicts.
 """
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -34,9 +35,13 @@ _BY_PACKAGE = {"flax.linen": LINEN, "flax.nnx": NNX, "equinox": EQUINOX, "haiku"
 KEEP_PRODUCTS = "jax.checkpoint_policies.dots_with_no_batch_dims_saveable"
 _REMAT_NAMES = ("checkpoint", "remat", "filter_checkpoint")
 _INNER_FUNCTION = "rematerialised"
-_STATIC_NAME = re.compile(
-    r"train|determin|infer|config|cfg|mode|^n_|^num_|^is_|^use_|_fn$|activation|index|idx"
-)
+
+
+class Wrapped(NamedTuple):
+    """What crosses the transform that a writer put around some code."""
+
+    passes_modules: bool
+    doubt: str  # Why its results may not come out as they went in.
 
 
 def library_of(module: Module, node: ast.AST) -> Library:
@@ -101,40 +106,6 @@ def _decorator(editor: Editor, library: Library, policy: str) -> str:
     return f"{editor.spell('functools.partial')}({remat}{policy_option(editor, policy)})"
 
 
-def decorate(editor: Editor, function: ast.FunctionDef, policy: str) -> bool:
-    """Put the transform on a function, if every argument looks as if it can be traced."""
-    module = editor.module
-    library = library_of(module, function)
-    is_method = isinstance(module.parent(function), ast.ClassDef)
-    if library is KERAS or (is_method and library in (JAX, HAIKU)):
-        return False
-    if not purity.can_reuse_its_trace(module, function) or purity.depends_on_key_order(function):
-        return False
-    if library is not EQUINOX and _has_static_arguments(function):
-        return False
-    compact = next((each for each in function.decorator_list if last_name(each) == "compact"), None)
-    editor.decorate(function, _decorator(editor, library, policy), above=compact)
-    return True
-
-
-def _has_static_arguments(function: ast.FunctionDef) -> bool:
-    """Return whether a parameter looks like a Python value that tracing would spoil, such as a flag."""
-    parameters = [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
-    names = {parameter.arg for parameter in parameters} - {"self"}
-    defaults = [*function.args.defaults, *function.args.kw_defaults]
-    if function.args.kwarg or any(isinstance(d, ast.Constant) and d.value is not None for d in defaults):
-        return True
-    if any(
-        re.search(r"\b(bool|int|str|Callable)\b", ast.unparse(p.annotation))
-        for p in parameters
-        if p.annotation
-    ):
-        return True
-    tests = [node.test for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp | ast.While)]
-    tested = {node.id for test in tests if " None" not in ast.unparse(test) for node in _names([test])}
-    return bool(names & tested) or any(map(_STATIC_NAME.search, names))
-
-
 def _names(nodes: Sequence[ast.AST]) -> list[ast.Name]:
     return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)]
 
@@ -147,7 +118,8 @@ def _can_be_moved(module: Module, statements: Sequence[ast.stmt]) -> bool:
         bool(statements)
         and has_own_lines(module, statements[0])
         and has_own_lines(module, statements[-1])
-        and not purity.has_effects(statements)
+        and not purity.has_effects(module, statements)
+        and not any(isinstance(node, ast.Delete | ast.NamedExpr) for node in nodes)
         and all(node.lineno == node.end_lineno for node in strings)
         and not any(isinstance(node, ast.Name) and node.id == "super" for node in nodes)
     )
@@ -169,63 +141,65 @@ def _reassigned(module: Module, statements: Sequence[ast.stmt]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def wrap_body(editor: Editor, function: ast.FunctionDef, policy: str) -> bool:
-    """Move a function's body into an inner function, which sees flags and settings without tracing them."""
+def wrap_body(editor: Editor, function: ast.FunctionDef, policy: str) -> Wrapped | None:
+    """Move a function's body into an inner function, or return `None` if it cannot be moved."""
     module = editor.module
     library = library_of(module, function)
     body = function.body[ast.get_docstring(function) is not None :]
     if not _can_be_moved(module, body):
-        return False
-    parameters = _reassigned(module, body)
+        return None
+    modules = _modules(library, body, function.args)
     if library.passes_modules and isinstance(module.parent(function), ast.ClassDef):
-        parameters.insert(0, "self")
-    call = f"{_INNER_FUNCTION}({', '.join(parameters)})"
-    editor.wrap_in_block(
-        body, [f"@{_decorator(editor, library, policy)}", f"def {call}:"], ["", f"return {call}"]
-    )
-    return True
+        modules = list(dict.fromkeys(["self", *modules]))
+    header = _header(editor, library, policy, modules, _reassigned(module, body))
+    editor.wrap_in_block(body, header, ["", f"return {_INNER_FUNCTION}({', '.join(modules)})"])
+    return Wrapped(bool(modules) or not library.passes_modules, purity.doubt_of_returns(module, function))
 
 
-def wrap_loop_body(editor: Editor, loop: ast.For, policy: str) -> bool:
-    """Make each iteration of a Python loop a rematerialised call."""
+def _header(
+    editor: Editor, library: Library, policy: str, modules: list[str], carried: list[str]
+) -> list[str]:
+    """Return the lines that start the inner function. A default gives it a variable that it also assigns."""
+    parameters = [*modules, *(f"{name}={name}" for name in carried if name not in modules)]
+    return [f"@{_decorator(editor, library, policy)}", f"def {_INNER_FUNCTION}({', '.join(parameters)}):"]
+
+
+def wrap_loop_body(editor: Editor, loop: ast.For, policy: str) -> Wrapped | None:
+    """Make each iteration of a Python loop a rematerialised call, or return `None` if that cannot be."""
     module = editor.module
     library = library_of(module, loop)
     leaves = (ast.Break, ast.Continue, ast.Return)
     if not _can_be_moved(module, loop.body) or any(isinstance(node, leaves) for node in run_by(loop.body)):
-        return False
-    carried = _reassigned(module, loop.body)
-    if any(_counts_in_python(module, loop, name) for name in carried):
-        return False
-    parameters = ", ".join([*_modules_called(library, loop), *carried])
-    remat = editor.spell(library.remat)
+        return None
+    modules = _modules(library, loop.body, loop.target)
+    passed = ", ".join(modules)
+    is_complete = bool(modules) or not library.passes_modules
     match loop.body:
-        case [ast.Assign(value=value)] if not isinstance(value, ast.Tuple) and parameters:
-            editor.wrap(
-                value, f"{remat}(lambda {parameters}: ", f"{policy_option(editor, policy)})({parameters})"
-            )
-            return True
+        case [ast.Assign(value=value)] if not isinstance(value, ast.Tuple):
+            before = f"{editor.spell(library.remat)}({f'lambda {passed}'.strip()}: "
+            editor.wrap(value, before, f"{policy_option(editor, policy)})({passed})")
+            return Wrapped(is_complete, purity.doubt_of_results(module, [value]))
     inside = set(_names(loop.body))
     stores = [name for name in sorted(inside, key=start) if isinstance(name.ctx, ast.Store)]
-    read_later = [name.id for name in stores if _may_be_read_outside(module, name, inside)]
-    results = ", ".join(dict.fromkeys([*carried, *read_later]))
+    read_later = [name for name in stores if _may_be_read_outside(module, name, inside)]
+    carried = _reassigned(module, loop.body)
+    # A variable that only some iterations assign keeps its value in the others.
+    certain = {name.id for name in stores if module.parent(module.statement(name)) is loop}
+    carried += dict.fromkeys(name.id for name in read_later if name.id not in {*certain, *carried})
+    results = ", ".join(dict.fromkeys([*carried, *(name.id for name in read_later)]))
     if not results:
-        return False
-    call = f"{_INNER_FUNCTION}({parameters})"
+        return None
     editor.wrap_in_block(
         loop.body,
-        [f"@{_decorator(editor, library, policy)}", f"def {call}:"],
-        [f"{editor.indent_unit(loop.body[0])}return {results}", "", f"{results} = {call}"],
+        _header(editor, library, policy, modules, carried),
+        [
+            f"{editor.indent_unit(loop.body[0])}return {results}",
+            "",
+            f"{results} = {_INNER_FUNCTION}({passed})",
+        ],
     )
-    return True
-
-
-def _counts_in_python(module: Module, loop: ast.For, name: str) -> bool:
-    """Return whether a variable enters a loop as a Python integer, which the transform would make an int32.
-
-    A sum that starts at 0 is taken to be of arrays.
-    """
-    values = (module.constant(module.assigned(each)) for each in module.names.reaching(name, loop) or ())
-    return any(isinstance(value, int) and value != 0 for value in values)
+    last = {name.id: module.assigned(name) for name in stores if name.id in results.split(", ")}
+    return Wrapped(is_complete, purity.doubt_of_results(module, list(last.values())))
 
 
 def _may_be_read_outside(module: Module, store: ast.Name, inside: set[ast.Name]) -> bool:
@@ -239,18 +213,20 @@ def _may_be_read_outside(module: Module, store: ast.Name, inside: set[ast.Name])
     return False
 
 
-def _modules_called(library: Library, loop: ast.For) -> list[str]:
-    """Return the variables through which a loop's body calls Flax modules."""
+def _modules(library: Library, statements: Sequence[ast.stmt], given: ast.AST) -> list[str]:
+    """Return the variables through which statements call Flax modules: `self`, or those that are `given`."""
     if not library.passes_modules:
         return []
-    targets = {"self", *(name.id for name in _names([loop.target]))}
+    candidates = {getattr(node, "arg", "") or last_name(node) for node in ast.walk(given)}
     found = []
-    for node in run_by(loop.body):
-        root: ast.AST = node.func if isinstance(node, ast.Call) else node
-        while isinstance(node, ast.Call) and isinstance(root, ast.Attribute | ast.Subscript):
+    for call in (node for node in run_by(statements) if isinstance(node, ast.Call)):
+        root: ast.AST = call.func
+        while isinstance(root, ast.Attribute | ast.Subscript):
             root = root.value
-        if root is not node and isinstance(root, ast.Name) and root.id in targets:
+        # A parameter whose method is called may be anything, such as an array or the settings.
+        is_layer = root is call.func or not isinstance(given, ast.arguments)
+        if isinstance(root, ast.Name) and (root.id == "self" or (root.id in candidates and is_layer)):
             found.append(root.id)
     if library is LINEN:  # It lifts its first argument, and new submodules need that to be their parent.
-        return ["self"] if "self" in found or not found else found[:1]
-    return sorted(set(found))
+        return ["self"] if "self" in found or not found or isinstance(given, ast.arguments) else found[:1]
+    return sorted({*found, *(name.id for name in _names(statements) if name.id == "rngs")})

@@ -2,7 +2,7 @@
 
 import ast
 
-from jaxplace._fixes import purity, remat
+from jaxplace._fixes import remat
 from jaxplace._fixes.proposal import Variant
 from jaxplace._source.editor import Editor
 from jaxplace._source.module import Module
@@ -52,13 +52,13 @@ def is_helper(function: ast.FunctionDef) -> bool:
 def variants(module: Module, call: ast.Call, steps: int) -> tuple[tuple[Variant, ...], int]:
     """Return the ways to checkpoint a scan, fastest first, and the position of the one to try first."""
     body = argument(call, *_BODIES[module.callee(call)])
-    if body is None or purity.draws_on_the_host(module, module.origin(body)):
+    if body is None:
         return (), 0
     found = []
     is_new = not remat.has_remat([body, *module.origins(body)])
     for policy in (remat.KEEP_PRODUCTS, "") if is_new else ():
         editor = Editor(module)
-        _checkpoint_body(editor, body, policy)
+        _checkpoint_body(editor, call, body, policy)
         kept = "the carry and the matrix products" if policy else "only the carry"
         message = f"Checkpoint this scan's body, so that the gradient keeps {kept} of each step."
         found.append(Variant(message, (editor.change(),)))
@@ -78,11 +78,15 @@ def variants(module: Module, call: ast.Call, steps: int) -> tuple[tuple[Variant,
     return tuple(found), first
 
 
-def _checkpoint_body(editor: Editor, body: ast.expr, policy: str) -> None:
+def _checkpoint_body(editor: Editor, call: ast.Call, body: ast.expr, policy: str) -> None:
+    before = editor.fill("$jax.checkpoint(")
     # A scan already keeps XLA from merging the two computations, and the usual barrier would slow it.
-    editor.wrap(
-        body, editor.fill("$jax.checkpoint("), f", prevent_cse=False{remat.policy_option(editor, policy)})"
-    )
+    after = f", prevent_cse=False{remat.policy_option(editor, policy)})"
+    # `lax.map` traces its function at every call, so the checkpoint must get a new one. A scan does not.
+    if editor.module.callee(call) == "jax.lax.map" and not isinstance(body, ast.Lambda):
+        before += editor.fill("$functools.partial(")
+        after = f"){after}"
+    editor.wrap(body, before, after)
 
 
 def _nest(editor: Editor, call: ast.Call, body: ast.expr, with_body: bool) -> bool:
@@ -99,5 +103,5 @@ def _nest(editor: Editor, call: ast.Call, body: ast.expr, with_body: bool) -> bo
     else:
         return False
     if with_body:
-        _checkpoint_body(editor, body, "")
+        _checkpoint_body(editor, call, body, "")
     return True

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from jaxplace._findings.rule import WORTH_FREEING
-from jaxplace._fixes import jits
+from jaxplace._fixes import jits, purity
 from jaxplace._fixes.case import Case
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._fixes.sharder import SHARD, Sharder
@@ -37,7 +37,7 @@ def propose(case: Case) -> Iterator[Proposal]:
     is_wasted = any(finding.rule == "replicated-state" for finding in case.verdict.findings)
     found = None if program.is_pmap else jits.call_of(case, program)
     alternatives = _alternatives(case, program, leaves, *found, message) if found else []
-    for number, variants in enumerate(alternatives):
+    for number, (variants, doubt) in enumerate(alternatives):
         assert found is not None
         yield Proposal(
             FIX,
@@ -45,13 +45,12 @@ def propose(case: Case) -> Iterator[Proposal]:
             found[1].lineno,
             nbytes,
             variants,
-            safe=True,
             costs_no_time=is_wasted,
             fallback=number > 0,
             alternative=number,
             if_dropped=f"{message} The program failed with that edit, so write it by hand. {_BY_HAND}",
             code=SHARD.replace("$", ""),
-        )
+        ).safe_unless(doubt or _doubt(case, program))
     if not alternatives:
         if program.is_pmap:
             message += " First use `jax.jit` with a mesh in place of `pmap`."
@@ -61,21 +60,36 @@ def propose(case: Case) -> Iterator[Proposal]:
 
 def _alternatives(
     case: Case, program: Program, leaves: list[Argument], module: Module, call: ast.Call, message: str
-) -> list[tuple[Variant, ...]]:
-    """Return the edits to try: sharding the state once it is made, or making it sharded under `jit`."""
-    afterwards, under_jit = (
-        Variant(message, Sharder(case, program, leaves, module, call, is_under_jit).changes())
-        for is_under_jit in (False, True)
-    )
+) -> list[tuple[tuple[Variant, ...], str]]:
+    """Return the edits to try, each with its doubt: sharding the state once it is made, or as it is made."""
+    sharders = [Sharder(case, program, leaves, module, call, is_under_jit) for is_under_jit in (False, True)]
+    afterwards, under_jit = (Variant(message, sharder.changes()) for sharder in sharders)
+    doubt = purity.doubt(case, sharders[1].traced)
     if not afterwards.changes or not under_jit.changes or afterwards == under_jit:
-        only = afterwards if afterwards.changes else under_jit
-        return [(only,)] if only.changes else []
+        only = ((afterwards,), "") if afterwards.changes else ((under_jit,), doubt)
+        return [only] if only[0][0].changes else []
     # An optimiser's state that is made from sharded weights is sharded from the start.
     separate = {leaf.root for leaf in leaves if causes.of_path(leaf.root) == causes.OPTIMISER_STATE}
     made_whole = _bytes([leaf for leaf in leaves if leaf.root not in separate])
     if 0 < made_whole < _ROOM_TO_MAKE * case.verdict.limit_bytes:
-        return [(afterwards, under_jit), (under_jit,)]
-    return [(under_jit,), (afterwards,)]
+        return [((afterwards,) if doubt else (afterwards, under_jit), ""), ((under_jit,), doubt)]
+    return [((under_jit,), doubt), ((afterwards,), "")]
+
+
+def _doubt(case: Case, program: Program) -> str:
+    """Return why code that the dry run did not reach may need the state to be whole."""
+    if case.verdict.process and case.verdict.process.hosts > 1:
+        return "no host could then read the state by itself, as `jax.device_get` and `np.asarray` do"
+    if case.mentions(r"rbg['\"]|threefry_partitionable"):
+        return "this program's random numbers may depend on how they are sharded"
+    step = jits.jit_of(case, program)
+    for module in case.imported_modules():
+        for keyword in module.all(ast.keyword):
+            if keyword.arg == "in_shardings" and not (step and module.parent(keyword) is step.node):
+                return (
+                    f"the `in_shardings` at {module.path.name}:{keyword.lineno} may refuse the sharded state"
+                )
+    return ""
 
 
 def _bytes(leaves: list[Argument]) -> int:

@@ -6,6 +6,7 @@ import re
 from jaxplace._fixes import jits
 from jaxplace._fixes.case import Case
 from jaxplace._model.programs import Argument, Program
+from jaxplace._source.donation import EQUINOX_JIT
 from jaxplace._source.editor import Change, Editor
 from jaxplace._source.module import Module
 from jaxplace._source.tree import LOOPS, argument, last_name
@@ -58,6 +59,7 @@ class Sharder:
         self._edited: set[ast.AST] = set()
         self._followed: set[ast.AST] = set()
         self._lacks_mesh = False
+        self.traced: list[tuple[Module, ast.AST]] = []  # The expressions that the edit puts under `jit`.
         passed = (jits.passed_as(call, leaf) for leaf in leaves)
         self._variables = [node for node in dict.fromkeys(passed) if isinstance(node, ast.Name)]
         self._passed = {node.id for node in call.args if isinstance(node, ast.Name)}
@@ -141,7 +143,7 @@ class Sharder:
                 if isinstance(placed, ast.Name):
                     self._shard_assignments(placed)
                 else:
-                    self._editor(module).wrap(value, f"{self._jit()}(lambda: ", ")()")
+                    self._editor(module).wrap(value, f"{self._jit(value)}(lambda: ", ")()")
         elif value not in self._edited and not isinstance(value, ast.Constant):
             inputs = self._state_in(value)
             for name in inputs:
@@ -189,7 +191,7 @@ class Sharder:
                 self._replace_placement(module, call) for call in placements if _replicates(module, call)
             ]
             if any(redirected) and self._under_jit and not inputs:
-                editor.wrap(value, f"{self._jit()}(lambda: ", ")()")
+                editor.wrap(value, f"{self._jit(value)}(lambda: ", ")()")
             return
         inner_jits = [o for call in calls for o in module.origins(call.func) if module.callee(o) == "jax.jit"]
         for jit in inner_jits:
@@ -201,16 +203,17 @@ class Sharder:
         if self._under_jit and (inner_jits or not inputs):
             names = ", ".join(inputs)
             header = f"lambda {names}".strip()
-            editor.wrap(value, f"{self._jit()}({header}: {shard}(", f", {mesh}))({names})")
+            editor.wrap(value, f"{self._jit(value)}({header}: {shard}(", f", {mesh}))({names})")
         else:
             editor.wrap(value, f"{shard}(", f", {mesh})")
         self._edited.add(value)
 
-    def _jit(self) -> str:
+    def _jit(self, value: ast.expr) -> str:
         """Return the `jit` to make state under. An Equinox model has leaves that `jax.jit` cannot return."""
         module = self._module
+        self.traced.append((module, value))
         uses_equinox = any(module.imported(alias) == "equinox" for alias in module.all(ast.alias))
-        return self._editor(module).spell(jits.EQUINOX_JIT if uses_equinox else "jax.jit")
+        return self._editor(module).spell(EQUINOX_JIT if uses_equinox else "jax.jit")
 
     def _replace_placement(self, module: Module, call: ast.Call) -> bool:
         """Turn `device_put(state, replicated)` into `shard(state, mesh)`, and return whether it could."""

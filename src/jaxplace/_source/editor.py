@@ -123,11 +123,6 @@ class Editor:
         separator = ", " if margin.strip() or len(given) == 1 else f",\n{margin}"
         self.add(Edit(end(last), end(last), f"{separator}{name}={value}"))
 
-    def decorate(self, function: ast.FunctionDef, decorator: str, above: ast.expr | None = None) -> None:
-        """Add a decorator just above the `def`, or above one of the function's decorators."""
-        position = (above or function).lineno, 0
-        self.add(Edit(position, position, f"{self.indentation(function)}@{decorator}\n"))
-
     def wrap_in_block(
         self, statements: Sequence[ast.stmt], header: Sequence[str], footer: Sequence[str]
     ) -> None:

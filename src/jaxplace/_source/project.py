@@ -33,6 +33,7 @@ class Project:
         folder = Path(script).resolve().parent if os.path.isfile(script) else Path.cwd()
         checkouts = [each for each in (folder, *folder.parents) if (each / ".git").exists()]
         self._roots = [Path.cwd(), folder, *checkouts[:1]]
+        self._script = os.path.abspath(script)
         self._modules: dict[str, Module | None] = {}
         self._originals: dict[str, bytes] = {}
 
@@ -41,6 +42,24 @@ class Project:
         if file not in self._modules:
             self._modules[file] = self._read(file)
         return self._modules[file]
+
+    def main(self) -> Module | None:
+        """Return the script's module."""
+        return self.module(self._script)
+
+    def find(self, importer: Module, name: str) -> tuple[Module | None, str]:
+        """Return the user's module that a dotted name is or is in, and in that case its name there."""
+        parts = name.lstrip(".").split(".")
+        dots = len(name) - len(name.lstrip("."))
+        above = importer.path.parents
+        package_root = next((each for each in above if not (each / "__init__.py").exists()), Path())
+        folders = above[dots - 1 : dots] if dots else [package_root, *self._roots]
+        for path, rest in ((parts, ""), (parts[:-1], parts[-1])):
+            for folder in folders if path or dots else ():
+                for file in (f"{folder.joinpath(*path)}.py", str(folder.joinpath(*path, "__init__.py"))):
+                    if module := self.module(file):
+                        return module, rest
+        return None, ""
 
     def _read(self, file: str) -> Module | None:
         if installed_path(file) or not os.path.isabs(file) or not os.path.isfile(file):
@@ -101,6 +120,14 @@ class Project:
                 patches.replace(Path(file), self._originals[file], edited.content)
             except (OSError, SourceError) as error:
                 raise SourceError(f"{file} was not written, so the patch is incomplete: {error}") from error
+
+
+def dotted_name(module: Module, alias: ast.alias) -> str:
+    """Return the name of what an import loads, with a relative import's leading dots."""
+    statement = module.parent(alias)
+    if not isinstance(statement, ast.ImportFrom):
+        return alias.name
+    return "." * statement.level + ".".join(filter(None, [statement.module, alias.name]))
 
 
 def _changed(path: Path, since: float) -> bool:

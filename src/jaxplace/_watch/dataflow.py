@@ -2,16 +2,15 @@
 
 import ast
 import functools
-import linecache
-import warnings
 from collections.abc import Iterator
 from types import CodeType
 
 from jaxplace._runtime import stack
+from jaxplace._source.tree import METADATA
+from jaxplace._watch import code
 
 Position = list[tuple[int, CodeType, int]]  # The id, code and line of each frame of the user's, inner first.
 
-_METADATA = {"shape", "dtype", "size", "ndim", "nbytes"}
 _COLLECTING = {"append", "appendleft", "extend", "insert", "add", "update", "put", "setdefault"}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -26,24 +25,22 @@ def flows(earlier: Position, later: Position) -> bool:
 
     It goes by the innermost function that was running at both moments.
     """
-    lines = {(frame, code): line for frame, code, line in earlier}
-    for frame, code, line in later:
-        first = lines.get((frame, code))
+    lines = {(frame, function): line for frame, function, line in earlier}
+    for frame, function, line in later:
+        first = lines.get((frame, function))
         if first is not None:
-            return first == line or _reaches(code.co_filename, first, line)
+            return first == line or _reaches(function.co_filename, first, line)
     return False
 
 
 @functools.lru_cache(maxsize=256)
 def _reaches(file: str, first: int, last: int) -> bool:
     """Return whether the statement at line `last` uses something that came from the one at `first`."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            module = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError, RecursionError):
+    module = code.module(file)
+    if module is None:
         return False
     carriers: set[str] = set()  # The variables that hold something computed from the download.
-    for statement, parts in _statements(module, first):
+    for statement, parts in _statements(module.root, first):
         lines = range(statement.lineno, max(getattr(part, "end_lineno", 0) for part in [*parts, 0]) + 1)
         uses = first in lines or any(name in carriers for part in parts for name in _loaded(part))
         if last in lines:
@@ -70,7 +67,7 @@ def _statements(node: ast.AST, line: int) -> Iterator[tuple[ast.stmt, list[ast.A
 
 def _loaded(node: ast.AST) -> Iterator[str]:
     """Yield the variables and attributes whose contents an expression reads."""
-    if isinstance(node, ast.Attribute) and node.attr in _METADATA:
+    if isinstance(node, ast.Attribute) and node.attr in METADATA:
         return
     if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
         yield ast.unparse(node)

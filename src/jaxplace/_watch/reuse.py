@@ -1,16 +1,17 @@
 """Finds the arguments of a step that are still needed after the call, and so must not be donated.
 
-Every call is followed. A sample would miss a program that keeps its weights at every 25th step.
+The source says what any path would need. The run adds what it cannot show, such as what a library keeps.
 """
 
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from jaxplace._findings.rule import WORTH_FREEING
 from jaxplace._ledger.ledger import Entry, History, Producer
 from jaxplace._model.events import ArgumentNeeded, Call
 from jaxplace._model.programs import Program
-from jaxplace._watch import aliases
+from jaxplace._watch import code
 from jaxplace._watch.sinks import Emit
 
 _WORTH_FOLLOWING = 2**20  # Bytes on each device, in the arguments that could be donated.
@@ -50,10 +51,10 @@ class Reuse:
                 savings[event] += argument.nbytes
         if savings.total() < _WORTH_FOLLOWING:
             return None
-        positions = {argument.parameter: argument.position for argument in program.arguments}
-        in_branches = aliases.needed_in_a_branch(call.site, positions)
+        is_worth_reading = savings.total() >= WORTH_FREEING
+        needed = code.needed_on_some_path(call.site.location, program) if is_worth_reading else set()
         for event in filter(None, events):
-            if event.parameter in in_branches:
+            if event.parameter in needed:
                 self._report(event)
         self.is_active = True
         followed = self._followed[call] = Followed(events, set(savings))
