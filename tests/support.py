@@ -83,6 +83,7 @@ def start_python(*args, env=None, **options):
     """Start a fresh interpreter that inherits no simulator, scope or platform from the tests."""
     clean = {k: v for k, v in os.environ.items() if not k.startswith(("JAXPLACE_", "JAX_PLATFORMS"))}
     clean |= {k: v for k, v in os.environ.items() if k == "JAXPLACE_CACHE_DIR"}
+    clean["JAXPLACE_EFFORT"] = "0.1"  # A tenth of the usual work before a loop is cut short.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *map(str, args)]
     return _Unpatched(command, env=clean | (env or {}), text=True, **pipes | options)

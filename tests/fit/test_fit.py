@@ -117,7 +117,10 @@ def test_the_search_is_right_and_quick(seed):
         ),
         ("import jax\njax.numpy.ones(2**20)\n1 / 0", "raised ZeroDivisionError at program.py:3"),
         ("print('usage')", "never used the accelerator"),
-        ("import jax\nloss = float(jax.numpy.ones(2**32).sum())\nwhile loss < 1: pass", "value made up"),
+        (
+            "import jax\nloss = float(jax.numpy.ones(2**32).sum())\nif loss < 0.1: jax.numpy.ones(2**33)",
+            "value made up",
+        ),
     ],
 )
 def test_without_real_work_it_cannot_tell(script, source, says):

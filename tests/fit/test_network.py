@@ -83,13 +83,14 @@ socket.create_connection(("localhost", native.getsockname()[1]))
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
-def test_only_the_runs_own_servers_are_reached(system, tracker, script, tmp_path):
+def test_only_the_runs_own_servers_are_reached(system, tracker, script, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("s") / "s"  # A socket's path has at most 107 bytes.
     with socket.socket(type=socket.SOCK_DGRAM) as statistics:
         statistics.bind(("127.0.0.1", 0))
         addresses = tracker.getsockname(), statistics.getsockname()
         source = f"address, datagrams = {addresses}\n{OUTWARD}{AMONG_THEMSELVES}"
         source += NATIVE * (system != "python") + NATIVE_AMONG_THEMSELVES * (system in KERNEL)
-        printed = run_behind_guards(system, script(source), tmp_path / "scratch")
+        printed = run_behind_guards(system, script(source), scratch)
         assert not was_reached(tracker)
         assert not was_reached(statistics)
     stream, datagrams = (f"{host}:{port}" for host, port in addresses)

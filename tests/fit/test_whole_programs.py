@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -110,6 +111,11 @@ loader.join()
             for case in [
                 ("x = jnp.ones((2**15, 2**15))\nx[(x @ x)[0] > 0.7].sum()", "A shape here was decided"),
                 ("x = jnp.ones((2**15, 2**15))\nif (x @ x).mean() < 0.1:\n    large(w)", "did not run"),
+                (
+                    "import socket, threading\n"
+                    "threading.Thread(target=lambda: socket.create_connection(('127.0.0.1', port))).start()",
+                    "RefusedConnection",
+                ),
                 ("import subprocess, sys\nsubprocess.run([sys.executable, '-c', '1 / 0'])", "status 1"),
                 (
                     "from concurrent.futures import ThreadPoolExecutor\n"
@@ -119,10 +125,11 @@ loader.join()
             ]
         ),
     ],
-    ids=["thread", "mask", "branch", "child", "task"],
+    ids=["thread", "mask", "branch", "download", "child", "task"],
 )
 def test_what_was_not_sized_rules_out_fits(script, source, says):
-    process, result = fit(script(START + "w = step(w)\n" + source))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        process, result = fit(script(f"{START}w, port = step(w), {server.getsockname()[1]}\n{source}"))
     assert (process.returncode, result["fits"]) == (2, None)
     assert says in result["reason"]
     assert says in result["unsized"][0]["message"]
@@ -152,7 +159,7 @@ def test_fit_is_a_dry_run_also_when_a_program_that_simulates_starts_it(script):
     assert "NVIDIA L4" in subprocess.run(arguments, capture_output=True, text=True).stderr
 
 
-STUBBORN = """import multiprocessing, os, signal, subprocess, sys, time
+STUBBORN = """import multiprocessing, os, signal, subprocess, sys, threading, time
 w = step(w)
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, signal.SIG_IGN)
@@ -160,9 +167,9 @@ child = subprocess.Popen(["sleep", "600"], start_new_session=True)
 worker = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(600,))
 del sys.modules["__main__"].__file__  # So that the worker does not run this program again.
 worker.start()
-time.sleep(1)
+threading.Event().wait(1)
 print("waiting", os.getpid(), child.pid, worker.pid, flush=True)
-time.sleep(600)
+threading.Event().wait(600)
 """
 
 
@@ -191,7 +198,9 @@ def test_running_out_of_time_is_could_not_tell_for_all_the_hardware(script):
 
 @pytest.mark.integration
 def test_a_terminal_shows_progress(script):
-    program = script(START + "import time\nw = step(w)\ntime.sleep(2)\nprint('its own line')")
+    program = script(
+        START + "import threading\nw = step(w)\nthreading.Event().wait(2)\nprint('its own line')"
+    )
     ours, theirs = pty.openpty()
     arguments = ["-m", "jaxplace", "fit", "--as", "h100", program]
     with start_python(*arguments, stderr=theirs) as process:

@@ -1,6 +1,7 @@
 """`jaxplace fit`: says whether a program fits some hardware, without running its large computations."""
 
 import argparse
+import contextlib
 import functools
 import math
 import os
@@ -66,6 +67,15 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _effort() -> float:
+    """Return the factor on the work after which a dry run cuts loops short."""
+    text = os.environ.get("JAXPLACE_EFFORT") or "1"
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise JaxplaceError(f"JAXPLACE_EFFORT is {text!r}. Set it to a number above 0, such as 10 or 0.1.")
+
+
 def execute(args: argparse.Namespace) -> int:
     if os.name != "posix":
         raise JaxplaceError("fit needs Linux or macOS. On Windows, run it in WSL.")
@@ -84,7 +94,9 @@ def execute(args: argparse.Namespace) -> int:
     started = time.time()
     prices = _config.prices(args.price)
     deadline = time.monotonic() + (args.timeout or math.inf)
-    options = trial.Options(args.steps, args.allow_writes, deadline, allow_network=args.allow_network)
+    options = trial.Options(
+        args.steps, args.allow_writes, deadline, effort=_effort(), allow_network=args.allow_network
+    )
     traces = {}
 
     def answer(hardware: Hardware) -> Verdict:

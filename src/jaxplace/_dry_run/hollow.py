@@ -3,11 +3,12 @@
 They cost no memory at any size. Each has a recipe, which says how its value would be computed.
 """
 
+import contextlib
 import functools
 import itertools
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jaxplace._dry_run.recipes import Recipe
 from jaxplace._jax import arrays, internals
 from jaxplace._jax.arrays import physical, shard_pointers
 from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.hooks.listener import thread
 from jaxplace._types import DType, HostArray, Shape
 
 _MAPPED_BYTES = 2**42
@@ -109,6 +111,25 @@ def recipe_of(value: object) -> Recipe | None:
     if _RECIPE not in known:  # JAX made this one, perhaps as a view of a hollow array's shards.
         known[_RECIPE] = _recipe_of_view(array)
     return known[_RECIPE]
+
+
+def unwatched_value(array: jax.Array) -> HostArray | None:
+    """Return a real array's value, unheard by any watch, or None if it is deleted or on other hosts."""
+    with unwatched(), contextlib.suppress(RuntimeError):
+        return np.asarray(array)
+    return None
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide the reads in this block from a watch and from the program's transfer guard."""
+    was_quiet = thread.quiet
+    thread.quiet = True
+    try:
+        with jax.transfer_guard("allow"):
+            yield
+    finally:
+        thread.quiet = was_quiet
 
 
 def is_hollow(value: object) -> bool:

@@ -1,6 +1,7 @@
-"""The part of `fit` that runs in the program's process and follows what the accelerator does."""
+"""Joins the parts of a dry run to the watch, in the program's process, once the program has imported JAX."""
 
 import atexit
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -14,47 +15,72 @@ from pathlib import Path
 
 import jax
 
-from jaxplace._dry_run import pace, unseen
-from jaxplace._dry_run.loops import loading
-from jaxplace._dry_run.loops.doubts import doubts
-from jaxplace._dry_run.loops.history import CALLS, COMPILES, Effect, History
-from jaxplace._dry_run.loops.state import process, thread
+from jaxplace._dry_run import holdings, pace, unseen
+from jaxplace._dry_run.accounting import Accounting
+from jaxplace._dry_run.clock import clock
+from jaxplace._dry_run.doubt import calls as doubtful_calls
+from jaxplace._dry_run.loops import branches, runs
+from jaxplace._dry_run.meter import meter
+from jaxplace._dry_run.program import loading, runtime
+from jaxplace._dry_run.replay import Replayer
 from jaxplace._dry_run.settings import PROGRESS, Settings
-from jaxplace._dry_run.source.flow import Kind
+from jaxplace._dry_run.state import dry_run
 from jaxplace._jax import backends, internals
+from jaxplace._ledger.launches import Launch
 from jaxplace._model import steps
-from jaxplace._model.events import Call, EarlyEnd, Event, HostWork
+from jaxplace._model.events import Call, EarlyEnd, Event, HostWork, SkippedCall, Sleep
+from jaxplace._model.labels import on_accelerator
+from jaxplace._model.reasons import ShapeFromSkipped
 from jaxplace._model.sites import Line, Site
 from jaxplace._runtime import stack
 from jaxplace._runtime.activity import activity
 from jaxplace._watch import session, watcher
-from jaxplace._watch.observer import ObservedCall
+from jaxplace._watch.call_records import CallRecord
 
-# A step that is called this often was not shortened, so a library's loop that was not rewritten may drive it.
-_CALLS_BEFORE_SEARCH = 1_000
 _MOST_HOST_MEMORY = 0.7  # Of this machine's memory.
-_NOTABLE_RISE = 1.01  # Of the peak, as a factor.
+_BETWEEN_SEARCHES = 1 / 12  # Of the budget: how often to look for a library's loop that was not rewritten.
 
 
 def start(settings: Settings) -> None:
-    process.accelerator = Monitor(settings)
+    meter.budget *= settings.effort
+    dry_run.accelerator = Monitor(settings)
+    doubtful_calls.install()
+    activate_runtime()
+
+
+def activate_runtime() -> None:
+    """Have rewritten code call the real functions, which need JAX."""
+    for module, names in {
+        doubtful_calls: ("callee", "item", "decided", "storing"),
+        branches: ("test", "under", "is_waived"),
+        runs: ("Run",),
+    }.items():
+        vars(runtime).update({name: getattr(module, name) for name in names})
 
 
 class Monitor:
-    """Observes the accelerator's calls for the loops' runtime, and implements its `Accelerator` protocol."""
+    """Hears of each call and event, and is the `Accelerator` that loops see."""
 
     def __init__(self, settings: Settings) -> None:
+        assert backends.choice.hardware is not None
         self._settings = settings
         self._pid = os.getpid()
         self._watcher = watcher.shared.acquire()
+        self._accounting = Accounting(backends.choice.hardware.chip)
+        self._replayer = Replayer(self._watcher, self._accounting, self)
+        self._holdings = holdings.Holdings(self._watcher, self._replayer.recycler)
         self._unseen = unseen.Unseen(self.record)
-        self._functions: set[tuple[Site, str]] = set()
-        self._programs: set[int] = set()
-        self._counted_steps: set[Call] = set()
-        self._compiled_peak = 0
+        self._executables: set[int] = set()
+        self.programs = 0
+        self._counted_steps: set[tuple[Line, str]] = set()
+        self._next_search = _BETWEEN_SEARCHES * meter.budget
         self._latest: Site | None = None
         self._watcher.calls.observer = self
-        pace.install(self._note_host_work)
+        self._watcher.sinks.on_event = self._note_event
+        self.held = self._holdings.by_line
+        self.hold = self._holdings.add
+        clock.on_sleep = lambda seconds: self._emit_time(Sleep(stack.here()), seconds)
+        pace.install(lambda site, seconds: self._emit_time(HostWork(site), seconds))
         atexit.register(self._conclude)
         threading.Thread(target=self._keep_watch, name="jaxplace-fit", daemon=True).start()
 
@@ -64,89 +90,90 @@ class Monitor:
 
     @property
     def peak(self) -> int:
-        return self._watcher.memory.peak()
-
-    def held(self) -> Mapping[Line, int]:
-        return self._watcher.memory.held_by_line()
-
-    def large_arrays(self) -> set[int]:
-        return self._watcher.memory.large_arrays()
-
-    def hold(self, line: Line, nbytes: int, permanently: bool) -> None:
-        self._watcher.memory.hold(line, nbytes, permanently)
+        return self._holdings.peak()
 
     def record(self, event: Event, count: int = 1) -> None:
         self._watcher.record(event, count)
 
-    def called(self, call: ObservedCall) -> None:
-        """Add a call on the accelerator to the current iteration, and end the run if `--steps` is reached."""
-        event = call.event
-        iteration = thread.iteration
-        thread.calls += 1
-        iteration.work += 1
-        iteration.has_step |= event.jitted
-        iteration.carries_state |= call.carries_state
-        iteration.effects[Effect(CALLS, event)] += 1
-        if thread.depth:
-            iteration.inputs.update(call.large_inputs)
-        self._latest = event.site
-        if call.executable not in self._programs or (event.site, event.function) not in self._functions:
-            self._note_first_call(call)
-        if self._settings.steps is not None and call.takes_large_arrays and steps.may_be_step(event):
-            self._counted_steps.add(event)
-            if call.runs >= self._settings.steps:
-                self._end(EarlyEnd(event.site, EarlyEnd.STEPS, call.runs))
-        if call.runs == _CALLS_BEFORE_SEARCH and event.jitted:
-            self._look_for_a_library_loop()
+    def calls(self) -> collections.Counter[SkippedCall]:
+        counts = collections.Counter[SkippedCall]()
+        with self._watcher.books.lock:
+            self._watcher.calls.flush()
+            for recorder in self._watcher.sinks.recorders[:1]:
+                for tally in recorder.process.tallies.values():
+                    call = tally.event
+                    if isinstance(call, Call | SkippedCall) and on_accelerator(call.devices):
+                        counts[
+                            SkippedCall(call.site, call.function, call.devices, call.jitted, call.program)
+                        ] += tally.count
+        return counts
 
-    def _note_first_call(self, call: ObservedCall) -> None:
-        """Note a function or a program that has not been called before, which may unsettle a loop."""
-        event = call.event
-        iteration = thread.iteration
-        is_new_function = (event.site, event.function) not in self._functions
-        # Batches of other lengths keep compiling. That only matters while it keeps raising the peak.
-        iteration.is_new |= is_new_function or self.peak > _NOTABLE_RISE * self._compiled_peak
-        self._compiled_peak = self.peak
-        self._functions.add((event.site, event.function))
-        if call.executable not in self._programs:
-            self._programs.add(call.executable)
-            iteration.effects[Effect(COMPILES)] += not is_new_function
-            doubts.note_new_program(
-                event.site, call.is_large and (call.has_static_arguments or not event.jitted)
-            )
-
-    def made_up(self, array: jax.Array) -> None:
-        """Follow a made-up value that the program has just read to the host."""
-        if jax.numpy.issubdtype(array.dtype, jax.numpy.inexact):
-            kind = Kind.FLOAT
-        elif array.dtype == bool:
-            kind = Kind.MASK
-        else:
-            kind = Kind.INTEGER
-        doubts.note_read(sys._getframe(1), kind)
-
-    def may_shorten(self, history: History) -> bool:
-        latest = history.steady[-3:]
+    def may_skip(self, calls: Mapping[SkippedCall, int]) -> bool:
         if not internals.at_top_level():  # An eager `grad`, for one, keeps something of every iteration.
             return False
-        # `--steps N` asks for N real calls of the step.
-        if any(
-            Effect(CALLS, step) in iteration.effects for step in self._counted_steps for iteration in latest
-        ):
-            return False
+        if any((call.site.location, call.function) in self._counted_steps for call in calls):
+            return False  # `--steps N` asks for N real calls of the step.
         # A loader's thread or worker may use the accelerator too. Its loop must give all its data.
         is_main = (
             threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process()
         )
-        return is_main or any(iteration.carries_state for iteration in latest)
+        return is_main or threading.get_ident() in clock.drivers
 
-    def _note_host_work(self, site: Site, seconds: float) -> None:
+    def called(self, launch: Launch, record: CallRecord) -> None:
+        """Note a call on the accelerator that went the whole way, and end the run if `--steps` is reached."""
+        event = record.event
+        count = launch.producer.runs
+        self._latest = event.site
+        self._accounting.called(launch, record)
+        self._replayer.note_call(launch, record)
+        if launch.executable and launch.executable.number not in self._executables:
+            self._executables.add(launch.executable.number)
+            self.programs += launch.executable.is_large
+            self._note_new_program(launch, record)
+        if self._settings.steps is not None and record.large_inputs and steps.may_be_step(event):
+            self._counted_steps.add((event.site.location, event.function))
+            if count >= self._settings.steps:
+                self._end(EarlyEnd(event.site, EarlyEnd.STEPS, count))
+        elif meter.spent > self._next_search and count > 100:
+            self._next_search = meter.spent + _BETWEEN_SEARCHES * meter.budget
+            self._look_for_a_library_loop()
+
+    def wants_whole_call(self, launch: Launch) -> bool:
+        """Return whether the next call from a line must come to `called`, and so not be replayed."""
+        if self._settings.steps is not None:
+            return launch.producer.runs + 1 == self._settings.steps
+        return meter.spent > self._next_search
+
+    def made_up(self, array: jax.Array) -> None:
+        doubtful_calls.note_read(array)
+
+    def _note_event(self, event: Event, nbytes: int, syncs: int) -> None:
+        self._accounting.emitted(event, nbytes, syncs)
+        self._replayer.note_event(event, nbytes, syncs)
+
+    def _emit_time(self, event: Event, seconds: float) -> None:
         with self._watcher.books.lock:
-            self._watcher.emit(HostWork(site), seconds=seconds)
+            self._watcher.emit(event, seconds=seconds)
+
+    def _note_new_program(self, launch: Launch, record: CallRecord) -> None:
+        """Report the sizes that were not the real ones, which reach the accelerator only in a new program."""
+        while dry_run.doubtful_sizes:
+            self.record(dry_run.doubtful_sizes.pop())
+        arguments = record.program.arguments if record.program else ()
+        arrays = [(origin.footprint.shape, origin.shard_bytes) for origin in launch.origins]
+        arrays += [(argument.shape, argument.nbytes) for argument in arguments]
+        for loop, (counts, factor) in dry_run.short_counts.items():
+            axes = [sum(any(size and size % n == 0 for n in counts) for size in shape) for shape, _ in arrays]
+            missing = sum(
+                nbytes * (factor**count - 1) for (_, nbytes), count in zip(arrays, axes, strict=True)
+            )
+            missing += launch.temporary_bytes * (factor ** max(axes, default=0) - 1)
+            if missing > (self.limit - self.peak) / 100:
+                self.record(ShapeFromSkipped(record.event.site, loop))
 
     def _look_for_a_library_loop(self) -> None:
         """End the run if a loop that was not rewritten drives the step. `fit` then starts it again."""
-        if files := loading.libraries_in_a_loop():
+        if files := set(loading.loops_not_rewritten()) - set(self._settings.libraries):
             Path(self._settings.scratch, loading.MISSED).write_text("\n".join(files))
             self._end(EarlyEnd(stack.here(), EarlyEnd.RESTART, 0))
 
@@ -173,7 +200,7 @@ class Monitor:
     def _conclude(self) -> None:
         """Record the work that never ran. A forked child leaves that to its parent."""
         if os.getpid() == self._pid:
-            doubts.conclude()
+            branches.conclude()
             self._unseen.conclude()
 
     def _end(self, event: EarlyEnd) -> None:

@@ -22,18 +22,29 @@ _LONGEST_CHAIN = 4096  # Calls. A longer history could not be replayed in a few 
 
 
 @dataclass(eq=False, slots=True)
+class Demand:
+    """How many more calls of one program are to write recipes, before its calls may be replayed."""
+
+    calls: int
+    after_a_read: int  # What `calls` goes back to when a value is computed from one of them.
+
+
+@dataclass(eq=False, slots=True)
 class Computation:
     """One call that was not run."""
 
     jaxpr: Callable[[], Jaxpr | None]  # Returns None once JAX has dropped a jaxpr that closes over arrays.
     inputs: Sequence["Recipe | None"]
     depth: int  # The number of calls in the longest chain that leads to it.
+    demand: Demand
 
     @classmethod
-    def of(cls, jaxpr: Callable[[], Jaxpr | None], inputs: Sequence["Recipe | None"]) -> "Computation | None":
+    def of(
+        cls, jaxpr: Callable[[], Jaxpr | None], inputs: Sequence["Recipe | None"], demand: Demand
+    ) -> "Computation | None":
         """Return the record of a call, or None if its history has become too long to keep."""
         depth = 1 + max((x.computation.depth for x in inputs if x and x.computation), default=0)
-        return cls(jaxpr, inputs, depth) if depth <= _LONGEST_CHAIN else None
+        return cls(jaxpr, inputs, depth, demand) if depth <= _LONGEST_CHAIN else None
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -46,6 +57,7 @@ class Recipe:
     position: int = 0  # Among that call's outputs.
     value: HostArray | None = None
     is_made_up: bool = False
+    is_replayed: bool = False  # Then `computation` is an earlier call, which only shows what is believable.
 
 
 class _Store:

@@ -13,6 +13,7 @@ class Settings(NamedTuple):
     shows_progress: bool
     libraries: list[str]  # Files with a loop that an earlier try found it should have rewritten.
     edited: dict[str, str]  # For each file whose edit is being tried, the copy to run in its place.
+    effort: float = 1.0  # A factor on the work after which loops are cut short.
 
     def part(self) -> children.Part:
         return children.Part("jaxplace._dry_run.startup", self, passes_on=True)

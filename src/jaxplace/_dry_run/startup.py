@@ -2,13 +2,15 @@
 
 import builtins
 
-from jaxplace._dry_run.loops import loading, producers, rewriting, runtime
+from jaxplace._dry_run import clock
+from jaxplace._dry_run.loops import producers
+from jaxplace._dry_run.program import loading, rewriting, runtime
 from jaxplace._dry_run.settings import Settings
 from jaxplace._runtime import patches
 
 
 def inherit(fields: list[object]) -> None:
-    """Rewrite the program's loops as it is loaded, and follow its calls once it imports JAX."""
+    """Give the program its clock, rewrite it as it is loaded, and follow its calls once it imports JAX."""
     settings = Settings._make(fields)
 
     def follow(jax: object) -> None:
@@ -17,6 +19,7 @@ def inherit(fields: list[object]) -> None:
         monitor.start(settings)
 
     setattr(builtins, rewriting.RUNTIME, runtime)
+    clock.install()
     patches.when_imported("jax", follow)
     producers.install()
     loading.install(settings.libraries, settings.edited)

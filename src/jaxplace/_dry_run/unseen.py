@@ -15,9 +15,12 @@ from types import TracebackType
 from typing import cast
 
 from jaxplace._dry_run import guards
-from jaxplace._dry_run.source import modules, work
+from jaxplace._dry_run.program import loading, peeking, syntax
+from jaxplace._dry_run.program.harmless import is_harmless
+from jaxplace._dry_run.state import dry_run
 from jaxplace._jax import executables
-from jaxplace._model.events import Event, HarmlessCrash, NeverCalled, Unsized
+from jaxplace._model.events import Event, HarmlessCrash, NeverCalled
+from jaxplace._model.reasons import ChildFailed, WorkerDied
 from jaxplace._model.sites import Site
 from jaxplace._runtime import patches, stack
 from jaxplace._runtime.patches import Patch
@@ -35,7 +38,7 @@ class Unseen:
         self._record = record
         self._uncalled: dict[int, tuple[weakref.ref[object], NeverCalled]] = {}
         self._children: list[tuple[Callable[[], int | None], Site]] = []  # How to get each one's exit status.
-        self._failed_tasks: dict[int, Unsized] = {}  # Those whose error nobody has asked for.
+        self._failed_tasks: dict[int, WorkerDied] = {}  # Those whose error nobody has asked for.
         executables.trace_listeners.append(self._note_traced)
         patches.apply(
             [
@@ -74,8 +77,8 @@ class Unseen:
 
     def _wrap_thread_hook(self, original: Method) -> Method:
         def excepthook(failure: threading.ExceptHookArgs) -> None:
-            if isinstance(failure.exc_value, Exception) and not _is_refusal(failure.exc_value):
-                self._record(_crash("A thread", failure.exc_value))
+            if isinstance(failure.exc_value, Exception) and not _is_a_librarys_report(failure.exc_value):
+                self._record(_crash(failure.exc_value, is_task=False))
             original(failure)
 
         return excepthook
@@ -84,7 +87,8 @@ class Unseen:
         def excepthook(
             kind: type[BaseException], error: BaseException, traceback: TracebackType | None
         ) -> None:
-            if traceback and _is_refusal(error) and not _has_work_left(traceback):
+            may_be_ours = _is_refusal(error) or dry_run.short_counts  # A skipped iteration may be missed.
+            if traceback and may_be_ours and not _has_work_left(traceback):
                 self._record(HarmlessCrash(stack.in_traceback(traceback)))
             original(kind, error, traceback)
 
@@ -111,15 +115,14 @@ class Unseen:
     def _note_status(self, status: int | None, site: Site) -> None:
         """Record that a child process failed, unless its parent stopped it."""
         if status and -status not in _SENT_BY_A_PARENT:
-            message = f"A child process from this line exited with status {status}, before its work was done."
-            self._record(Unsized(site, message, decisive=True))
+            self._record(ChildFailed(site, status))
 
     def _wrap_failure(self, original: Method) -> Method:
         """Wrap `Future.set_exception` to remember a task that failed in the user's code."""
 
         def set_exception(future: "Future[object]", error: BaseException) -> None:
-            if isinstance(error, Exception) and error.__traceback__ and not _is_refusal(error):
-                crash = _crash("A task in a pool", error)
+            if isinstance(error, Exception) and error.__traceback__:
+                crash = _crash(error, is_task=True)
                 if crash.site.is_users:
                     self._failed_tasks[id(future)] = crash
             original(future, error)
@@ -145,16 +148,9 @@ def _exit_status(child: multiprocessing.process.BaseProcess) -> int | None:
         return None
 
 
-def _crash(who: str, error: BaseException) -> Unsized:
-    """Return the event for a thread or a task that raised. It rules out "fits"."""
+def _crash(error: BaseException, is_task: bool) -> WorkerDied:
     site = stack.in_traceback(error.__traceback__) if error.__traceback__ else stack.here()
-    # Other messages are left out, as they may show the program's data.
-    detail = f" for {error.filename}" if isinstance(error, OSError) and error.filename else ""
-    message = (
-        f"{who} raised {type(error).__name__}{detail}, so the work that depends on it was not sized. "
-        "Fix that, or give the program data that is on this machine."
-    )
-    return Unsized(site, message, decisive=True)
+    return WorkerDied(site, is_task, type(error).__name__, str(getattr(error, "filename", None) or ""))
 
 
 def _is_refusal(error: BaseException | None) -> bool:
@@ -162,20 +158,25 @@ def _is_refusal(error: BaseException | None) -> bool:
     return isinstance(guards.refusal_behind(error), guards.RefusedConnection)
 
 
+def _is_a_librarys_report(error: BaseException) -> bool:
+    """Return whether a library's own thread, such as a tracker's, died of a refused connection."""
+    owners = (stack.owner(frame.f_code.co_filename) for frame, _ in walk_tb(error.__traceback__))
+    return _is_refusal(error) and stack.Owner.USER not in owners
+
+
 def _has_work_left(traceback: TracebackType) -> bool:
     """Return whether the program would have gone on to use the accelerator, had it not crashed."""
     for frame, _ in walk_tb(traceback):
-        if stack.owner(frame.f_code.co_filename) is stack.Owner.USER:
-            module = modules.of_file(frame.f_code.co_filename)
-            node = module.at(modules.span_in(frame))
+        owner = stack.owner(frame.f_code.co_filename)
+        if owner is stack.Owner.USER:
+            file = syntax.of_file(frame.f_code.co_filename)
+            node = file.running(frame)
             if node is None:
                 return True
-            waiting = [ast.Call(c.func, [], []) for c in module.ancestors(node) if isinstance(c, ast.Call)]
-            if work.uses_accelerator([*waiting, *module.what_follows(node)], stack.visible(frame)):
+            waiting = [call.func for call, _ in file.around(node) if isinstance(call, ast.Call)]
+            if not is_harmless([*waiting, *file.what_follows(node)], peeking.names(frame)):
                 return True
-        elif stack.owner(frame.f_code.co_filename) is stack.Owner.LIBRARY and work.knows_jax(
-            frame.f_globals.get("__name__", "")
-        ):
+        elif owner is stack.Owner.LIBRARY and loading.uses_jax(frame.f_globals):
             return True
     return False
 

@@ -1,8 +1,10 @@
 """Lets a dry run give its own results for the calls and transfers that JAX makes from Python."""
 
+import ctypes
 import inspect
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 from jax.core import ShapedArray
@@ -11,6 +13,7 @@ from jax.sharding import Sharding
 from jaxplace._jax import executables, points, private
 from jaxplace._jax.arrays import physical
 from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.executables import Executable, Function
 from jaxplace._jax.internals import hide_frames
 from jaxplace._jax.private import Internal, Wrapped
 from jaxplace._runtime.patches import Patch
@@ -23,6 +26,12 @@ _DELETES_EVERY_DONATION = jax.__version_info__ >= (0, 12, 2)
 _ALWAYS_COPY = private.lookup("dispatch", "ArrayCopySemantics.ALWAYS_COPY")
 # Without the ledger's hook, which hears of donation with the call.
 _delete = inspect.unwrap(private.lookup("array", "ArrayImpl.delete"))
+_Jitted: Internal = type(jax.jit(abs))
+_FLAGS_FIELD = 21  # Where `tp_flags` lies in Python 3.11's PyTypeObject, in pointers.
+_HAS_VECTORCALL = 1 << 11
+_disable_jit = private.lookup("config", "disable_jit")
+# Returns every setting by which `jit` tells its programs apart, such as the default device and the mesh.
+settings_in_force: Callable[[], Hashable] = private.lookup("config", "trace_context")
 hide_frames(__file__)
 
 # For each executable, the ids of its closed-over arrays and their copies on its devices.
@@ -58,11 +67,20 @@ class Execution:
 
     def delete_donated(self, inputs: Sequence[object]) -> None:
         """Delete those of all the call's inputs that a real call would."""
-        donated = self.executable.donated if _DELETES_EVERY_DONATION else self.executable.reused
-        for position in donated:
-            array = physical(inputs[position])
-            if type(array) is ArrayImpl:
-                _delete(array)
+        for position in deleted_by(self.executable):
+            delete(inputs[position])
+
+
+def deleted_by(executable: Executable) -> frozenset[int]:
+    """Return the positions of the inputs that a call deletes."""
+    return executable.donated if _DELETES_EVERY_DONATION else executable.reused
+
+
+def delete(value: object) -> None:
+    """Delete a donated array, and leave any other value alone."""
+    array = physical(value)
+    if type(array) is ArrayImpl:
+        _delete(array)
 
 
 def write_reference(reference: Internal, value: object) -> None:
@@ -70,11 +88,50 @@ def write_reference(reference: Internal, value: object) -> None:
     physical(reference)._replace_with(physical(value))
 
 
-def keep_calls_in_python() -> Iterator[Patch]:
-    """Yield patches that send every call past `points.EXECUTE`. C++ would run a warm call unseen."""
-    yield private.patch("pjit", "_get_fastpath_data", lambda _: lambda *args, **kwargs: None)
+def keep_calls_in_python(may_run_warm: Callable[[Executable], bool]) -> Iterator[Patch]:
+    """Yield patches that send calls past `points.EXECUTE`, which C++ would leave out of a warm call."""
+
+    def wrap(original: Wrapped) -> Wrapped:
+        def get_fastpath_data(compiled: Internal, *args: object, **kwargs: object) -> object:
+            if compiled is None or not may_run_warm(executables.of_execution(compiled.unsafe_call)):
+                return None
+            return original(compiled, *args, **kwargs)
+
+        return get_fastpath_data
+
+    yield private.patch("pjit", "_get_fastpath_data", wrap)
     yield private.patch("interpreters.pxla", "MeshExecutable.create_cpp_call", lambda _: lambda *args: None)
     yield private.patch("interpreters.pxla", "MeshExecutable.shard_const_args", _wrap_constants)
+
+
+def intercept_calls(wrap: Callable[[Wrapped], Wrapped]) -> Iterator[Patch]:
+    """Yield patches of `__call__` for jitted functions, and for those that were compiled ahead of time."""
+    yield Patch(_Jitted, "__call__", wrap)
+    yield Patch(jax.stages.Compiled, "__call__", wrap)
+    if sys.version_info < (3, 12):  # Later ones stop using a class's C entry point once `__call__` is set.
+        flags = ctypes.c_ulong.from_address(id(_Jitted) + _FLAGS_FIELD * ctypes.sizeof(ctypes.c_void_p))
+        flags.value &= ~_HAS_VECTORCALL
+
+
+def function_of(callee: Internal) -> Function | None:
+    """Return the record of what is being called, or None if JAX has made it for one call of a jaxpr."""
+    if type(callee) is not _Jitted:
+        function: Function = callee.__dict__.setdefault("_jaxplace", Function("", jitted=True))
+        return function
+    return executables.of_warm_call(callee, sys._getframe()) if hasattr(callee, "_jit_info") else None
+
+
+def call_in_python(
+    original: Wrapped, callee: Internal, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    """Make an intercepted call by way of `points.EXECUTE`, even if C++ knows how to run it."""
+    if type(callee) is _Jitted and not jit_is_disabled():
+        return callee._cache_miss(*args, **kwargs)[0]
+    return original(callee, *args, **kwargs)
+
+
+def jit_is_disabled() -> bool:
+    return bool(_disable_jit.value)
 
 
 def _wrap_constants(original: Wrapped) -> Wrapped:

@@ -111,7 +111,7 @@ def guarded(method: Callable[Concatenate[Listener, P], None]) -> Callable[Concat
         try:
             with books.lock:
                 try:
-                    if books.ledger.dead:
+                    if books.ledger.dead or books.ledger.recycler:
                         books.ledger.sweep()
                     method(self, *args, **kwargs)
                 except NoRoom as error:
@@ -339,7 +339,7 @@ class Bookkeeper:
             self._place(result, site, {} if copies else self._shared_buffers(transfer), value)
             entry = self.ledger.entries.get(id(value))
             if entry is not None and _is_deleted(cast(jax.Array, value)):  # It was donated.
-                self.ledger.release([entry])
+                self.ledger.release([entry], deleted=True)
 
     @guarded
     def assembled(self, shards: Sequence[object], devices: Sequence[Device], result: jax.Array) -> None:

@@ -80,11 +80,12 @@ class History:
 class Entry(weakref.ref[jax.Array]):
     """A live array. There is one for every output of every call, so it is kept small."""
 
-    __slots__ = ("history", "key", "origin", "run")
+    __slots__ = ("history", "key", "kind", "origin", "run")
     key: int
     origin: Origin
     run: int  # Of its producer.
     history: History | None
+    kind: int  # Only a dry run sets it: a number for the array's type and place.
 
     @property
     def footprint(self) -> Footprint:
@@ -104,8 +105,17 @@ class Entry(weakref.ref[jax.Array]):
 class Log(Protocol):
     """Writes down the order in which memory is asked for. A dry run uses the one in `request_log.py`."""
 
+    @property
+    def is_caught_up(self) -> bool: ...
     def added(self, entry: Entry, /) -> None: ...
     def released(self, entry: Entry, /) -> None: ...
+
+
+class Recycler(Protocol):
+    """A dry run's keeper of arrays that are to be used again, of whose end no weak reference tells."""
+
+    def settle(self) -> None: ...
+    def give_up(self, entry: Entry, /) -> None: ...
 
 
 class Ledger:
@@ -117,6 +127,7 @@ class Ledger:
         self.held: dict[Account, int] = {}
         self.admit: Callable[[Sequence[str], int], None] | None = None  # Raises if the bytes do not fit.
         self.log: Log | None = None
+        self.recycler: Recycler | None = None
         self.replayed = 0  # Rises with each call that changes `entries` without telling the log.
         # An array can die in any thread at any moment, so its death is only queued there.
         self.dead: collections.deque[Entry] = collections.deque()
@@ -177,20 +188,25 @@ class Ledger:
         for account, nbytes in totals.items():
             self.grow(account, nbytes)
 
+    def new_entry(self, array: object, origin: Origin) -> Entry:
+        """Return an entry for an array. It is for the caller to enter it, and to count its bytes."""
+        entry = Entry(array, self._on_death)  # type: ignore[arg-type]
+        entry.key = id(array)
+        entry.origin = origin
+        entry.run = 0
+        entry.history = None
+        return entry
+
     def add(self, array: jax.Array, site: Site, shared: Mapping[Device, Buffer], like: Entry | None) -> Entry:
         """Enter an array that has a new buffer on each device but those in `shared`, which `like` lends."""
         where = footprint.of_array(array)
-        entry = Entry(array, self._on_death)
-        entry.key = id(array)
-        entry.history = None
         if shared and like is not None:
-            entry.origin = self.origin(like.origin.site, where, like.origin.producer)
+            entry = self.new_entry(array, self.origin(like.origin.site, where, like.origin.producer))
             entry.run = like.run
             lender = like.details()
             entry.history = History(from_dlpack=lender.from_dlpack, original=lender.original or lender)
         else:
-            entry.origin = self.origin(site, where)
-            entry.run = 0
+            entry = self.new_entry(array, self.origin(site, where))
         if shared:
             places = zip(where.location.devices, where.location.memories, strict=True)
             buffers = entry.details().buffers = {
@@ -207,10 +223,7 @@ class Ledger:
 
     def add_owned(self, owner: object, site: Site, where: Footprint, name: str) -> None:
         """Enter memory that is no array's, such as a program's constants, for as long as `owner` is alive."""
-        entry = Entry(owner, self._on_death)  # type: ignore[arg-type]
-        entry.key = id(owner)
-        entry.origin = self.origin(site, where)
-        entry.run = 0
+        entry = self.new_entry(owner, self.origin(site, where))
         entry.history = History(name=name)
         self.allocate(entry.origin.account, where.shard_bytes)
         self.entries[entry.key] = entry
@@ -231,6 +244,8 @@ class Ledger:
         """
         history = entry.details()
         if history.buffers is None:
+            if self.recycler is not None:
+                self.recycler.give_up(entry)
             origin = entry.origin
             location = entry.footprint.location
             self.grow(origin.account, -origin.shard_bytes)
@@ -242,10 +257,12 @@ class Ledger:
 
     def sweep(self) -> None:
         """Release the arrays that have been garbage collected."""
+        if self.recycler is not None:
+            self.recycler.settle()
         dead = self.dead
         if len(dead) == 1:  # The usual case, which is quicker without a comprehension.
             self.release([dead.pop()])
-        else:
+        elif dead:
             self.release([dead.pop() for _ in range(len(dead))])
 
     def release(self, gone: Iterable[Entry], deleted: bool = False) -> None:
@@ -256,13 +273,16 @@ class Ledger:
         entries = self.entries
         account = None
         freed = 0
+        log = self.log if self.log is not None and self.log.is_caught_up else None
         for entry in gone:
             key = entry.key
             if key not in entries or entries[key] is not entry:
                 continue
             del entries[key]
-            if self.log is not None:
-                self.log.released(entry)
+            if log is not None:
+                log.released(entry)
+            if deleted and self.recycler is not None:
+                self.recycler.give_up(entry)
             if entry.history is not None and entry.history.buffers is not None:
                 self._release_shared(key, entry.history.buffers.values(), deleted)
                 continue

@@ -44,6 +44,11 @@ class RequestLog:
         self._peaks = collections.Counter[str]()
         self._caught_up_at: int | None = None  # `Ledger.replayed` then. None once a request was left out.
 
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether it follows each release. Otherwise it will compare itself with the whole ledger."""
+        return self._caught_up_at == self._ledger.replayed
+
     def released(self, entry: Entry) -> None:
         """Note that the ledger has released an array."""
         if id(entry) in self._known:
@@ -109,7 +114,7 @@ class RequestLog:
 
     def _catch_up(self, without: Sequence[Entry] = (), besides: Sequence[Entry] = ()) -> None:
         """Make the logged arrays those of the ledger, `without` some and with some others `besides`."""
-        if self._caught_up_at == self._ledger.replayed:
+        if self.is_caught_up:
             kept = set(map(id, besides))
             self._free([entry for key, entry in self._gone.items() if key not in kept])
             return

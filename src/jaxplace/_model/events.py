@@ -367,7 +367,7 @@ class CrashAtGuard(Event):
 
 @event
 class HarmlessCrash(Event):
-    """The program died here of a connection that a dry run refused, with no work for the accelerator left."""
+    """A refused connection or a loop cut short killed the program here, with no work left to size."""
 
     kind = "harmless"
 
@@ -398,6 +398,13 @@ class HostWork(Event):
     """In a dry run, the seconds that this line's thread spent outside JAX since its last jitted call."""
 
     kind = "host"
+
+
+@event
+class Sleep(Event):
+    """In a dry run, the program slept here, in its own time. The tally has the seconds."""
+
+    kind = "sleep"
 
 
 @event

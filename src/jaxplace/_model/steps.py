@@ -16,7 +16,7 @@ class Loop(NamedTuple):
     location: Line
     steps: int
 
-    def makes(self, call: Call) -> bool:
+    def makes(self, call: Call | SkippedCall) -> bool:
         """Return whether a call is one of this loop's steps."""
         return (call.function, call.site.location) == (self.function, self.location)
 

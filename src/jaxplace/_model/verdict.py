@@ -23,8 +23,8 @@ class Remark(NamedTuple):
     message: str
 
 
-class Loop(NamedTuple):
-    """A loop that was shortened. If it was entered several times, this describes the longest."""
+class ShortLoop(NamedTuple):
+    """A loop that was cut short. If it was entered several times, this describes the longest."""
 
     file: str
     line: int
@@ -65,7 +65,8 @@ class Verdict:
     holders: list[Named] = field(default_factory=list)
     jax: str = ""  # The version that it is for.
     steps: int | None = None  # If the verdict holds only as far as this step.
-    loops: list[Loop] = field(default_factory=list)
+    condition: str = ""  # What it rests on, if a loop was cut short: "if the other steps are like these".
+    loops: list[ShortLoop] = field(default_factory=list)
     unsized: list[Remark] = field(default_factory=list)
     assumptions: list[Remark] = field(default_factory=list)
     # The action and path of each change to a file that the dry run did not make.

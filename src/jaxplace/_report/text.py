@@ -82,7 +82,8 @@ def headline(verdict: Verdict | Result, subject: str) -> Iterator[RenderableType
         yield paragraph(verdict.reason or "", so_far)
     else:
         margin = wording.margin(verdict.peak_bytes, verdict.limit_bytes)
-        yield line(*answer, f" {subject}: {sizes} a device, {margin}")
+        condition = f", {verdict.condition}" if verdict.condition else ""
+        yield line(*answer, f" {subject}: {sizes} a device, {margin}{condition}")
 
 
 def _blocks(recording: Recording, folder: str | None, result: Result | None) -> Iterator[RenderableType]:

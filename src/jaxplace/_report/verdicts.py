@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast
-from jaxplace._model.verdict import Loop, Remark, Search, Verdict
+from jaxplace._model.verdict import Remark, Search, ShortLoop, Verdict
 from jaxplace._report import causes, cheapest, data, fixes, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
@@ -32,6 +32,7 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "fits": verdict.fits,
         "near": verdict.near,
         "reason": verdict.reason or None,
+        "condition": verdict.condition or None,
         "peak_bytes": verdict.peak_bytes,
         "limit_bytes": verdict.limit_bytes,
         "least_bytes": verdict.least_bytes,
@@ -75,6 +76,8 @@ def blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
     shown = next((verdict for verdict in verdicts if not verdict.fits), verdicts[0])
     if len(verdicts) > 1:
         yield from map(line, _table(verdicts).splitlines())
+        if any(verdict.condition for verdict in verdicts):
+            yield line("* if the iterations that were skipped are like those that ran")
         yield ""
     yield from _details(shown)
 
@@ -100,7 +103,7 @@ def _table(verdicts: Sequence[Verdict]) -> str:
     for verdict in verdicts:
         row = [
             verdict.hardware.name,
-            wording.answer(verdict.fits, verdict.near),
+            wording.answer(verdict.fits, verdict.near) + "*" * bool(verdict.condition),
             format_size(verdict.peak_bytes),
             format_size(verdict.limit_bytes),
             *times.cells(_forecast(verdict)),
@@ -144,7 +147,7 @@ def _assumptions(verdict: Verdict) -> list[Remark]:
     ]
 
 
-def _describe_loop(loop: Loop) -> str:
+def _describe_loop(loop: ShortLoop) -> str:
     if loop.length is None:
         return (
             f"This loop is endless, or of unknown length. It was left after {plural(loop.ran, 'iteration')}."

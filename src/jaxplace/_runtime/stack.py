@@ -52,6 +52,11 @@ def owner(filename: str) -> Owner:
     return Owner.USER
 
 
+def is_ours(filename: str) -> bool:
+    """Return whether a file is jaxplace's own."""
+    return filename.startswith(_OURS)
+
+
 def file_of(frame: FrameType) -> str:
     """Return the file of a frame's code.
 

@@ -1,24 +1,17 @@
 """Says how much of the program a dry run covered, and so whether a low peak means that it fits."""
 
 import collections
-from collections.abc import Iterator
 
-from jaxplace._model import events, steps
+from jaxplace._model import events, reasons, steps
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
-from jaxplace._model.sites import Line, Site
-from jaxplace._model.verdict import Loop, Remark
-from jaxplace._search.trial import Trial
-from jaxplace._text import plural
+from jaxplace._model.sites import Line
+from jaxplace._model.verdict import ShortLoop
 from jaxplace._trace import doubts
 
-_MOST_NAMED = 3
-# For each action that a guard refuses: what to call it, and the flag that allows it.
-_GUARDED = {
-    events.Refusal.CONNECTION: ("connection", "--allow-network"),
-    events.Refusal.WRITE: ("write", "--allow-writes"),
-    "": ("write or a connection", "--allow-writes"),
-}
+
+def _events(recording: Recording, *kinds: type[events.Event]) -> list[events.Event]:
+    return [tally.event for kind in kinds for _, tally in recording.tallies(kind)]
 
 
 def early_end(recording: Recording) -> events.EarlyEnd | None:
@@ -26,111 +19,88 @@ def early_end(recording: Recording) -> events.EarlyEnd | None:
     return next((tally.event for _, tally in recording.tallies(events.EarlyEnd)), None)
 
 
-def why_unsure(trial: Trial) -> str:
-    """Return why the dry run cannot speak for the whole program, or "" if it can."""
-    recording = trial.recording
-    if trial.interruption:
-        return f"It was stopped by {trial.interruption} before the program's end."
+def _obstacles(recording: Recording) -> list[events.Event]:
+    decisive = [tally.event for _, tally in recording.tallies(events.Unsized) if tally.event.decisive]
+    return [*decisive, *_events(recording, reasons.Obstacle)]
+
+
+def why_unsure(recording: Recording, interruption: str) -> reasons.Reason | None:
+    """Return why the dry run cannot speak for the whole program, or None if it can."""
+    if interruption:
+        return reasons.Interrupted(interruption)
     if not recording.processes:
-        return "The program left no trace."
-    for _, tally in recording.tallies(events.Unsized):
-        if tally.event.decisive:
-            return f"{_prefix(tally.site)}{tally.event.message}"
+        return reasons.NoTrace()
+    for obstacle in _obstacles(recording):
+        return obstacle
     if not recording.saw_accelerator and not any(p.failure or p.status for p in recording.processes):
-        return "The program never used the accelerator."
-    reasons = doubts.failures(recording) if doubts.committed_to_cpu(recording) else doubts.doubts(recording)
-    if any(recording.tallies(events.HarmlessCrash)):
-        reasons = reasons[1:]  # The crash is the first of them.
-    if reasons:
-        return reasons[0].replace("was checked", "was sized") + _hint(recording)
-    end = early_end(recording)
-    if end and end.reason == end.HOST_MEMORY:
-        return (
-            f"{_prefix(end.site)}It was stopped, as the program's own data was filling this machine's memory."
-        )
-    return "" if end else _why_no_real_work(recording)
+        return reasons.NoAccelerator()
+    excused = int(any(recording.tallies(events.HarmlessCrash)))
+    if len(doubts.failures(recording)) > excused:
+        return reasons.Unfinished(excused)
+    if doubts.why_unchecked(recording) and not doubts.committed_to_cpu(recording):
+        return reasons.OffTheAccelerator()
+    if end := early_end(recording):
+        return end if end.reason == end.HOST_MEMORY else None
+    return _no_real_work(recording)
 
 
-def _prefix(site: Site) -> str:
-    """Return "file:line: " to put before a message, or "" if the site is not known."""
-    return f"{site.path or site.file}:{site.line}: " if site.file else ""
-
-
-def _hint(recording: Recording) -> str:
-    """Return a sentence to follow a crash's reason, if a refused write or connection may be its cause."""
-    for _, crash in recording.tallies(events.CrashAtGuard):
-        noun, flag = _GUARDED[crash.event.action]
-        if crash.event.target:
-            return f" jaxplace refused its {noun} to {crash.event.target}; {flag} allows it."
-        return f" jaxplace may have refused a {noun}; {flag} allows it."
-    return ""
-
-
-def refusals(recording: Recording) -> Iterator[Remark]:
-    """Yield each connection or write that a guard refused."""
-    for _, tally in recording.tallies(events.Refusal):
-        noun, flag = _GUARDED[tally.event.action]
-        yield Remark(*tally.site.location, f"A {noun} to {tally.event.target} was refused. {flag} allows it.")
-
-
-def _why_no_real_work(recording: Recording) -> str:
-    """Return why the program showed nothing, if it only set things up, and otherwise ""."""
+def _no_real_work(recording: Recording) -> reasons.NoRealWork | None:
+    """Return the reason, if the program only set things up."""
     uncalled = [t.event.function for _, t in recording.tallies(events.NeverCalled) if not t.event.on_import]
     has_calls = bool(doubts.committed_to_cpu(recording))
     for process in recording.processes:
         if steps.main_loop(process):
-            return ""
+            return None
         for tally in process.of(events.Call):
             program = process.programs.get(tally.event.program or 0)
             if steps.may_be_step(tally.event) and program and program.argument_bytes >= events.LARGE:
-                return ""
+                return None
             has_calls |= on_accelerator(tally.event.devices)
-    if uncalled:
-        return (
-            f"The program ended before any real work: it never called {', '.join(dict.fromkeys(uncalled))}."
-        )
-    return "" if has_calls else "The program ended before any real work."
+    return reasons.NoRealWork(tuple(dict.fromkeys(uncalled))) if uncalled or not has_calls else None
 
 
-def shortened_loops(recording: Recording) -> list[Loop]:
-    """Return each loop that was shortened, with its longest run and its greatest growth."""
+def short_loops(recording: Recording) -> list[ShortLoop]:
+    """Return each loop that was cut short, with its longest run and its greatest growth."""
     by_line: dict[Line, list[events.ShortenedLoop]] = collections.defaultdict(list)
     for _, tally in recording.tallies(events.ShortenedLoop):
         by_line[tally.site.location].append(tally.event)
     loops = []
     for line, runs in by_line.items():
         longest = max(runs, key=lambda run: (run.length or 0, run.ran))
-        loops.append(Loop(*line, longest.length, longest.ran, max(run.growth_bytes for run in runs)))
+        loops.append(ShortLoop(*line, longest.length, longest.ran, max(run.growth_bytes for run in runs)))
     return sorted(loops, key=lambda loop: loop[:2])
 
 
-def unsized(recording: Recording) -> Iterator[Remark]:
-    """Yield what was not sized, each with how to reach it. Those that rule out "fits" come first."""
-    gaps = [tally.event for _, tally in recording.tallies(events.Unsized)]
-    for gap in sorted(gaps, key=lambda gap: not gap.decisive):
-        yield Remark(*gap.site.location, gap.message)
-    for call in doubts.committed_to_cpu(recording):
-        message = (
-            f"{call.function} runs on the CPU, where `{call.argument}` is committed. Its time is left out."
-        )
-        yield Remark(*call.site.location, message)
+def skipped(recording: Recording) -> reasons.Skipped | None:
+    """Return how many steps ran and how many did not, or None if every iteration of every loop ran."""
+    loops = short_loops(recording)
+    if not loops:
+        return None
+    is_endless = any(tally.event.length is None for _, tally in recording.tallies(events.ShortenedLoop))
+    for process in recording.processes:
+        if main := steps.main_loop(process):
+            others = sum(tally.count for tally in process.of(events.SkippedCall) if main.makes(tally.event))
+            if others or is_endless:
+                return reasons.Skipped(main.steps, None if is_endless else others, are_steps=True)
+    longest = max(loops, key=lambda loop: loop.length or 0)
+    return reasons.Skipped(
+        longest.ran, None if is_endless else (longest.length or 0) - longest.ran, are_steps=False
+    )
+
+
+def unsized(recording: Recording) -> list[events.Event]:
+    """Return what was not sized. Those that rule out "fits" come first."""
     end = early_end(recording)
-    if end and end.reason == end.STEPS:
-        message = (
-            f"Stopped after {plural(end.steps, 'step')}, as --steps asks. Leave that out to size the rest."
-        )
-        yield Remark(*end.site.location, message)
-    for _, crash in recording.tallies(events.HarmlessCrash):
-        message = "The program ended here, at a refused connection. Nothing after it uses the accelerator."
-        yield Remark(*crash.site.location, message)
-    uncalled = [tally.event for _, tally in recording.tallies(events.NeverCalled)]
-    for function in (function for function in uncalled if not function.on_import):
-        message = f"{function.function} was jitted and never called. Run the program so that it is."
-        yield Remark(*function.site.location, message)
-    if imported := [function for function in uncalled if function.on_import]:
-        names = list(dict.fromkeys(function.function for function in imported))
-        listed = ", ".join(names[:_MOST_NAMED])
-        if len(names) > _MOST_NAMED:
-            listed += ", ..."
-        message = f"{plural(len(imported), 'function')} jitted on import went uncalled: {listed}"
-        yield Remark(*imported[0].site.location, message)
+    found = [
+        *_obstacles(recording),
+        *_events(recording, events.Unsized),
+        *doubts.committed_to_cpu(recording),
+        *([end] if end and end.reason == end.STEPS else []),
+        *_events(recording, events.HarmlessCrash, events.NeverCalled),
+    ]
+    return list(dict.fromkeys(found))
+
+
+def assumed(recording: Recording) -> list[events.Event]:
+    """Return what the dry run did in place of the real thing."""
+    return _events(recording, reasons.Override, events.Assumption, events.MadeUpRead, events.Refusal)

@@ -13,6 +13,7 @@ from jaxplace._model.memory import Named
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Process, Recording
 from jaxplace._model.verdict import Remark, Verdict
+from jaxplace._report import reasons
 from jaxplace._search import coverage
 from jaxplace._search.trial import Trial
 from jaxplace._sizes import format_size
@@ -25,7 +26,12 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
     memory = margin.memory
     overflows = margin.peak > margin.limit
     end = coverage.early_end(recording)
-    reason = "" if overflows else coverage.why_unsure(trial)
+    reason = None if overflows else coverage.why_unsure(recording, trial.interruption)
+    loops = coverage.short_loops(recording)
+    # One line that overflows is proof, unless it only does so with what skipped iterations would keep.
+    is_conditional = reason is None and (
+        not overflows or any(loop.growth_bytes >= events.LARGE for loop in loops)
+    )
     program = process.programs.get(memory.peak_program or 0)
     assumptions = [
         *_assumptions(recording, process, trial),
@@ -34,11 +40,12 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
     return Verdict(
         hardware=hardware,
         compiler=process.compiler or "cpu",
-        fits=None if reason else not overflows,
-        reason=reason,
+        fits=not overflows if reason is None else None,
+        reason="" if reason is None else reasons.why_unsure(reason, recording),
+        condition=reasons.condition(coverage.skipped(recording)) if is_conditional else "",
         peak_bytes=margin.peak,
         limit_bytes=margin.limit,
-        near=not reason and margin.near,
+        near=reason is None and margin.near,
         least_bytes=margin.least,
         most_bytes=margin.most,
         nvidia_smi_bytes=margin.shown,
@@ -51,8 +58,8 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
         holders=memory.named or [Named("", *holder) for holder in memory.holders],
         jax=process.jax,
         steps=end.steps if end and end.reason == end.STEPS else None,
-        loops=coverage.shortened_loops(recording),
-        unsized=list(dict.fromkeys(coverage.unsized(recording))),
+        loops=loops,
+        unsized=list(dict.fromkeys(reasons.remarks(coverage.unsized(recording)))),
         assumptions=list(dict.fromkeys(assumptions)),
         changes=[(change.action, change.path) for change in trial.changes],
         causes=causes.of_peak(memory, margin.peak),
@@ -66,14 +73,10 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
 def _assumptions(recording: Recording, process: Process, trial: Trial) -> Iterator[Remark]:
     for caveat in process.caveats:
         yield Remark("", 0, caveat)
-    for _, assumed in recording.tallies(events.Assumption):
-        yield Remark(*assumed.site.location, assumed.event.message)
-    for _, read in recording.tallies(events.MadeUpRead):
-        yield Remark(*read.site.location, read.event.message)
+    yield from reasons.remarks(coverage.assumed(recording))
     for change in trial.changes:
         verb = "written" if change.action == "write" else "removed"
         yield Remark(change.file, change.line, f"{change.path} was not {verb}, though the program saw it so.")
-    yield from coverage.refusals(recording)
 
 
 def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program | None) -> Iterator[str]:

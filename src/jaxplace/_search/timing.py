@@ -11,7 +11,7 @@ from jaxplace._model.steps import main_loop
 from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Verdict
 from jaxplace._report.times import duration
-from jaxplace._trace.doubts import doubts
+from jaxplace._search import coverage
 
 _SLOW_THE_STEP = ("sync-in-loop", "repeated-upload", "round-trip", "reshard-in-loop", "eager-loop")
 _NEGLIGIBLE = 0.01  # Of a step.
@@ -24,7 +24,7 @@ def add_to(verdict: Verdict, recording: Recording, prices: Mapping[str, Price]) 
         return verdict
     process = max(busy, key=lambda each: (main_loop(each) is not None, not each.worker, len(each.programs)))
     forecast = runs.forecast(process, verdict.hardware, prices.get(verdict.hardware.chip.name))
-    if verdict.fits is None or doubts(recording):  # The dry run did not see all of it.
+    if coverage.why_unsure(recording, verdict.interruption) is not None:  # The dry run did not see all of it.
         forecast = dataclasses.replace(forecast, steps=None, run=None)
     findings = priced(verdict.findings, forecast)
     return dataclasses.replace(verdict, forecast=forecast, findings=findings, process=process)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jaxplace._compile import cache
 from jaxplace._dry_run.guards import guard
 from jaxplace._dry_run.guards.overlay import Change, Overlay
-from jaxplace._dry_run.loops import loading
+from jaxplace._dry_run.program import loading
 from jaxplace._dry_run.settings import Settings
 from jaxplace._hardware.chips import Hardware
 from jaxplace._model.recording import Recording
@@ -43,6 +43,7 @@ class Options:
     deadline: float = math.inf  # By `time.monotonic`.
     interruption: str = ""  # Once one has been stopped, no other is started.
     libraries: list[str] = field(default_factory=list)  # Files whose loops must be rewritten.
+    effort: float = 1.0  # A factor on the work after which loops are cut short.
     allow_network: bool = False  # `allow_writes` implies it.
 
 
@@ -93,7 +94,9 @@ def _run_once(subject: Subject, hardware: str, host_count: int, options: Options
         copy = scratch / f"edited-{number}.py"
         copy.write_bytes(content)
         edited[os.path.realpath(file)] = str(copy)
-    settings = Settings(str(scratch), options.steps, bool(status_line), options.libraries, edited)
+    settings = Settings(
+        str(scratch), options.steps, bool(status_line), options.libraries, edited, options.effort
+    )
     parts = [
         None if options.allow_writes else guard.part(scratch, trace, allows_network=options.allow_network),
         cache.part(scratch),

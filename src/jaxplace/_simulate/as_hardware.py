@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jaxplace._compile import stage
 from jaxplace._devices import opening
-from jaxplace._dry_run import skipping
+from jaxplace._dry_run import execution
 from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import Hardware
 from jaxplace._jax import backends
@@ -31,7 +31,7 @@ def install(
     stage.install(hardware, dry, limit.log_compile)
     if dry:
         limit.log_requests()
-        skipping.install()
+        execution.install()
         absent_hosts.install(hardware.hosts)
         checkpoints.install()
     patches.apply([*disguise.patches(hardware, limit.memory_stats), *attention.patches(hardware.chip, dry)])

@@ -92,6 +92,7 @@ class Result:
     is_cheapest: bool = False  # It won the search of `--cheapest`.
     near: bool = False
     reason: str | None = None
+    condition: str | None = None
     file: str | None = None
     line: int | None = None
     steps: int | None = None

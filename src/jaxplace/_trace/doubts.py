@@ -16,16 +16,16 @@ _HOW_WORK_MISSES_THE_STAND_IN = (
 def doubts(recording: Recording) -> list[str]:
     """Return what a reader must know before trusting the report, most important first."""
     found = failures(recording)
-    unchecked = _why_unchecked(recording)
+    unchecked = why_unchecked(recording)
     # With no accelerator at all, the remedy is worth giving whatever else happened.
     if unchecked and (not found or not any(p.simulated or p.accelerators for p in recording.processes)):
         found.append(unchecked)
     return found
 
 
-def failures(recording: Recording) -> list[str]:
+def failures(recording: Recording, verb: str = "checked") -> list[str]:
     """Return the ways in which the program or its trace fell short of the end."""
-    found = [text for process in recording.processes if (text := _ending(process))][:3]
+    found = [text for process in recording.processes if (text := _ending(process, verb))][:3]
     if not recording.complete:
         cut = ", ".join(process.label for process in recording.processes if not process.complete)
         found.append(
@@ -44,7 +44,7 @@ def committed_to_cpu(recording: Recording) -> list[StepOnCpu]:
     return calls if is_asked_for and not any(map(main_loop, recording.processes)) else []
 
 
-def _ending(process: Process) -> str:
+def _ending(process: Process, verb: str) -> str:
     """Say how a process failed, or return "" if it did not."""
     who = "The program" if process.label == "main" else process.label.capitalize()
     if process.failure:
@@ -57,7 +57,7 @@ def _ending(process: Process) -> str:
         how = f"exited with status {process.status}"
     else:
         return ""
-    return f"{who} {how}, so only what ran before that was checked."
+    return f"{who} {how}, so only what ran before that was {verb}."
 
 
 def _scoped_to_cpu(process: Process) -> Call | None:
@@ -67,12 +67,12 @@ def _scoped_to_cpu(process: Process) -> Call | None:
     return next((c.event for c in calls if c.event.jitted and c.event.scoped), None)
 
 
-def _why_unchecked(recording: Recording) -> str:
+def why_unchecked(recording: Recording, verb: str = "checked") -> str:
     """Say why the run shows little or nothing about the accelerator, or return "" if it does."""
     if not recording.saw_accelerator:
         if any(process.simulated for process in recording.processes):
             return (
-                "Nothing was checked, so there are no findings: the program never opened the simulated "
+                f"Nothing was {verb}, so there are no findings: the program never opened the simulated "
                 "accelerator."
             )
         return (
@@ -87,7 +87,7 @@ def _why_unchecked(recording: Recording) -> str:
     )
     computed = any(on_accelerator(call.devices) for call in calls)
     if not computed and (in_a_loop or not any(recording.tallies(Traffic))):
-        message = "Nothing was checked: no work reached the accelerator."
+        message = f"Nothing was {verb}: no work reached the accelerator."
         return message + hint if calls else message
     if not any(call.jitted for call in calls):
         return ""
@@ -97,10 +97,10 @@ def _why_unchecked(recording: Recording) -> str:
         for tally in process.of(StepOnCpu):
             if tally.count > 1 or not any(call.jitted and on_accelerator(call.devices) for call in calls):
                 ran = f"{tally.event.function} ran on the CPU"
-                return f"Little was checked: {ran}, and no loop ran on the accelerator.{hint}"
+                return f"Little was {verb}: {ran}, and no loop ran on the accelerator.{hint}"
         if step := _scoped_to_cpu(process):
             return (
-                f"Little was checked: a scope took {step.function} and its state from the accelerator to the "
+                f"Little was {verb}: a scope took {step.function} and its state from the accelerator to the "
                 "CPU, and no loop ran on the accelerator. If the scope is meant for the loader, put it "
                 "around that alone, or use `jaxplace.pipeline`."
             )

@@ -7,6 +7,7 @@ import types
 import typing
 from typing import Any, TypeVar, cast
 
+from jaxplace._model import reasons  # noqa: F401  It adds its events to `KINDS`.
 from jaxplace._model.events import KINDS, Event
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from jaxplace._jax import settings
 from jaxplace._jax.hooks.listener import Dispatch
@@ -15,6 +15,14 @@ from jaxplace._model.sites import Line
 from jaxplace._watch.recorder import Recorder
 from jaxplace._watch.reuse import Followed
 from jaxplace._watch.waits import FETCHING
+
+
+class Echo(NamedTuple):
+    """An event that comes with a call, such as the upload of its batch."""
+
+    event: events.Event
+    nbytes: int
+    syncs: int
 
 
 @dataclass(eq=False, slots=True)
@@ -33,11 +41,15 @@ class CallRecord:
     made_peak: bool = False  # If so, its results get their names as the next call's arguments.
     on_cpu: events.StepOnCpu | None = None
     followed: Followed | None = None
+    # For a dry run that replays it: the events that each call brings with it, and the most that one has held.
+    echoes: Sequence[Echo] = ()
+    highest: int = 0
     # What the recorders have not been told yet.
     unreported: int = 0
     first_time: float = 0.0
     last_time: float = 0.0
     visits: int = 0
+    replays: int = 0
     repetitions: int = -1  # The first call counts itself, though it repeats nothing.
 
     @classmethod
@@ -66,12 +78,17 @@ class CallRecord:
         call = self.event
         for recorder in recorders:
             recorder.add_calls(call, self.program, self.first_time, self.unreported, self.last_time)
+            for event, nbytes, syncs in self.echoes if self.replays else ():
+                recorder.add(
+                    event, self.last_time, self.replays, nbytes * self.replays, 0, syncs * self.replays
+                )
             if self.visits:
                 recorder.add(events.Visit(call.site), self.first_time, self.visits)
             if self.repetitions > 0:
                 recorder.add(events.Repetition(call.site, call.function), self.first_time, self.repetitions)
         self.unreported = 0
         self.visits = 0
+        self.replays = 0
         self.repetitions = min(self.repetitions, 0)
 
 

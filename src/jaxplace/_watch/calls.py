@@ -22,7 +22,7 @@ from jaxplace._watch.growth import Growths
 from jaxplace._watch.levels import Levels, RunningCall
 from jaxplace._watch.moves import route_of
 from jaxplace._watch.new_arrays import NewArrays
-from jaxplace._watch.observer import ObservedCall, Observer
+from jaxplace._watch.observer import Observer
 from jaxplace._watch.provenance import Provenance
 from jaxplace._watch.reuse import Reuse
 from jaxplace._watch.sinks import Sinks
@@ -79,14 +79,8 @@ class Calls:
         sinks = self._sinks
         now = time.time()
 
-        if not record.unreported:
-            record.first_time = now
-            self._unreported.append(record)
-            sinks.urgent |= len(self._unreported) > _MOST_UNREPORTED
-        record.unreported += 1
-        record.last_time = now
+        self._count(record, producer, now)
         if not producer.jitted:
-            record.visits += record.line != self._last_line
             first, last = record.first_inputs
             if (
                 entries
@@ -94,7 +88,6 @@ class Calls:
                 and (entries[-1] or dispatch.inputs[-1]) is last
             ):
                 record.repetitions += 1
-        self._last_line = record.line
 
         if self._arguments.open or self.reuse.is_active:
             self.used(entries)
@@ -103,12 +96,7 @@ class Calls:
         if sinks.allowances and record.program:
             for allowance in sinks.own_allowances():
                 allowance.spend("between_devices", producer.site, record.program.collective_bytes)
-        if location.accelerator:
-            if record.is_work:
-                recent = self._thread.steps if producer.jitted else self._thread.operations
-                recent.total += 1
-                recent.latest.append(producer)
-        elif producer.jitted:
+        if producer.jitted and not location.accelerator:
             self._ran_on_cpu(record, dispatch, entries)
         if producer.jitted and producer.runs >= record.next_sample and location.memories:
             self._sample_step(record, producer, entries, now)
@@ -128,7 +116,43 @@ class Calls:
             if location.device_memories is not location.memories:
                 levels.measure(location.device_memories, now, running)
         if self.observer is not None and location.accelerator:
-            self.observer.called(ObservedCall.of(launch, record, dispatch, entries))
+            self.observer.called(launch, record)
+
+    def replayed(self, launch: Launch, record: CallRecord, temporaries: int) -> None:
+        """Count a call that a dry run has replayed. What becomes of its arrays is not followed."""
+        producer = launch.producer
+        now = time.time()
+        self._count(record, producer, now)
+        record.replays += 1
+        if producer.jitted and producer.runs >= record.next_sample:
+            self._sample_step(record, producer, (), now)
+        memories = producer.location.memories
+        if now >= self.levels.quiet_until or self._ledger.level[memories[0]] + temporaries > record.highest:
+            self._ledger.grow(launch.temporaries, temporaries)
+            record.highest = self._ledger.level[memories[0]]
+            self.levels.measure(memories, now, RunningCall(launch, record, ()))
+            self._ledger.grow(launch.temporaries, -temporaries)
+
+    def stop_following(self, producer: Producer, record: CallRecord) -> None:
+        """Forget a line's latest arguments, as a replayed call does not say what became of them."""
+        self._arguments.open.pop(producer, None)
+        if record.followed is not None:
+            record.followed.carried.clear()
+
+    def _count(self, record: CallRecord, producer: Producer, now: float) -> None:
+        if not record.unreported:
+            record.first_time = now
+            self._unreported.append(record)
+            self._sinks.urgent |= len(self._unreported) > _MOST_UNREPORTED
+        record.unreported += 1
+        record.last_time = now
+        if not producer.jitted:
+            record.visits += record.line != self._last_line
+        self._last_line = record.line
+        if record.is_work and producer.location.accelerator:
+            recent = self._thread.steps if producer.jitted else self._thread.operations
+            recent.total += 1
+            recent.latest.append(producer)
 
     def _sample_step(
         self, record: CallRecord, producer: Producer, entries: Sequence[Entry | None], now: float
@@ -142,7 +166,7 @@ class Calls:
         ]
         if producer.location.accelerator and recorders:
             wanted.append(self._growths.sample(producer))
-            if record.program:
+            if record.program and entries:
                 if record.made_peak:
                     record.made_peak = False
                     peaks.name_inputs(record.program, entries)

@@ -1,7 +1,7 @@
 """Hands each event to every open watch and budget."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 from jaxplace._model.events import Callback, Event
@@ -22,6 +22,7 @@ class Sinks:
     def __init__(self) -> None:
         self.recorders: list[Recorder] = []
         self.allowances: list[Allowance] = []
+        self.on_event: Callable[[Event, int, int], None] | None = None  # Also given the bytes and the syncs.
         self.urgent = False  # Whether something should be written before the program goes on.
 
     def emit(self, event: Event, nbytes: int = 0, seconds: float = 0.0, syncs: int = 0) -> None:
@@ -30,6 +31,8 @@ class Sinks:
         for recorder in self.recorders:
             recorder.add(event, now, 1, nbytes, seconds, syncs)
             self.urgent |= recorder.urgent
+        if self.on_event is not None:
+            self.on_event(event, nbytes, syncs)
         if self.allowances:
             # A callback runs on a thread of the runtime's, which has no context.
             charged = self.allowances if isinstance(event, Callback) else self.own_allowances()

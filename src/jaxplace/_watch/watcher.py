@@ -30,7 +30,6 @@ from jaxplace._watch.failures import is_out_of_memory
 from jaxplace._watch.host import HostEvents
 from jaxplace._watch.moves import Moves
 from jaxplace._watch.new_arrays import NewArrays
-from jaxplace._watch.observer import MemoryView
 from jaxplace._watch.recorder import Recorder
 from jaxplace._watch.sinks import Sinks
 from jaxplace._watch.uploads import Uploads
@@ -74,7 +73,6 @@ class Watcher:
         self._new_arrays = NewArrays(self.emit)
         self.calls = Calls(self.sinks, self.ledger, waits, self._new_arrays)
         self.host = HostEvents(self.books, self.sinks, self.calls, waits, uploads, self._new_arrays)
-        self.memory = MemoryView(self.books, self.sinks, self.calls.levels)
         self.crashes = Crashes(self.ledger)
         self._moves = Moves(self.emit, self.ledger, waits, uploads, self._new_arrays, self.calls.used)
 

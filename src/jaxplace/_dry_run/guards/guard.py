@@ -11,7 +11,16 @@ import struct
 import sys
 from pathlib import Path
 
-from jaxplace._dry_run.guards import libraries, mounts, namespaces, network, refusals, shared_memory, trackers
+from jaxplace._dry_run.guards import (
+    audit,
+    libraries,
+    mounts,
+    namespaces,
+    network,
+    refusals,
+    shared_memory,
+    trackers,
+)
 from jaxplace._dry_run.guards.overlay import Overlay
 from jaxplace._dry_run.guards.redirection import WRITING, Redirection
 from jaxplace._runtime import children, patches
@@ -82,7 +91,7 @@ def _confine(scratch: Path, open_folders: list[str], is_offline: bool) -> None:
 
 def _guard_files(scratch: Path, open_folders: list[str]) -> None:
     files = Redirection(Overlay(str(scratch)), open_folders, mounts.is_entered(scratch))
-    sys.addaudithook(lambda event, args: _audit(files, event, args))
+    audit.listen(_CHANGING_EVENTS, lambda event, args: _audit(files, event, args))
     patches.apply(files.patches())
     libraries.install(files)
     if not mounts.is_entered(scratch):
@@ -122,7 +131,7 @@ def _restrict_writes_to(folders: list[str]) -> None:
 
 def _audit(files: Redirection, event: str, args: tuple[object, ...]) -> None:
     """Refuse a change to a file that the patches did not redirect. This is a Python audit hook."""
-    if event not in _CHANGING_EVENTS or files.is_off:
+    if files.is_off:
         return
     if event == "open" and not (isinstance(args[2], int) and args[2] & WRITING):
         return

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from jaxplace._dry_run.guards import namespaces
+from jaxplace._dry_run.guards import audit, namespaces
 from jaxplace._dry_run.guards.refusals import RefusedConnection, RefusedLookup
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
@@ -80,7 +80,7 @@ def install(scratch: Path) -> None:
             patches.apply([Patch(socket.socket, "__init__", lambda init: _past_the_filter(init, machine))])
             _filter_sockets(machine)
     patches.apply([Patch(socket.socket, "connect_ex", _returning_the_code)])
-    sys.addaudithook(functools.partial(_audit, is_open))
+    audit.listen([*_SENDING_EVENTS, *_LOOKUP_EVENTS], functools.partial(_audit, is_open))
 
 
 def _is_open_in_namespace(kind: int, port: int) -> bool:
@@ -125,7 +125,7 @@ def _audit(is_open: Callable[[int, int], bool], event: str, args: tuple[object, 
             host, port = address[:2]
             if not (_is_this_machine(host) and is_open(sender.type, port)):
                 RefusedConnection.refuse(_spell(host, port))
-    elif event in _LOOKUP_EVENTS:
+    else:
         address = cast(_Address, args)
         is_only_parsed = event != "socket.gethostbyaddr" and _as_number(address[0]) is not None
         if not is_only_parsed and not _is_this_machine(address[0]):

@@ -1,110 +1,156 @@
-"""Forces a branch once, when skipping iterations cannot bring a loop to it.
-
-That is so when its test depends on a clock, on chance, on data, or on a counter that lives on the device.
-"""
+"""Hears each test in rewritten code, and decides those that a made-up value or a skipped iteration would."""
 
 import ast
-import builtins
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Sequence
 from types import FrameType
 
-from jaxplace._dry_run.loops import keys
-from jaxplace._dry_run.loops.doubts import doubts
-from jaxplace._dry_run.loops.history import History
-from jaxplace._dry_run.loops.keys import Key
-from jaxplace._dry_run.loops.state import process, thread
-from jaxplace._dry_run.source import modules, work
-from jaxplace._model.events import Assumption
+from jaxplace._dry_run import meter
+from jaxplace._dry_run.doubt import calls, uses
+from jaxplace._dry_run.loops import active
+from jaxplace._dry_run.loops.active import Sighting
+from jaxplace._dry_run.loops.conditions import Condition, Side, conditions
+from jaxplace._dry_run.program import peeking, syntax
+from jaxplace._dry_run.program.harmless import is_harmless
+from jaxplace._dry_run.program.syntax import Key
+from jaxplace._dry_run.state import dry_run
+from jaxplace._jax.internals import hide_frames
+from jaxplace._model.reasons import BranchNotTaken, CheckWaived, ExitRefused
+from jaxplace._model.sites import Site
 from jaxplace._runtime import stack
 
-_FORCED = "This branch was taken once by force, as a dry run cannot tell when the loop would come to it."
+_uses = uses.thread
+hide_frames(__file__)
 
 
-def unreachable(loop: Key, history: History) -> dict[Key, bool]:
-    """Return the branches that stay in a loop and that no skip would reach, each with its untaken side."""
-    return {key: side for key, side in _unreachable_sides(loop, history) if exit_side(loop, key) is None}
+class _Branches:
+    """What is known of all the program's tests."""
+
+    def __init__(self) -> None:
+        self.generation = 0  # It rises to have each term looked at once more.
+        self.doubtful: dict[Key, Site] = {}  # The tests whose latest outcome a made-up value decided.
+        self.owed: dict[tuple[Condition, bool], BranchNotTaken] = {}  # Sides that must run, by a term.
+        self.reported: set[Condition] = set()
 
 
-def unreachable_exits(loop: Key, history: History, frame: FrameType) -> dict[Key, bool]:
-    """Return the ways out of a loop that no skip would reach, and that use the accelerator as they leave."""
-    found = {}
-    for key, side in _unreachable_sides(loop, history):
-        node = keys.node(key)
-        if side is exit_side(loop, key) and isinstance(node, ast.If):
-            block = node.body if side else node.orelse
-            if work.uses_accelerator(block, stack.visible(frame)):
-                found[key] = side
-    return found
+state = _Branches()
 
 
-def _unreachable_sides(loop: Key, history: History) -> Iterator[tuple[Key, bool]]:
-    """Yield each side of a loop's branches that has not been taken, and whose test cannot be predicted."""
-    for key in history.branches:
+def test(key: Key, value: object) -> bool:
+    """Return the outcome of one term of a test. Every `if` comes here, so it is written for speed."""
+    condition = conditions[key]
+    outcome = bool(value)
+    if _uses.decision is not None or condition.generation != state.generation or state.doubtful:
+        outcome = _look_closer(condition, outcome, sys._getframe(1))
+    condition.counts[outcome] += 1
+    return outcome
+
+
+def under(tests: Sequence[Key], value: object) -> object:
+    """Return what is assigned or returned under these tests. A number is doubtful if one of them is."""
+    if state.doubtful:
+        for key in tests:
+            if source := state.doubtful.get(key):
+                return calls.doubt_number(value, source)
+    return value
+
+
+def is_waived(key: Key) -> bool:
+    """Return whether a failed assertion should pass, since skipped iterations have left counts short."""
+    if dry_run.short_counts:
+        dry_run.record(CheckWaived(syntax.site(key)))
+    return bool(dry_run.short_counts)
+
+
+def _look_closer(condition: Condition, outcome: bool, frame: FrameType) -> bool:
+    if not condition.position:
+        state.doubtful.pop(condition.test_key, None)
+    source = uses.decided_in(frame) if _uses.decision is not None else None
+    if source is not None:
+        state.doubtful[condition.test_key] = source
+        outcome = _choose(condition, outcome, source, frame)
+    if condition.generation != state.generation:
+        condition.generation = state.generation
+        if source is None:
+            _note_sighting(condition, frame)
+        if condition.forced is not None:
+            outcome = condition.forced
+            if condition.stays_forced:
+                condition.generation = -1
+            else:
+                condition.forced = None
+    return outcome
+
+
+def _note_sighting(condition: Condition, frame: FrameType) -> None:
+    """Tell the long runs around a test what it depends on, if it has a side that they may have to force."""
+    runs = [run for run in active.thread.runs if run.marks]
+    if not runs or stack.owner(frame.f_code.co_filename) is not stack.Owner.USER:
+        return
+    visible = peeking.names(frame)
+    fingerprint = peeking.fingerprint(condition.syntax.term.node, visible)
+    condition.sides = {side: _kind_of_side(condition, side, visible) for side in (True, False)}
+    for run in runs:
+        gaps = {outcome: condition.gap(outcome, visible) for outcome in (True, False)}
+        sighting = Sighting(run.ran, fingerprint, gaps)
+        run.sightings[condition] = run.sightings.get(condition, (sighting,))[0], sighting
+
+
+def _kind_of_side(condition: Condition, side: bool, visible: peeking.Names) -> Side:
+    if condition.raises(side):
+        return Side.FAILS
+    is_harmless_side = is_harmless(condition.code(side), visible)
+    if side is condition.exit_side or condition.ends_program(side, visible):
+        return Side.LEAVES if is_harmless_side else Side.WORKS_AND_LEAVES
+    assigns = any(
+        isinstance(getattr(node, "ctx", None), ast.Store)
+        for each in condition.code(side)
+        for node in ast.walk(each)
+    )
+    return Side.HARMLESS if is_harmless_side and not assigns else Side.WORKS
+
+
+def _choose(condition: Condition, outcome: bool, source: Site, frame: FrameType) -> bool:
+    """Return the outcome for a term that a made-up value has decided."""
+    meter.meter.spent += meter.DOUBTFUL_TEST
+    if isinstance(condition.syntax.branch, ast.comprehension):
+        uses.size(source)
+        return outcome
+    if condition not in state.reported:
+        state.reported.add(condition)
+        _owe_sides(condition, source, frame)
+    for target in condition.assigned:  # They are doubtful whichever side runs.
+        peeking.replace(target, frame, functools.partial(calls.doubt_number, source=source))
+    side = condition.outcome_for(outcome)
+    if side in condition.fatal_sides:
+        dry_run.record(CheckWaived(condition.site, source))
+        return not outcome
+    if condition.exit_side is None or (run := active.innermost(frame)) is None:
+        return outcome
+    if not run.is_held_open:
+        run.is_held_open = True
+        dry_run.record(ExitRefused(condition.site, source))
+    if not run.is_in_last_iteration:
+        return condition.outcome_for(not condition.exit_side)
+    # Leaving now loses no iteration, and the way out may have work of its own, or set a result.
+    if run.is_leaving or state.owed.get((condition, condition.exit_side)):
+        return condition.outcome_for(condition.exit_side)
+    return outcome
+
+
+def _owe_sides(condition: Condition, source: Site, frame: FrameType) -> None:
+    """Note the sides of a doubtful test that would leave the verdict open if they never ran."""
+    visible = peeking.names(frame)
+    condition.fatal_sides = {side for side in (True, False) if condition.ends_program(side, visible)}
+    if stack.owner(frame.f_code.co_filename) is stack.Owner.USER:
         for side in (True, False):
-            if (key, side) not in process.sides_taken and _is_unpredictable(loop, key, history):
-                yield key, side
+            if not condition.raises(side) and not is_harmless(condition.code(side), visible):
+                state.owed[condition, side] = BranchNotTaken(condition.site, source)
 
 
-def _is_unpredictable(loop: Key, key: Key, history: History) -> bool:
-    """Return whether a branch may be taken at some iteration that skipping cannot aim for."""
-    conditions = [history.conditions[one] for one in history.branches[key] if one in history.conditions]
-    is_doubtful = doubts.source_of_test(key)
-    for condition in conditions:
-        modulus = condition.latest.right
-        if condition.is_stuck:  # As with a counter on the device, which a skip does not move.
-            change = condition.next_change(history.index)
-            if condition.visits or (change is not None and change < (history.length or change + 1)):
-                return True
-        elif condition.is_periodic and (
-            condition.latest.left is None or (is_doubtful and not condition.period)
-        ):
-            if history.length is None or not isinstance(modulus, int) or modulus <= history.length:
-                return True
-        elif not is_doubtful and (condition.latest.left is None or condition.regularity < 0):
-            return True
-    return not conditions and not is_doubtful and _asks_other_code(loop, key)
-
-
-def _asks_other_code(loop: Key, key: Key) -> bool:
-    """Return whether a branch's test passes a loop's variable to code that was not rewritten."""
-    branch = keys.node(key)
-    loop_node = keys.node(loop)
-    if not isinstance(branch, ast.If) or loop_node is None:
-        return False
-    changing = {name.id for name in modules.stored_names(loop_node)}
-    calls = (node for node in ast.walk(branch.test) if isinstance(node, ast.Call))
-    foreign = (call for call in calls if not hasattr(builtins, getattr(call.func, "id", "")))
-    return any(getattr(argument, "id", "") in changing for call in foreign for argument in call.args)
-
-
-def exit_side(loop: Key, key: Key) -> bool | None:
-    """Return the side of a branch that leaves this very loop, if it has one."""
-    branch = keys.node(key)
-    if branch is keys.node(loop):
-        return False
-    if not isinstance(branch, ast.If) or keys.module(key).loop_of(branch) is not keys.node(loop):
-        return None
-    if work.leaves_loop(branch.body):
-        return True
-    return False if work.leaves_loop(branch.orelse) else None
-
-
-def force(key: Key, side: bool, frame: FrameType) -> bool:
-    """Return the side to take of a branch that is marked to be forced, given the side that its test chose.
-
-    It is forced only if that leaves the loop, or runs the user's work on the accelerator.
-    """
-    wanted = thread.forced.pop(key)
-    node = keys.node(key)
-    if wanted == side or not isinstance(node, ast.If | ast.While | ast.IfExp):
-        return side
-    block = keys.module(key).side_of(node, wanted)
-    if isinstance(node, ast.While) or work.leaves_loop(block):
-        return wanted
-    is_users = stack.owner(keys.parse(key).file) is stack.Owner.USER
-    if not is_users or work.ends_abruptly(block) or not work.uses_accelerator(block, stack.visible(frame)):
-        return side
-    if process.accelerator is not None:
-        process.accelerator.record(Assumption(keys.site(key), _FORCED))
-    thread.iteration.is_unusual = True
-    return wanted
+def conclude() -> None:
+    """Record the sides that had still not run when the program ended."""
+    for (condition, side), reason in state.owed.items():
+        if not condition.times_taken(side):
+            dry_run.record(reason)

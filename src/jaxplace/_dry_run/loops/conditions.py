@@ -1,161 +1,187 @@
-"""Predicts at which iteration a comparison such as `step % 1000 == 0` or `step > warmup` will change."""
+"""Describes one term of a test in the program: what each outcome leads to, and how near it is to changing."""
 
-import math
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from fractions import Fraction
+import ast
+import enum
+import functools
+import os
+import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxplace._dry_run.loops.keys import PERIODIC
+from jaxplace._dry_run.program import peeking, syntax
+from jaxplace._dry_run.program.peeking import Names
+from jaxplace._dry_run.program.syntax import File, Key
+from jaxplace._model.sites import Site
+from jaxplace._source.tree import run_by, start
 
-Number = int | float
-_COMPARE: dict[str, Callable[[Fraction, int], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+_ORDERS = {ast.Lt: (1, True), ast.LtE: (1, False), ast.Gt: (-1, True), ast.GtE: (-1, False)}
 
 
-class Operands(NamedTuple):
-    """What a condition was given in one iteration. `left` is None for anything but a number on the host."""
-
-    left: Number | None
-    right: Number | tuple[Number, ...] | None  # For `in`, the members.
-    remainder: Number = 0  # What the result of a `%` is compared with.
-
-
-_UNKNOWN = Operands(None, None)
+class _Syntax(NamedTuple):
+    file: File
+    branch: ast.AST
+    term: syntax.Term
+    terms: int  # In the whole test.
 
 
-class Trend(NamedTuple):
-    """A value that changes by the same amount at each iteration."""
+class Side(enum.Enum):
+    """What one side of a test would do."""
 
-    origin: int  # The iteration in which it has `value`.
-    value: Fraction
-    slope: Fraction
-
-    def at(self, index: int) -> Fraction:
-        return self.value + self.slope * (index - self.origin)
-
-    def reaches(self, value: Number | Fraction) -> Fraction:
-        """Return the iteration, perhaps between two, at which it has this value."""
-        return self.origin + (Fraction(value) - self.value) / self.slope
+    HARMLESS = enum.auto()
+    WORKS = enum.auto()  # It may use the accelerator, or it sets a variable that other code may.
+    FAILS = enum.auto()
+    LEAVES = enum.auto()  # Its loop, or the program.
+    WORKS_AND_LEAVES = enum.auto()
 
 
-def fit_trend(samples: Sequence[tuple[int, Number]]) -> Trend | None:
-    """Return the line through three samples, or None if there are fewer or they do not lie on one."""
-    if len(samples) < 3 or not all(math.isfinite(value) for _, value in samples):
-        return None
-    (first, a), (second, b), (third, c) = ((index, Fraction(value)) for index, value in samples[-3:])
-    earlier = (b - a) / (second - first)
-    later = (c - b) / (third - second)
-    return Trend(third, c, later) if math.isclose(earlier, later, rel_tol=1e-6) else None
+class Gap(NamedTuple):
+    """How much a comparison's operands must still move before it has some outcome."""
+
+    amount: float
+    must_pass: bool  # Whether it is not enough that they meet.
 
 
-@dataclass
 class Condition:
-    """One comparison, `%` or `//` that a loop evaluates, and what has been seen of it."""
+    """A term of a test, and how often it has been true and false."""
 
-    kind: str
-    in_inner_loop: bool = False  # Then it takes many values in one iteration, of which only the last is seen.
-    latest: Operands = _UNKNOWN
-    samples: list[tuple[int, Number]] = field(default_factory=list)
-    trend: Trend | None = None  # Of its left operand or, for a comparison, of left minus right.
-    regularity: int = 0  # How often three samples have lain on a line, less how often they have not.
-    is_stuck: bool = False  # It did not move when iterations were skipped, as a counter on the device cannot.
-    visits: int = 0  # How often the loop has been taken to a place where it changes.
-
-    @property
-    def is_periodic(self) -> bool:
-        """Return whether this is a `%` or a `//`, which fires again and again."""
-        return self.kind in PERIODIC
+    def __init__(self, key: Key) -> None:
+        self.key = key
+        position, _, self.test_key = key.partition("|")
+        self.position = int(position)
+        self.counts = [0, 0]
+        self.generation = -1  # Of marks, when it was last evaluated.
+        self.forced: bool | None = None  # Its next outcome.
+        self.stays_forced = False
+        # These take a running frame to work out, and are set when they are first needed.
+        self.sides: dict[bool, Side] = {}
+        self.fatal_sides: set[bool] = set()
 
     @property
-    def period(self) -> Fraction | None:
-        """Return the iterations between two firings, or None unless it is periodic and skips some."""
-        modulus = self.latest.right
-        if (
-            not self.is_periodic
-            or not self.trend
-            or not self.trend.slope
-            or not isinstance(modulus, int | float)
-        ):
+    def site(self) -> Site:
+        return syntax.site(self.test_key)
+
+    @functools.cached_property
+    def syntax(self) -> _Syntax:
+        file, position = syntax.find(self.test_key)
+        test = file.tests[position]
+        branch = next(owner for owner, _ in file.above(test) if isinstance(owner, syntax.Branch))
+        terms = list(syntax.terms(test))
+        term = terms[self.position]
+        if isinstance(branch, ast.match_case) and not branch.guard:
+            subject = file.parent(branch).subject  # type: ignore[attr-defined]
+            term = term._replace(node=ast.Compare(subject, [ast.Eq()], [test]))
+        return _Syntax(file, branch, term, len(terms))
+
+    @property
+    def is_an_if(self) -> bool:
+        return isinstance(self.syntax.branch, ast.If)
+
+    def siblings(self) -> Iterator["Condition"]:
+        """Yield all the terms of its test."""
+        return (conditions[f"{position}|{self.test_key}"] for position in range(self.syntax.terms))
+
+    def outcome_for(self, side: bool) -> bool:
+        """Return the outcome that makes the test more likely to take this side."""
+        return side != self.syntax.term.is_negated
+
+    def times_taken(self, side: bool) -> int:
+        """Return how often its test has taken a side."""
+        deciding = (term for term in self.siblings() if side in term.syntax.term.settles)
+        return sum(term.counts[term.outcome_for(side)] for term in deciding)
+
+    def code(self, side: bool) -> list[ast.AST]:
+        return self.syntax.file.side(self.syntax.branch, side)
+
+    @functools.cached_property
+    def _last_statements(self) -> dict[bool, ast.AST]:
+        branch = self.syntax.branch
+        if isinstance(branch, ast.Assert):
+            return {False: ast.Raise()}
+        blocks = {True: branch.body, False: branch.orelse} if isinstance(branch, ast.If) else {}
+        return {side: block[-1] for side, block in blocks.items() if block}
+
+    def raises(self, side: bool) -> bool:
+        return isinstance(self._last_statements.get(side), ast.Raise)
+
+    def ends_program(self, side: bool, visible: Names) -> bool:
+        """Return whether a side ends by raising or exiting, as the failing side of a check does."""
+        last = self._last_statements.get(side)
+        if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
+            exits = (sys.exit, os._exit, os.abort, visible.get("exit"), visible.get("quit"))
+            return any(peeking.value(last.value.func, visible) is each for each in exits)
+        return self.raises(side)
+
+    @functools.cached_property
+    def exit_side(self) -> bool | None:
+        """The side that leaves the innermost loop around it, if one does."""
+        file, branch, *_ = self.syntax
+        if isinstance(branch, ast.While):
+            return False
+        leaving = (
+            side for side, last in self._last_statements.items() if isinstance(last, ast.Break | ast.Return)
+        )
+        return next(leaving, None) if file.loop_around(branch) else None
+
+    @functools.cached_property
+    def assigned(self) -> list[ast.expr]:
+        """The variables and attributes to which either side of an `if` assigns."""
+        branch = self.syntax.branch
+        nodes = run_by([*branch.body, *branch.orelse]) if isinstance(branch, ast.If) else ()
+        stored = (ast.Name, ast.Attribute, ast.Subscript)
+        return [node for node in nodes if isinstance(node, stored) and isinstance(node.ctx, ast.Store)]
+
+    def gap(self, outcome: bool, visible: Names) -> Gap | None:
+        """Return how far it is from having this outcome, if it compares numbers that can be read."""
+        match self.syntax.term.node:
+            case ast.Compare(left=left, ops=[operator], comparators=[right]):
+                first = peeking.number(left, visible)
+                second = peeking.number(right, visible)
+            case counter:  # As in `while remaining:`.
+                operator = ast.NotEq()
+                first = peeking.number(counter, visible)
+                second = 0
+        if first is None or second is None:
             return None
-        period = abs(Fraction(modulus) / self.trend.slope)
-        if self._must_match() and self.trend.value.denominator == self.trend.slope.denominator == 1:
-            period = Fraction(abs(int(modulus)) // math.gcd(int(self.trend.slope), int(modulus)))
-        return period if period > 1 else None
+        if type(operator) in _ORDERS:
+            sign, is_strict = _ORDERS[type(operator)]
+            amount = sign * (first - second)
+            return Gap(amount, is_strict) if outcome else Gap(-amount, not is_strict)
+        is_met = isinstance(operator, ast.Eq) if outcome else isinstance(operator, ast.NotEq)
+        return Gap(abs(first - second), False) if is_met else None
 
-    def _must_match(self) -> bool:
-        """Return whether it fires only on an exact remainder, and not whenever it passes a multiple."""
-        return self.kind == "%" and not self.in_inner_loop and isinstance(self.latest.right, int)
+    @functools.cached_property
+    def is_tested_first(self) -> bool:
+        """Whether it is a `for` loop's first statement, and tests the variable that has just been set."""
+        file, branch, term, _ = self.syntax
+        loop = file.loop_around(branch)
+        if not isinstance(loop, ast.For) or loop.body[0] is not branch:
+            return False
+        return not _names(loop.target).isdisjoint(_names(term.node))
 
-    def observe(self, index: int, operands: Operands, after_skip: bool) -> None:
-        """Update the trend with one iteration's operands. `after_skip` marks the first since a skip."""
-        self.latest = operands
-        value = self._value(operands)
-        if value is None or self.is_stuck:
-            return
-        if after_skip and self.trend and self.trend.slope:
-            moved = (Fraction(value) - self.trend.value) / (self.trend.at(index) - self.trend.value)
-            if moved < 0.5:  # As a share of how far the trend says that it should have.
-                self.is_stuck = True
-                return
-        self.samples = [*self.samples[-2:], (index, value)]
-        self.trend = fit_trend(self.samples)
-        if len(self.samples) == 3:
-            self.regularity += 1 if self.trend else -1
 
-    def _value(self, operands: Operands) -> Number | None:
-        """Return the number whose trend is followed, or None if the operands are not finite numbers."""
-        left, right, _ = operands
-        if left is None or not math.isfinite(left):
-            return None
-        if self.is_periodic or self.kind == "in":
-            return left
-        return left - right if isinstance(right, int | float) and math.isfinite(right) else None
+def _names(node: ast.AST) -> set[str]:
+    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
 
-    def next_change(self, start: int) -> int | None:
-        """Return the first iteration from `start` on at which it fires, or its outcome changes."""
-        trend = self.trend
-        if trend is None or not trend.slope:
-            return None
-        if self.is_periodic:
-            return self._next_firing(trend, start)
-        if self.kind in _COMPARE:
-            crossing = math.ceil(trend.reaches(0))
-            holds = _COMPARE[self.kind]
-            changes = (k for k in (crossing, crossing + 1) if holds(trend.at(k), 0) != holds(trend.value, 0))
-            return next((index for index in changes if index >= start and index > trend.origin), None)
-        members = self.latest.right if isinstance(self.latest.right, tuple) else (0,)
-        crossings = (math.ceil(trend.reaches(member)) for member in members)
-        return min((index for index in crossings if index >= start), default=None)
 
-    def _next_firing(self, trend: Trend, start: int) -> int | None:
-        """Return the first iteration from `start` on in which a periodic condition fires, if there is one."""
-        period = self.period
-        _, modulus, remainder = self.latest
-        if period is None or not isinstance(modulus, int | float):
-            return None
-        before = (trend.at(start - 1) - Fraction(remainder)) / Fraction(modulus)
-        is_rising = trend.slope * Fraction(modulus) > 0
-        multiple = math.floor(before) + 1 if is_rising else math.ceil(before) - 1
-        if not self._must_match() or trend.value.denominator != 1 or trend.slope.denominator != 1:
-            return math.ceil(trend.reaches(multiple * Fraction(modulus) + Fraction(remainder)))
-        # Solve value + slope * n = remainder (mod modulus) for the smallest n.
-        slope = int(trend.slope)
-        missing = int(remainder - trend.at(start))
-        divisor = math.gcd(slope, int(modulus))
-        if missing % divisor:
-            return None
-        return start + missing // divisor * pow(slope // divisor, -1, int(period)) % int(period)
+class _Conditions(dict[Key, Condition]):
+    def __missing__(self, key: Key) -> Condition:
+        return self.setdefault(key, Condition(key))
 
-    def firings(self, start: int, stop: int) -> int:
-        """Count the iterations from `start` up to `stop` in which a periodic condition fires."""
-        first = self.next_change(start)
-        period = self.period
-        if first is None or period is None or first >= stop:
-            return 0
-        return 1 + math.floor((stop - 1 - first) / period)
+
+conditions = _Conditions()
+
+
+@functools.cache
+def in_loop(loop: Key) -> list[Condition]:
+    """Return the terms of the tests that are directly in a loop, with its own test."""
+    file, position = syntax.find(loop)
+    node = file.statements[position]
+    branches = (each for each in run_by([node]) if each is node or file.loop_around(each) is node)
+    name = loop.split("|", 2)[2]
+    return [
+        conditions[f"{index}|{syntax.key(name, test)}"]
+        for branch in sorted((b for b in branches if b is node or isinstance(b, ast.If)), key=start)
+        for test in syntax.tests_of(branch)
+        if not isinstance(test, ast.Constant)
+        for index, _ in enumerate(syntax.terms(test))
+    ]

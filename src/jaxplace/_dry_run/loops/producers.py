@@ -5,13 +5,17 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from jaxplace._dry_run.loops.state import process
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
 
 _POLL_SECONDS = 0.2
 
 _awaited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_consumers: list[threading.Thread] = []  # The one that last cut a loop short.
+
+
+def note_cut() -> None:
+    _consumers[:] = [threading.current_thread()]
 
 
 def install() -> None:
@@ -22,7 +26,7 @@ def _wrap_join(original: Callable[..., None]) -> Callable[..., None]:
     """Wrap `Thread.join` to note the threads that the consumer waits for after it has shortened a loop."""
 
     def join(self: threading.Thread, timeout: float | None = None) -> None:
-        if timeout is None and threading.current_thread() is process.shortening_thread:
+        if timeout is None and threading.current_thread() in _consumers:
             _awaited.add(self)
         original(self, timeout)
 
@@ -41,8 +45,9 @@ def _wrap_put(original: Callable[..., None]) -> Callable[..., None]:
             try:
                 return original(self, item, True, _POLL_SECONDS)
             except queue.Full:
-                consumer = process.shortening_thread
-                if consumer and (threading.current_thread() in _awaited or not consumer.is_alive()):
+                if threading.current_thread() in _awaited or not all(
+                    map(threading.Thread.is_alive, _consumers)
+                ):
                     raise SystemExit from None  # This ends a thread without a word.
 
     return put

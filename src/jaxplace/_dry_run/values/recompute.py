@@ -19,6 +19,7 @@ from jax.extend import core
 
 from jaxplace._compile.stubs import is_stubbed
 from jaxplace._dry_run import hollow, recipes
+from jaxplace._dry_run.meter import meter
 from jaxplace._dry_run.recipes import Computation, Recipe
 from jaxplace._dry_run.values import cost
 from jaxplace._jax import arrays, jaxprs
@@ -63,6 +64,8 @@ _Plan = dict[Computation, dict[int, Recipe]]  # The outputs that are wanted of e
 
 def compute_if_affordable(recipe: Recipe) -> None:
     """Set `recipe.value`, unless that costs more than this line of the program may still spend."""
+    if recipe.is_replayed:
+        return
     line = stack.here().location
     is_mask = recipe.dtype == np.bool_ and recipe.shape != ()
     may_be_a_shape = is_mask or jax.numpy.issubdtype(recipe.dtype, np.integer) or _is_read_by_int()
@@ -70,6 +73,9 @@ def compute_if_affordable(recipe: Recipe) -> None:
     if planned := _plan(recipe, allowance - _spent[line]):
         plan, seconds = planned
         _spent[line] += seconds
+        meter.spent += seconds * 1e6
+        for call in plan:
+            call.demand.calls = call.demand.after_a_read
         # A new thread is free of the caller's trace, mesh, default device and transfer guard.
         worker = threading.Thread(target=_try_to_carry_out, args=(plan, jax.config.values["jax_enable_x64"]))
         EMPTY.run(worker.start)
@@ -100,7 +106,9 @@ def _plan(wanted: Recipe, allowance: float) -> tuple[_Plan, float] | None:
         recipe = pending.pop()
         if recipe is not None and recipe.value is not None:
             continue
-        if recipe is None or (call := recipe.computation) is None or (jaxpr := call.jaxpr()) is None:
+        if recipe is None or recipe.is_replayed:
+            return None
+        if (call := recipe.computation) is None or (jaxpr := call.jaxpr()) is None:
             return None
         if recipe.position in plan[call]:
             continue

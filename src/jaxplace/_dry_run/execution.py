@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -13,10 +13,12 @@ from jax.core import ShapedArray
 from jax.sharding import Sharding
 
 from jaxplace._devices.large import is_large
-from jaxplace._dry_run import hollow, recipes, values
-from jaxplace._dry_run.recipes import Computation, Recipe
-from jaxplace._dry_run.values import cost
-from jaxplace._jax import executables, execution, internals, jaxprs, lowering, points
+from jaxplace._dry_run import hollow, meter, recipes, values
+from jaxplace._dry_run.doubt import numbers
+from jaxplace._dry_run.recipes import Computation, Demand, Recipe
+from jaxplace._dry_run.values import cost, counters
+from jaxplace._dry_run.values.counters import Counter
+from jaxplace._jax import arrays, executables, execution, internals, jaxprs, lowering, points
 from jaxplace._jax.arrays import abstract_value, physical
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.executables import Executable
@@ -30,6 +32,8 @@ from jaxplace._types import Device, HostArray
 
 internals.hide_frames(__file__)
 _MOST_SECONDS = 5.0  # A program on small arrays that would take longer, by a long scan, is not run either.
+# A program's calls write recipes until computing them all would take this long. Then they may be replayed.
+_SECONDS_FOR_RECIPES = 0.2
 _PROFILER_FUNCTIONS = (
     "start_trace",
     "stop_trace",
@@ -39,7 +43,7 @@ _PROFILER_FUNCTIONS = (
 )
 
 
-class _Treatment(NamedTuple):
+class Treatment(NamedTuple):
     """How a dry run treats every call of one executable."""
 
     can_run: bool  # Whether it is cheap enough to run on real inputs.
@@ -47,16 +51,22 @@ class _Treatment(NamedTuple):
     makers: list[Callable[[], object]]  # Each makes one hollow output.
     jaxpr: Callable[[], Jaxpr | None] | None  # None if it was compiled ahead of time.
     closed_over: int  # How many inputs come ahead of the jaxpr's own.
+    seconds: float  # That this machine would take to run it.
+    counters: list[Counter]
+    demand: Demand
+    takes_references: bool
 
 
-_treatments: weakref.WeakKeyDictionary[Executable, _Treatment] = weakref.WeakKeyDictionary()
+treatments: weakref.WeakKeyDictionary[Executable, Treatment] = weakref.WeakKeyDictionary()
+# The programs that C++ may run, once something keeps hollow arrays from reaching it.
+warm: weakref.WeakSet[Executable] = weakref.WeakSet()
 
 
 def install() -> None:
     """Make the rest of this process's life a dry run."""
     patches.apply(
         [
-            *execution.keep_calls_in_python(),
+            *execution.keep_calls_in_python(warm.__contains__),
             *execution.replace_in_profiler(_PROFILER_FUNCTIONS, _skip_profiler),
         ]
     )
@@ -85,20 +95,27 @@ def _wrap_compile(original: Callable[..., object]) -> Callable[..., object]:
     return compile
 
 
-def _treatment_of(call: Execution, arity: int) -> _Treatment:
+def _treatment_of(call: Execution, arity: int) -> Treatment:
     """Work out how to treat an executable at its first call, which has `arity` inputs."""
     executable = call.executable
     jaxpr = executables.thread.jaxpr
     makers = [hollow.maker(aval, sharding, executable.commits) for aval, sharding in call.output_types()]
     used = sorted(executable.used)
+    has_refs = call.written_inputs is not None
     if jaxpr is None:
-        return _Treatment(not executable.is_large, used, makers, None, 0)
-    can_run = not executable.is_large and cost.of(jaxpr, while_trips=1).seconds <= _MOST_SECONDS
+        return Treatment(not executable.is_large, used, makers, None, 0, 0.0, [], Demand(0, 0), has_refs)
+    seconds = cost.of(jaxpr, while_trips=1).seconds
+    can_run = not executable.is_large and seconds <= _MOST_SECONDS
     closed_over = arity - len(jaxpr.in_avals)
+    each_call = seconds + (meter.HOLLOW_CALL + meter.EACH_HOLLOW_ARRAY * (arity + len(makers))) / 1e6
+    calls = int(_SECONDS_FOR_RECIPES / each_call)
     # A jaxpr keeps the arrays that it closes over alive, so a recipe may only keep one that has none.
-    if closed_over or any(isinstance(x, jax.Array) for x in jaxprs.constants(jaxpr)):
-        return _Treatment(can_run, used, makers, weakref.ref(jaxpr), closed_over)
-    return _Treatment(can_run, used, makers, lambda: jaxpr, closed_over)
+    is_closure = closed_over or any(isinstance(x, jax.Array) for x in jaxprs.constants(jaxpr))
+    reference = weakref.ref(jaxpr) if is_closure else lambda: jaxpr
+    found = [] if has_refs else counters.find(jaxpr)
+    return Treatment(
+        can_run, used, makers, reference, closed_over, seconds, found, Demand(calls, calls), has_refs
+    )
 
 
 def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
@@ -108,17 +125,17 @@ def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
         if thread.is_recomputing:
             return original(self, *map(_real_value, inputs))
         call = Execution(self)
-        treatment = _treatments.get(call.executable) or _treatment_of(call, len(inputs))
-        _treatments[call.executable] = treatment
+        treatment = treatments.get(call.executable) or _treatment_of(call, len(inputs))
+        treatments[call.executable] = treatment
         used = [*(inputs[position] for position in treatment.used), *call.references]
-        if treatment.can_run and not any(map(hollow.is_hollow, used)):
-            return original(self, *inputs)
+        if treatment.can_run and not any(map(_is_unknown, used)):
+            return original(self, *(_placed_value(x) if hollow.is_hollow(x) else x for x in inputs))
         call.transfer(used)  # So that the ledger hears of the inputs that had to move.
         written = call.written_inputs
         with jax.transfer_guard("allow"):
             outputs = [make() for make in treatment.makers]
             if treatment.jaxpr is not None and written is None:
-                _write_recipes(treatment.jaxpr, inputs[treatment.closed_over :], outputs)
+                _write_recipes(treatment, treatment.jaxpr, inputs[treatment.closed_over :], outputs)
         call.delete_donated(inputs)
         if written is None:
             return outputs
@@ -141,6 +158,25 @@ def _write_references(
     return results
 
 
+def _is_unknown(value: object) -> bool:
+    """Return whether an input was made up, or is hollow and no counter. Its results are then unknown too."""
+    if recipe := hollow.recipe_of(value):
+        return recipe.value is None or recipe.shape != () or physical(value) is not value
+    return type(value) in numbers.KINDS
+
+
+def _placed_value(counter: object) -> object:
+    """Return a real array in place of a hollow one whose value is known."""
+    value = _real_value(counter)
+    if value is None:  # The program does not use it.
+        return counter
+    array = cast(jax.Array, counter)
+    with jax.transfer_guard("allow"):
+        return arrays.from_one_shard(jax.typeof(array), array.sharding, array.committed)(
+            cast(HostArray, value)
+        )
+
+
 def _real_value(value: object) -> object:
     """Return the computed value of a hollow array, and anything else as it is."""
     recipe = hollow.recipe_of(value)
@@ -148,46 +184,45 @@ def _real_value(value: object) -> object:
 
 
 def _write_recipes(
-    jaxpr: Callable[[], Jaxpr | None], inputs: Sequence[object], outputs: Sequence[object]
+    treatment: Treatment,
+    jaxpr: Callable[[], Jaxpr | None],
+    inputs: Sequence[object],
+    outputs: Sequence[object],
 ) -> None:
     """Record in each hollow output's recipe the call that would have computed it."""
-    computation = Computation.of(jaxpr, list(map(_recipe_for, inputs)))
+    computation = Computation.of(jaxpr, list(map(_recipe_for, inputs)), treatment.demand)
+    treatment.demand.calls -= 1
     for position, output in enumerate(outputs):
         if recipe := hollow.recipe_of(output):
             recipe.computation = computation
             recipe.position = position
+    for counter in treatment.counters:
+        if (value := counter.after(inputs)) is not None and (
+            recipe := hollow.recipe_of(outputs[counter.position])
+        ):
+            recipe.value = np.array(value, recipe.dtype)
 
 
 def _recipe_for(value: object) -> Recipe | None:
     """Return a hollow array's own recipe, or one with a copy of any other value that is small enough."""
     if recipe := hollow.recipe_of(value):
         return recipe
+    if type(value) in numbers.KINDS:
+        return None
     value = physical(value)
     if isinstance(value, np.ndarray) and (value.nbytes > recipes.LARGEST_COPY or hollow.is_zeros(value)):
         return None
-    with _unwatched(), contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError):
+    with hollow.unwatched(), contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError):
         # A token has no value, and neither has an array that is deleted or partly on other hosts.
         return recipes.of_copy(value, abstract_value(value).dtype)
     return None
-
-
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    """Hide the reads in this block from a watch and from the program's transfer guard."""
-    was_quiet = thread.quiet
-    thread.quiet = True
-    try:
-        with jax.transfer_guard("allow"):
-            yield
-    finally:
-        thread.quiet = was_quiet
 
 
 def _arrives_hollow(value: object, sharding: Sharding) -> bool:
     """Return whether a transfer of `value` gives a hollow array: whether it is hollow already, or large."""
     if not hasattr(value, "dtype") or not hasattr(value, "shape") or thread.is_recomputing:
         return False
-    if hollow.is_hollow(value):
+    if hollow.is_hollow(value) or type(value) in numbers.KINDS:
         return True
     return is_large(math.prod(value.shape) * value.dtype.itemsize, internals.device_order(sharding))
 
@@ -198,6 +233,8 @@ def _hollow_copy(aval: ShapedArray, sharding: Sharding, committed: bool, recipe:
 
 def _transfer_value(value: object, sharding: Sharding, must_copy: bool) -> jax.Array | None:
     """Return the hollow array that a transfer gives, or None if JAX should really make the transfer."""
+    if isinstance(value, np.ndarray):
+        meter.meter.spent += meter.of_batch(value)
     if not _arrives_hollow(value, sharding):
         return None
     if not isinstance(value, jax.Array):  # An upload, which a transfer guard may forbid.
@@ -218,7 +255,11 @@ def _transfer_shards(
     """Return the hollow array that these shards make, or None if JAX should really make the array."""
     pairs = zip(shards, devices, strict=True)
     in_place = all(type(shard) is ArrayImpl and shard.devices() == {device} for shard, device in pairs)
-    if in_place or not (_arrives_hollow(aval, sharding) or any(map(hollow.is_hollow, shards))):
+    if in_place or not (
+        _arrives_hollow(aval, sharding)
+        or any(map(hollow.is_hollow, shards))
+        or not numbers.KINDS.isdisjoint(map(type, shards))
+    ):
         return None
     is_upload = any(type(shard) is not ArrayImpl for shard in shards)
     guard = contextlib.nullcontext() if is_upload else jax.transfer_guard_host_to_device("allow")

@@ -1,0 +1,139 @@
+"""Gives the program the hardware's clock, which advances by each call's predicted time.
+
+So "every ten minutes" and "for two hours" happen at the steps at which they would, and no real clock decides
+a verdict. The clock is for the threads that drive the accelerator. Loaders and other helpers keep the real
+one, and so do the standard library, JAX and jaxplace, whose timeouts wait for things that really happen.
+"""
+
+import ctypes
+import datetime
+import gc
+import multiprocessing
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from jaxplace._runtime import patches, stack
+from jaxplace._runtime.patches import Patch
+
+_TICK = 1e-6  # Seconds that a reading takes. So two readings differ, and a wait that spins on them ends.
+_LONGEST_POLL = 0.1  # Seconds that a sleep between two looks at another thread or process really takes.
+_CLOCKS = ("time", "monotonic", "perf_counter")
+
+# What each of `time`'s clocks showed as the program started.
+_origins: dict[str, float] = {name: getattr(time, name)() for name in _CLOCKS}
+
+
+class _Clock:
+    """The seconds since the program started, on the host and on the accelerator, which works behind it."""
+
+    def __init__(self) -> None:
+        self.host = 0.0
+        self.accelerator = 0.0
+        self.drivers: set[int] = set()  # The threads that have called a jitted function.
+        self.on_sleep: Callable[[float], None] | None = None  # It is set once the program has imported JAX.
+        self._has_called = True  # Since the last sleep.
+
+    @property
+    def now(self) -> float:
+        return max(self.host, self.accelerator)
+
+    def call(self, host_seconds: float, accelerator_seconds: float) -> None:
+        """Dispatch a call, which starts when the host has prepared it and the one before it has ended."""
+        self._has_called = True
+        self.host += host_seconds
+        self.accelerator = max(self.host, self.accelerator) + accelerator_seconds
+
+    def tick(self) -> None:
+        self.host += _TICK
+        self.accelerator += _TICK
+
+    def wait(self, seconds: float) -> None:
+        """Wait for the accelerator, and then so much longer."""
+        self.host = self.now + seconds
+
+    def sleep(self, seconds: float) -> float:
+        """Sleep in the program's time, and return how long to really sleep."""
+        # With no call since the last sleep, the program is waiting for something outside it.
+        is_polling = not self._has_called
+        self._has_called = False
+        self.wait(seconds)
+        return min(seconds, _LONGEST_POLL) if is_polling else 0.0
+
+
+clock = _Clock()
+
+
+class TimeFunction:
+    """Replaces a function of `time`. Like a builtin, it pickles by name and never becomes a method."""
+
+    def __init__(self, original: Callable[..., float | None]) -> None:
+        self._original = original
+        self.__module__ = "time"
+        self.__name__ = original.__name__
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+class Reader(TimeFunction):
+    """Replaces a function that reads a clock."""
+
+    def __call__(self) -> float | None:
+        if not _is_predicted_for(sys._getframe().f_back):
+            return self._original()
+        clock.tick()
+        return self.predicted()
+
+    def predicted(self) -> float:
+        """Return what the program would read now."""
+        seconds = _origins[self.__name__.removesuffix("_ns")] + clock.now
+        return int(seconds * 1e9) if self.__name__.endswith("_ns") else seconds
+
+
+class _Sleep(TimeFunction):
+    def __call__(self, seconds: float) -> None:
+        if clock.on_sleep is not None and seconds > 0 and _is_predicted_for(sys._getframe().f_back):
+            clock.on_sleep(float(seconds))
+            seconds = clock.sleep(float(seconds))
+        self._original(seconds)
+
+
+def install() -> None:
+    """Patch `time` and `datetime`. This has to come before the program imports names from them."""
+    wrapped = [Patch(time, name + unit, Reader) for name in _CLOCKS for unit in ("", "_ns")]
+    wrapped.append(Patch(time, "sleep", _Sleep))
+    for kind, name in ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")):
+        # A class written in C refuses `setattr`. A subclass in its place would break pickles and extensions.
+        (namespace,) = gc.get_referents(vars(kind))
+        wrapped.append(Patch(namespace, name, _wrap_date))
+    patches.apply(wrapped)
+    for kind in (datetime.datetime, datetime.date):
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+
+def _is_predicted_for(frame: FrameType | None) -> bool:
+    """Return whether the code in this frame lives by the predicted clock."""
+    if frame is None or stack.owner(frame.f_code.co_filename) is stack.Owner.PLUMBING:
+        return False
+    return threading.get_ident() in clock.drivers or (
+        threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process()
+    )
+
+
+def _wrap_date(original: Callable[..., datetime.date]) -> object:
+    """Wrap `now`, `utcnow` or `today`."""
+
+    def read(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.date:
+        zone = [tz] if tz else []
+        if not _is_predicted_for(sys._getframe().f_back):
+            return original(cls, *zone)
+        clock.tick()
+        moment = _origins["time"] + clock.now
+        if original.__name__ == "utcnow":
+            return cls.fromtimestamp(moment, datetime.UTC).replace(tzinfo=None)
+        return cls.fromtimestamp(moment, *zone)
+
+    return classmethod(read)

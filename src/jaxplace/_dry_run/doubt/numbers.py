@@ -1,0 +1,230 @@
+"""Defines the numbers and arrays on the host that know that they come of a made-up value.
+
+Each is a subclass of the type that it stands for, so that any library takes it. The exception is a whole
+number, which is a NumPy integer: nothing tells a subclass of `int` that it is being used as a size.
+"""
+
+import copy
+import functools
+import json
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+
+from jaxplace._dry_run.doubt import uses
+from jaxplace._dry_run.state import DOUBTFUL_KINDS
+from jaxplace._jax.internals import hide_frames
+from jaxplace._model.sites import UNKNOWN, Site
+from jaxplace._runtime import patches
+from jaxplace._runtime.patches import Patch
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+KINDS = DOUBTFUL_KINDS
+_CONTAINERS = (list, tuple)
+_DEEPEST = 3
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_UNARY: dict[str, Function] = {name: getattr(operator, name) for name in ("neg", "pos", "abs", "invert")}
+_UNARY |= {"round": round, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
+# The sizes of their results depend on the values that they are given.
+_SELECTING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.compress, np.extract, np.bincount}
+OF_SHAPES = (np.shape, np.ndim, np.size, np.zeros_like, np.ones_like, np.empty_like)  # They ignore values.
+hide_frames(__file__)
+
+
+def doubt(value: T, source: Site) -> T:
+    """Return a number or a NumPy array, or a list or tuple of them, as doubtful, and all else as it is."""
+    kind: type = type(value)
+    result: Any = value
+    if kind is np.ndarray and result.dtype != object:
+        KINDS.add(DoubtfulArray)
+        result = result.view(DoubtfulArray)
+        result.source = source
+    elif kind in _CONTAINERS:
+        items = [doubt(item, source) for item in result]
+        if any(map(operator.is_not, items, result)):
+            result = kind(items)
+    elif (doubtful := _class_for(kind)) and (kind is not int or abs(result) < 2**63):
+        result = doubtful(value)
+        vars(result).update(plain=value, source=source)
+    return cast(T, result)
+
+
+def plain(value: T) -> T:
+    """Return a value, or those in a list, a tuple or a slice, without their doubt."""
+    given: Any = value
+    if type(value) in KINDS:
+        return cast(T, given.plain)
+    if type(value) in _CONTAINERS:
+        return cast(T, type(given)(map(plain, given)))
+    return cast(T, slice(*plain((given.start, given.stop, given.step)))) if type(value) is slice else value
+
+
+def source_of(value: object, depth: int = _DEEPEST) -> Site | None:
+    """Return where a doubtful value was made up, or one in a container. A long one is judged by its ends."""
+    given: Any = value
+    if type(value) in KINDS:
+        return cast(Site, given.source)
+    if type(value) is slice:
+        given = given.start, given.stop, given.step
+    elif type(value) not in _CONTAINERS or not depth:
+        return None
+    for item in given if len(given) <= 8 else (*given[:4], *given[-4:]):
+        if source := source_of(item, depth - 1):
+            return source
+    return None
+
+
+def _plain_keywords(kwargs: Mapping[str, object]) -> dict[str, object]:
+    return {name: plain(value) for name, value in kwargs.items()}
+
+
+def _ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> object:
+    return doubt(getattr(ufunc, method)(*plain(inputs), **_plain_keywords(kwargs)), self.source)
+
+
+def _of_plain(function: Function) -> Function:
+    """Return a method that applies `function` to the plain value, and doubts the result."""
+    return lambda self, *args, **kwargs: doubt(function(self.plain, *plain(args), **kwargs), self.source)
+
+
+def _converting(function: Function) -> Function:
+    """Return a method such as `__float__`, which has to return a plain value, and so only notes the use."""
+
+    def convert(self: Any) -> object:
+        uses.note(self.source)
+        return function(self.plain)
+
+    return convert
+
+
+def _truth(self: Any) -> bool:
+    return uses.decide(bool(self.plain), self.source)
+
+
+def _index(self: Any) -> int:
+    result = operator.index(self.plain)
+    uses.index(self.source)
+    return result
+
+
+def _hash(self: Any) -> int:
+    uses.decide(True, self.source)  # As in `token in stop_tokens`.
+    return hash(self.plain)
+
+
+def _binary(function: Function, is_reflected: bool = False) -> Function:
+    def operate(self: Any, other: object) -> object:
+        if isinstance(other, jax.Array):  # It takes this as an argument, which leaves its result unknown.
+            return NotImplemented
+        operands = (plain(other), self.plain) if is_reflected else (self.plain, plain(other))
+        if function is operator.mul and type(other) in _CONTAINERS:
+            uses.size(self.source)
+            return function(*operands)
+        return doubt(function(*operands), self.source)
+
+    return operate
+
+
+_SHARED_METHODS: dict[str, object] = {
+    "__array_ufunc__": _ufunc,
+    "__bool__": _truth,
+    "__float__": _converting(float),
+    "__int__": _converting(int),
+    "__repr__": lambda self: repr(self.plain),
+    "__str__": lambda self: str(self.plain),
+    "__format__": lambda self, spec: format(self.plain, spec),
+    "__reduce_ex__": lambda self, protocol: (operator.getitem, ((self.plain,), 0)),  # A file gets it plain.
+    "__copy__": _of_plain(copy.copy),
+    "__deepcopy__": lambda self, memo: copy.copy(self),
+}
+_NUMPY_METHODS = {
+    name: _of_plain(lambda value, *args, name=name, **kwargs: getattr(value, name)(*args, **kwargs))
+    for name in ("item", "tolist", "astype", "any", "all", "sum", "mean", "argmax", "argmin")
+}
+
+
+@functools.cache
+def _class_for(kind: type) -> type | None:
+    """Return the class of the doubtful values that stand for numbers of this type, or None if it has none."""
+    is_numpy = kind in np.ScalarType and issubclass(kind, np.number | np.bool_)
+    if not is_numpy and kind not in (float, int, bool):
+        return None
+    methods = _SHARED_METHODS | {"__hash__": _hash}
+    methods |= {f"__{name}__": _of_plain(function) for name, function in _UNARY.items()}
+    methods |= {f"__{name}__": _binary(getattr(operator, name)) for name in _COMPARISONS}
+    for name in _BINARY:
+        function = getattr(operator, f"__{name}__")
+        methods |= {f"__{name}__": _binary(function), f"__r{name}__": _binary(function, is_reflected=True)}
+    if is_numpy:
+        methods |= _NUMPY_METHODS
+    if issubclass(kind, int | np.integer):
+        methods["__index__"] = _index
+    bases: dict[type, type] = {int: np.int64, bool: int, np.bool_: int}  # Neither boolean can be subclassed.
+    doubtful = type(kind.__name__, (bases.get(kind, kind),), methods)
+    KINDS.add(doubtful)
+    return doubtful
+
+
+def _with_methods(cls: type[T]) -> type[T]:
+    for name, method in (_SHARED_METHODS | _NUMPY_METHODS | {"__index__": _index}).items():
+        setattr(cls, name, method)
+    return cls
+
+
+@_with_methods
+class DoubtfulArray(np.ndarray[Any, Any]):
+    """A NumPy array of doubtful values. Its shape is certain."""
+
+    source = UNKNOWN
+
+    @property
+    def plain(self) -> np.ndarray[Any, Any]:
+        return self.view(np.ndarray)
+
+    def __array_finalize__(self, parent: object) -> None:
+        self.source = getattr(parent, "source", UNKNOWN)
+
+    def __array_function__(
+        self, function: Function, types: object, args: Any, kwargs: Mapping[str, object]
+    ) -> object:
+        if function in _SELECTING or (function is np.where and len(args) == 1):
+            uses.size(self.source)
+        result = self.plain.__array_function__(function, (np.ndarray,), plain(args), _plain_keywords(kwargs))
+        return result if function in OF_SHAPES else doubt(result, self.source)
+
+    def __getitem__(self, index: Any) -> Any:
+        return doubt(self.plain[index], self.source)
+
+    def nonzero(self) -> Any:
+        return np.nonzero(self)
+
+
+def teach_serialisers() -> None:
+    """Have JSON and YAML write a doubtful number as the plain one. They go by a value's exact type."""
+
+    def wrap_encode(original: Function) -> Function:
+        def iterencode(self: json.JSONEncoder, value: object, *args: object, **kwargs: object) -> object:
+            if KINDS:
+                self = copy.copy(self)
+                fallback = self.default
+                self.default = lambda o: plain(o) if type(o) in KINDS else fallback(o)  # type: ignore[method-assign]
+            return original(self, value, *args, **kwargs)
+
+        return iterencode
+
+    def for_yaml(module: ModuleType) -> Iterator[Patch]:
+        def wrap(original: Function) -> Function:
+            return lambda self, data: original(self, plain(data) if type(data) in KINDS else data)
+
+        yield Patch(module.BaseRepresenter, "represent_data", wrap)
+
+    patches.apply([Patch(json.JSONEncoder, "iterencode", wrap_encode)])
+    patches.apply_when_imported("yaml.representer", for_yaml)

@@ -1,0 +1,194 @@
+"""Rewrites a module so that its loops, tests and calls report to the dry run.
+
+What is added changes nothing until a loop is cut short or a value is made up. Lines and columns stay as they
+were, so tracebacks and findings point at the user's own text.
+"""
+
+import ast
+import re
+import warnings
+from types import CodeType
+from typing import TypeVar
+
+from jaxplace._dry_run.program import syntax
+from jaxplace._source.source import SourceError
+from jaxplace._source.tree import FUNCTIONS, LOOPS, run_by
+
+RUNTIME = "__jaxplace__"  # The builtin name under which rewritten code finds the module `runtime`.
+# Numba reads a function's bytecode, and would not understand the added calls.
+_NUMBA = re.compile(r"(?:^|\.)(?:njit|guvectorize|stencil|cfunc|jitclass)$|numba|^(?:nb|cuda)\.|^jit$")
+_NOT_EVALUATED = ("annotation", "returns", "pattern", "type_params")
+
+Node = TypeVar("Node", bound=ast.AST)
+
+
+def compile_rewritten(source: bytes | str, file: str) -> CodeType | None:
+    """Compile a module with the reports added, or return None if that would nest it too deeply for Python."""
+    with warnings.catch_warnings(action="ignore"):  # Python has warned of the original already.
+        try:
+            tree = syntax.File(ast.parse(source, file))
+            _Rewriter(tree, file, has_numba="numba" in str(source)).rewrite()
+            return compile(tree.root, file, "exec", dont_inherit=True)
+        except (RecursionError, SyntaxError, SourceError):
+            return None
+
+
+class _Rewriter:
+    """Changes a tree in place. It does not recurse, since generated code may be hundreds of levels deep."""
+
+    def __init__(self, tree: syntax.File, file: str, has_numba: bool) -> None:
+        self._tree = tree
+        self._file = file
+        self._left_alone = {node for root in self._roots_to_leave(has_numba) for node in ast.walk(root)}
+        self._replaced: dict[ast.AST, ast.AST] = {}  # What stands in the slot of each node that was wrapped.
+
+    def _roots_to_leave(self, has_numba: bool) -> list[ast.AST]:
+        tree = self._tree
+        owners: list[ast.AST] = tree.all(ast.arg, ast.AnnAssign, ast.match_case, ast.ClassDef, *FUNCTIONS)
+        fields = (getattr(owner, name, None) for owner in owners for name in _NOT_EVALUATED)
+        roots: list[ast.AST] = [
+            root for field in fields for root in (field if isinstance(field, list) else [field]) if root
+        ]
+        if has_numba:
+            calls = (
+                call for call in tree.all(ast.Call) if _NUMBA.search(ast.unparse(call.func).partition("(")[0])
+            )
+            compiled = {getattr(argument, "id", "") for call in calls for argument in call.args}
+            definitions: list[ast.FunctionDef | ast.ClassDef] = tree.all(ast.FunctionDef, ast.ClassDef)
+            roots += [node for node in definitions if node.decorator_list or node.name in compiled]
+        return roots
+
+    def _all(self, *types: type[Node]) -> list[Node]:
+        return [node for node in self._tree.all(*types) if node not in self._left_alone]
+
+    def rewrite(self) -> None:
+        """Add every kind of report. Where two wrap one node, the later is the outer."""
+        branches: list[ast.AST] = self._all(*syntax.Branch.__args__)
+        tests = {test: branch for branch in branches for test in syntax.tests_of(branch)}
+        terms = {test: list(syntax.terms(test)) for test in tests}
+        loops: list[ast.For | ast.AsyncFor | ast.While] = self._all(*LOOPS)
+        pauses = {loop: _pauses(loop) for loop in loops}
+        self._rewrite_expressions(
+            tested={term.node for found in terms.values() for term in found} | set(tests)
+        )
+        self._rewrite_assignments()
+        for test, branch in tests.items():
+            self._rewrite_test(test, terms[test], branch)
+        for loop, is_generator in pauses.items():
+            # In a class's body, the run's variable would become an attribute.
+            if not isinstance(self._tree.scope(loop), ast.ClassDef):
+                self._rewrite_loop(loop, is_generator)
+        for lookup in self._all(ast.Subscript):
+            if isinstance(lookup.ctx, ast.Load) and not isinstance(lookup.slice, ast.Constant):
+                _rewrite_lookup(lookup)
+
+    def _rewrite_expressions(self, tested: set[ast.expr]) -> None:
+        """Rewrite `f(x)` as `callee(f)(x)`, and `not x` as `decided(not x)`."""
+        for call in self._all(ast.Call):
+            if isinstance(call.func, ast.Name | ast.Attribute) and getattr(call.func, "id", "") != "super":
+                self._wrap(call.func, "callee")
+        for node in self._all(ast.BoolOp, ast.UnaryOp, ast.Compare):
+            is_logic = isinstance(node, ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not)
+            operators = getattr(node, "ops", [])
+            is_search = len(operators) > 1 or any(isinstance(op, ast.In | ast.NotIn) for op in operators)
+            if (is_logic or is_search) and node not in tested and not self._is_in_a_test(node, tested):
+                self._wrap(node, "decided")
+
+    def _is_in_a_test(self, node: ast.AST, tested: set[ast.expr]) -> bool:
+        """Return whether only `and`, `or` and `not` lie between a node and a whole test."""
+        while isinstance(parent := self._tree.parent(node), ast.BoolOp | ast.UnaryOp):
+            node = parent
+            if node in tested:
+                return True
+        return False
+
+    def _rewrite_assignments(self) -> None:
+        """Rewrite `if test: x = y` with `under(keys, y)`, and `a[i] = y` with `storing(key, y)`."""
+        statements: list[ast.Assign | ast.AugAssign | ast.Return] = self._all(
+            ast.Assign, ast.AugAssign, ast.Return
+        )
+        for node in statements:
+            if node.value is None:
+                continue
+            slots = self._tree.around(node)
+            ifs = [owner for owner, field in slots if isinstance(owner, ast.If) and field != "test"]
+            if ifs:
+                self._wrap(node.value, "under", tuple(self._key(branch.test) for branch in ifs))
+            target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+            if isinstance(target, ast.Subscript) and not isinstance(node.value, ast.Constant):
+                self._wrap(node.value, "storing", self._key(node))
+        for choice in self._all(ast.IfExp):
+            for side in (choice.body, choice.orelse):
+                self._wrap(side, "under", (self._key(choice.test),))
+
+    def _rewrite_test(self, test: ast.expr, terms: list[syntax.Term], branch: ast.AST) -> None:
+        """Rewrite `a and b` as `test(key, a) and test(key, b)`."""
+        key = self._key(test)
+        if isinstance(branch, ast.match_case) and not branch.guard:  # `case 5:` becomes `case x if x == 5:`.
+            name = f"_jaxplace_{test.lineno}"
+            branch.pattern = _at(branch.pattern, ast.MatchAs(None, name))
+            comparison = _at(test, ast.Compare(_at(test, ast.Name(name, ast.Load())), [ast.Eq()], [test]))
+            branch.guard = _call(RUNTIME, "test", test, f"0|{key}", comparison)
+        elif not isinstance(test, ast.Constant):
+            for position, term in enumerate(terms):
+                self._wrap(term.node, "test", f"{position}|{key}")
+            is_handled = any(isinstance(owner, ast.Try) for owner, _ in self._tree.around(branch))
+            if isinstance(branch, ast.Assert) and not is_handled:
+                waiver = _call(RUNTIME, "is_waived", test, key)
+                branch.test = _at(test, ast.BoolOp(ast.Or(), [branch.test, waiver]))
+
+    def _rewrite_loop(self, loop: ast.For | ast.AsyncFor | ast.While, is_generator: bool) -> None:
+        """Put a loop inside `with Run(key) as run`, and have it ask `run` before each iteration."""
+        name = f"_jaxplace_{loop.lineno}"
+        if isinstance(loop, ast.While):
+            loop.test = _at(loop.test, ast.BoolOp(ast.And(), [_call(name, "goes_on", loop.test), loop.test]))
+        else:
+            loop.iter = _call(
+                name, "over" if isinstance(loop, ast.For) else "over_async", loop.iter, loop.iter
+            )
+        header = loop.test if isinstance(loop, ast.While) else loop.iter
+        run = _call(RUNTIME, "Run", header, self._key(loop), is_generator)
+        item = ast.withitem(run, _at(header, ast.Name(name, ast.Store())))
+        self._replace(loop, _at(loop, ast.With([item], [loop])))
+
+    def _key(self, node: ast.AST) -> syntax.Key:
+        return syntax.key(self._file, node)
+
+    def _wrap(self, node: ast.expr, function: str, *constants: object) -> None:
+        self._replace(node, _call(RUNTIME, function, node, *constants, self._replaced.get(node, node)))
+
+    def _replace(self, node: ast.AST, new: ast.AST) -> None:
+        """Put `new` in the slot that `node` first had."""
+        owner, field = self._tree.slot(node)
+        old = self._replaced.get(node, node)
+        self._replaced[node] = new
+        if isinstance(held := getattr(owner, field), list):
+            held[held.index(old)] = new
+        else:
+            setattr(owner, field, new)
+
+
+def _rewrite_lookup(lookup: ast.Subscript) -> None:
+    """Turn the node `a[i]` itself into `item(a, i)`, as other nodes may have been put around it."""
+    index = lookup.slice
+    if isinstance(index, ast.Slice | ast.Tuple):  # A slice can only be written in brackets.
+        slices = _at(index, ast.Attribute(_at(index, ast.Name(RUNTIME, ast.Load())), "slices", ast.Load()))
+        index = _at(index, ast.Subscript(slices, index, ast.Load()))
+    vars(lookup).update(vars(_call(RUNTIME, "item", lookup, lookup.value, index)))
+    lookup.__class__ = ast.Call  # type: ignore[assignment]
+
+
+def _pauses(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
+    """Return whether a loop's body yields, so that its iterations are also another loop's."""
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in run_by(loop.body))
+
+
+def _call(owner: str, function: str, position: ast.AST, *arguments: object) -> ast.expr:
+    """Return the call `owner.function(*arguments)`, located at `position`. An argument may be a constant."""
+    callee = _at(position, ast.Attribute(_at(position, ast.Name(owner, ast.Load())), function, ast.Load()))
+    given = [x if isinstance(x, ast.expr) else _at(position, ast.Constant(x)) for x in arguments]  # type: ignore[arg-type]
+    return _at(position, ast.Call(callee, given, []))
+
+
+def _at(position: ast.AST, node: Node) -> Node:
+    return ast.copy_location(node, position)

@@ -1,0 +1,147 @@
+"""Puts into words why a dry run could not tell, and what it did in place of the real thing."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxplace._model import events, reasons
+from jaxplace._model.recording import Recording
+from jaxplace._model.sites import Site
+from jaxplace._model.verdict import Remark
+from jaxplace._sizes import format_size
+from jaxplace._text import plural
+from jaxplace._trace import doubts
+
+_MOST_NAMED = 3
+# For each action that a guard refuses: what to call it, and the flag that allows it.
+_GUARDED = {
+    events.Refusal.CONNECTION: ("connection", "--allow-network"),
+    events.Refusal.WRITE: ("write", "--allow-writes"),
+    "": ("write or a connection", "--allow-writes"),
+}
+_TO_TAKE = "Take that branch unconditionally once, and it will be sized."
+_TO_GO_ON = "Raise JAXPLACE_EFFORT to run more of it, or narrow the question with --steps."
+
+
+def why_unsure(reason: reasons.Reason, recording: Recording) -> str:
+    """Return the sentences that follow "could not tell"."""
+    match reason:
+        case reasons.Interrupted(by):
+            return f"It was stopped by {by} before the program's end."
+        case reasons.NoTrace():
+            return "The program left no trace."
+        case reasons.NoAccelerator():
+            return "The program never used the accelerator."
+        case reasons.Unfinished():
+            return doubts.failures(recording, "sized")[reason.excused] + _guards_part(recording)
+        case reasons.OffTheAccelerator():
+            return doubts.why_unchecked(recording, "sized")
+        case reasons.NoRealWork(uncalled) if uncalled:
+            return f"The program ended before any real work: it never called {', '.join(uncalled)}."
+        case reasons.NoRealWork():
+            return "The program ended before any real work."
+    return f"{_place(reason.site)}: {describe(reason)}" if reason.site.file else describe(reason)
+
+
+def _guards_part(recording: Recording) -> str:
+    """Return a sentence to follow a crash's reason, if a refused write or connection may be its cause."""
+    for _, crash in recording.tallies(events.CrashAtGuard):
+        noun, flag = _GUARDED[crash.event.action]
+        if crash.event.target:
+            return f" jaxplace refused its {noun} to {crash.event.target}; {flag} allows it."
+        return f" jaxplace may have refused a {noun}; {flag} allows it."
+    return ""
+
+
+def _place(site: Site) -> str:
+    return f"{site.path or site.file}:{site.line}"
+
+
+def describe(event: events.Event) -> str:
+    """Return what an event of a dry run means for its verdict."""
+    match event:
+        case events.Unsized() | events.Assumption() | events.MadeUpRead():
+            return event.message
+        case reasons.ShapeFromMadeUp(source=source):
+            return (
+                f"A shape here was decided by a value made up at {_place(source)}. Give it as a number, or "
+                "compute it with NumPy, and it will be sized."
+            )
+        case reasons.BranchNotTaken(source=source) if source:
+            return (
+                f"Work on the accelerator here did not run, because of a value made up at {_place(source)}. "
+                + _TO_TAKE
+            )
+        case reasons.BranchNotTaken():
+            return f"Work on the accelerator here did not run before its loop was cut short. {_TO_TAKE}"
+        case reasons.ShapeFromSkipped(loop=loop):
+            return f"A shape here follows the loop at {_place(loop)}, which was cut short. {_TO_GO_ON}"
+        case reasons.GrowsWithoutEnd(rate=rate, full_at=full_at):
+            return (
+                f"This loop keeps {format_size(rate)} more at each iteration, and its length is not known. "
+                f"The device would be full at iteration {full_at:,}. Give it a length, or use --steps."
+            )
+        case reasons.RareGrowth():
+            return (
+                "More of this line's arrays are kept each time that a rare branch runs, in a loop that was "
+                f"cut short. {_TO_GO_ON}"
+            )
+        case reasons.ShapesKeepGrowing():
+            return (
+                "The arrays in this loop get larger as it goes on, so its later programs were not sized. "
+                "Allocate them at their final size, or start the run at that size."
+            )
+        case reasons.WorkerDied(is_task=is_task, exception=exception, path=path):
+            who = "A task in a pool" if is_task else "A thread"
+            return (
+                f"{who} raised {exception}{path and f' for {path}'}, so the work that depends on it was not "
+                "sized. Fix that, or give the program data that is on this machine."
+            )
+        case reasons.ChildFailed(status=status):
+            return f"A child process from this line exited with status {status}, before its work was done."
+        case reasons.CheckWaived(source=source) if source:
+            return f"This check was taken to pass, as it depends on a value made up at {_place(source)}."
+        case reasons.CheckWaived():
+            return "This check failed after a loop was cut short, and was taken to pass."
+        case reasons.ExitRefused(source=source):
+            return (
+                f"A value made up at {_place(source)} decides if the loop ends here, so it went on. A real "
+                "run may be shorter."
+            )
+        case reasons.BranchForced():
+            return (
+                "This branch was taken by force, as the iterations that come to it were skipped. Its time is "
+                "left out of those."
+            )
+        case events.EarlyEnd(reason=events.EarlyEnd.STEPS, steps=steps):
+            return f"Stopped after {plural(steps, 'step')}, as --steps asks. Leave that out to size the rest."
+        case events.EarlyEnd():
+            return "It was stopped, as the program's own data was filling this machine's memory."
+        case events.HarmlessCrash():
+            return "The program ended here with an error. Nothing after it uses the accelerator."
+        case events.NeverCalled(function=function):
+            return f"{function} was jitted and never called. Run the program so that it is."
+        case events.StepOnCpu(function=function, argument=argument):
+            return f"{function} runs on the CPU, where `{argument}` is committed. Its time is left out."
+        case events.Refusal(action=action, target=target):
+            noun, flag = _GUARDED[action]
+            return f"A {noun} to {target} was refused. {flag} allows it."
+    raise AssertionError(event)
+
+
+def remarks(found: Sequence[events.Event]) -> Iterator[Remark]:
+    """Yield a remark for each event. The functions that were jitted on import and never called share one."""
+    imported = [event for event in found if isinstance(event, events.NeverCalled) and event.on_import]
+    yield from (Remark(*event.site.location, describe(event)) for event in found if event not in imported)
+    if imported:
+        names = list(dict.fromkeys(function.function for function in imported))
+        listed = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+        message = f"{plural(len(imported), 'function')} jitted on import went uncalled: {listed}"
+        yield Remark(*imported[0].site.location, message)
+
+
+def condition(skipped: reasons.Skipped | None) -> str:
+    """Return what a verdict rests on if loops were cut short, to follow a comma."""
+    if skipped is None:
+        return ""
+    unit = "steps" if skipped.are_steps else "iterations"
+    rest = f"its later {unit}" if skipped.others is None else f"the other {skipped.others:,} {unit}"
+    return f"if {rest} are like these {skipped.ran:,}"
