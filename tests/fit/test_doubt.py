@@ -36,6 +36,11 @@ DERIVED = [
 STORED = "def stored():\n    values = np.zeros(2)\n    values[0] = made_up(1.0)\n    return values.mean()\n"
 
 
+def test_an_item_can_be_stored_under_a_test(rewritten):
+    _, variables = rewritten("metrics = {}\nif made_up(True):\n    metrics['scale'] = 1 + 1")
+    assert numbers.source_of(variables["metrics"]["scale"])
+
+
 @pytest.mark.parametrize("value", DERIVED)
 def test_doubt_survives(rewritten, value):
     accelerator, _ = rewritten(

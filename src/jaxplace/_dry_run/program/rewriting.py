@@ -108,15 +108,15 @@ class _Rewriter:
             ast.Assign, ast.AugAssign, ast.Return
         )
         for node in statements:
-            if node.value is None:
+            if (value := node.value) is None:
                 continue
             slots = self._tree.around(node)
             ifs = [owner for owner, field in slots if isinstance(owner, ast.If) and field != "test"]
             if ifs:
-                self._wrap(node.value, "under", tuple(self._key(branch.test) for branch in ifs))
+                self._wrap(value, "under", tuple(self._key(branch.test) for branch in ifs))
             target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
-            if isinstance(target, ast.Subscript) and not isinstance(node.value, ast.Constant):
-                self._wrap(node.value, "storing", self._key(node))
+            if isinstance(target, ast.Subscript) and not isinstance(value, ast.Constant):
+                self._wrap(value, "storing", self._key(node))
         for choice in self._all(ast.IfExp):
             for side in (choice.body, choice.orelse):
                 self._wrap(side, "under", (self._key(choice.test),))
