@@ -1,5 +1,9 @@
+import dataclasses
 import json
 
+import jax
+
+from jaxplace._model import times
 from jaxplace._report import baseline, changes
 from jaxplace._trace import comparison, folder, summary
 
@@ -39,6 +43,33 @@ def test_a_drop_to_float32_fails_a_diff_and_an_old_baseline_still_opens(script, 
     assert "predicted time a step" in changes.as_text(result)
 
     content = json.loads(saved.read_text())
+    assert (content["time_model"], content["compiler"].partition(", JAX ")[2]) == (
+        times.MODEL,
+        jax.__version__,
+    )
     del content["figures"]["step_seconds"]
     saved.write_text(json.dumps(content))
     assert "the old run has none" in changes.as_text(comparison.compare(summary.read(saved), new))
+
+
+def test_another_model_or_compiler_is_no_regression():
+    rates = dict.fromkeys(summary.RATES, 0)
+    figures = rates | {summary.PEAK: 2**30, "step_seconds": 1.0}
+    hardware = "simulated h100x1, sized by the cuda compiler"
+    old = summary.Summary(hardware, [], 20, figures, [], [], compiler="cuda, JAX 0.11.2", time_model=2)
+
+    def worse(before, **changes):
+        doubled = figures | {summary.PEAK: 2**31, "step_seconds": 2.0, "syncs": 1}
+        result = comparison.compare(before, dataclasses.replace(old, figures=doubled, **changes))
+        return {figure.name for figure in result.figures if figure.verdict == "worse"}, " ".join(
+            result.warnings
+        )
+
+    assert worse(old) == ({summary.PEAK, "step_seconds", "syncs"}, "")
+    names, warning = worse(old, time_model=3)
+    assert (names, "time model 2" in warning) == ({summary.PEAK, "syncs"}, True)
+    names, warning = worse(old, compiler="cuda, JAX 0.12.1")
+    assert (names, "JAX 0.12.1" in warning) == ({"syncs"}, True)
+    assert worse(old, hardware=hardware.replace("cuda", "cpu"))[0] == {"syncs"}
+    released = summary.Summary(hardware, [], 20, figures, [], [])
+    assert worse(released)[0] == {"syncs"}

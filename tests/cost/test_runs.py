@@ -1,16 +1,19 @@
 """A step's and a run's time, from recordings that are written out by hand."""
 
+import dataclasses
+
 import pytest
 
-from jaxplace._cost import rates, runs
+from jaxplace._cost import runs
 from jaxplace._hardware.chips import parse
 from jaxplace._hardware.prices import Price
 from jaxplace._model import events
 from jaxplace._model.findings import Finding
+from jaxplace._model.kernels import COPY, RUN, WHILE_LOOP, Schedule, ScheduleEntry, Work
 from jaxplace._model.programs import Argument, Program
 from jaxplace._model.recording import Process, Tally
 from jaxplace._model.sites import Site
-from jaxplace._model.times import KERNEL, LOOP, Forecast, Schedule, Task
+from jaxplace._model.times import Forecast, TimeShare, Timing
 from jaxplace._report import times
 from jaxplace._search.timing import priced
 
@@ -22,10 +25,16 @@ def at(line):
 
 
 def taking(seconds, size, arguments=()):
-    """A program that is one kernel, which takes that long on an H100."""
-    nbytes = round((seconds - rates.LAUNCH) * H100.chip.memory_bandwidth * rates.MEMORY_SHARE)
-    schedule = Schedule(((Task(KERNEL, 0, nbytes),),), (at(1),), (), rough=False)
-    return Program("f", at(1), arguments, argument_bytes=size, schedule=schedule)
+    """A program that is known to take that long."""
+    timing = Timing(seconds, 0, 0, (TimeShare("memory", at(1), seconds, work="copy"),), (), (), False)
+    return Program("f", at(1), arguments, argument_bytes=size, timing=timing)
+
+
+def copying(nbytes, *loop):
+    """A program that is one copy, perhaps in a loop."""
+    blocks = [(ScheduleEntry(RUN, 0, (0,)),), *([loop] if loop else [])]
+    schedule = Schedule(tuple(blocks), (Work(COPY, read=nbytes, written=nbytes),), (at(1),))
+    return Program("f", at(1), argument_bytes=nbytes, kernels=schedule)
 
 
 def call(line, name, program, count, during=(10, 20), kind=events.Call):
@@ -76,7 +85,7 @@ def test_a_step_has_its_other_programs_but_not_a_rare_evaluation():
 
 def test_an_upload_is_hidden_until_it_is_the_slower_or_the_host_waits():
     def step_with(seconds, *more, during=(10, 20)):
-        nbytes = round(10 * seconds * H100.chip.host_bandwidth * rates.LINK_SHARE)
+        nbytes = round(10 * seconds * 7.5e9)  # NumPy's uploads reached 7.5 GB/s on the H200's host.
         upload = Tally(events.Upload(at(5), "host", "gpu:0,1"), 10, nbytes, first=during[0], last=during[1])
         return runs.forecast(recorded(upload, *more), H100).step
 
@@ -88,7 +97,30 @@ def test_an_upload_is_hidden_until_it_is_the_slower_or_the_host_waits():
 
 
 def test_the_same_recording_is_timed_for_another_chip():
-    assert runs.forecast(recorded(), parse("l4x2")).step == pytest.approx(0.5 * 3352 / 300, rel=0.001)
+    process = recorded()
+    process.programs[1] = copying(10**10)
+    slow, fast = (runs.forecast(process, parse(name)) for name in ("l4x2", "h200x2"))
+    assert slow.step / fast.step == pytest.approx(4800 / 300, rel=0.01)
+    assert slow.spread[0] < fast.spread[0] < 1 < fast.spread[1] < slow.spread[1], (
+        "nothing was measured on an L4"
+    )
+
+
+def test_a_loop_of_eager_operations_has_a_step():
+    def eager(line, name, count, during=(10, 20)):
+        return Tally(events.Call(at(line), name, "gpu:0"), count, first=during[0], last=during[1])
+
+    setting_up = eager(1, "zeros", 7, during=(1, 2))
+    tallies = [
+        setting_up,
+        eager(3, "dot", 500),
+        eager(3, "add", 1500),
+        eager(4, "mean", 500),
+        eager(6, "max", 5),
+    ]
+    found = runs.forecast(Process(accelerators=["gpu:0"], tallies=dict(enumerate(tallies))), H100)
+    # An eager addition took 100 µs on the H200's host.
+    assert (found.steps, found.step, found.run) == pytest.approx((500, 5e-4, 0.2512))
 
 
 @pytest.mark.parametrize(
@@ -134,9 +166,8 @@ def test_findings_are_ranked_by_their_share_of_a_step():
 @pytest.mark.parametrize(("calls", "is_known"), [(1, True), (100, False)])
 def test_a_loop_of_unknown_length_outside_the_step_leaves_the_run_unknown_if_it_matters(calls, is_known):
     process = recorded(call(9, "generate", 4, calls, during=(30, 31)))
-    body = taking(0.1, 1).schedule
-    looped = body._replace(blocks=(*body.blocks, (Task(LOOP, 0, links=(0,), repeats=None),)))
-    process.programs[4] = Program("generate", at(9), schedule=looped)
+    process.programs[4] = copying(15 * 10**10, ScheduleEntry(WHILE_LOOP, 0, (0,), None))
+    process.programs[4] = dataclasses.replace(process.programs[4], argument_bytes=1)  # It is not the step.
     described = times.as_json(runs.forecast(process, H100))
     assert (described["step_seconds"], described["run_seconds"] is not None) == (pytest.approx(0.5), is_known)
     assert "its length is not known" in described["untimed"][0]["message"]

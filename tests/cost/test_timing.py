@@ -6,8 +6,10 @@ import pytest
 from jax import lax
 
 from jaxplace._compile import hlo
-from jaxplace._cost import groups, rates, schedule, timing
+from jaxplace._cost import collectives, groups, ranges, schedule, timing
 from jaxplace._hardware.chips import parse
+from jaxplace._model import times
+from jaxplace._model.kernels import Work
 
 H100 = parse("h100")
 GB = 10**9
@@ -67,14 +69,15 @@ def test_a_product_keeps_its_type_though_the_cpu_compiler_widens_it(dtype, optio
     def twice(x, w):
         return jnp.dot(jnp.tanh(jnp.dot(x, w, **options)), w.T, **options)
 
-    tasks = compiled(twice, (256, 512), (512, 512), dtype=dtype).blocks[-1]
-    assert [task.precision for task in tasks if task.flops] == [precision] * 2
+    works = compiled(twice, (256, 512), (512, 512), dtype=dtype).works
+    assert {work.dtype for work in works if work.flops} == {precision}
 
 
 def product(dtype, attributes=""):
     return entry(
         f"%x = {dtype}[32768,32768]{{1,0}} parameter(0)",
-        f"ROOT %y = f32[32768,32768]{{1,0}} dot(%x, %x), lhs_contracting_dims={{1}}{attributes}, @1",
+        f"ROOT %y = f32[32768,32768]{{1,0}} dot(%x, %x), lhs_contracting_dims={{1}}, "
+        f"rhs_contracting_dims={{1}}{attributes}, @1",
     )
 
 
@@ -86,6 +89,8 @@ def product(dtype, attributes=""):
         ("h100", "f32", ", operand_precision={highest,highest}", 67),
         ("h100", "f32", ", algorithm=dot_bf16_bf16_f32_x3", 989 / 3),
         ("h100", "f8e4m3fn", "", 1979),
+        ("h100", "f32", ", algorithm=dot_any_f8_any_f8_f32", 1979),
+        ("v5e-1", "bf16", "", 197),
         ("a100-80", "f8e4m3fn", "", 312),
         ("a100-80", "s8", "", 624),
         ("t4", "bf16", "", 8.1),
@@ -95,8 +100,17 @@ def product(dtype, attributes=""):
 )
 def test_a_large_product_runs_at_the_rate_of_its_type(module, hardware, dtype, attributes, teraflops):
     found = predicted(module, product(dtype, attributes), hardware)
-    rate = 2 * 32768**3 / found.seconds / parse(hardware).chip.sustained
-    assert rate == pytest.approx(teraflops * 1e12, rel=0.05)
+    assert 0.45 < 2 * 32768**3 / found.seconds / (teraflops * 1e12) < 1
+
+
+def test_the_share_of_the_peak_is_of_useful_flops_in_the_quick_type(module):
+    def share(hardware, dtype, attributes=""):
+        found = predicted(module, product(dtype, attributes), hardware)
+        return found.peak_seconds / found.seconds
+
+    assert share("t4", "bf16") < 8.1 / 65 < share("t4", "f16")
+    assert share("h100", "f32", ", algorithm=dot_bf16_bf16_f32_x3") < 1 / 3
+    assert share("h100", "bf16", ', metadata={op_name="checkpoint/rematted_computation/dot_general"}') == 0
 
 
 def test_calls_of_cublas_cudnn_and_fused_attention_are_counted(module):
@@ -108,13 +122,14 @@ def test_calls_of_cublas_cudnn_and_fused_attention_are_counted(module):
         'custom_call_target="__cudnn$convBackwardInput"',
         "%b = (bf16[128,3,3,64]{3,2,1,0}, u8[0]{0}) custom-call(%x, %y), dim_labels=b01f_o01i->b01f, "
         'custom_call_target="__cudnn$convBackwardFilter"',
-        '%c = (bf16[10,20]{1,0}, s8[64]{0}) custom-call(%w, %w), custom_call_target="__cublas$lt$matmul", '
-        'backend_config={"dot_dimension_numbers":{"lhs_contracting_dimensions":["3"]}}',
-        'ROOT %d = bf16[2,8]{1,0} add(%x, %x), metadata={op_name="jit(f)/jaxplace_flops_1000/add"}',
+        '%c = (bf16[1152,1152]{1,0}, s8[64]{0}) custom-call(%w, %w), custom_call_target="__cublas$gemm", '
+        'backend_config={"lhs_contracting_dimensions":["3"],"rhs_contracting_dimensions":["3"]}',
+        '%d = bf16[2,8]{1,0} negate(%x), metadata={op_name="jit(f)/jaxplace_attention/neg"}',
+        'ROOT %e = bf16[2,8]{1,0} add(%x, %x), metadata={op_name="jit(f)/jaxplace_forward_500_250_8/add"}',
     )
     convolution = 2 * 32 * 28 * 28 * 128 * 3 * 3 * 64
-    flops = [task.flops for task in schedule.of(module(text)).blocks[-1]]
-    assert flops == [convolution, convolution, 2 * 10 * 20 * 64, 16_000]
+    flops = [work.flops for work in schedule.of(module(text)).works]
+    assert flops == [convolution, convolution, 2 * 1152 * 1152 * 64, 16_000]
 
 
 def test_a_fusion_that_updates_one_row_of_a_cache_touches_only_that_row(module):
@@ -131,12 +146,13 @@ def test_a_fusion_that_updates_one_row_of_a_cache_touches_only_that_row(module):
         "ROOT %f = f32[1000,256]{1,0} fusion(%c, %j), kind=kLoop, calls=%fused",
         before=fused,
     )
-    assert schedule.of(module(text)).blocks[-1][0].nbytes == 2 * 1024 + 4
+    (work,) = schedule.of(module(text)).works
+    assert (work.read, work.written) == (1024 + 4, 1024)
 
 
 def test_an_elementwise_kernel_takes_as_long_as_its_memory_traffic():
     found = timing.predict(compiled(lambda x, y: x + y, (GB // 4,), (GB // 4,)), H100)
-    assert found.seconds == pytest.approx(3 * GB / 3352e9 / rates.MEMORY_SHARE, rel=0.02)
+    assert 0.85 < 3 * GB / found.seconds / 3352e9 < 0.95
     assert found.parts[0].kind == "memory"
 
 
@@ -145,13 +161,13 @@ def test_a_loop_of_unknown_length_and_an_unknown_call_are_named(module):
         compiled(lambda x: lax.while_loop(lambda x: x[0, 0] < 9, lambda x: x @ x, x), (64, 64)), H100
     )
     assert found.is_floor
-    assert "its length is not known" in found.gaps[0].message
+    assert found.gaps[0].reason == times.UNKNOWN_TRIPS
     text = entry(
         "%x = f32[1000000]{0} parameter(0)",
         'ROOT %y = f32[8]{0} custom-call(%x), custom_call_target="te_gemm", @4',
     )
     found = predicted(module, text)
-    assert [(gap.site.line, "te_gemm" in gap.message) for gap in found.gaps] == [(4, True)]
+    assert [(gap.site.line, gap.detail) for gap in found.gaps] == [(4, "te_gemm")]
     assert found.seconds > 4e6 / 3352e9
 
 
@@ -187,7 +203,8 @@ def gather_beside_a_product(groups, overlapped):
         f"%start = (bf16[1]{{0}}, bf16[{GB // 2}]{{0}}) all-gather-start(%w), replica_groups={groups}, @2"
     )
     done = f"%done = bf16[{GB // 2}]{{0}} all-gather-done(%start)"
-    multiply = "ROOT %y = bf16[16384,16384]{1,0} dot(%x, %x), lhs_contracting_dims={1}, @1"
+    multiply = "ROOT %y = bf16[16384,16384]{1,0} dot(%x, %x), lhs_contracting_dims={1}, "
+    multiply += "rhs_contracting_dims={1}, @1"
     order = (gather, multiply, done) if overlapped else (gather, done, multiply)
     return entry("%x = bf16[16384,16384]{1,0} parameter(0)", "%w = bf16[1]{0} parameter(1)", *order)
 
@@ -196,9 +213,50 @@ def test_a_collective_costs_only_what_the_schedule_does_not_hide(module):
     hidden, exposed = (
         predicted(module, gather_beside_a_product("[1,8]<=[8]", o), "h100x8") for o in (True, False)
     )
-    alone = GB * 7 / 8 / 450e9 / rates.LINK_SHARE
-    assert shares(exposed)["NVLink"] * exposed.seconds == pytest.approx(alone, rel=0.01)
-    assert shares(hidden)["NVLink"] * hidden.seconds == pytest.approx(rates.CONTENTION * alone, rel=0.01)
+    alone = shares(exposed)["NVLink"] * exposed.seconds
+    assert 0.7 < GB * 7 / 8 / alone / 450e9 < 0.85
+    assert 0 < shares(hidden)["NVLink"] * hidden.seconds < alone / 2
+
+
+def all_reduce(nbytes, hardware):
+    named = parse(hardware)
+    return collectives.time(Work("all-reduce", read=nbytes), range(named.devices), named)[1]
+
+
+def test_a_collectives_latency_grows_with_its_ring():
+    latencies = [all_reduce(1024, f"h100x{count}") for count in (2, 4, 8, 16, 256)]
+    assert latencies == sorted(set(latencies))
+    assert 5e-6 < latencies[0] < latencies[-1] < 2e-4
+
+
+def test_eight_pcie_gpus_share_their_hosts_bandwidth():
+    def bus_bandwidth(chip, count):
+        return GB * 2 * (count - 1) / count / all_reduce(GB, f"{chip}x{count}")
+
+    assert bus_bandwidth("a100-80", 8) == pytest.approx(235e9, rel=0.1), (
+        "the most that NCCL's own model expects"
+    )
+    assert bus_bandwidth("l40s", 8) < bus_bandwidth("rtx4090", 8) < bus_bandwidth("rtx4090", 2) / 2 < 16e9
+
+
+def test_instances_have_their_own_networks():
+    assert all_reduce(GB, "4xp4d.24xlarge") > 3 * all_reduce(GB, "a100-40x32")
+    assert all_reduce(GB, "p4d.24xlarge") == all_reduce(GB, "a100-40x8")
+    hardware = parse("a3-highgpu-8g x 4")
+    assert (hardware.devices, hardware.chip.name, parse(hardware.name)) == (32, "h100", hardware)
+
+
+def test_a_scatter_says_that_its_time_depends_on_its_indices(module):
+    text = entry(
+        "%t = f32[1000,1]{1,0} parameter(0)",
+        "%i = s32[1000000,1]{1,0} parameter(1)",
+        "%u = f32[1000000,1]{1,0} parameter(2)",
+        "ROOT %s = f32[1000,1]{1,0} scatter(%t, %i, %u), update_window_dims={1}, to_apply=%add, @3",
+    )
+    found = predicted(module, text, "h200")
+    assert [(gap.site.line, gap.reason) for gap in found.gaps] == [(3, times.DEPENDS_ON_INDICES)]
+    plain = predicted(module, product("bf16"), "h200")
+    assert ranges.of(found.parts, H100.chip, False)[1] > 2 > ranges.of(plain.parts, H100.chip, False)[1]
 
 
 @pytest.mark.parametrize(
@@ -223,7 +281,7 @@ def test_a_slower_network_makes_a_slower_collective(module):
     )
     slow = dataclasses.replace(fast, chip=dataclasses.replace(fast.chip, network_bandwidth=GB))
     waited = timing.predict(tasks, slow).parts[0]
-    assert waited.seconds == pytest.approx(15 / 16 / 8 / rates.NETWORK_SHARE, rel=0.01)
+    assert waited.seconds == pytest.approx(15 / 16 / 8, rel=0.12)
 
 
 def test_an_offload_goes_at_the_hosts_bandwidth(module):
@@ -232,4 +290,6 @@ def test_an_offload_goes_at_the_hosts_bandwidth(module):
         f"%start = (u8[{GB}]{{0:S(5)}}, u8[{GB}]{{0}}, u32[]) copy-start(%x), @1",
         f"ROOT %done = u8[{GB}]{{0:S(5)}} copy-done(%start)",
     )
-    assert predicted(module, text).seconds == pytest.approx(1 / 64 / rates.LINK_SHARE, rel=0.01)
+    assert predicted(module, text).seconds == pytest.approx(
+        1 / 52, rel=0.07
+    )  # The H200's reached 48 to 55 GB/s.

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from jaxplace import _config
 from jaxplace._cli import fit_fixes, program
+from jaxplace._cost.trips import GivenTrips
 from jaxplace._errors import JaxplaceError
 from jaxplace._hardware.chips import Hardware
 from jaxplace._hardware.prices import Price
@@ -39,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     patching("--fix", action="store_true", help="try fixes, and write the safe ones that help")
     add("--unsafe-fixes", action="store_true", help="with --fix or --diff, also those that need a review")
     add("--steps", type=program.count, metavar="N", help="size only as far as the Nth step")
+    add("--trips", type=_trips, action="append", default=[], metavar="[FILE:LINE=]N", help="of a while_loop")
     add("--timeout", type=_seconds, metavar="SECONDS", help="stop then, and say what is known so far")
     add("--allow-network", action="store_true", help="let made-up values reach the network")
     add("--allow-writes", action="store_true", help="let made-up values reach files and the network")
@@ -55,6 +57,13 @@ def _numbers(text: str) -> range:
             f"{text!r} is not a range of whole numbers, such as 8..512 or 8..512:8"
         )
     return range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
+
+
+def _trips(text: str) -> GivenTrips:
+    match = re.fullmatch(r"(?:(.+):(\d{1,9})=)?(\d{1,12})", text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of trips, such as 40 or solve.py:12=40")
+    return GivenTrips(int(match[3]), os.path.normpath(match[1]) if match[1] else "", int(match[2] or 0))
 
 
 def _seconds(text: str) -> float:
@@ -95,7 +104,12 @@ def execute(args: argparse.Namespace) -> int:
     prices = _config.prices(args.price)
     deadline = time.monotonic() + (args.timeout or math.inf)
     options = trial.Options(
-        args.steps, args.allow_writes, deadline, effort=_effort(), allow_network=args.allow_network
+        args.steps,
+        args.allow_writes,
+        deadline,
+        effort=_effort(),
+        allow_network=args.allow_network,
+        trips=args.trips,
     )
     traces = {}
 

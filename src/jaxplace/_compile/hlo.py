@@ -67,7 +67,7 @@ class _Computations(Mapping[str, Computation]):
             callees: list[str] = []
             if opcode in _CALLERS or opcode.endswith("-start"):
                 callees = _NAME.findall(" ".join(_CALLEES.findall(attributes)))
-            if opcode == "parameter":
+            if opcode in ("parameter", "constant"):
                 attributes = rest
             frame = _FRAME.search(attributes)
             site, callers, library = self._frames.source(frame[1] if frame else "")
@@ -150,7 +150,8 @@ def _arrays(shape: str) -> tuple[Array, ...]:
             # A type that is narrower than a byte takes a whole one, unless the layout packs it.
             packed = re.search(r"E\((\d+)\)", layout)
             bits = int(packed[1]) if packed else max(8, int(width or 8))
-            found.append(
-                Array(dtype, tuple(map(int, re.findall(r"\d+", sizes))), bits, _HOST_SPACE in layout)
-            )
+            lengths = tuple(map(int, re.findall(r"\d+", sizes)))
+            order = map(int, re.findall(r"\d+", layout.partition(":")[0]))  # From the minor axis on.
+            minor = next((axis - len(lengths) for axis in order if lengths[axis] > 1), -1)
+            found.append(Array(dtype, lengths, bits, _HOST_SPACE in layout, minor))
     return tuple(found)

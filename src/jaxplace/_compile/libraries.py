@@ -11,6 +11,7 @@ from typing import NamedTuple
 from jaxplace._compile import hlo
 from jaxplace._cost import buffers, groups, name_stacks
 from jaxplace._cost.buffers import Kernel, Lifetimes, Part
+from jaxplace._cost.kernels import ffts, sorts
 from jaxplace._model.hlo import COLLECTIVES, Array, Instruction, Module
 from jaxplace._model.recording import Scratch
 
@@ -19,16 +20,12 @@ _MAY_USE_ONE = re.compile(
 )
 # A real compile plans for these, and may find them room among the temporaries. Others allocate as they run.
 _PLANNED = ("cuDNN", "CUB")
-_LARGEST_RADIX = 127  # cuFFT pads a transform whose length has a larger prime factor.
 _ONE_PASS = 4096  # The longest transform that needed no work area. One of 8,192 did.
 # How many matrices of the operand's size a routine's workspace holds. LAPACK's names are the CPU compiler's.
 _SOLVERS = {"syevd|syevj|heevd|geev": 4.1, "gesvdj": 2.2, "gesvd|gesdd": 3.2, "geqp3|sytrd|hetrd": 1.0}
 _BATCHED_AT_ONCE = "syevd|syevj|heevd"
 _ELEMENTS_A_MATRIX = 1024  # What the batched eigensolver takes besides, however small the matrix.
 _PANEL = 1024  # Columns. QR's workspace was this many, at two sizes.
-# By the bits of a key, the rows and the length above which XLA gives a batch of sorts to CUB. Its thresholds,
-# in `sort_rewriter.cc`, trade one against the other and differ a little by chip. These are the least of each.
-_CUB_BATCHES = {8: (5, 1000), 16: (9, 2**11), 32: (24, 2**12), 64: (46, 2**14)}
 
 
 class Workspace(NamedTuple):
@@ -104,23 +101,16 @@ def _fft(instruction: Instruction, operand: Array) -> Scratch:
     """Return cuFFT's work area, with the copy that XLA makes of an input that cuFFT would overwrite."""
     data = max(operand.nbytes, instruction.nbytes)
     lengths = instruction.numbers("fft_length")
-    if not all(_has_no_factor_above(_LARGEST_RADIX, length) for length in lengths):
+    if not all(ffts.has_small_factors(length) for length in lengths):
         copies = (1, 4, 8)  # It took 4.05 at a length of 10,007. Padding to a power of two could double that.
     elif max(lengths) > _ONE_PASS or max(operand.size, instruction.arrays[0].size) >= 2**31:
         copies = (0, 1, 1)
-    elif all(_has_no_factor_above(7, length) for length in lengths):
+    elif all(ffts.has_small_factors(length, 7) for length in lengths):
         copies = (0, 0, 0)
     else:  # Not measured.
         copies = (0, 0, 1)
     overwritten = operand.nbytes if instruction.find(r"fft_type=(IRFFT)") else 0
     return Scratch(*(count * data + overwritten for count in copies))
-
-
-def _has_no_factor_above(largest: int, length: int) -> bool:
-    for factor in range(2, largest + 1):
-        while length > 1 and length % factor == 0:
-            length //= factor
-    return length <= 1
 
 
 def _sort(sort: Instruction, kernel: Kernel, program: Lifetimes) -> Scratch:
@@ -132,10 +122,9 @@ def _sort(sort: Instruction, kernel: Kernel, program: Lifetimes) -> Scratch:
     (axis,) = sort.numbers("dimensions")
     length = keys.shape[axis]
     rows = keys.size // max(length, 1)
-    fewest, shortest = _CUB_BATCHES.get(keys.bits, (rows, length))
     # To keep its own sort stable, XLA adds an index that nothing reads.
     values = [each.array for each in kernel.outputs[1:] if each.readers or each in program.results]
-    if len(values) > 1 or length <= shortest or 1 < rows <= fewest:
+    if len(values) > 1 or not sorts.suits_cub(rows, length, keys.bits):
         return Scratch()
     pairs = keys.nbytes + sum(array.nbytes for array in values)
     as_given = keys.nbytes  # CUB reads the caller's array, of which XLA's own sort needs a copy.

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jaxplace._cost import batches, rates, timing
+from jaxplace._cost import batches, collectives, compiling, host, ranges, timing
 from jaxplace._hardware.chips import Hardware
 from jaxplace._hardware.prices import Price
 from jaxplace._model import events, times
@@ -14,10 +14,11 @@ from jaxplace._model.labels import direction, on_accelerator
 from jaxplace._model.recording import Process, Tally
 from jaxplace._model.sites import Line, Site
 from jaxplace._model.steps import Loop, main_loop
-from jaxplace._model.times import Forecast, Gap, Part, Stage, Timing
+from jaxplace._model.times import Forecast, Gap, TimedCalls, TimeShare, Timing
 
 _SHARE_OF_STEPS = 0.5  # What runs at this share of the steps, or more, is part of a step.
 _NEGLIGIBLE = 0.001  # Calls with a loop of unknown length that take less of the time leave it known.
+_SHARE_OF_AN_EAGER_LOOP = 0.01  # Of the run, for its heaviest operation. One with less is only setting up.
 
 
 @dataclass
@@ -33,11 +34,14 @@ class _Calls:
 
 
 @dataclass
-class _Work:
+class _Load:
     """What the devices and the host each have to do, in a step or outside all steps."""
 
-    device: list[Part] = field(default_factory=list)
-    host: list[Part] = field(default_factory=list)
+    device: list[TimeShare] = field(default_factory=list)
+    host: list[TimeShare] = field(default_factory=list)
+    launching: list[TimeShare] = field(
+        default_factory=list
+    )  # The host's, which goes on while the devices work.
     overheads: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
     waits: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
     flops: float = 0.0
@@ -45,28 +49,26 @@ class _Work:
     gaps: list[Gap] = field(default_factory=list)
     unbounded_seconds: float = 0.0  # Of the calls that could take any time at all.
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[TimeShare]:
         """Return the parts that take time. A host that never waits counts only as far as it is slower."""
-        host = _total(self.host)
-        exposed = 1.0  # The share of the host's time for which the devices are idle.
-        if host and not self.waits:
-            exposed = max(host - _total(self.device), 0) / host
-        scaled = (part._replace(seconds=part.seconds * exposed) for part in self.host if exposed)
-        return list(timing.merged([*self.device, *scaled]))
+        in_turn, beside = (self.host, self.launching) if self.waits else ([], self.host + self.launching)
+        idle = max(_total(beside) - _total(self.device), 0)
+        exposed = (part._replace(seconds=part.seconds * idle / _total(beside)) for part in beside if idle)
+        return [part for part in timing.merged([*self.device, *in_turn, *exposed]) if part.seconds]
 
 
 def forecast(process: Process, hardware: Hardware, price: Price | None = None) -> Forecast:
     """Predict a recorded run on `hardware`, which may have other chips than those it was recorded for."""
     timings = {
-        number: timing.predict(program.schedule, hardware) if program.schedule else program.timing
+        number: timing.predict(program.kernels, hardware) if program.kernels else program.timing
         for number, program in process.programs.items()
     }
     all_calls = _calls(process)
     loop = main_loop(process)
-    main = all_calls[loop.function, loop.location] if loop else None
+    main = all_calls[loop.function, loop.location] if loop else _eager_step(list(all_calls.values()), timings)
     steps = main.counts.total() if main else 1
-    step = _Work()
-    rest = _Work()
+    step = _Load()
+    rest = _Load()
     stages = []
     for calls in all_calls.values():
         if main and _is_in_step(calls.tallies, calls.counts.total() / steps, main):
@@ -81,21 +83,24 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         else:
             _add_traffic(rest, tallies, 1, hardware)
     step_seconds = _total(step.parts())
-    run = steps * step_seconds + _total(rest.parts())
+    whole_run = [*(part._replace(seconds=steps * part.seconds) for part in step.parts()), *rest.parts()]
+    run = _total(whole_run)
     shown = step if main else rest
     parts = shown.parts()
     is_whole = not any(process.of(events.EarlyEnd)) and all(
         tally.event.length is not None for tally in process.of(events.ShortenedLoop)
     )
     rough = process.compiler == "cpu" or hardware.chip.platform == "tpu"
-    examples, examples_from = _batch(process, main)
+    examples, examples_from = _batch(process, main if loop else None)
+    schedules = [program.kernels for program in process.programs.values() if program.kernels]
     for line, count in step.waits.items():  # After a wait the devices idle until the host has started more.
         step.overheads[line] += min(count, 1) * _total([p for p in step.host if p.site.location != line])
     return Forecast(
         step=step_seconds if main else None,
         steps=steps if main and is_whole else None,
         run=run if is_whole and parts else None,
-        spread=rates.ROUGH_SPREAD if rough else rates.SPREAD,
+        spread=ranges.of(parts, hardware.chip, rough),
+        run_spread=ranges.of(whole_run, hardware.chip, rough),
         rough=rough,
         step_is_floor=step.unbounded_seconds > _NEGLIGIBLE * step_seconds,
         is_floor=steps * step.unbounded_seconds + rest.unbounded_seconds > _NEGLIGIBLE * run,
@@ -104,6 +109,7 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         examples=examples,
         examples_from=examples_from,
         host_seconds=_host_seconds(process, loop),
+        compile_seconds=None if rough else sum(map(compiling.seconds, schedules)),
         price=price,
         devices=hardware.devices,
         parts=parts,
@@ -114,8 +120,29 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
     )
 
 
-def _total(parts: list[Part]) -> float:
+def _total(parts: list[TimeShare]) -> float:
     return sum(part.seconds for part in parts)
+
+
+def _eager_step(all_calls: list[_Calls], timings: Mapping[int, Timing | None]) -> _Calls | None:
+    """Return an operation that a loop with no jitted step runs once at each step, if there is such a loop.
+
+    The loop is that of the operation that takes longest in all. Most of its operations run once a step.
+    """
+
+    def seconds(calls: _Calls) -> float:
+        known = ((timings.get(number or 0), count) for number, count in calls.counts.items())
+        return sum(
+            count * (host.dispatch(jitted=False) + (each.seconds if each else 0)) for each, count in known
+        )
+
+    repeated = [calls for calls in all_calls if sum(tally.count for tally in calls.tallies) > 1]
+    heaviest = max(repeated, key=seconds, default=None)
+    if heaviest is None or seconds(heaviest) < _SHARE_OF_AN_EAGER_LOOP * sum(map(seconds, all_calls)):
+        return None
+    looped = [calls for calls in repeated if _is_in_step(calls.tallies, 1, heaviest)]
+    steps = min(statistics.multimode(calls.counts.total() for calls in looped))
+    return max((calls for calls in looped if calls.counts.total() == steps), key=seconds)
 
 
 def _batch(process: Process, step: _Calls | None) -> tuple[int | None, str]:
@@ -161,28 +188,29 @@ def _is_in_step(tallies: Sequence[Tally[events.Event]], each_step: float, main: 
 
 
 def _add_calls(
-    work: _Work, calls: _Calls, steps: int, process: Process, timings: Mapping[int, Timing | None]
-) -> Stage:
+    work: _Load, calls: _Calls, steps: int, process: Process, timings: Mapping[int, Timing | None]
+) -> TimedCalls:
     """Add one step's share of the calls to `work`, and describe them."""
     site = calls.site
     seconds = 0.0
-    loops: tuple[times.Loop, ...] = ()
+    loops: tuple[times.CompiledLoop, ...] = ()
     for number, count in calls.counts.items():
         share = count / steps
         program = process.programs.get(number or 0)
         known = timings.get(number or 0)
-        arguments = len(program.arguments) if program else 0
-        dispatch = share * (rates.DISPATCH + rates.ARGUMENT * arguments)
-        work.host.append(Part(times.HOST, site, dispatch))
+        arrays = (len(program.arguments), program.results) if program else (1, 1)
+        dispatch = share * host.dispatch(*arrays, calls.jitted)
+        work.host.append(TimeShare(times.HOST, site, dispatch))
         # An eager operation on small arrays has no program, and takes no longer than its launch.
-        parts = known.parts if known else (Part(times.LAUNCHES, site, rates.LAUNCH),)
+        parts = known.parts if known else (TimeShare(times.LAUNCHES, site, timing.least()),)
         for part in parts:
             # An eager operation is compiled once, with the line that first ran it.
             place = part.site if part.site.file and calls.jitted else site
             work.device.append(part._replace(site=place, seconds=share * part.seconds))
-        each = known.seconds if known else rates.LAUNCH
+        each = known.seconds if known else timing.least()
         seconds += count * each
         if known:
+            work.launching.append(TimeShare(times.LAUNCHES, site, share * known.launching))
             work.flops += share * known.flops
             work.peak_seconds += share * known.peak_seconds
             if known.is_floor:
@@ -191,30 +219,27 @@ def _add_calls(
             loops = known.loops
         elif calls.jitted or program:
             work.unbounded_seconds = math.inf
-            work.gaps.append(Gap(site, f"{calls.function} is not timed, as its program could not be read."))
+            work.gaps.append(Gap(site, times.UNREAD_PROGRAM, detail=calls.function))
         if not calls.jitted:
             work.overheads[site.location] += max(dispatch, share * each)
     total = calls.counts.total()
-    return Stage(calls.function, site, total, seconds / total, loops)
+    return TimedCalls(calls.function, site, total, seconds / total, loops)
 
 
-def _add_traffic(work: _Work, tallies: list[Tally[events.Traffic]], steps: int, hardware: Hardware) -> None:
+def _add_traffic(work: _Load, tallies: list[Tally[events.Traffic]], steps: int, hardware: Hardware) -> None:
     """Add one step's share of a line's transfers and waits to `work`."""
     chip = hardware.chip
     for tally in tallies:
         site = tally.site
         way = direction(tally.event.source, tally.event.target)
         if way == "between_devices":  # Each of the devices that it goes to takes its part at once.
-            seconds = tally.nbytes / rates.between_devices(chip) / (tally.event.target.count(",") + 1)
-            work.device.append(Part(times.COLLECTIVES, site, seconds / steps, chip.link))
+            seconds = tally.nbytes / collectives.bandwidth(chip) / (tally.event.target.count(",") + 1)
+            work.device.append(TimeShare(times.COLLECTIVES, site, seconds / steps, chip.link))
         else:
-            seconds = rates.to_host(tally.nbytes, chip)
-            if way:  # A plain wait starts no transfer.
-                seconds += tally.count * rates.DISPATCH
-            seconds += tally.syncs * rates.ROUND_TRIP
+            seconds = host.transfer(tally.event, tally.nbytes, chip, tally.count) + host.read(0, tally.syncs)
             # A callback holds up its program.
             side = work.device if isinstance(tally.event, events.Callback) else work.host
-            side.append(Part(times.HOST, site, seconds / steps))
+            side.append(TimeShare(times.HOST, site, seconds / steps))
         work.overheads[site.location] += seconds / steps
         if tally.syncs >= _SHARE_OF_STEPS * steps:
             work.waits[site.location] += tally.syncs / steps

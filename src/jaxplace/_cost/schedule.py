@@ -1,157 +1,113 @@
 """Reduces a program's HLO to its schedule: the work of each kernel and collective, in the order they run."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
-from jaxplace._cost import arithmetic, groups, traffic, widening
-from jaxplace._cost.arithmetic import Arithmetic
-from jaxplace._model import times
+from jaxplace._cost import groups, trips, widening
+from jaxplace._cost import kernels as models
+from jaxplace._model import kernels
 from jaxplace._model.hlo import Computation, Instruction, Module
+from jaxplace._model.kernels import Schedule, ScheduleEntry, Work
 from jaxplace._model.sites import Site
-from jaxplace._model.times import Schedule, Task
 
-_NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
-_NO_KERNEL |= {"add-dependency", "partition-id", "replica-id"}
-_UNKNOWN = ("ragged-dot", "infeed", "outfeed", "send", "recv")
+NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
+NO_KERNEL |= {"add-dependency", "partition-id", "replica-id"}
+
+T = TypeVar("T")
 
 
-def of(module: Module, order: Sequence[int] = (0,)) -> Schedule:
+def of(module: Module, order: Sequence[int] = (0,), given: Sequence[trips.GivenTrips] = ()) -> Schedule:
     """Return the schedule. `order` has the place in the job of each of the program's devices."""
-    builder = _Builder(module, order)
-    builder.block(module.entry)
-    return Schedule(tuple(builder.blocks), tuple(builder.sites), tuple(builder.groups), module.for_cpu)
+    builder = _ScheduleBuilder(module, order, given)
+    builder.block(module.entry, trips.Scalars(module, module.entry))
+    blocks = tuple(builder.blocks)
+    return Schedule(blocks, tuple(builder.works), tuple(builder.sites), tuple(builder.groups), module.for_cpu)
 
 
-class _Builder:
-    """Collects a schedule's blocks, and numbers its sites and its groups of devices."""
+def _number(numbers: dict[T, int], item: T) -> int:
+    return numbers.setdefault(item, len(numbers))
 
-    def __init__(self, module: Module, order: Sequence[int]) -> None:
+
+class _ScheduleBuilder:
+    """Collects a schedule's blocks, and numbers its works, its sites and its groups of devices."""
+
+    def __init__(self, module: Module, order: Sequence[int], given: Sequence[trips.GivenTrips]) -> None:
         self._module = module
         self._order = order
-        self.blocks: list[tuple[Task, ...]] = []
+        self._given = given
+        self.blocks: list[tuple[ScheduleEntry, ...]] = []
+        self.works: dict[Work, int] = {}
         self.sites: dict[Site, int] = {}
         self.groups: dict[tuple[int, ...], int] = {}
 
-    def block(self, name: str) -> int:
-        """Add the tasks of a computation, after those of any that it calls, and return their index."""
+    def block(self, name: str, scalars: trips.Scalars) -> int:
+        """Add the entries of a computation, after those of any that it calls, and return their index."""
         computation = self._module.computations[name]
         payloads = computation.payloads()
-        tasks: list[Task] = []
+        entries: list[ScheduleEntry] = []
         started: dict[str, int] = {}
         for instruction in computation.instructions.values():
             opcode = instruction.opcode
-            if opcode in _NO_KERNEL:
-                continue
+            entry = None
             if opcode.endswith("-done"):
                 if (position := started.get(instruction.operands[0])) is not None:
-                    tasks.append(Task(times.WAIT, tasks[position].site, links=(position,)))
-                continue
-            if instruction.name in payloads:
-                nbytes = payloads[instruction.name]
-                if self._true_precision(computation, instruction.operands):
-                    nbytes //= 2
-                task = self._collective(instruction, nbytes)
+                    entry = ScheduleEntry(kernels.WAIT, entries[position].site, (position,))
+            elif instruction.name in payloads:
+                entry = self._collective(instruction, computation, payloads[instruction.name])
             elif opcode in ("while", "conditional", "call", "call-start", "async-start"):
-                task = self._control_flow(instruction)
-            else:
-                task = self._kernel(instruction, computation)
-                is_idle = task.kind == times.KERNEL and not task.operations
-                if is_idle and self._true_precision(computation, [instruction.name]):
-                    continue  # It does nothing but widen.
-            if task.overlaps:
-                started[instruction.name] = len(tasks)
-            tasks.append(task)
-        self.blocks.append(tuple(tasks))
+                entry = self._control_flow(instruction, scalars)
+            elif opcode not in NO_KERNEL:
+                entry = self._kernel(instruction, computation)
+            if entry:
+                if entry.kind == kernels.START:
+                    started[instruction.name] = len(entries)
+                entries.append(entry)
+        self.blocks.append(tuple(entries))
         return len(self.blocks) - 1
 
-    def _site(self, site: Site) -> int:
-        return self.sites.setdefault(site, len(self.sites))
+    def _control_flow(self, instruction: Instruction, scalars: trips.Scalars) -> ScheduleEntry:
+        """Return the entry of a loop or a conditional. A call counts as a loop of one trip."""
+        site = _number(self.sites, instruction.site)
+        callees = instruction.callees
+        if (
+            instruction.trips is not None
+        ):  # The runtime counts the trips itself, and never runs the condition.
+            callees = (instruction.find(r"body=%([\w.-]+)"),)
+        given = self._given
+        if instruction.opcode == "while" and instruction.trips is None:
+            # A library's loops all have the user's one line, and its trips are for the outermost.
+            self._given = [each for each in given if not each.names(instruction)]
+        blocks = tuple(self.block(callee, scalars.inside(instruction, callee)) for callee in callees)
+        self._given = given
+        if instruction.opcode == "conditional":
+            return ScheduleEntry(kernels.BRANCH, site, blocks)
+        if instruction.opcode != "while":
+            return ScheduleEntry(kernels.COUNTED_LOOP, site, blocks)
+        if instruction.trips is not None:
+            return ScheduleEntry(kernels.COUNTED_LOOP, site, blocks, instruction.trips)
+        return ScheduleEntry(kernels.WHILE_LOOP, site, blocks, *trips.of(instruction, scalars, self._given))
 
-    def _control_flow(self, instruction: Instruction) -> Task:
-        """Return the task of a loop or a conditional. A call counts as a loop of one trip."""
-        kind = times.BRANCH if instruction.opcode == "conditional" else times.LOOP
-        trips = instruction.trips if instruction.opcode == "while" else 1
-        skipped = ""
-        if trips is not None:  # The runtime counts the trips itself, and never runs the condition.
-            skipped = instruction.find(r"condition=%([\w.-]+)")
-        blocks = tuple(self.block(callee) for callee in instruction.callees if callee != skipped)
-        return Task(kind, self._site(instruction.site), links=blocks, repeats=trips)
-
-    def _collective(self, instruction: Instruction, nbytes: int) -> Task:
+    def _collective(self, instruction: Instruction, computation: Computation, nbytes: int) -> ScheduleEntry:
+        if widening.widened_from(self._module, computation, instruction.operands):
+            nbytes //= 2
         order = self._order
         group = tuple(order[member % len(order)] for member in groups.members(instruction, len(order)))
-        return Task(
-            instruction.opcode.removesuffix("-start"),
-            self._site(instruction.site),
-            nbytes,
-            links=(self.groups.setdefault(group, len(self.groups)),),
-            overlaps=instruction.opcode.endswith("-start") and '"is_sync":true' not in instruction.attributes,
+        work = Work(instruction.opcode.removesuffix("-start"), read=nbytes)
+        overlaps = instruction.opcode.endswith("-start") and '"is_sync":true' not in instruction.attributes
+        links = _number(self.works, work), _number(self.groups, group)
+        kind = kernels.START if overlaps else kernels.RUN
+        return ScheduleEntry(kind, _number(self.sites, instruction.site), links)
+
+    def _kernel(self, instruction: Instruction, computation: Computation) -> ScheduleEntry | None:
+        """Return the entry of one kernel, or of a copy to or from the host."""
+        described = models.describe(instruction, computation, self._module)
+        work = described and widening.undone(described[0], instruction, computation, self._module)
+        if described is None or work is None:
+            return None
+        source = described[1]
+        return ScheduleEntry(
+            kernels.START if instruction.opcode.endswith("-start") else kernels.RUN,
+            _number(self.sites, source.site),
+            (_number(self.works, work),),
+            is_recomputed="rematted_computation" in source.operation or ".remat" in instruction.name,
         )
-
-    def _kernel(self, instruction: Instruction, computation: Computation) -> Task:
-        """Return the task of one kernel, with the arithmetic of all that is fused into it."""
-        is_async = instruction.opcode.endswith("-start")
-        if is_async:  # Its shape is that of its operands, then its result, then perhaps some context.
-            opcode = instruction.opcode.removesuffix("-start")
-            result = 0 if opcode == "copy" else len(computation.inputs(instruction))
-            arrays = instruction.arrays[result : result + 1]
-            instruction = instruction._replace(opcode=opcode, arrays=arrays or instruction.arrays)
-        if instruction.opcode == "fusion":
-            body = self._module.computations[instruction.callees[0]]
-            nbytes = traffic.of_fusion(body)
-            inner = self._fused(body)
-        else:
-            nbytes = traffic.of_instruction(instruction, computation)
-            inner = [(instruction, computation)]
-        if any(array.on_host for array in (*instruction.arrays, *computation.inputs(instruction))):
-            return Task(times.OFFLOAD, self._site(instruction.site), nbytes // 2, overlaps=is_async)
-        counted = [(arithmetic.count(each, owner), each) for each, owner in inner]
-        known = [(work, each) for work, each in counted if work] or [(Arithmetic(), instruction)]
-        main, source = max(known, key=lambda pair: (pair[0].flops, pair[0].operations))
-        precision = main.precision
-        # A product's precision is that of its operands, and any other kernel's that of its result.
-        deciding = instruction.operands if main.flops else (instruction.name,)
-        if narrow := self._true_precision(computation, deciding):
-            nbytes //= 2
-            if main.flops and main.kind != times.SOLVER:
-                precision = narrow
-        # A fusion has the line of its last operation, but a product inside it is what takes the time.
-        site = instruction.site
-        if source.site.file and (main.flops or not site.file):
-            site = source.site
-        return Task(
-            main.kind,
-            self._site(site),
-            nbytes,
-            sum(work.flops for work, _ in known),
-            precision,
-            sum(work.operations for work, _ in known),
-            repeats=main.launches,
-            unknown=next(filter(None, (_unknown(each, work) for work, each in counted)), ""),
-        )
-
-    def _true_precision(self, computation: Computation, names: Sequence[str]) -> str:
-        """Return the 16-bit type that the CPU compiler widened any of these results from, or nothing."""
-        found = (widening.true_precision(self._module, computation, name) for name in names)
-        return next(filter(None, found), "")
-
-    def _fused(self, body: Computation) -> list[tuple[Instruction, Computation]]:
-        """Return the working instructions of a fusion, each with its computation."""
-        found = []
-        for instruction in body.instructions.values():
-            if instruction.opcode == "fusion":
-                found += self._fused(self._module.computations[instruction.callees[0]])
-            elif instruction.opcode not in _NO_KERNEL:
-                found.append((instruction, body))
-        return found
-
-
-def _unknown(instruction: Instruction, work: Arithmetic | None) -> str:
-    """Return the name of an operation whose arithmetic is not known."""
-    if "jaxplace_pallas" in instruction.attributes:
-        return "a Pallas kernel"
-    if target := instruction.find(r'jaxplace_ffi_([^/")]+)'):
-        return target
-    if work is None:
-        target = instruction.find(r'custom_call_target="(.*?)"')
-        return "a host callback" if "callback" in target else target
-    return instruction.opcode if instruction.opcode in _UNKNOWN else ""

@@ -4,14 +4,13 @@ import functools
 import sys
 import threading
 
-from jaxplace._cost import rates
+from jaxplace._cost import host, timing
 from jaxplace._dry_run import execution, meter
 from jaxplace._dry_run.clock import clock
 from jaxplace._hardware.chips import Chip
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Producer
 from jaxplace._model import events
-from jaxplace._model.labels import direction
 from jaxplace._watch.call_records import CallRecord
 
 # The calls of a line after which the Python that follows is priced. The least of each three counts, as one of
@@ -46,17 +45,16 @@ class Accounting:
     def seconds(self, record: CallRecord) -> tuple[float, float]:
         """Return the predicted time of a call on the host, and on the accelerator."""
         program = record.program
-        host = rates.DISPATCH + rates.ARGUMENT * (len(program.arguments) if program else 0)
-        return host, program.timing.seconds if program and program.timing else rates.LAUNCH
+        arrays = (len(program.arguments), program.results) if program else (1, 1)
+        known = program and program.timing
+        on_accelerator = max(known.seconds, known.launching) if known else timing.least()
+        return host.dispatch(*arrays, record.event.jitted), on_accelerator
 
     def seconds_of_event(self, event: events.Event, nbytes: int) -> float:
         """Return the predicted time for which a transfer holds the host up."""
         if not isinstance(event, events.Traffic):
             return 0.0
-        way = direction(event.source, event.target)
-        if way is None or way == "between_devices":
-            return 0.0
-        return rates.DISPATCH + rates.to_host(nbytes, self._chip)
+        return host.transfer(event, nbytes, self._chip)
 
     def charge(
         self, producer: Producer, work: float, host_seconds: float, accelerator_seconds: float
@@ -84,5 +82,5 @@ class Accounting:
             if isinstance(event, events.Read) and nbytes >= events.LARGE:
                 meter.meter.spent += meter.LARGE_READ + meter.EACH_READ_BYTE * nbytes
             if syncs:
-                clock.wait(rates.ROUND_TRIP)
+                clock.wait(host.read(0))
             clock.host += self.seconds_of_event(event, nbytes)

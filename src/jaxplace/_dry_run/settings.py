@@ -1,5 +1,6 @@
 """What `fit` tells the program's processes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxplace._runtime import children
@@ -14,6 +15,7 @@ class Settings(NamedTuple):
     libraries: list[str]  # Files with a loop that an earlier try found it should have rewritten.
     edited: dict[str, str]  # For each file whose edit is being tried, the copy to run in its place.
     effort: float = 1.0  # A factor on the work after which loops are cut short.
+    trips: Sequence[tuple[int, str, int]] = ()  # The fields of each `GivenTrips`.
 
     def part(self) -> children.Part:
         return children.Part("jaxplace._dry_run.startup", self, passes_on=True)

@@ -2,6 +2,7 @@
 
 import builtins
 
+from jaxplace._cost.trips import GivenTrips
 from jaxplace._dry_run import clock
 from jaxplace._dry_run.loops import producers
 from jaxplace._dry_run.program import loading, rewriting, runtime
@@ -15,7 +16,9 @@ def inherit(fields: list[object]) -> None:
 
     def follow(jax: object) -> None:
         from jaxplace._dry_run import monitor
+        from jaxplace._watch import programs
 
+        programs.given_trips += map(GivenTrips._make, settings.trips)
         monitor.start(settings)
 
     setattr(builtins, rewriting.RUNTIME, runtime)

@@ -41,13 +41,14 @@ class Chip:
     float16_flops: float = 0  # Also that of bfloat16, from compute capability 8.0 on.
     fp8_flops: float = 0
     int8_flops: float = 0
-    sustained: float = 0.7  # The share of those that a large product keeps up, within the chip's power.
+    sustained: float = 0  # The share of those that it keeps up within its power, or 0 for the fitted one.
     link: str = "PCIe"  # What joins the devices of a host.
     link_bandwidth: int = 0  # Not used for PCIe, which has `host_bandwidth`.
     host_bandwidth: int = 32 * 10**9
     network_bandwidth: int = 15 * 10**8  # 100 Gb/s, shared by eight devices.
     per_host: int = 8  # The most GPUs that a host has.
     linked: int = 0  # How many devices the link joins, if that is more than a host's.
+    instance: str = ""  # The cloud's instance whose `per_host` and network these are, if one was named.
 
     @property
     def platform(self) -> str:
@@ -80,6 +81,8 @@ class Hardware:
     def name(self) -> str:
         if self.chip.platform == "tpu":
             return f"{self.chip.name}-{self.devices * self.chip.cores}"
+        if self.chip.instance and self.hosts > 1 and self.devices_per_host == self.chip.per_host:
+            return f"{self.chip.instance}x{self.hosts}"
         return f"{self.chip.name}x{self.devices}"
 
     @property
@@ -127,7 +130,8 @@ def describe(name: str, table: Mapping[str, object], known: Mapping[str, Chip], 
     """
     fields = settings.fields({"source": source} | {key: table[key] for key in table if key != "like"})
     if "like" in table:
-        chip = dataclasses.replace(parse(str(table["like"]), known).chip, name=name, **fields)  # type: ignore[arg-type]
+        like = parse(str(table["like"]), known).chip
+        chip = dataclasses.replace(like, name=name, instance="", **fields)  # type: ignore[arg-type]
     else:
         needed = _NEEDED_FOR_A_TPU if "family" in table else _NEEDED_FOR_A_GPU
         if missing := [key for key in needed if key not in table]:
@@ -150,6 +154,11 @@ def parse(text: str, chips: Mapping[str, Chip] | None = None) -> Hardware:
     for reading in readings:
         chip = chips.get(reading.chip) or by_key.get(spellings.key(reading.chip))
         if chip and (chip.platform == "tpu" or not reading.is_slice):
+            if reading.instance:
+                network = spellings.network_of(reading.instance) or chip.network_bandwidth
+                chip = dataclasses.replace(
+                    chip, instance=reading.instance, per_host=reading.per_instance, network_bandwidth=network
+                )
             return _with_count(text, chip, reading)
     stem = readings[-1].chip
     alike = [name for name in chips if name.startswith(stem)]

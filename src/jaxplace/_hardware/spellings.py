@@ -25,6 +25,7 @@ OTHER_NAMES = {
         "a100-80-pcie": "a100pcie80gb",
         "h100": "h10080 h10080gb h100sxm h100sxm5 h10080gbsxm h10080gbsxm5 h100sxm580gb h100mega80gb",
         "h100-pcie": "h10080gbpcie h100pcie80gb",
+        "h100-nvl": "h100nvl94gb",
         "gh200": "gh20096gb",
         "h200": "h200141gb h200sxm h200141gbhbm3e",
         "b200": "b200180gb b200sxm",
@@ -78,6 +79,15 @@ INSTANCES = {
     "nd96isr-h100-v5": "h100x8",
     "nd96isr-h200-v5": "h200x8",
 }
+# The gigabits a second of network that an instance has for each GPU, at its largest size, by the start of its
+# name. Those that are not here have what their GPU's preset says.
+_GIGABITS = {"p3.": 3.125, "p4d": 50, "g6e.": 50, "a2-": 12.5, "a3-highgpu": 100, "a3-megagpu": 200}
+_GIGABITS |= {"p5.4xlarge": 100, "g4-": 50, "nc": 20}
+
+
+def network_of(instance: str) -> int:
+    """Return an instance's bytes a second of network for each GPU, or 0 if it has its GPU's usual."""
+    return next((round(rate * 1e9 / 8) for start, rate in _GIGABITS.items() if instance.startswith(start)), 0)
 
 
 class Reading(NamedTuple):
@@ -86,6 +96,8 @@ class Reading(NamedTuple):
     chip: str
     count_given: int | None = None
     is_slice: bool = False  # The count follows a hyphen, as in a TPU's name.
+    instance: str = ""  # The cloud's name for the host, if that was given.
+    per_instance: int = 0
 
 
 def key(name: str) -> str:
@@ -96,9 +108,15 @@ def key(name: str) -> str:
 def readings(text: str) -> Iterator[Reading]:
     """Yield each way to read `text`, with the likeliest first."""
     spelled = "".join(text.lower().split()).replace("_", "-").replace("\N{MULTIPLICATION SIGN}", "x")
-    spelled = INSTANCES.get(spelled.removeprefix("standard-").removeprefix("ml."), spelled)
-    yield Reading(spelled)
+    options = [Reading(spelled)]
     if match := re.fullmatch(rf"{_NUMBER}[x*](.+)", spelled):
-        yield Reading(match[2], int(match[1]))
+        options.append(Reading(match[2], int(match[1])))
     if match := re.fullmatch(rf"(.+)([x*:-]){_NUMBER}", spelled):
-        yield Reading(match[1], int(match[3]), match[2] == "-")
+        options.append(Reading(match[1], int(match[3]), match[2] == "-"))
+    for option in options:
+        instance = option.chip.removeprefix("standard-").removeprefix("ml.")
+        if instance in INSTANCES and not option.is_slice:
+            chip, _, each = INSTANCES[instance].rpartition("x")
+            count = 1 if option.count_given is None else option.count_given
+            yield Reading(chip, count * int(each), False, instance, int(each))
+    yield from options

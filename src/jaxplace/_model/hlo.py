@@ -28,6 +28,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     bits: int  # That each element takes in memory.
     on_host: bool = False
+    minor: int = -1  # The axis that is contiguous in memory, counted from the end.
 
     @property
     def size(self) -> int:
@@ -50,7 +51,7 @@ class Instruction(NamedTuple):
     operands: tuple[str, ...]
     callees: tuple[str, ...]  # Computations: a loop's body and condition, branches, or a fusion's.
     site: Site  # The innermost line of the user's that it came from.
-    attributes: str  # All that follows the operands. For a parameter, its number comes first.
+    attributes: str  # All that follows the operands. A parameter's number or a constant comes first.
     callers: tuple[Line, ...] = ()  # The user's lines that led to `site`, outermost first.
     library_function: str = ""  # The innermost function of a library's that `site` led to.
 

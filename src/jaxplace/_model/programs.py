@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxplace._model.kernels import Schedule
 from jaxplace._model.sites import Site
-from jaxplace._model.times import Schedule, Timing
+from jaxplace._model.times import Timing
 
 # Kinds of `Collective` whose bytes are those of all the devices together.
 OFFLOAD = "offload to host"
@@ -85,6 +86,7 @@ class Program:
     # The rest is known only of a jitted function.
     reusable_bytes: int = 0  # Outputs that have memory of their own.
     statics: tuple[Static, ...] = ()
+    results: int = 1  # How many arrays it returns.
     identity: int = 0  # Of the Python function object.
     definition: str = ""  # Where its code is.
     operations: int = 0
@@ -92,9 +94,9 @@ class Program:
     inner_donors: tuple[str, ...] = ()  # Jitted functions inside it that donate.
     compiled_at: float = 0.0  # 0 if XLA did not have to compile it.
     compile_seconds: float = 0.0
-    # Known only where the stand-in passes for hardware, and the schedule only in a dry run.
+    # Known only where the stand-in passes for hardware, and the kernels only in a dry run.
     timing: Timing | None = field(default=None, compare=False, repr=False)
-    schedule: Schedule | None = field(default=None, compare=False, repr=False)
+    kernels: Schedule | None = field(default=None, compare=False, repr=False)
 
     @property
     def collective_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Describes the work in a compiled program, and the times that are predicted from it."""
+"""Describes the times that are predicted for a program and for a run."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,71 +6,52 @@ from typing import NamedTuple
 from jaxplace._hardware.prices import Price
 from jaxplace._model.sites import Line, Site
 
-# Kinds of `Task`, besides the names of the collectives.
-KERNEL = "kernel"
-PRODUCT = "product"
-CONVOLUTION = "convolution"
-ATTENTION = "attention"
-SOLVER = "solver"
-OFFLOAD = "offload"
-WAIT = "wait"
-LOOP = "loop"
-BRANCH = "branch"
+# Raise it with any change that moves predicted times, so that `diff` does not blame the program for that.
+MODEL = 2
 
-# Kinds of `Part`.
+# Kinds of `TimeShare`.
 ARITHMETIC = "arithmetic"
 MEMORY = "memory"
 LAUNCHES = "launches"
 COLLECTIVES = "collectives"
 HOST = "host"
 
+# Kinds of work that are no kernel's.
+PYTHON = "python"  # The program's own, between its calls.
+POSSIBLE_TRIPS = "possible trips"  # Those after the first, of a loop that may stop before its bound.
+
+# Reasons for a `Gap`.
+UNKNOWN_WORK = "unknown work"  # The detail is the operation's name.
+UNKNOWN_TRIPS = "unknown trips"
+BOUNDED_TRIPS = "bounded trips"  # The detail is the bound.
+UNEVEN_BRANCHES = "uneven branches"
+DEPENDS_ON_INDICES = "depends on indices"
+UNREAD_PROGRAM = "unread program"  # The detail is the function's name.
+
 REMATERIALISED = 1.25  # XLA may bring a peak that is this far over a limit back under it, by recomputing.
-_HOST_NOISE = 0.02  # Seconds. A dry run's own work between two calls can take this long.
+_HOST_NOISE = 0.02  # Seconds. A busy machine can hold a thread up for this long.
 
 
-class Task(NamedTuple):
-    """One entry of a schedule. Quantities are one device's, and are the same on any hardware."""
-
-    kind: str
-    site: int  # An index into the schedule's `sites`.
-    nbytes: int = 0  # What a kernel reads and writes, or a collective's or an offload's payload.
-    flops: int = 0  # In matrix products and the like.
-    precision: str = "float32"  # Of those: one of `jaxplace._hardware.settings.PRECISIONS`, or "bfloat16".
-    operations: int = 0  # Elementwise, in units of a float32 addition.
-    # A loop's or a branch's blocks, a collective's group, or the position of the task that is waited for.
-    links: tuple[int, ...] = ()
-    repeats: int | None = 1  # A loop's trips, if they are known, or the kernels that a library launches.
-    overlaps: bool = False  # Whether later tasks go on until one waits for this.
-    unknown: str = ""  # The name of an operation whose work is not known beyond its operands and results.
-
-
-class Schedule(NamedTuple):
-    """A program's tasks in the order in which they run. The last block is the program's own."""
-
-    blocks: tuple[tuple[Task, ...], ...]
-    sites: tuple[Site, ...]
-    groups: tuple[tuple[int, ...], ...]  # The devices of a collective, as numbered over the whole job.
-    rough: bool  # It is the CPU compiler's.
-
-
-class Part(NamedTuple):
+class TimeShare(NamedTuple):
     """The time that one line spends in one way."""
 
     kind: str
     site: Site
     seconds: float
     link: str = ""  # What a collective waits on.
+    work: str = ""  # The kind of work, which decides how far off the time may be. By default, `kind`.
 
 
 class Gap(NamedTuple):
-    """Something that a prediction leaves out."""
+    """Something that a prediction leaves out, or has to assume."""
 
     site: Site
-    message: str
+    reason: str
     unbounded: bool = False  # It could take any time at all, so the prediction is only a floor.
+    detail: str = ""
 
 
-class Loop(NamedTuple):
+class CompiledLoop(NamedTuple):
     """A loop inside a program."""
 
     site: Site
@@ -81,13 +62,15 @@ class Loop(NamedTuple):
 class Timing(NamedTuple):
     """The prediction for one call of a program."""
 
-    seconds: float
+    seconds: float  # On the device.
     flops: int  # On each device.
-    peak_seconds: float  # What those would take at the chip's peak rates.
-    parts: tuple[Part, ...]
+    peak_seconds: float  # What the useful ones would take at the peak of the chip's quick type.
+    parts: tuple[TimeShare, ...]
     gaps: tuple[Gap, ...]
-    loops: tuple[Loop, ...]
+    loops: tuple[CompiledLoop, ...]
     rough: bool
+    model: int = 1  # The `MODEL` that made it. The first did not say.
+    launching: float = 0.0  # The host's seconds to launch its kernels after the first, while those run.
 
     @property
     def is_floor(self) -> bool:
@@ -95,14 +78,14 @@ class Timing(NamedTuple):
         return any(gap.unbounded for gap in self.gaps)
 
 
-class Stage(NamedTuple):
+class TimedCalls(NamedTuple):
     """The calls that one line makes of one jitted function."""
 
     function: str
     site: Site
     calls: int
     seconds: float  # Of each, on average.
-    loops: tuple[Loop, ...]
+    loops: tuple[CompiledLoop, ...]
     in_step: bool = False
 
 
@@ -113,8 +96,9 @@ class Forecast:
     step: float | None  # Seconds.
     steps: int | None  # None if the loop is endless, or its length is not known.
     run: float | None
-    spread: tuple[float, float]  # A time's range, as factors.
+    spread: tuple[float, float]  # The range of the parts' sum, as factors.
     rough: bool
+    run_spread: tuple[float, float] = (1.0, 1.0)
     step_is_floor: bool = False  # Whether `step` is only the least that it could be.
     is_floor: bool = False  # Whether `run` is.
     flops: float = 0.0
@@ -122,10 +106,12 @@ class Forecast:
     examples: int | None = None  # In a step, over all the devices.
     examples_from: str = ""  # The argument whose rows those are.
     host_seconds: float | None = None  # That this machine spent between two steps, outside JAX.
+    python_seconds: float = 0.0  # What the Python among that adds to a step. It is the only measured part.
+    compile_seconds: float | None = None  # Of all the programs. It is in no other figure.
     price: Price | None = None
     devices: int = 1
-    parts: list[Part] = field(default_factory=list)
-    stages: list[Stage] = field(default_factory=list)
+    parts: list[TimeShare] = field(default_factory=list)
+    stages: list[TimedCalls] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     # The most that each line's waits, transfers and eager operations add to a step.
     overheads: dict[Line, float] = field(default_factory=dict)
@@ -142,12 +128,12 @@ class Forecast:
 
     @property
     def slow_host(self) -> float:
-        """The seconds that the program's own work on the host would add to a step, if that is much."""
+        """The seconds that waiting for an input pipeline would add to a step, if that is much."""
         if self.step is None or self.host_seconds is None or self.host_seconds < _HOST_NOISE:
             return 0.0
-        added = self.host_seconds
+        added = self.host_seconds - self.python_seconds
         if not self.waits:  # The host then works while the step runs.
-            added -= self.step
+            added = self.host_seconds - self.step
         return added if added > 0.1 * self.step else 0.0
 
     def cost(self, seconds: float | None) -> float | None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from jaxplace._cost import timing
 from jaxplace._model import times
 from jaxplace._model.sites import Site
-from jaxplace._model.times import Forecast, Loop, Stage
+from jaxplace._model.times import CompiledLoop, Forecast, Gap, TimedCalls, TimeShare
 from jaxplace._report import wording
 from jaxplace._report.data import place_keys
 from jaxplace._report.text import clipped, line, paragraph
@@ -21,9 +22,18 @@ _KINDS = {
     times.LAUNCHES: "kernel launches",
     times.HOST: "the host",
 }
+_GAPS = {
+    times.UNKNOWN_WORK: "Only the memory traffic of {} is timed, as its work is not known.",
+    times.UNKNOWN_TRIPS: "This loop is timed for one trip, as its length is not known. Give it with --trips.",
+    times.BOUNDED_TRIPS: "This loop is timed for its bound of {} trips. If it stops sooner, give --trips.",
+    times.UNEVEN_BRANCHES: "This is timed by its slowest branch.",
+    times.DEPENDS_ON_INDICES: "This scatter's time depends on its indices. Many alike make it slower.",
+    times.UNREAD_PROGRAM: "{} is not timed, as its program could not be read.",
+}
 # Each unit, its seconds, and the smallest number of it that is shown.
 _UNITS = (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 2), ("s", 1, 0.1), ("ms", 1e-3, 0.1))
 _NOTABLE = 0.01  # Of a step or a run.
+_CONSIDERABLE = 0.1  # From this share on, the host and compiling get a sentence each.
 _MOST_LINES = 4
 
 
@@ -78,23 +88,36 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
         "run_seconds": run,
         "run_cost": forecast.cost(run),
         "time_range": list(forecast.spread) if forecast.parts else None,
+        "run_range": list(forecast.run_spread) if run else None,
         "run_steps": forecast.steps,
         "step_flops": forecast.flops if step else None,
         "peak_share": forecast.peak_share,
         "examples_per_second": forecast.examples / step if forecast.examples and step else None,
         "host_seconds": forecast.host_seconds,
+        "python_seconds": forecast.python_seconds if step else None,
+        "compile_seconds": forecast.compile_seconds,
         "price": price and price.dollars,
         "price_source": (price and price.source) or None,
         "time": [
             {"kind": part.kind, **place_keys(part.site), "seconds": part.seconds, "link": part.link or None}
-            for part in forecast.parts
+            for part in _by_line(forecast)
         ],
         "calls": [_stage_keys(stage) for stage in forecast.stages],
-        "untimed": [{**place_keys(gap.site), "message": gap.message} for gap in forecast.gaps],
+        "untimed": [{**place_keys(gap.site), "message": _describe_gap(gap)} for gap in forecast.gaps],
     }
 
 
-def _stage_keys(stage: Stage) -> dict[str, object]:
+def _by_line(forecast: Forecast) -> tuple[TimeShare, ...]:
+    """Return the parts of the time, with all the kinds of work on a line together."""
+    return timing.merged(part._replace(work="") for part in forecast.parts)
+
+
+def _describe_gap(gap: Gap) -> str:
+    name = "a host callback" if "callback" in gap.detail else gap.detail
+    return _GAPS[gap.reason].format("a Pallas kernel" if name == "pallas" else name)
+
+
+def _stage_keys(stage: TimedCalls) -> dict[str, object]:
     loops = [{**place_keys(loop.site), "trips": loop.trips, "seconds": loop.seconds} for loop in stage.loops]
     return {
         "name": stage.function,
@@ -119,11 +142,18 @@ def blocks(forecast: Forecast | None) -> Iterator[RenderableType]:
         by_kind[activity(part.kind, part.link)] += part.seconds / total
     ranked = sorted(by_kind.items(), key=lambda pair: -pair[1])
     yield paragraph(", ".join(f"{share:.0%} {kind}" for kind, share in ranked if share >= _NOTABLE) + ".")
-    for part in [part for part in forecast.parts if part.site.file][:_MOST_LINES]:
+    for part in [part for part in _by_line(forecast) if part.site.file][:_MOST_LINES]:
         if part.seconds >= 3 * _NOTABLE * total:
             share = f"    {part.seconds / total:4.0%}  {activity(part.kind, part.link)}  "
             yield line(share, _location(part.site), "  ", (clipped(part.site.source), "cyan"))
     yield from map(paragraph, _stages(forecast))
+    if by_kind[_KINDS[times.HOST]] >= _CONSIDERABLE:
+        python = f" {duration(forecast.python_seconds)} of it is Python, as this machine ran it."
+        yield paragraph(
+            "The host's part is for a cloud's virtual machine.", python * bool(forecast.python_seconds)
+        )
+    if forecast.compile_seconds and forecast.compile_seconds >= _CONSIDERABLE * (forecast.run or math.inf):
+        yield paragraph(f"Compiling adds roughly {duration(forecast.compile_seconds)}.")
     if forecast.slow_host and forecast.step and forecast.host_seconds:
         effect = "Each step waits for that" if forecast.waits else "The input pipeline could not keep up"
         yield paragraph(
@@ -132,7 +162,7 @@ def blocks(forecast: Forecast | None) -> Iterator[RenderableType]:
         )
     for gap in forecast.gaps[:_MOST_LINES]:
         place = f"{_location(gap.site)}  " if gap.site.file else ""
-        yield paragraph((place, "dim"), gap.message)
+        yield paragraph((place, "dim"), _describe_gap(gap))
     if len(forecast.gaps) > _MOST_LINES:
         yield paragraph(f"`--format json` has {len(forecast.gaps) - _MOST_LINES} more under `untimed`.")
 
@@ -146,10 +176,10 @@ def activity(kind: str, link: str | None) -> str:
     return _KINDS.get(kind) or f"waiting on {link}"
 
 
-def _with_range(seconds: float, is_floor: bool, forecast: Forecast) -> str:
+def _with_range(seconds: float, is_floor: bool, spread: tuple[float, float]) -> str:
+    low, high = (duration(seconds * factor) for factor in spread)
     if is_floor:
-        return f"at least {duration(seconds * forecast.spread[0])}"
-    low, high = (duration(seconds * factor) for factor in forecast.spread)
+        return f"at least {low}"
     return f"about {duration(seconds)} ({low} to {high})"
 
 
@@ -163,11 +193,11 @@ def _headlines(forecast: Forecast) -> Iterator[str]:
         figures.append(f"{forecast.peak_share:.0%} of the peak FLOP/s")
     detail = f": {', '.join(figures)}" if figures else ""
     if forecast.step:
-        yield f"A step takes {_with_range(forecast.step, forecast.step_is_floor, forecast)}{detail}."
+        yield f"A step takes {_with_range(forecast.step, forecast.step_is_floor, forecast.spread)}{detail}."
     cost = forecast.cost(forecast.run)
     if forecast.run:
         length = f" of {plural(forecast.steps, 'step')}" if forecast.steps and forecast.scale == 1 else ""
-        taken = f"The run{length} takes {_with_range(forecast.run, forecast.is_floor, forecast)}"
+        taken = f"The run{length} takes {_with_range(forecast.run, forecast.is_floor, forecast.run_spread)}"
         if not forecast.step:
             taken += detail
         if cost is not None:
@@ -201,7 +231,7 @@ def _stages(forecast: Forecast) -> Iterator[str]:
         yield f"{stage.function} at {_location(stage.site)}: {calls}{loops}."
 
 
-def _describe_loop(loop: Loop) -> str:
+def _describe_loop(loop: CompiledLoop) -> str:
     trips = "trips" if loop.trips is None else plural(loop.trips, "trip")
     place = f" at {_location(loop.site)}" if loop.site.file else ""
     return f"; its loop{place} has {trips} of {duration(loop.seconds)}"

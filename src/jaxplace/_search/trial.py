@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from jaxplace._compile import cache
+from jaxplace._cost.trips import GivenTrips
 from jaxplace._dry_run.guards import guard
 from jaxplace._dry_run.guards.overlay import Change, Overlay
 from jaxplace._dry_run.program import loading
@@ -45,6 +46,7 @@ class Options:
     libraries: list[str] = field(default_factory=list)  # Files whose loops must be rewritten.
     effort: float = 1.0  # A factor on the work after which loops are cut short.
     allow_network: bool = False  # `allow_writes` implies it.
+    trips: list[GivenTrips] = field(default_factory=list)
 
 
 class Subject(NamedTuple):
@@ -95,7 +97,13 @@ def _run_once(subject: Subject, hardware: str, host_count: int, options: Options
         copy.write_bytes(content)
         edited[os.path.realpath(file)] = str(copy)
     settings = Settings(
-        str(scratch), options.steps, bool(status_line), options.libraries, edited, options.effort
+        str(scratch),
+        options.steps,
+        bool(status_line),
+        options.libraries,
+        edited,
+        options.effort,
+        options.trips,
     )
     parts = [
         None if options.allow_writes else guard.part(scratch, trace, allows_network=options.allow_network),

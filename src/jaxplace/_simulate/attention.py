@@ -29,9 +29,9 @@ _LENGTHS = ("query_seq_lengths", "key_value_seq_lengths")
 _SIZED = "cuDNN attention was sized as a fused kernel, which keeps no square of scores."
 _RAN = "cuDNN attention ran as XLA's own implementation."
 _OLDEST_CAPABILITY = 8.0
-# The prediction of time reads these scopes. The second counts operations for each element of the query.
+# The prediction of time reads these scopes. The second marks the operation that stands for the kernel.
 _SCOPE = "jaxplace_attention"
-_FLOPS = "jaxplace_flops_{}"
+_MARK = "jaxplace_{direction}_{kernel.length}_{kernel.keys}_{head}"
 hide_frames(__file__)
 
 
@@ -44,6 +44,7 @@ _Residuals = tuple[_Arrays, _Extras, jax.Array, jax.Array]  # With the output an
 class _Kernel(NamedTuple):
     """The static arguments of one call of the fused kernel."""
 
+    length: int  # Of the keys.
     keys: int  # How many each query attends to.
     plain: Callable[..., jax.Array] | None = None  # What the CPU runs in its place. None in a dry run.
 
@@ -97,8 +98,9 @@ def _wrap_public(dry: bool, original: Callable[..., jax.Array]) -> Callable[...,
             note(_RAN)
             return call("xla", arrays, extras)
         note(f"{_RAN} The hardware's compiler sizes it as a fused kernel, which keeps no square of scores.")
-        keys = _keys(jnp.shape(key)[-3], bool(options.get("is_causal")), None)
-        output: jax.Array = _fused(_Kernel(keys, functools.partial(call, "xla")), arrays, extras)
+        length = jnp.shape(key)[-3]
+        keys = _keys(length, bool(options.get("is_causal")), None)
+        output: jax.Array = _fused(_Kernel(length, keys, functools.partial(call, "xla")), arrays, extras)
         return output
 
     return dot_product_attention
@@ -121,7 +123,7 @@ def _stub_kernel(chip: Chip, call: cudnn.KernelCall) -> jax.Array | tuple[jax.Ar
         raise NotImplementedError(f"cuDNN attention needs an Ampere GPU or later, not a {chip.kind}.")
     call.require_supported()
     length = call.key.shape[2] if call.heads_first else call.key.shape[1]
-    kernel = _Kernel(_keys(length, call.is_causal, call.window))
+    kernel = _Kernel(length, _keys(length, call.is_causal, call.window))
     output: jax.Array = _fused(kernel, (call.query, call.key, call.value, call.bias), None)
     if not call.return_residual:
         return output
@@ -175,7 +177,7 @@ def _forward(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> tuple[jax.Arr
         rest = _summary(key, query) + _summary(value, query)
         if bias is not None and kernel.plain is None:
             rest += _summary(bias, query)
-        with jax.named_scope(_FLOPS.format(4 * kernel.keys)):
+        with jax.named_scope(_MARK.format(direction="forward", kernel=kernel, head=query.shape[-1])):
             output = lax.add(query, rest)
         marked: jax.Array = checkpoint_name(output, STUB)
         marked, _ = lax.optimization_barrier((marked, arrays))
@@ -200,7 +202,7 @@ def _backward(kernel: _Kernel, residuals: _Residuals, cotangent: jax.Array) -> t
         product = (query * _widened(output * cotangent, query.shape[-1])).astype(jnp.float32)
         if bias is not None and kernel.plain is None:
             product += _summary(bias, product)
-        with jax.named_scope(_FLOPS.format(10 * kernel.keys)):
+        with jax.named_scope(_MARK.format(direction="backward", kernel=kernel, head=query.shape[-1])):
             workspace = lax.mul(product, statistics)  # cuDNN adds up the query's gradient in float32.
         workspace = lax.optimization_barrier(workspace)
         others = [x * _summary(workspace, x) for x in (key, value)]

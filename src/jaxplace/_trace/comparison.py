@@ -16,6 +16,12 @@ _FLOORS = {PEAK: 2**20, "syncs": 0.01, "compiles": 0.01, STEP_SECONDS: 5e-6}  # 
 _FLOOR_OF_BYTES = 1024
 _BURSTS = 3  # By which two runs may differ. A loader's queue is that far ahead when a run ends.
 _MOST_LINES = 3
+_PLANNED = (
+    PEAK,
+    PEAK_WITHOUT_LEAKS,
+    "collective_bytes",
+    STEP_SECONDS,
+)  # The figures that a compiler decides.
 
 Pair = tuple[Entry | None, Entry | None]  # A line in the old run and in the new.
 
@@ -105,9 +111,20 @@ def compare(old: Summary, new: Summary, tolerance: float = TOLERANCE) -> Compari
             figures.append(rate if old.steps else _unjudged(rate))
     if STEP_SECONDS in old.figures and STEP_SECONDS in new.figures:
         time = _rate(STEP_SECONDS, old, new, lines, tolerance)
-        figures.append(time if old.hardware == new.hardware else _unjudged(time))
+        is_comparable = old.hardware == new.hardware and old.time_model == new.time_model
+        figures.append(time if is_comparable else _unjudged(time))
+        if old.time_model != new.time_model:
+            warnings.append(
+                f"The predicted step time does not count: it was from time model {old.time_model}, and is "
+                f"now from {new.time_model}. Record the old run again."
+            )
     elif STEP_SECONDS in new.figures:
         warnings.append("The predicted step time does not count: the old run has none.")
+    if change := _change_of_compiler(old, new):
+        figures = [_unjudged(figure) if figure.name in _PLANNED else figure for figure in figures]
+        warnings.append(
+            f"The peak, the collectives and the time do not count: {change}. Record the old run again."
+        )
     return Comparison(
         hardware=new.hardware,
         new=[entry for entry in appeared if entry.rule in old.checked],
@@ -117,6 +134,18 @@ def compare(old: Summary, new: Summary, tolerance: float = TOLERANCE) -> Compari
         warnings=warnings,
         doubts=[f"{which} run: {doubt}" for which, s in (("Old", old), ("New", new)) for doubt in s.doubts],
     )
+
+
+def _change_of_compiler(old: Summary, new: Summary) -> str:
+    """Return how the two runs' programs were planned differently, as a clause, or nothing."""
+    before, after = (each.hardware.partition("sized by the ")[2] for each in (old, new))
+    if before and after and before != after:
+        return f"they were the {before}'s, and are now the {after}'s"
+    if old.compiler and new.compiler and old.compiler != new.compiler:
+        return f"their compiler was {old.compiler}, and is now {new.compiler}"
+    if after.startswith("cuda") and before and old.time_model == 1 < new.time_model:
+        return "jaxplace 0.3 and earlier planned no products for cuBLAS"
+    return ""
 
 
 def _match(old: Sequence[Entry], new: Sequence[Entry]) -> Iterator[Pair]:

@@ -14,6 +14,7 @@ from jaxplace._model.findings import Finding
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line, Site
+from jaxplace._model.times import MODEL
 from jaxplace._trace import version_1, windows
 from jaxplace._trace.doubts import doubts
 from jaxplace._trace.schema import DAMAGE, typed
@@ -58,6 +59,9 @@ class Summary:
     # For each rate, what the lines that do not run at every step add when they do.
     bursts: dict[str, float] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    # These say what made the figures of a run for named hardware. The first baselines did not.
+    compiler: str = ""  # As "cuda, JAX 0.12.1".
+    time_model: int = 1
 
 
 def of(recording: Recording, findings: Sequence[Finding], rules: Iterable[str]) -> Summary:
@@ -84,6 +88,7 @@ def of(recording: Recording, findings: Sequence[Finding], rules: Iterable[str]) 
     figures = {PEAK: totals(recording)[PEAK]} | {name: _rounded(sums[name] / steps) for name in RATES}
     if timed:
         figures[STEP_SECONDS] = _rounded(sum(seconds for _, seconds in timed), STEP_SECONDS)
+    timings = [program.timing for process in recording.processes for program in process.programs.values()]
     if any(process.migrated for process in recording.processes):
         rules = version_1.RULES
     return Summary(
@@ -95,6 +100,8 @@ def of(recording: Recording, findings: Sequence[Finding], rules: Iterable[str]) 
         lines=list(lines.values()),
         bursts=bursts,
         doubts=doubts(recording),
+        compiler=max((f"{p.compiler}, JAX {p.jax}" for p in recording.processes if p.compiler), default=""),
+        time_model=min((timing.model for timing in timings if timing), default=MODEL),
     )
 
 

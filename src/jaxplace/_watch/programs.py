@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import jax
 
 from jaxplace._compile import hlo
-from jaxplace._cost import schedule, timing
+from jaxplace._cost import schedule, timing, trips
 from jaxplace._cost.sizes import collectives, largest_temporaries
 from jaxplace._devices import shards
 from jaxplace._jax import backends
@@ -27,6 +27,7 @@ from jaxplace._watch import naming, provenance
 _WORTH_READING = 4 * 2**20  # Bytes of temporaries, from which a program's text is searched for the largest.
 
 _described: weakref.WeakKeyDictionary[Executable, Program] = weakref.WeakKeyDictionary()
+given_trips: list[trips.GivenTrips] = []  # From `fit --trips`.
 
 
 class _Kind(NamedTuple):
@@ -65,12 +66,12 @@ def outline(executable: Executable, site: Site, inputs: Sequence[object], device
     if backends.choice.dry:
         provenance.read_program(executable, module)
     try:
-        tasks = schedule.of(module, _device_order(inputs, devices))
+        tasks = schedule.of(module, _device_order(inputs, devices), given_trips)
         predicted = timing.predict(tasks, hardware)
     except (LookupError, ValueError):  # A form of HLO that is new must cost the time, and not the verdict.
         return program
     if backends.choice.dry:  # `--cheapest` predicts other hardware's time from the schedule.
-        program = dataclasses.replace(program, schedule=tasks)
+        program = dataclasses.replace(program, kernels=tasks)
     return dataclasses.replace(program, timing=predicted)
 
 
@@ -140,6 +141,7 @@ def _with_call(
         arguments=tuple(arguments),
         reusable_bytes=sum(kind.nbytes * count for kind, count in (+spare).items()),
         statics=tuple(naming.statics(written)),
+        results=len(dispatch.outputs),
         identity=dispatch.function.number,
         definition=dispatch.function.definition,
         operations=executable.contents.operations,
