@@ -76,6 +76,23 @@ def rows():
     detail = f"{times['ours'] * 1000:.1f} ms against {times['bare'] * 1000:.1f} ms"
     yield Row("The same, for a watch of ten steps", times["ours"] / times["bare"], detail, at_most=1.05)
 
+    def keeping(context):  # Its memory grows, so the watch looks for what keeps the arrays.
+        def run():
+            kept = [state]
+            with context():
+                for _ in range(10):
+                    kept.append(step(kept[-1]))
+                jax.block_until_ready(kept)
+
+        return run
+
+    corpus = [[[word] for word in range(1000)] for _ in range(2000)]
+    times = interleaved({name: keeping(context) for name, context in contexts.items()}, 31)
+    detail = f"{times['ours'] * 1000:.1f} ms against {times['bare'] * 1000:.1f} ms"
+    what = "The same, keeping every result, beside two million lists"
+    yield Row(what, times["ours"] / times["bare"], detail, at_most=1.5)
+    del corpus
+
     def donating(context):
         def run():
             nonlocal leaves

@@ -95,6 +95,9 @@ def test_the_tutorials_program_is_made_to_fit_with_one_layer(tmp_path):
     _, result = fit(folder / "train.py", "--layers", "1", flags=flags, hardware="l4x8", timeout=None)
     assert result["patch"]["original_peak_bytes"] > result["limit_bytes"] > result["most_bytes"]
     assert {fix["fix"] for fix in result["fixes"] if fix["applied"]} >= {"fused-attention", "donate", "shard"}
+    assert {fix["fix"] for fix in result["fixes"] if fix["applied"] and not fix["safe"]} == {
+        "fused-attention"
+    }
 
 
 @pytest.mark.tutorial
