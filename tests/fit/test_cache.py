@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxplace._compile import cache, compilers, sizing
+from jaxplace._compile import cache, compilers, hlo, sizing
 from jaxplace._compile.calls import Plan, Target
 from jaxplace._hardware.chips import parse
 from jaxplace._jax.lowering import Computation
@@ -32,6 +32,11 @@ def dry_run(tmp_path, monkeypatch):
 def call_of(function, options=None):
     computation = Computation.of_call(jax.jit(function), [jax.ShapeDtypeStruct((64,), "float32")], {}, "cpu")
     return sizing.capture(computation, "cpu", computation.module, options)
+
+
+def entry_of(plan):
+    module = hlo.read(plan.text)
+    return module.computations[module.entry]
 
 
 def test_only_the_command_writes_to_the_users_cache(dry_run):
@@ -61,15 +66,17 @@ def test_the_entries_that_were_used_longest_ago_go_first(tmp_path):
     assert set(os.listdir(tmp_path)) == {*names[:2], "the user's"}
 
 
-def test_a_plan_is_kept_for_its_module_lines_and_options(dry_run):
+def test_a_plan_is_kept_for_its_module_and_options_and_follows_its_lines(dry_run):
     calls = [
         call_of(lambda x: x + 1),
         call_of(lambda x: x + 1),  # The same but for its line.
         *(call_of(abs, options) for options in (None, None, {"xla_cpu_enable_fast_math": True})),
     ]
     plans = [sizing.size(call, TARGET, "cpu", jax.devices("cpu")[:1]) for call in calls]
-    assert len(list(dry_run.glob("plans/*.plan"))) == 4
-    assert len(list(dry_run.glob("plans/*.used"))) == 1
+    assert len(list(dry_run.glob("plans/*.plan"))) == 3
+    assert len(list(dry_run.glob("plans/*.used"))) == 2
+    first, second = (max(i.site.line for i in entry_of(plan).instructions.values()) for plan in plans[:2])
+    assert second == first + 1
     assert plans[2] == plans[3]
     assert calls[0].inputs[0][:2] == ((64,), "float32")
 
@@ -130,10 +137,12 @@ print("lowered", seen.count("LoweringResult"), "compiled", len(seen) - seen.coun
 
 
 @pytest.mark.integration
-def test_a_second_fit_compiles_nothing_and_follows_moved_lines(script, tmp_path):
+def test_a_second_fit_compiles_nothing_and_follows_moved_lines(tmp_path):
     env = {"JAXPLACE_CACHE_DIR": str(tmp_path / "cache")}
-    for padding, compiles in (("", 1), ("", 0), ("pass\n", 1)):
-        process, result = fit(script(padding + COUNTS_COMPILES.lstrip()), env=env)
+    for padding, compiles in (("", 1), ("", 0), ("pass\n", 0)):
+        path = tmp_path / "größe.py"
+        path.write_text(padding + COUNTS_COMPILES.lstrip())
+        process, result = fit(path, env=env)
         assert f"lowered 1 compiled {compiles}" in process.stderr
         assert result["skipped_changes"] == []
         step = max(result["programs"], key=lambda program: program["temporary_bytes"])

@@ -51,6 +51,7 @@ class Plan:
     text: str = field(default="", repr=False)  # The optimised HLO.
     interface: dict[str, list[str] | None] = field(default_factory=dict)  # Shardings, layouts, memory kinds.
     total: int = 0  # All that the program needs, where that is more than its arrays' plain sizes suggest.
+    lines: list[int] = field(default_factory=list)  # The numbers of the module's source lines, by their rank.
     # Worked out from the text once, so that a second run need not read it.
     library: str = ""  # The one of NVIDIA's whose workspace is the largest.
     scratch: list[int] = field(default_factory=list)  # That workspace's fields, as a `Scratch` has them.

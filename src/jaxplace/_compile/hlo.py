@@ -19,6 +19,7 @@ _NAME = re.compile(r"%([\w.-]+)")
 _CALLEES = re.compile(r"\b(?:body|condition|to_apply|calls|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _FRAME = re.compile(r"stack_frame_id=(\d+)")
 _TABLE = re.compile(r"\n([A-Za-z]+)\n((?:\d+ .*\n)+)")
+_FILE_LOCATION = re.compile(r"(\{file_name_id=(\d+) function_name_id=\d+ line=)(\d+)")
 _CALLERS = ("fusion", "while", "conditional", "call")
 _HOST_SPACE = "S(5)"
 
@@ -34,6 +35,16 @@ def read(text: str) -> Module:
     for_cpu = "fingerprint_before_lhs" not in first_line and ":T(" not in first_line
     devices = int(_field("num_partitions", first_line) or 1) * int(_field("replica_count", first_line) or 1)
     return Module(_Computations(text, starts, frames), entry, devices, for_cpu)
+
+
+def with_moved_lines(text: str, moves: Mapping[Line, int]) -> str:
+    """Return the text with new numbers for some of its source lines."""
+    files = _Frames(text[: text.find("\nFunctionNames")]).files
+
+    def moved(match: re.Match[str]) -> str:
+        return f"{match[1]}{moves.get((files[match[2]], int(match[3])), match[3])}"
+
+    return _FILE_LOCATION.sub(moved, text)
 
 
 class _Computations(Mapping[str, Computation]):
@@ -96,6 +107,7 @@ class _Frames:
             for title, rows in _TABLE.findall(text)
         }
         self._sources = {"": _Source()}
+        self.files = {number: _unquoted(name) for number, name in self._tables.get("FileNames", {}).items()}
 
     def source(self, number: str) -> _Source:
         """Return what is known of the stack that ends at this frame."""
@@ -113,7 +125,7 @@ class _Frames:
     def _enter(self, outer: _Source, number: str) -> _Source:
         """Return a stack with one more frame."""
         location = self._row("FileLocations", _field("file_location_id", self._row("StackFrames", number)))
-        file = _unquoted(self._row("FileNames", _field("file_name_id", location)))
+        file = self.files.get(_field("file_name_id", location), "")
         function = _unquoted(self._row("FunctionNames", _field("function_name_id", location)))
         owner = stack.owner(file) if file else stack.Owner.PLUMBING
         if owner is stack.Owner.LIBRARY:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 import jaxplace
-from jaxplace._compile import cache, compilers, libraries, products
+from jaxplace._compile import cache, compilers, hlo, libraries, lines, products
 from jaxplace._compile.calls import Call, Operand, Plan, Target
 from jaxplace._hardware.target_config import target_config
 from jaxplace._jax import xla
@@ -41,9 +41,12 @@ def size(call: Call, target: Target, compiler: str, devices: Sequence[Device] = 
     Raises:
         CompilerError: A compiler in another process refused the call, crashed or hung.
     """
-    name = _cache_key(call, target, compiler)
+    module, sources = lines.without_numbers(call.module)
+    numbers = [number for _, number in sources]
+    name = _cache_key(call, module, target, compiler)
     if name and (stored := cache.load(name)):
-        return stored
+        moves = {(file, old): new for (file, new), old in zip(sources, stored.lines, strict=True)}
+        return dataclasses.replace(stored, text=hlo.with_moved_lines(stored.text, moves), lines=[])
     if compiler == "cpu" and devices:
         plan = compile_here(compiler, call, devices, target.budget)
     elif compiler == "cpu":
@@ -53,7 +56,7 @@ def size(call: Call, target: Target, compiler: str, devices: Sequence[Device] = 
     if target.hardware.chip.platform == "gpu":
         plan = _with_libraries(call, plan)
     if name:
-        cache.store(name, plan)
+        cache.store(name, dataclasses.replace(plan, lines=numbers))
     return plan
 
 
@@ -71,7 +74,7 @@ def _is_autotuned(call: Call) -> bool:
     return products.is_autotuned(os.environ.get("XLA_FLAGS", ""), xla.overrides_in(call.options))
 
 
-def _cache_key(call: Call, target: Target, compiler: str) -> str | None:
+def _cache_key(call: Call, module: bytes, target: Target, compiler: str) -> str | None:
     """Return the name of a call's entry in the cache.
 
     It is None if the plan depends on more than the call's data, or if compiling it writes files.
@@ -90,8 +93,7 @@ def _cache_key(call: Call, target: Target, compiler: str) -> str | None:
         setting += [target.hardware.name, repr(target.hardware.devices_per_host), repr(target.budget)]
     if compiler == "cuda":
         setting.append(target_config(target.hardware.chip))
-    # The module holds its source lines, so an entry is never used for a program whose lines have moved.
-    return cache.key([call.module, call.options, *map(str.encode, setting)])
+    return cache.key([module, call.options, *map(str.encode, setting)])
 
 
 def compile_here(compiler: str, call: Call, devices: Sequence[Device], budget: int) -> Plan:

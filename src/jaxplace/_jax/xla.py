@@ -85,10 +85,12 @@ def compile_for(
                 return executable, sorted(name for name in _placeholders if name.encode() in bytecode)
 
 
-def stablehlo_of(bytecode: bytes) -> str:
-    """Return a module's text, without the values of its large constants."""
+def stablehlo_of(bytecode: bytes, in_full: bool = False) -> str:
+    """Return a module's text. Only `in_full` does it have source lines and the values of large constants."""
     with _mlir.make_ir_context():
-        return str(_mlir.ir.Module.parse(bytecode).operation.get_asm(large_elements_limit=16))
+        module = _mlir.ir.Module.parse(bytecode)
+        limit = None if in_full else 16
+        return str(module.operation.get_asm(large_elements_limit=limit, enable_debug_info=in_full))
 
 
 def overrides_in(serialised_options: bytes) -> dict[str, object]:
