@@ -1,14 +1,20 @@
 """A made-up value carries its doubt through the program. It fails no check, and decides no verdict."""
 
+import argparse
+import asyncio
 import copy
+import difflib
+import inspect
 import json
 import pickle
+import tarfile
 
 import numpy as np
 import pytest
 import yaml
 
 from jaxplace._dry_run.doubt import numbers
+from jaxplace._dry_run.program import rewriting
 from jaxplace._model import reasons
 from jaxplace._model.sites import Site
 
@@ -190,3 +196,8 @@ print(json.dumps(values), json.dumps(values, indent=1, default=str), yaml.safe_d
 """
     expected = " ".join([json.dumps(values), json.dumps(values, indent=1), yaml.safe_dump(values)])
     assert python("-c", program).stdout == expected + "\n"
+
+
+@pytest.mark.parametrize("module", [argparse, asyncio.base_events, difflib, tarfile])
+def test_code_of_any_style_can_be_rewritten(module):
+    assert rewriting.compile_rewritten(inspect.getsource(module), module.__file__)

@@ -39,9 +39,7 @@ class _Load:
 
     device: list[TimeShare] = field(default_factory=list)
     host: list[TimeShare] = field(default_factory=list)
-    launching: list[TimeShare] = field(
-        default_factory=list
-    )  # The host's, which goes on while the devices work.
+    launching: list[TimeShare] = field(default_factory=list)  # The host's, while the devices work.
     overheads: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
     waits: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
     flops: float = 0.0
@@ -168,10 +166,10 @@ def _calls(process: Process) -> dict[tuple[str, Line], _Calls]:
     return found
 
 
-def _traffic(process: Process) -> Iterator[list[Tally[events.Traffic]]]:
-    """Yield the tallies of each kind of transfer or wait on each line."""
+def _traffic(process: Process) -> Iterator[list[Tally[events.Event]]]:
+    """Yield the tallies of each kind of transfer, wait or sleep on each line."""
     by_line = collections.defaultdict(list)
-    for tally in process.of(events.Traffic):
+    for tally in (*process.of(events.Traffic), *process.of(events.Sleep)):
         by_line[tally.event.kind, tally.site.location].append(tally)
     yield from by_line.values()
 
@@ -226,11 +224,14 @@ def _add_calls(
     return TimedCalls(calls.function, site, total, seconds / total, loops)
 
 
-def _add_traffic(work: _Load, tallies: list[Tally[events.Traffic]], steps: int, hardware: Hardware) -> None:
-    """Add one step's share of a line's transfers and waits to `work`."""
+def _add_traffic(work: _Load, tallies: list[Tally[events.Event]], steps: int, hardware: Hardware) -> None:
+    """Add one step's share of a line's transfers, waits or sleeps to `work`."""
     chip = hardware.chip
     for tally in tallies:
         site = tally.site
+        if not isinstance(tally.event, events.Traffic):
+            work.host.append(TimeShare(times.HOST, site, tally.seconds / steps))
+            continue
         way = direction(tally.event.source, tally.event.target)
         if way == "between_devices":  # Each of the devices that it goes to takes its part at once.
             seconds = tally.nbytes / collectives.bandwidth(chip) / (tally.event.target.count(",") + 1)

@@ -35,6 +35,7 @@ class _Clock:
         self.drivers: set[int] = set()  # The threads that have called a jitted function.
         self.on_sleep: Callable[[float], None] | None = None  # It is set once the program has imported JAX.
         self._has_called = True  # Since the last sleep.
+        self._known = 0.0  # The host cannot be behind this: its latest reading, or its latest call's start.
 
     @property
     def now(self) -> float:
@@ -44,11 +45,13 @@ class _Clock:
         """Dispatch a call, which starts when the host has prepared it and the one before it has ended."""
         self._has_called = True
         self.host += host_seconds
-        self.accelerator = max(self.host, self.accelerator) + accelerator_seconds
+        self._known = max(self.host, self.accelerator)
+        self.accelerator = self._known + accelerator_seconds
 
     def tick(self) -> None:
         self.host += _TICK
         self.accelerator += _TICK
+        self._known = self.now
 
     def wait(self, seconds: float) -> None:
         """Wait for the accelerator, and then so much longer."""
@@ -56,11 +59,11 @@ class _Clock:
 
     def sleep(self, seconds: float) -> float:
         """Sleep in the program's time, and return how long to really sleep."""
-        # With no call since the last sleep, the program is waiting for something outside it.
-        is_polling = not self._has_called
+        self.host = max(self.host, self._known) + seconds
+        if not self._has_called:  # The program is waiting for something outside it.
+            return min(seconds, _LONGEST_POLL)
         self._has_called = False
-        self.wait(seconds)
-        return min(seconds, _LONGEST_POLL) if is_polling else 0.0
+        return 0.0
 
 
 clock = _Clock()
@@ -96,8 +99,10 @@ class Reader(TimeFunction):
 class _Sleep(TimeFunction):
     def __call__(self, seconds: float) -> None:
         if clock.on_sleep is not None and seconds > 0 and _is_predicted_for(sys._getframe().f_back):
-            clock.on_sleep(float(seconds))
-            seconds = clock.sleep(float(seconds))
+            asked = float(seconds)
+            seconds = clock.sleep(asked)
+            if not seconds:  # How often a program polls depends on this machine.
+                clock.on_sleep(asked)
         self._original(seconds)
 
 

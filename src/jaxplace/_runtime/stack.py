@@ -1,5 +1,6 @@
 """Tells the user's code from libraries', and finds the line that an event is charged to."""
 
+import ctypes
 import enum
 import functools
 import inspect
@@ -81,6 +82,8 @@ def variables(frame: FrameType) -> dict[str, object]:
     found = dict(snapshot)
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(snapshot, dict):
         snapshot.clear()
+        # This changes no variable. It tells Python not to take the snapshot again for a profiler.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     return found
 
 

@@ -40,7 +40,8 @@ class _Rewriter:
         self._tree = tree
         self._file = file
         self._left_alone = {node for root in self._roots_to_leave(has_numba) for node in ast.walk(root)}
-        self._replaced: dict[ast.AST, ast.AST] = {}  # What stands in the slot of each node that was wrapped.
+        self._wrapped: dict[ast.AST, ast.AST] = {}  # For each added node, the one whose slot it stands in.
+        self._replaced: dict[ast.AST, ast.AST] = {}  # For each of those, what stands in its slot now.
 
     def _roots_to_leave(self, has_numba: bool) -> list[ast.AST]:
         tree = self._tree
@@ -155,7 +156,10 @@ class _Rewriter:
         return syntax.key(self._file, node)
 
     def _wrap(self, node: ast.expr, function: str, *constants: object) -> None:
-        self._replace(node, _call(RUNTIME, function, node, *constants, self._replaced.get(node, node)))
+        first = self._wrapped.get(node, node)
+        call = _call(RUNTIME, function, node, *constants, self._replaced.get(first, first))
+        self._wrapped[call] = first
+        self._replace(first, call)
 
     def _replace(self, node: ast.AST, new: ast.AST) -> None:
         """Put `new` in the slot that `node` first had."""

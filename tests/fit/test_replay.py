@@ -1,0 +1,109 @@
+"""A replayed call does all that a whole one would, and the program lives by the predicted clock."""
+
+import json
+
+import pytest
+
+from support import fit
+
+MIB = 2**20
+START = """import datetime, json, queue, sys, threading, time
+import jax, jax.numpy as jnp, numpy as np
+step = jax.jit(lambda w: w @ w)
+w = jnp.ones((4096, 4096))  # 64 MiB.
+def tell(*values): print("told", json.dumps(values), file=sys.stderr)
+"""
+
+
+def run(script, source, hardware="h100", **options):
+    """Return the result of `fit`, and what the program told."""
+    process, result = fit(script(START + source), hardware=hardware, **options)
+    assert "Traceback" not in process.stderr, process.stderr
+    lines = (line for line in process.stderr.splitlines() if line.startswith("told "))
+    return result, [value for line in lines for value in json.loads(line.removeprefix("told "))]
+
+
+def test_replayed_calls_keep_the_ledger_the_counters_and_donation_exact(script):
+    source = """
+train = jax.jit(lambda w, n: (w @ w, n + 1), donate_argnums=0)
+n, kept, old = jnp.int32(0), [], None
+for i in range(3000):
+    old = w if i % 100 == 99 else None
+    w, n = train(w, n)
+    result = step(w)
+    assert old is None or old.is_deleted()
+    if i % 10 == 0:
+        kept.append(result)
+tell(int(n), len({id(array) for array in kept}), any(array.is_deleted() for array in kept))
+"""
+    result, told = run(script, source)
+    assert told == [3000, 300, False]
+    # Those that are kept, the weights, the latest result, and the next. Temporaries are less than one more.
+    assert result["peak_bytes"] // (64 * MIB) in (303, 304)
+    assert result["condition"] is None
+
+
+@pytest.mark.integration
+def test_a_program_that_keeps_every_result_runs_out_at_the_right_step(script):
+    def result_for(steps):
+        return run(script, f"kept = [step(w) for _ in range({steps})]")[0]
+
+    few = result_for(100)
+    room = (few["limit_bytes"] - few["peak_bytes"]) // (64 * MIB)
+    assert [result_for(100 + room + more)["fits"] for more in (-2, 1)] == [True, False]
+
+
+def test_the_clock_is_the_predicted_one_but_timeouts_are_real(script):
+    source = """
+begun, date, steps = time.time(), datetime.datetime.now(), 0
+while time.time() - begun < 20:
+    w = step(w)
+    steps += 1
+time.sleep(7200)
+tell(steps, (datetime.datetime.now() - date).total_seconds())
+
+answers = queue.Queue()
+threading.Timer(0.2, answers.put, ["in time"]).start()
+time.sleep(3600)
+tell(answers.get(timeout=30))
+"""
+    result, (steps, seconds, answer) = run(script, source, env={"JAXPLACE_EFFORT": "1"})
+    assert steps == pytest.approx(20 / result["step_seconds"], rel=0.02)
+    assert (seconds, answer) == (pytest.approx(7220, abs=1), "in time")
+    assert result["run_seconds"] == pytest.approx(20 + 7200, abs=2)
+
+
+@pytest.mark.integration
+def test_a_progress_bar_shows_the_predicted_rate(script):
+    source = "import tqdm\nfor _ in (bar := tqdm.trange(5000)): w = step(w)\ntell(bar.format_dict['elapsed'])"
+    result, (elapsed,) = run(script, source)
+    assert elapsed == pytest.approx(result["run_seconds"], rel=0.02)
+
+
+@pytest.mark.integration
+def test_a_librarys_early_stopping_does_not_end_the_run(script):
+    source = """
+from flax.training.early_stopping import EarlyStopping
+stopper = EarlyStopping(patience=2)
+for epoch in range(60):
+    w = step(w)
+    stopper = stopper.update(float(jnp.ones((2**15, 2**15)).sum()))
+    if stopper.should_stop:
+        break
+tell(epoch)
+"""
+    result, told = run(script, source)
+    assert (result["fits"], told) == (True, [59])
+
+
+@pytest.mark.integration
+def test_a_shape_that_follows_a_loop_that_was_cut_short_is_not_trusted(script):
+    source = """
+rows = []
+for _ in range(10**7):
+    w = step(w)
+    rows.append(np.ones(8, np.float32))
+jax.jit(lambda x: x @ x.T)(np.stack(rows))
+"""
+    result, _ = run(script, source, env={"JAXPLACE_EFFORT": "0.02"})
+    assert (result["fits"], "follows the loop" in result["reason"]) == (None, True)
