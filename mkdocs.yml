@@ -43,6 +43,7 @@ nav:
       - docs/fixes.md
       - docs/time.md
       - docs/cheapest.md
+      - docs/notebooks.md
       - docs/estimate.md
   - Can I trust it?:
       - docs/checked.md

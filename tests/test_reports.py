@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -255,6 +256,12 @@ def test_the_cell_magic_in_a_real_kernel(tmp_path, monkeypatch):
         assert (report["text/html"][:7], value["text/plain"]) == ("<iframe", "9")
         assert run("%%jaxplace\ni / 0")["content"]["ename"] == "ZeroDivisionError"
         assert any("raised ZeroDivisionError" in str(output.get("data")) for output in outputs)
+        run("jax.numpy.ones((2**18, 2**18), 'not a type')")
+        run("%%jaxplace --as t4\nx = jax.numpy.ones((3 * i, 2**14, 2**14))")
+        text = re.sub(r"\x1b\[[\d;]*m", "", "".join(output.get("text", "") for output in outputs))
+        assert "does not fit t4x1: 24.0 GiB" in text
+        assert "runs out at Cell In[5]:2  x = " in text
+        assert "left out: In[3], In[4]." in text
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

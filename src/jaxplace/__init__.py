@@ -50,7 +50,7 @@ _EXPORTS = {
 
 def load_ipython_extension(shell: object) -> None:
     """Add the `%%jaxplace` cell magic. IPython calls this for `%load_ext jaxplace`."""
-    importlib.import_module("jaxplace._notebook").register(shell)
+    importlib.import_module("jaxplace._notebook.magic").register(shell)
 
 
 if TYPE_CHECKING:

@@ -6,13 +6,18 @@ import signal
 import sys
 
 from jaxplace._errors import JaxplaceError
+from jaxplace._model.sites import is_notebook
+from jaxplace._source.notebook import MAX_NOTEBOOK_BYTES, Notebook
+from jaxplace._source.source import SourceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
     )
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a script or a notebook to run, and its arguments"
+    )
 
 
 def count(text: str) -> int:
@@ -32,7 +37,19 @@ def command(args: argparse.Namespace, example: str) -> list[str]:
     if script[0] != "-" and not os.path.exists(script[0]):
         hint = " Leave out `python`." if script[0].startswith("python") else ""
         raise JaxplaceError(f"Can't open file {script[0]!r}: it does not exist.{hint}")
+    if is_notebook(script[0]):
+        _check_notebook(script[0])
     return [sys.executable, *script]
+
+
+def _check_notebook(file: str) -> None:
+    try:
+        with open(file, "rb") as opened:
+            cells = Notebook(opened.read(MAX_NOTEBOOK_BYTES + 1)).parse()
+    except SourceError as error:
+        raise JaxplaceError(f"{file} cannot be run: {error}") from None
+    if not cells.body:
+        raise JaxplaceError(f"{file} has no cells of Python. If a cell runs a script, give that script.")
 
 
 def die_by(number: int) -> int:

@@ -18,4 +18,4 @@ class Settings(NamedTuple):
     trips: Sequence[tuple[int, str, int]] = ()  # The fields of each `GivenTrips`.
 
     def part(self) -> children.Part:
-        return children.Part("jaxplace._dry_run.startup", self, passes_on=True)
+        return children.Part(children.DRY_RUN, self, passes_on=True)

@@ -71,7 +71,7 @@ class Case:
 
     def original(self, location: Line) -> Line:
         """Return the line of the user's file that a line of the dry run stands for."""
-        file, line = location
+        file, line = self.project.line(location, self._edited)
         origins = self._edited[file].origins if file in self._edited else []
         return file, origins[line] if line < len(origins) else line
 

@@ -32,16 +32,21 @@ def propose(case: Case) -> Iterator[Proposal]:
         needs = donation.needs(case.project, frame.module, frame.line, program, jit.node)
         if jit.transform == donation.EQUINOX_JIT:
             needed = missing_donation.needed_parameters(case.verdict.process, program)
-            yield _for_equinox(jit, program, leaves, needs, needed)
+            yield _for_equinox(case, jit, program, leaves, needs, needed)
             continue
         shown = [leaf for leaf in leaves if leaf.parameter not in needs]
         for number, chosen in enumerate([leaves, shown] if 0 < len(shown) < len(leaves) else [leaves]):
             proposal = _proposal(jit, program, chosen, *option(program, chosen))
-            yield dataclasses.replace(proposal, alternative=number).safe_unless(_doubt(chosen, needs))
+            yield dataclasses.replace(proposal, alternative=number).safe_unless(_doubt(case, chosen, needs))
 
 
 def _for_equinox(
-    jit: jits.Jit, program: Program, leaves: list[Argument], needs: dict[str, Need], needed: set[str]
+    case: Case,
+    jit: jits.Jit,
+    program: Program,
+    leaves: list[Argument],
+    needs: dict[str, Need],
+    needed: set[str],
 ) -> Proposal:
     """Equinox cannot name arguments, so it donates the batch as well."""
     positions = {leaf.position for leaf in program.arguments if leaf.parameter in needed}
@@ -53,7 +58,7 @@ def _for_equinox(
         return advice(FIX, str(jit.module.path), jit.node.lineno, savings(program, leaves), message)
     donated = [leaf for leaf in program.arguments if leaf.position not in positions and leaf.sharding]
     value = '"all-except-first"' if positions else '"all"'
-    return _proposal(jit, program, leaves, "donate", value).safe_unless(_doubt(donated, needs))
+    return _proposal(jit, program, leaves, "donate", value).safe_unless(_doubt(case, donated, needs))
 
 
 def _proposal(jit: jits.Jit, program: Program, leaves: list[Argument], name: str, value: str) -> Proposal:
@@ -69,10 +74,13 @@ def _message(program: Program, leaves: list[Argument]) -> str:
     return f"Donate {names} to {program.function}, which then writes the new over the old."
 
 
-def _doubt(leaves: list[Argument], needs: dict[str, Need]) -> str:
+def _doubt(case: Case, leaves: list[Argument], needs: dict[str, Need]) -> str:
     for leaf in leaves:
         if need := needs.get(leaf.parameter):
-            return f"the old `{leaf.root}` may still be needed by way of {Path(need.file).name}:{need.line}"
+            file, line = case.project.shown((need.file, need.line), {})
+            return f"the old `{leaf.root}` may still be needed by way of {Path(file).name}:{line}"
+    if (main := case.project.main()) and any("%timeit" in line for line in main.source.lines):
+        return "`%timeit` repeats a call with the same arguments"
     return ""
 
 

@@ -67,7 +67,7 @@ def _functions_of(module: Module, call: ast.Call) -> list[ast.expr]:
 
 
 def _at(module: Module, node: ast.AST) -> str:
-    return f"{module.path.name}:{getattr(node, 'lineno', 0)}"
+    return "{}:{}".format(*module.source.shown(module.path.name, getattr(node, "lineno", 0)))
 
 
 def has_effects(module: Module, statements: Sequence[ast.stmt]) -> bool:

@@ -86,9 +86,8 @@ def _doubt(case: Case, program: Program) -> str:
     for module in case.imported_modules():
         for keyword in module.all(ast.keyword):
             if keyword.arg == "in_shardings" and not (step and module.parent(keyword) is step.node):
-                return (
-                    f"the `in_shardings` at {module.path.name}:{keyword.lineno} may refuse the sharded state"
-                )
+                file, line = module.source.shown(module.path.name, keyword.lineno)
+                return f"the `in_shardings` at {file}:{line} may refuse the sharded state"
     return ""
 
 

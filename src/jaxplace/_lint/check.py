@@ -7,13 +7,14 @@ from pathlib import Path
 from jaxplace._config import unknown
 from jaxplace._findings import RULES
 from jaxplace._lint.api import JAX_PACKAGES
-from jaxplace._lint.notebook import MAX_NOTEBOOK_BYTES, Notebook
 from jaxplace._lint.outcomes import Match, Outcome
 from jaxplace._lint.rules import CHECKS
 from jaxplace._model.findings import Extent, Finding
+from jaxplace._model.sites import is_notebook
 from jaxplace._model.suppressions import EVERYTHING, Suppressions, silences
 from jaxplace._source import patches
 from jaxplace._source.module import Module
+from jaxplace._source.notebook import MAX_NOTEBOOK_BYTES, Notebook
 from jaxplace._source.source import MAX_CODE_BYTES, PythonFile, Source, SourceError
 from jaxplace._source.tree import end, start
 
@@ -64,13 +65,13 @@ def _read(path: Path) -> bytes:
     if not stat.S_ISREG(path.stat().st_mode):
         raise SourceError("it is not a regular file.")
     with path.open("rb") as file:
-        limit = MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_CODE_BYTES
+        limit = MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_CODE_BYTES
         return file.read(limit + 1)
 
 
 def _analyse(job: Job, raw: bytes) -> tuple[Source, list[Finding], list[str]]:
     """Return a file's source, its findings, and warnings about suppressions that name no rule."""
-    source = Notebook(raw) if job.path.suffix == ".ipynb" else PythonFile(raw)
+    source = Notebook(raw) if is_notebook(job.path) else PythonFile(raw)
     root = source.parse()
     if not any(package in source.code for package in JAX_PACKAGES):
         return source, [], []

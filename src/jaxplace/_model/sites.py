@@ -9,6 +9,7 @@ import tokenize
 from typing import NamedTuple
 
 Line = tuple[str, int]  # A file, and a line of it.
+_CELL = ":cell "
 
 
 class Frame(NamedTuple):
@@ -74,6 +75,21 @@ def tokens_of(source: str) -> tuple[str, ...]:
             if token.string.strip() and token.type != tokenize.COMMENT:
                 found.append(token.string)
     return tuple(found)
+
+
+def is_notebook(file: str | os.PathLike[str]) -> bool:
+    return os.fspath(file).lower().endswith(".ipynb")
+
+
+def cell_name(file: str, cell: int | None) -> str:
+    """Return the `file` of a site in a notebook's cell. Such a site counts lines from the cell's top."""
+    return file if cell is None else f"{file}{_CELL}{cell}"
+
+
+def file_and_cell(name: str) -> tuple[str, int | None]:
+    """Undo `cell_name`."""
+    file, _, cell = name.rpartition(_CELL)
+    return (file, int(cell)) if is_notebook(file) and cell.isdecimal() else (name, None)
 
 
 def installed_path(filename: str) -> str | None:

@@ -1,13 +1,14 @@
 """The report as JSON."""
 
 import json
+from collections.abc import Mapping
 
 from jaxplace._findings import find
 from jaxplace._model.findings import Finding
 from jaxplace._model.memory import Memory, Named
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Process, Recording
-from jaxplace._model.sites import Site
+from jaxplace._model.sites import Site, file_and_cell
 from jaxplace._report import holdings, wording
 from jaxplace._trace import windows
 from jaxplace._trace.doubts import doubts
@@ -80,7 +81,17 @@ def render(recording: Recording) -> str:
         "lines": [{**place_keys(site), **own} for site, own in by_line(recording)],
         "processes": [_describe_process(process) for process in recording.processes],
     }
-    return json.dumps(report, indent=2) + "\n"
+    return dumped(report)
+
+
+def dumped(report: Mapping[str, object]) -> str:
+    """Return a report's JSON, in which a place in a notebook has `file`, `cell` and `line`, as for `lint`."""
+
+    def with_cell(keys: dict[str, object]) -> dict[str, object]:
+        file, cell = file_and_cell(str(keys.get("file")))
+        return keys | {"file": file, "cell": cell} if cell else keys
+
+    return json.dumps(json.loads(json.dumps(report), object_hook=with_cell), indent=2) + "\n"
 
 
 def _describe_process(process: Process) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """The answer of `jaxplace fit`, for a terminal and as JSON."""
 
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
@@ -20,7 +19,7 @@ _MOST_REMARKS = 12
 
 def as_json(verdicts: Sequence[Verdict]) -> str:
     """Return what `fit --format json` prints."""
-    return json.dumps({"version": 1, "results": [_result(verdict) for verdict in verdicts]}, indent=2) + "\n"
+    return data.dumped({"version": 1, "results": [_result(verdict) for verdict in verdicts]})
 
 
 def _result(verdict: Verdict) -> dict[str, object]:

@@ -20,6 +20,7 @@ from jaxplace._runtime.patches import Patch, apply, apply_when_imported, once, w
 
 LOKY = ("joblib.externals.loky", "loky")
 SCOPE = "jaxplace._place.workers"
+DRY_RUN = "jaxplace._dry_run.startup"
 _BOOT_FOLDER = os.path.join(os.path.dirname(__file__), "boot")
 
 Method = Callable[..., object]
@@ -112,8 +113,10 @@ def _describe_request() -> Part | None:
 def _parts_for_child() -> list[Part]:
     """Return everything that a child started now should inherit."""
     parts = inherited | {module: describe() for module, describe in list(_sources.items())}
-    # The scope goes last, because resolving it may start the backends that the others configure.
-    return sorted(filter(None, parts.values()), key=lambda part: part.module == SCOPE)
+    # A dry run needs the stand-in. The scope goes last, as resolving it may start the backends.
+    return sorted(
+        filter(None, parts.values()), key=lambda part: (part.module == SCOPE, part.module == DRY_RUN)
+    )
 
 
 class _Preparation:

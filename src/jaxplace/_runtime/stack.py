@@ -8,12 +8,12 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, TracebackType
 
-from jaxplace._model.sites import UNKNOWN, Frame, Site, installed_path, tokens_of
+from jaxplace._model.sites import UNKNOWN, Frame, Line, Site, installed_path, tokens_of
 from jaxplace._model.suppressions import Suppressions
 from jaxplace._runtime.context import current
 
@@ -37,6 +37,8 @@ _PLUMBING_FOLDERS = (_OURS, os.path.dirname(os.__file__) + os.sep, sysconfig.get
 
 # By the ids of code objects, which hash slowly. Holding the code keeps its id unique.
 _sites: dict[tuple[int, ...], tuple[Site, CodeType, CodeType | None]] = {}
+# For a saved notebook that runs as one program: from a line of that program to the line of its cell.
+notebooks: dict[str, Callable[[str, int], Line]] = {}
 
 
 @functools.lru_cache(maxsize=8192)
@@ -156,6 +158,10 @@ def site_of(frame: FrameType, line: int | None = None) -> Site:
 
 def at(file: str, line: int, function: str = "", first_line: int = 1) -> Site:
     """Return the site of a line of a file, in the function that starts at `first_line`."""
+    if file in notebooks:
+        function_lines = line - first_line
+        file, line = notebooks[file](file, line)
+        first_line = max(line - function_lines, 1)
     lines = linecache.getlines(file)
     shown = _shown_name(file)
     text = lines[line - 1].strip() if 0 < line <= len(lines) else ""

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
+from jaxplace._model.sites import is_notebook
 from jaxplace._text import printable, signal_name
 
 _PASSED_ON = [
@@ -93,6 +94,8 @@ def _first_failure(processes: Sequence[Process], output: "_Output") -> int | Non
 
 def start(command: list[str], env: dict[str, str], **options: Any) -> Process:
     """Start a process that ends if we are killed, and that gets each signal only once."""
+    if is_notebook(command[1]):
+        command = [command[0], "-m", "jaxplace._notebook", *command[1:]]
     if sys.platform == "linux":  # If we are killed outright, the program should not run on unseen.
         prctl = ctypes.CDLL(None).prctl
         options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

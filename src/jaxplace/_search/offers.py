@@ -2,7 +2,7 @@
 
 import bisect
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxplace import _fixes
 from jaxplace._fixes import smaller_batch
@@ -11,7 +11,7 @@ from jaxplace._fixes.proposal import Proposal
 from jaxplace._model.fixes import Fix, Patch
 from jaxplace._model.verdict import Verdict
 from jaxplace._search.fixing import Choice, FixSearch, Outcome
-from jaxplace._source.project import Project
+from jaxplace._source.project import Edited, Project
 from jaxplace._source.source import SourceError
 
 _MOST_ADVICE = 4
@@ -24,9 +24,8 @@ def untried(verdict: Verdict, command: Sequence[str]) -> Verdict:
     project = Project(command[1])
     proposals = _fixes.propose(Case(verdict, project, command, {}))
     needs_room = verdict.fits is False or verdict.near
-    return dataclasses.replace(
-        verdict, fixes=_listed([p for p in proposals if needs_room or p.costs_no_time], project)
-    )
+    fixes = _listed([p for p in proposals if needs_room or p.costs_no_time], project)
+    return dataclasses.replace(verdict, fixes=[_in_cell(fix, project, {}) for fix in fixes])
 
 
 def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix], Patch]:
@@ -45,6 +44,7 @@ def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix]
             fixes.append(Fix(*proposal.place, proposal.if_dropped, code=proposal.code))
     if applied:
         fixes = [fix._replace(line=_moved(fix, best)) for fix in fixes]
+    fixes = [_in_cell(fix, project, best.files if applied else {}) for fix in fixes]
     forecast = best.verdict.forecast
     run_seconds = forecast.known_run if forecast else None
     patch = Patch(
@@ -60,6 +60,12 @@ def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix]
         original_step_seconds=_step_seconds(search.original.verdict),
     )
     return fixes, patch
+
+
+def _in_cell(fix: Fix, project: Project, written: Mapping[str, Edited]) -> Fix:
+    """Give a fix in a notebook the line of its cell."""
+    file, line = project.shown((fix.file, fix.line), written)
+    return fix._replace(file=file, line=line)
 
 
 def _moved(fix: Fix, outcome: Outcome) -> int:

@@ -14,12 +14,13 @@ from jaxplace._errors import PlaceError
 from jaxplace._hardware import allocator, chips
 from jaxplace._jax import backends
 from jaxplace._runtime.stack import user_line
+from jaxplace._sizes import format_size
 from jaxplace._types import PyTree
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What `estimate` returns. Sizes are bytes on each device.
+    """What `estimate` returns. Sizes are bytes on each device. It prints as a short report.
 
     Attributes:
         argument_bytes: The arrays that the call takes.
@@ -47,6 +48,24 @@ class Estimate:
     def fits(self) -> bool:
         """Whether the peak is within the limit, if there is one."""
         return self.limit_bytes is None or self.peak_bytes <= self.limit_bytes
+
+    def __repr__(self) -> str:
+        from jaxplace._report import times, wording  # They load Rich.
+
+        peak = format_size(self.peak_bytes)
+        if self.limit_bytes is None:
+            lines = [f"needs {peak} a device"]
+        else:
+            margin = wording.margin(self.peak_bytes, self.limit_bytes)
+            answer = wording.answer(self.fits, near=False)
+            lines = [f"{answer}: {peak} of {format_size(self.limit_bytes)} a device, {margin}"]
+        lines.append(
+            f"  {format_size(self.argument_bytes)} of arguments, {format_size(self.output_bytes)} of outputs "
+            f"and {format_size(self.temporary_bytes)} of temporaries, by {wording.compiler(self.compiler)}"
+        )
+        if self.seconds and self.fits:
+            lines.append(f"  about {times.duration(self.seconds)} a call (predicted)")
+        return "\n".join(lines)
 
 
 def estimate(

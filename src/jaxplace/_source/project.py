@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxplace._model.findings import Edit
-from jaxplace._model.sites import installed_path
+from jaxplace._model.sites import Line, file_and_cell, installed_path, is_notebook
 from jaxplace._source import patches
 from jaxplace._source.editor import JAX_PACKAGES, Change, late_imports_of_jax, leading_imports
 from jaxplace._source.module import Module
-from jaxplace._source.source import PythonFile, SourceError
+from jaxplace._source.notebook import Notebook
+from jaxplace._source.source import PythonFile, Source, SourceError
 from jaxplace._source.tree import end
 
 
@@ -23,6 +24,7 @@ class Edited(NamedTuple):
 
     content: bytes
     origins: list[int]  # For each line number, the line of the original that it stands for.
+    source: Source
 
 
 class Project:
@@ -42,6 +44,24 @@ class Project:
         if file not in self._modules:
             self._modules[file] = self._read(file)
         return self._modules[file]
+
+    def line(self, location: Line, edited: Mapping[str, Edited]) -> Line:
+        """Return a site's line as its module counts it. A notebook's cells are one module."""
+        file, cell = file_and_cell(location[0])
+        if cell and isinstance(source := self._source(file, edited), Notebook):
+            return file, source.line_of(cell, location[1])
+        return location
+
+    def shown(self, location: Line, edited: Mapping[str, Edited]) -> Line:
+        """Undo `line`."""
+        source = self._source(location[0], edited)
+        return source.shown(*location) if source else location
+
+    def _source(self, file: str, edited: Mapping[str, Edited]) -> Source | None:
+        if file in edited:
+            return edited[file].source
+        module = self.module(file)
+        return module.source if module else None
 
     def main(self) -> Module | None:
         """Return the script's module."""
@@ -68,7 +88,7 @@ class Project:
             return None
         try:
             raw = self._originals[file] = Path(file).read_bytes()
-            source = PythonFile(raw)
+            source = _decoded(file, raw)
             source.rewrite([])  # Raises if writing the file back would change other bytes.
             return Module(Path(file), source, source.parse())
         except (OSError, SourceError):
@@ -91,9 +111,12 @@ class Project:
         overlap = any(first.end > second.start for first, second in itertools.pairwise(edits))
         if overlap or len(set(ranges)) < len(ranges):
             raise SourceError("two fixes edit the same code.")
+        if not all(map(module.source.is_editable, edits)):
+            raise SourceError("it would edit a line of IPython's own.")
         content = module.source.rewrite(edits)
-        PythonFile(content).parse()
-        return Edited(content, _origins(edits, len(module.source.lines)))
+        source = _decoded(file, content)
+        source.parse()
+        return Edited(content, _origins(edits, len(module.source.lines)), source)
 
     def diff(self, files: Mapping[str, Edited]) -> bytes:
         """Return a patch that `git apply` and `patch -p1` take in the current folder."""
@@ -120,6 +143,10 @@ class Project:
                 patches.replace(Path(file), self._originals[file], edited.content)
             except (OSError, SourceError) as error:
                 raise SourceError(f"{file} was not written, so the patch is incomplete: {error}") from error
+
+
+def _decoded(file: str, raw: bytes) -> Source:
+    return Notebook(raw) if is_notebook(file) else PythonFile(raw)
 
 
 def dotted_name(module: Module, alias: ast.alias) -> str:

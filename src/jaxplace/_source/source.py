@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from jaxplace._errors import JaxplaceError
 from jaxplace._model.findings import Edit, Position
+from jaxplace._model.sites import Line, cell_name
 from jaxplace._sizes import format_size
 
 MAX_CODE_BYTES = 2 * 2**20
@@ -28,9 +29,9 @@ def split_lines(text: str) -> list[str]:
     return _LINE.findall(text)
 
 
-def check_size(size: int, limit: int) -> None:
+def check_size(size: int, limit: int, remedy: str = "Split it, or add it to `exclude`") -> None:
     if size > limit:
-        raise SourceError(f"it is over the limit of {format_size(limit)}. Split it, or add it to `exclude`.")
+        raise SourceError(f"it is over the limit of {format_size(limit)}. {remedy}.")
 
 
 def splice(text: str, changes: Iterable[tuple[int, int, str]]) -> str:
@@ -61,6 +62,11 @@ class Source:
     def locate(self, line: int) -> tuple[int | None, int]:
         """The notebook cell that holds `line`, if any, and the line's number there."""
         return None, line
+
+    def shown(self, file: str, line: int) -> Line:
+        """The place that a report gives for `line`, which in a notebook is a line of a cell."""
+        cell, line = self.locate(line)
+        return cell_name(file, cell), line
 
     def is_editable(self, edit: Edit) -> bool:
         return True

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxplace._errors import TraceError
+from jaxplace._model.sites import cell_name
 from jaxplace._trace.schema import DAMAGE, typed
 
 NAME = "verdict.jaxplace.json"
@@ -160,13 +161,19 @@ def load(folder: Path) -> list[Result]:
     if not path.is_file():
         return []
     try:
-        results = [typed(Result, result) for result in json.loads(path.read_bytes())["results"]]
+        report = json.loads(path.read_bytes(), object_hook=_with_cell_in_file)
+        results = [typed(Result, result) for result in report["results"]]
         for result in results:
             if not (folder / result.trace).resolve().is_relative_to(folder.resolve()):
                 raise ValueError(f"{result.trace} is outside the folder")
     except DAMAGE as error:
         raise TraceError(f"{path} is damaged ({error}). Run `jaxplace fit` again, or remove it.") from None
     return results
+
+
+def _with_cell_in_file(keys: dict[str, object]) -> dict[str, object]:
+    cell = keys.get("cell")
+    return keys | {"file": cell_name(str(keys["file"]), cell)} if isinstance(cell, int) else keys
 
 
 def detailed(results: Sequence[Result]) -> Result | None:

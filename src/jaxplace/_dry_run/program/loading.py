@@ -26,6 +26,7 @@ _TRAINERS = (
 MISSED = "missed-loops"  # A file in the scratch folder, with the libraries to rewrite in the next try.
 
 _tried: set[str] = set()  # Files, whether or not they could be rewritten.
+_edited: dict[str, str] = {}
 
 
 def install(libraries: Collection[str], edited: Mapping[str, str]) -> None:
@@ -33,6 +34,7 @@ def install(libraries: Collection[str], edited: Mapping[str, str]) -> None:
 
     `edited` has copies to load in place of files.
     """
+    _edited.update(edited)
 
     def rewrite(code: CodeType | None) -> CodeType | None:
         if code is None or (owner := stack.owner(file := code.co_filename)) is stack.Owner.PLUMBING:
@@ -40,7 +42,7 @@ def install(libraries: Collection[str], edited: Mapping[str, str]) -> None:
         if owner is stack.Owner.LIBRARY and file not in libraries and installed_path(file) not in _TRAINERS:
             return code
         try:
-            source = _source(file, edited)
+            source = _source(file)
         except OSError:  # As for a program on standard input.
             return code
         _tried.add(file)
@@ -58,9 +60,14 @@ def is_rewritten(code: CodeType) -> bool:
     return rewriting.RUNTIME in code.co_names
 
 
-def _source(file: str, edited: Mapping[str, str]) -> bytes:
+def edited_copy(file: str) -> str | None:
+    """Return the copy to run in place of a file, if an edit of it is being tried."""
+    return _edited.get(os.path.realpath(file)) if _edited else None
+
+
+def _source(file: str) -> bytes:
     """Return a file's source, or that of its edited copy, which every reader of its lines then gets too."""
-    copy = edited.get(os.path.realpath(file)) if edited else None
+    copy = edited_copy(file)
     if copy is None:
         return Path(file).read_bytes()
     lines = linecache.getlines(copy)

@@ -22,13 +22,14 @@ _NOT_EVALUATED = ("annotation", "returns", "pattern", "type_params")
 Node = TypeVar("Node", bound=ast.AST)
 
 
-def compile_rewritten(source: bytes | str, file: str) -> CodeType | None:
+def compile_rewritten(source: bytes | str, file: str, flags: int = 0) -> CodeType | None:
     """Compile a module with the reports added, or return None if that would nest it too deeply for Python."""
     with warnings.catch_warnings(action="ignore"):  # Python has warned of the original already.
         try:
             tree = syntax.File(ast.parse(source, file))
             _Rewriter(tree, file, has_numba="numba" in str(source)).rewrite()
-            return compile(tree.root, file, "exec", dont_inherit=True)
+            code: CodeType = compile(tree.root, file, "exec", flags, dont_inherit=True)
+            return code
         except (RecursionError, SyntaxError, SourceError):
             return None
 

@@ -12,12 +12,17 @@ from jaxplace._source.source import MAX_CODE_BYTES, Source, SourceError, check_s
 
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 
+_NOTHING = "..."
+_OS = "__import__('os')"
+_QUOTES = "'\""
 _CELL_MAGIC = re.compile(r"\s*%%(\w+)")
-_PYTHON_CELL_MAGICS = {"capture", "debug", "prun", "time", "timeit"}
+_PYTHON_CELL_MAGICS = {"capture", "debug", "jaxplace", "prun", "time", "timeit"}
 _MAGIC = re.compile(
     r"""(?P<indent>[ \t]*)(?:
-        %(?:set_)?env\s+(?P<variable>\w+)[=\s]\s*(?P<value>\S*)
-      | (?P<timed>%time\s+)(?!(?:for|while|if|with)\b)(?=[\w(\[])
+        %(?:set_)?env\s+(?P<variable>\w+)[=\s]\s*(?P<value>.*)
+      | %?cd[ \t]+(?:-q[ \t]+)?(?P<folder>[\w~"'./][^\r\n$={]*?)\s*$
+      | (?P<assigned>[\w.,()\[\] ]+=\s*(?=%time\s))?
+        (?P<timed>%(?:time|timeit|prun)\s+(?:-[nrpls]\s*\w+\s+|-[tcqo]\s+)*)(?=[\w(\[])
       | (?P<target>[\w.,()\[\] ]+=)\s*[%!]
       | [%!?]
       | [\w.*]+\?\??\s*$
@@ -25,6 +30,7 @@ _MAGIC = re.compile(
     )""",
     re.VERBOSE,
 )
+_COMPOUND = re.compile(r"(?:for|while|if|with)\b")
 _STRING_BRACKET_OR_COMMENT = re.compile(r"\\.|'''|\"\"\"|['\"()\[\]{}#]")
 _JSON_CHARACTER = re.compile(r"(?i:\\ud[89ab]..\\ud[c-f]..)|\\u....|\\.|.", re.DOTALL)
 
@@ -58,8 +64,10 @@ class _Line(NamedTuple):
 
 
 class Notebook(Source):
+    """`passed_over` has the lines that `code` leaves out, by their cell and then their number there."""
+
     def __init__(self, raw: bytes) -> None:
-        check_size(len(raw), MAX_NOTEBOOK_BYTES)
+        check_size(len(raw), MAX_NOTEBOOK_BYTES, "Clear its outputs")
         try:
             self._json = raw.decode()
             self._cells = _code_cells(json.loads(self._json.removeprefix("\ufeff")))
@@ -71,11 +79,17 @@ class Notebook(Source):
         check_size(sum(map(len, texts.values())), MAX_CODE_BYTES)
         self.lines = []
         self._lines = []
+        self.passed_over: dict[int, dict[int, str]] = {}
         code = []
         for cell, text in texts.items():
             lines = split_lines(text)
+            if text.endswith("\n"):  # So that each line break that an edit adds is one more line.
+                lines.append("")
             offset = 0
             for number, (line, masked) in enumerate(zip(lines, _mask(lines), strict=True), 1):
+                if masked is None or (masked.endswith(_NOTHING) and not line.endswith(_NOTHING)):
+                    self.passed_over.setdefault(cell, {})[number] = line.strip()
+                    masked = masked or ""
                 self.lines.append(line)
                 self._lines.append(_Line(cell, number, offset, masked == line))
                 code.append(masked.rstrip("\r\n") + "\n")
@@ -86,8 +100,13 @@ class Notebook(Source):
         found = self._lines[min(line, len(self._lines)) - 1]
         return found.cell, found.number
 
+    def line_of(self, cell: int, number: int) -> int:
+        """Undo `locate`."""
+        return next((n for n, line in enumerate(self._lines, 1) if line[:2] == (cell, number)), 0)
+
     def is_editable(self, edit: Edit) -> bool:
-        return all(line.is_python for line in self._lines[edit.start[0] - 1 : edit.end[0]])
+        lines = self._lines[edit.start[0] - 1 : edit.end[0]]
+        return all(line.is_python and line.cell == lines[0].cell for line in lines)
 
     def rewrite(self, edits: Iterable[Edit]) -> bytes:
         """Apply edits to the JSON's text, so that outputs, indentation and escapes stay as they were."""
@@ -140,11 +159,11 @@ def _load_located(text: str) -> _Document:
     return cast(_Document, decoder.raw_decode(text, text.index("{"))[0])
 
 
-def _mask(lines: list[str]) -> Iterator[str]:
-    """Yield a line of Python for each line of a cell, with stand-ins for magics and shell commands."""
+def _mask(lines: list[str]) -> Iterator[str | None]:
+    """Yield a line of Python for each line of a cell, or None for a magic that leaves no statement."""
     first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
     if (cell_magic := _CELL_MAGIC.match(first)) and cell_magic[1] not in _PYTHON_CELL_MAGICS:
-        yield from ("" for _ in lines)
+        yield from (None if line is first else "" for line in lines)
         return
     if first[:1] in (" ", "\t"):  # IPython takes the first line's indentation off the whole cell.
         indent = first[: len(first) - len(first.lstrip())]
@@ -157,7 +176,7 @@ def _mask(lines: list[str]) -> Iterator[str]:
         if continued and magic:
             yield ""
         elif not (quote or depth or continued) and (magic := _MAGIC.match(line)):
-            yield _python_for(magic)
+            yield "" if cell_magic and line.lstrip().startswith("%%") else _python_for(magic)
             if magic["timed"]:
                 magic = None
                 quote, depth = _scan(line, quote, depth)
@@ -168,13 +187,20 @@ def _mask(lines: list[str]) -> Iterator[str]:
         continued = line.rstrip("\r\n").endswith("\\")
 
 
-def _python_for(magic: re.Match[str]) -> str:
-    """Return a statement that does what a magic does, as far as the rules care."""
+def _python_for(magic: re.Match[str]) -> str | None:
+    """Return a statement that does what a magic does to the program, or one that only holds its place."""
+    indent = magic["indent"]
     if magic["variable"]:
-        return f"{magic['indent']}__import__('os').environ[{magic['variable']!r}] = {magic['value']!r}"
-    if magic["timed"]:  # The statement keeps its columns.
-        return magic["indent"] + "0;".ljust(len(magic["timed"])) + magic.string[magic.end() :]
-    return f"{magic['indent']}{magic['target'] or ''}..."
+        return f"{indent}{_OS}.environ[{magic['variable']!r}] = {magic['value'].strip()!r}"
+    if magic["folder"]:  # IPython goes on if there is no such folder.
+        folder = f"{_OS}.path.expanduser({magic['folder'].strip(_QUOTES)!r})"
+        return f"{indent}{_OS}.path.isdir({folder}) and {_OS}.chdir({folder})"
+    if magic["timed"]:
+        statement = magic.string[magic.end() :]
+        if _COMPOUND.match(statement):
+            return indent + statement
+        return (indent + (magic["assigned"] or "0;")).ljust(magic.end()) + statement  # It keeps its columns.
+    return f"{indent}{magic['target'] or ''}{_NOTHING}" if indent or magic["target"] else None
 
 
 def _scan(line: str, quote: str, depth: int) -> tuple[str, int]:
