@@ -113,6 +113,7 @@ class Result:
     run_seconds: float | None = None
     run_cost: float | None = None
     time_range: tuple[float, float] | None = None
+    run_range: tuple[float, float] | None = None
     price: float | None = None
     price_source: str | None = None
     time: list[Part] = field(default_factory=list)
