@@ -50,6 +50,7 @@ def _fit_session(shell: Shell, options: list[str], cell: str, failed: set[int]) 
     """
     if "--fix" in options or "--diff" in options:
         raise JaxplaceError("--fix and --diff edit files. Save the notebook, and give it to `jaxplace fit`.")
+    shell.compile.ast_parse(shell.transform_cell(cell))  # So that a syntax error is shown as in any cell.
     history = shell.history_manager.input_hist_raw[:-1]  # The first is empty, and the last is this cell.
     cells = ["" if n in failed or _DRY_CELL.match(text) else text for n, text in enumerate(history)]
     cells[:1] = [f"import os, sys; os.chdir({str(shell.starting_dir)!r}); sys.path[:] = {sys.path!r}"]
@@ -66,14 +67,20 @@ def _fit_session(shell: Shell, options: list[str], cell: str, failed: set[int]) 
     if status not in (0, 1):  # The log has the error, after what the cells have printed once already.
         print(named_as_in_kernel("\n".join(log.splitlines()[-_LOG_LINES:])), file=sys.stderr, flush=True)
     print(named_as_in_kernel(report), end="")
-    if raised := [f"In[{n}]" for n, text in enumerate(history) if n in failed and not _DRY_CELL.match(text)]:
-        print(f"  Cells that raised an error were left out: {', '.join(raised)}." if report else "")
+    raised = [f"In[{n}]" for n, text in enumerate(history) if n in failed and not _DRY_CELL.match(text)]
+    if raised and report:
+        print(f"  Cells that raised an error were left out: {', '.join(raised)}.")
 
 
 def _output_of(command: list[str]) -> tuple[str, str, int]:
     """Run `fit` to its end, or until the kernel is interrupted. It then reports what it knows so far."""
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace"
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        process_group=0,  # Jupyter interrupts the kernel's whole group, and a second signal would end `fit`.
     ) as process:
         try:
             return *process.communicate(), process.returncode
