@@ -1,7 +1,6 @@
-"""Prints the tables of docs/fit-accuracy.md. It needs XLA's GPU compiler, and no GPU."""
+"""Prints the published figures of docs/fit-accuracy.md. It needs XLA's GPU compiler, and no GPU."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -141,17 +140,9 @@ FIGURES = [
         "of 2022",
     ),
 ]
-PRODUCTS = [
-    ("8B decoder, batch 8", "h100x8", "examples/decoder.py --size 8b --batch 8"),
-    ("8B decoder, batch 64", "h100x8", "examples/decoder.py --size 8b --batch 64"),
-    ("8B decoder, batch 32", "a100-80x8", "examples/decoder.py --size 8b --batch 32"),
-    ("Small decoder, batch 64", "l4", "examples/decoder.py --batch 64"),
-    ("Adam on four wide layers", "h100", f"{OFFLOADING} adam nothing"),
-    ("Gradient of ten scanned layers", "h100", f"{OFFLOADING} scanned nothing"),
-]
 
 
-def fit(hardware, command, flags=""):
+def fit(hardware, command):
     arguments = [
         sys.executable,
         "-m",
@@ -163,7 +154,7 @@ def fit(hardware, command, flags=""):
         "json",
         *command.split(),
     ]
-    done = subprocess.run(arguments, cwd=ROOT, env=os.environ | {"XLA_FLAGS": flags}, capture_output=True)
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True)
     result = json.loads(done.stdout)["results"][0]
     if result["compiler"] != "cuda":
         sys.exit(f"{command} was not sized by XLA's GPU compiler. See `jaxplace hardware`.")
@@ -182,13 +173,6 @@ def main():
         sizes = (f"{size / MIB:,.1f}" for size in (figure.published, ours))
         kind = figure.read.__name__.replace("_", " ").capitalize()
         row(figure.what, kind, figure.source, figure.jax, *sizes, f"{ours / figure.published - 1:+.0%}")
-    print()
-    row("Program", "Hardware", "Triton, MiB", "cuBLAS, MiB", "Difference")
-    row(*["---"] * 5)
-    for what, hardware, command in PRODUCTS:
-        triton = temporaries(fit(hardware, command))
-        cublas = temporaries(fit(hardware, command, "--xla_gpu_enable_triton_gemm=false"))
-        row(what, hardware, f"{triton / MIB:,.0f}", f"{cublas / MIB:,.0f}", f"{cublas / triton - 1:+.1%}")
 
 
 if __name__ == "__main__":

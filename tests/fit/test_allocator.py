@@ -12,7 +12,7 @@ from jaxplace._hardware.chips import parse
 from jaxplace._ledger import footprint
 from jaxplace._model.memory import Memory
 from jaxplace._model.programs import Program
-from jaxplace._model.recording import Process, Recording, Scratch
+from jaxplace._model.recording import Planned, Process, Recording, Scratch
 from jaxplace._model.sites import UNKNOWN
 from jaxplace._model.verdict import Verdict
 from jaxplace._search.largest import search
@@ -71,7 +71,7 @@ def test_visible_gpus(text, visible):
     assert allocator.visible_gpus(text, 8) == visible
 
 
-def process(gibibytes, temporaries=0, environment=(), during=(0, 9), **fields):
+def process(gibibytes, temporaries=0, environment=(), during=(0, 9), plan=Planned("cuda"), **fields):  # noqa: B008
     return Process(
         started=during[0],
         updated=during[1],
@@ -79,6 +79,7 @@ def process(gibibytes, temporaries=0, environment=(), during=(0, 9), **fields):
         pool=allocator.pool(H100.chip, dict(environment), grows=True),
         memory={"gpu:0": Memory(peak=int(gibibytes * GIB), peak_program=1)},
         programs={1: Program("step", UNKNOWN, temporary_bytes=temporaries * GIB)},
+        plans={1: plan},
         **fields,
     )
 
@@ -98,9 +99,11 @@ def test_the_context_and_nccl_need_room_outside_the_pool():
 
 def test_the_range_follows_what_is_uncertain():
     assert not margin(process(75)).near, "arguments and results are exact"
-    assert margin(process(75, temporaries=40)).near
-    library = margin(process(70, temporaries=10, scratch={1: Scratch(0, 10 * GIB, 20 * GIB)}))
-    assert (library.least, library.most // GIB, library.near) == (60 * GIB, 81, True)
+    assert not margin(process(75, temporaries=40)).near
+    assert margin(process(75, temporaries=40, plan=Planned("cuda", is_rematerialised=True))).near
+    assert margin(process(75, temporaries=40, plan=Planned("cpu"))).near
+    library = margin(process(70, temporaries=10, plan=Planned("cuda", Scratch(0, 10 * GIB, 20 * GIB))))
+    assert (library.least, library.most // GIB, library.near) == (60 * GIB, 80, True)
 
 
 def test_processes_that_share_a_device_add_up():
@@ -112,10 +115,8 @@ def test_processes_that_share_a_device_add_up():
     assert squeezed.peak > squeezed.limit, "the first has reserved 75%"
 
 
-def test_advice_never_lowers_the_cap():
-    assert list(margins.advice(H100, margin(process(90)))) == []
-    advice = list(margins.advice(H100, margin(process(50, environment={FRACTION: "0.5"}))))
-    assert advice[-1].startswith("XLA_PYTHON_CLIENT_MEM_FRACTION=0.65 would raise the limit to 51.4 GiB")
+def test_under_cuda_async_the_compilers_budget_is_the_fraction():
+    assert allocator.pool(H100.chip, {KIND: "cuda_async", FRACTION: "0.5"}).budget == WHOLE // 2
 
 
 @pytest.mark.parametrize(

@@ -80,3 +80,10 @@ def test_a_product_that_cublas_lacks_still_gets_a_plan():
 )
 def test_libraries_take_what_they_took_on_an_h200(function, argument, measured):
     assert temporaries(function, argument) == pytest.approx(measured, rel=0.05, abs=1)
+
+
+@pytest.mark.parametrize(("gibibytes", "fits"), [(17, True), (24, False)])
+def test_estimate_counts_the_autotuner(gibibytes, fits, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")
+    sizes = jaxplace.estimate(jnp.dot, shaped(gibibytes * 2**16, 4096), shaped(4096, 4096), hardware="h100")
+    assert (sizes.peak_bytes < sizes.limit_bytes, sizes.fits) == (True, fits)

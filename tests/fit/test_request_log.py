@@ -110,10 +110,10 @@ def test_a_dry_runs_trace_has_the_compilation_before_the_call(script, tmp_path):
     program = script("""
         import jax, jax.numpy as jnp
         x = jnp.ones((2**14, 2**14))
-        y = jax.jit(jnp.tanh)(x)
+        y = jax.jit(jnp.dot)(x, x)
     """)
     fit(program, flags=["--output", tmp_path / "trace"])
     (process,) = folder.load(tmp_path / "trace").processes
     compiled, called = (request for request in process.requests if request.site.line == 3)
-    assert (compiled.is_compile, called.is_compile, called.arrays) == (True, False, (2**30,))
-    assert process.programs[compiled.program].function == "tanh"
+    assert (compiled.tuning.sizes, called.tuning, called.arrays) == ((2**30,) * 3, None, (2**30,))
+    assert process.programs[called.program].function == "dot"

@@ -15,6 +15,7 @@ PROGRAMS = {
     "written_attention": ("l4", "fused-attention"),
     "replicated_state": ("l4x8", "shard"),
 }
+ONE_POOL = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.75"}
 EIGHT_DEVICES = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
 
 
@@ -23,7 +24,7 @@ EIGHT_DEVICES = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
 def test_a_fixed_program_fits_and_gives_the_same_result(name, tmp_path):
     hardware, kind = PROGRAMS[name]
     path = Path(shutil.copy(FOLDER / f"{name}.py", tmp_path))
-    process, result = fit(path, flags=["--fix", "--unsafe-fixes"], hardware=hardware)
+    process, result = fit(path, flags=["--fix", "--unsafe-fixes"], hardware=hardware, env=ONE_POOL)
     assert (process.returncode, result["fits"]) == (0, True)
     assert result["patch"]["original_peak_bytes"] > result["limit_bytes"]
     assert result["patch"]["trials"] <= 10

@@ -8,11 +8,14 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxplace._cost import margins
 from jaxplace._hardware import chips
+from jaxplace._trace import folder
 
 import table
 
@@ -24,6 +27,7 @@ class Pair(NamedTuple):
 
     run: table.Run
     result: dict
+    largest_free: int = 0  # In the replay of the allocator.
 
     @property
     def ran(self):
@@ -58,14 +62,14 @@ class Pair(NamedTuple):
         return low * self.time_ratio <= 1 <= high * self.time_ratio
 
 
-def predict(run, traces=None):
+def predict(run, traces):
     hardware = chips.of_kind(run.gpu, 1)
     if hardware is None:
         sys.exit(
             f"No preset is a {run.gpu or 'GPU with no name'}, so there is nothing to predict {run.name} for."
         )
     command = [sys.executable, "-m", "jaxplace", "fit", "--as", hardware.name, "--format", "json"]
-    command += ["--output", str(traces / run.name)] if traces else []
+    command += ["--output", str(traces / run.name)]
     # The reader's own settings of the allocator are no part of the run.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
     done = subprocess.run(
@@ -76,11 +80,20 @@ def predict(run, traces=None):
     (result,) = json.loads(done.stdout)["results"]
     if result["compiler"] != "cuda":
         sys.exit(f"{run.name} was not sized by XLA's GPU compiler. See `jaxplace hardware`.")
-    return Pair(run, result)
+    return Pair(run, result, largest_free(run, hardware, folder.load(traces / run.name)))
+
+
+def largest_free(run, hardware, recording):
+    """Return the replay's largest free block, when it last had as much in use as the real run ended with."""
+    allocations = margins.measure(hardware, recording).tenant.allocations(outside=0)
+    heap = allocations.heap
+    moments = [(heap.in_use, heap.largest_free) for _ in allocations.steps()]
+    moments.append((heap.in_use, heap.largest_free))
+    return min(reversed(moments), key=lambda moment: abs(moment[0] - run.final_bytes) // 2**24)[1]
 
 
 def describe(pair):
-    run, result = pair
+    run, result, _ = pair
     verdict = {True: "fits", False: "does not fit", None: "could not tell"}[result["fits"]]
     text = f"{run.name:26}{run.outcome:15}{'probably ' * result['near'] + verdict:23}"
     text += f"{result['peak_bytes'] / GIB:8.2f}"
@@ -103,11 +116,13 @@ def memory_summary(pairs):
     sized = [pair for pair in ran if pair.run.peak_bytes]
     close = sum(pair.peak_is_close for pair in sized)
     inside = sum(pair.peak_is_inside for pair in sized)
+    alike = sum(abs(pair.largest_free - pair.run.largest_free_bytes) <= 100 * 2**20 for pair in ran)
     text = (
         f"Said to fit, of {len(failed)} runs that failed: {', '.join(wrong) or 'none'}.\n"
         f"Not said to fit, of {len(ran)} that ran: {', '.join(refused) or 'none'}.\n"
         f'{sum(pair.result["near"] for pair in pairs)} of {len(pairs)} verdicts say "probably".\n'
-        f"{close} of {len(sized)} peaks are within 3% or 100 MiB, and {inside} are inside their range."
+        f"{close} of {len(sized)} peaks are within 3% or 100 MiB, and {inside} are inside their range.\n"
+        f"The largest free block is within 100 MiB of the GPU's for {alike} of the {len(ran)} that ran."
     )
     return text, not wrong and len(refused) <= 1 and close >= 0.9 * len(sized)
 
@@ -140,8 +155,8 @@ def main():
         )
     print(f"{'':26}{'On the GPU':15}{'fit':23}{'GiB':>8}{'real':>8}{'':9}{'real ms':>11}{'ratio':>7}")
     pairs = []
-    with ThreadPoolExecutor(options.jobs) as threads:
-        for pair in threads.map(lambda run: predict(run, options.traces), runs):
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as threads:
+        for pair in threads.map(lambda run: predict(run, options.traces or Path(scratch)), runs):
             print(describe(pair), flush=True)
             pairs.append(pair)
     text, is_good = memory_summary(pairs)

@@ -57,6 +57,7 @@ def row(run, facts):
         line=(facts.get("error_lines") or [0])[-1],
         peak_bytes=facts.get("steady_peak_bytes") or 0,
         highest_bytes=at_the_end.get("peak_bytes_in_use", 0),
+        final_bytes=at_the_end.get("bytes_in_use", 0),
         largest_free_bytes=at_the_end.get("largest_free_block_bytes", 0),
         step_seconds=float(f"{rounds[-1]:.4g}"),
     )

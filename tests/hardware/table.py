@@ -23,7 +23,8 @@ class Run(NamedTuple):
     line: int = 0  # At which the program got the error. That may be a later read of the array that failed.
     peak_bytes: int = 0  # The most in use during a step, once all was compiled.
     highest_bytes: int = 0  # The most in use at any time, which includes the autotuner's buffers.
-    largest_free_bytes: int = 0  # The largest free block at the end.
+    final_bytes: int = 0  # In use at the end.
+    largest_free_bytes: int = 0  # The largest free block then.
     step_seconds: float = 0.0  # In the later of two rounds, since a chip slows under sustained load.
 
     @property

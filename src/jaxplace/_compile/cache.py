@@ -22,7 +22,7 @@ from jaxplace._runtime import children
 
 MOST_BYTES = 512 * 2**20
 _ENTRY = re.compile(r"[0-9a-f]{64}\.plan")
-_FORMAT = b"6"  # Raise it when a plan's fields, or the way that they are worked out, change.
+_FORMAT = b"7"  # Raise it when a plan's fields, or the way that they are worked out, change.
 _USED = "used"  # The suffix of an empty file, by which a dry run says that it read that entry.
 
 _folders: list[Path] = []  # Only in a dry run of `fit`: the user's cache, and where new entries go.

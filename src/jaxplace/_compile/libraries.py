@@ -5,14 +5,13 @@ The rules are from single operations on an H200, with cuDNN 9.19. docs/memory.md
 
 import math
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxplace._compile import hlo
 from jaxplace._cost import buffers, groups, name_stacks
 from jaxplace._cost.buffers import Kernel, Lifetimes, Part
 from jaxplace._cost.kernels import ffts, sorts
-from jaxplace._model.hlo import COLLECTIVES, Array, Instruction, Module
+from jaxplace._model.hlo import COLLECTIVES, Array, Instruction
 from jaxplace._model.recording import Scratch
 
 _MAY_USE_ONE = re.compile(
@@ -55,26 +54,13 @@ def communicators(text: str, devices: int) -> frozenset[tuple[int, ...]]:
     if devices == 1:
         return frozenset()
     found = set()
-    for instruction in _instructions(hlo.read(text)):
+    for instruction, _ in hlo.read(text).instructions():
         opcode = instruction.opcode.removesuffix("-start")
         if opcode == "collective-permute":
             found.add(tuple(range(devices)))
         elif opcode in COLLECTIVES:
             found.add(tuple(sorted(groups.members(instruction, devices))))
     return frozenset(group for group in found if len(group) > 1)
-
-
-def _instructions(module: Module) -> Iterator[Instruction]:
-    """Yield each instruction once, but for those inside fusions."""
-    pending = [module.entry]
-    seen = set(pending)
-    while pending:
-        computation = module.computations[pending.pop()]
-        for instruction in computation.instructions.values():
-            yield instruction
-            if instruction.opcode != "fusion":
-                pending += set(instruction.callees) - seen
-                seen.update(instruction.callees)
 
 
 def _workspace(part: Part, kernel: Kernel, program: Lifetimes) -> Workspace | None:

@@ -11,12 +11,13 @@ import re
 from collections.abc import Mapping
 
 # Multiply-adds for each element that a product reads or writes. Of 230 different products on an H200,
-# cuBLAS won 141 of the 165 from this figure up, and 18 of the 65 below it.
+# cuBLAS won 141 of the 165 from this figure up, and 18 of the 65 below it. It also won every large
+# product in float64.
 _CUBLAS_WINS = 64
 _LEAST_WORK = 2**30  # Multiply-adds. Below that, cuBLAS's workspace would be most of the difference.
 _PRODUCT = re.compile(
     r"stablehlo\.dot_general (?:.*?batching_dims = \[([\d, ]*)\])?.*"
-    r": \(tensor<([\dx]*)[^>]*>, tensor<([\dx]*)[^>]*>\) -> tensor<([\dx]*)"
+    r": \(tensor<([\dx]*)[^>]*>, tensor<([\dx]*)[^>]*>\) -> tensor<([\dx]*)(f64)?"
 )
 _WORKSPACE = 32 * 2**20  # What every call of cuBLAS had on an H200.
 _SPLIT = f"backend: CUBLASLT_FISSION backend_config {{ gemm {{ autotune_workspace_size: {_WORKSPACE} }} }}"
@@ -43,10 +44,11 @@ def is_autotuned(flags: str, overrides: Mapping[str, object]) -> bool:
 
 def would_use_cublas(stablehlo: str) -> bool:
     """Return whether a program has a large product that is limited by arithmetic, and not by memory."""
-    for batch_axes, *shapes in _PRODUCT.findall(stablehlo):
+    for batch_axes, *shapes, is_float64 in _PRODUCT.findall(stablehlo):
         left, right, result = ([int(size) for size in shape.split("x") if size] for shape in shapes)
         batch = math.prod(left[int(axis)] for axis in re.findall(r"\d+", batch_axes))
         sizes = [math.prod(shape) for shape in (left, right, result)]
-        if batch and math.sqrt(math.prod(sizes) / batch) >= max(_LEAST_WORK, _CUBLAS_WINS * sum(sizes)):
+        work = math.sqrt(math.prod(sizes) / batch) if batch else 0
+        if work >= _LEAST_WORK and (is_float64 or work >= _CUBLAS_WINS * sum(sizes)):
             return True
     return False

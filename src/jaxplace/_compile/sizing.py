@@ -1,7 +1,9 @@
 """Sizes a call for any hardware. `fit`, `run --as` and `estimate` all come here."""
 
 import dataclasses
+import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -13,7 +15,8 @@ from jaxplace._hardware.target_config import target_config
 from jaxplace._jax import xla
 from jaxplace._jax.executables import Sizes
 from jaxplace._jax.lowering import Computation, Module
-from jaxplace._model.recording import Scratch
+from jaxplace._model.events import LARGE
+from jaxplace._model.recording import Planned, Scratch
 from jaxplace._runtime import plugins
 from jaxplace._types import Device
 
@@ -129,6 +132,22 @@ def _compile(
     return Plan(compiler, statistics, xla.text_of(executable), interface, total, unknown_calls=unknown)
 
 
+def planned(plan: Plan) -> Planned:
+    """Return what a trace keeps of a plan."""
+    on_host = plan.statistics.get("host_temp_size_in_bytes", 0)
+    if plan.compiler != "cuda":
+        return Planned(plan.compiler, Scratch(*plan.scratch), on_host)
+    arguments, outputs, aliased, temporaries = (plan.statistics[f"{part}_size_in_bytes"] for part in _PARTS)
+    # From JAX 0.12 on, a program on all the devices has its temporaries in the memory space of collectives.
+    # Only this shows it: XLA's total is of the default space.
+    default_space = plan.statistics.get("total_allocation_bytes", math.inf)
+    is_collective = temporaries >= LARGE and default_space < arguments + outputs - aliased + temporaries / 2
+    is_rematerialised = re.search(r"\.remat\w* = ", plan.text) is not None
+    return Planned(
+        "cuda", Scratch(*plan.scratch), on_host, is_collective, is_rematerialised, plan.lacks_cublas
+    )
+
+
 def sizes_of(call: Call, plan: Plan) -> Sizes:
     """Return what a call takes of each device's own memory."""
     sizes = Sizes(*(plan.statistics.get(f"{part}_size_in_bytes", 0) for part in _PARTS))
@@ -145,7 +164,7 @@ def sizes_of(call: Call, plan: Plan) -> Sizes:
 
 def with_temporaries(sizes: Sizes, plan: Plan) -> Sizes:
     """Return `sizes` with the plan's temporaries, its libraries' scratch, and the rest of its total."""
-    planned = plan.statistics.get("temp_size_in_bytes", 0)
+    nbytes = plan.statistics.get("temp_size_in_bytes", 0)
     if plan.total:
-        planned = max(planned, plan.total - (sizes.arguments + sizes.outputs - sizes.aliased))
-    return sizes._replace(temporaries=planned + Scratch(*plan.scratch).estimate)
+        nbytes = max(nbytes, plan.total - (sizes.arguments + sizes.outputs - sizes.aliased))
+    return sizes._replace(temporaries=nbytes + Scratch(*plan.scratch).estimate)

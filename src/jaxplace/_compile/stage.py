@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxplace._compile import compilers, sizing
+from jaxplace._compile import autotuner, compilers, hlo, sizing
 from jaxplace._compile.calls import Call, Plan, Target
 from jaxplace._compile.compilers import CompilerError, CompilerHung, CompilerMissing, brief
 from jaxplace._compile.stubs import is_stubbed
@@ -27,7 +27,8 @@ from jaxplace._jax.internals import hide_frames
 from jaxplace._jax.lowering import Computation, Lowered, Module, Program
 from jaxplace._jax.xla import Compiled
 from jaxplace._model.events import LARGE
-from jaxplace._model.recording import Scratch
+from jaxplace._model.memory import Tuning
+from jaxplace._model.recording import Planned, Scratch
 from jaxplace._runtime import patches, plugins, refusals
 from jaxplace._runtime.context import EMPTY
 from jaxplace._sizes import format_size
@@ -37,7 +38,7 @@ _COLLECTIVE = re.compile(r" (all-\w+|reduce-scatter|collective-\w+|ragged-all-to
 _MOST_FRAMES = 100
 hide_frames(__file__)
 
-OnCompile = Callable[[Executable, Sequence[Device]], None]  # Is told of each large program of a dry run.
+OnTuning = Callable[[Tuning, Sequence[Device]], None]  # Is told when a dry run's compile would time a kernel.
 
 
 class Sized(NamedTuple):
@@ -60,18 +61,17 @@ class _LargeProgram:
 sized: "weakref.WeakKeyDictionary[Executable, Sized]" = weakref.WeakKeyDictionary()
 fell_back: set[str] = set()  # The programs that the CPU compiler sized, though the hardware's is installed.
 communicators: set[tuple[int, ...]] = set()  # The groups of devices that any of the programs joins.
-scratch_by_program: dict[int, Scratch] = {}  # By the number of its `Executable`.
+plans: dict[int, Planned] = {}  # By the number of its `Executable`.
 
 
-def _record_libraries(executable: Executable, plan: Plan) -> None:
+def _record_plan(executable: Executable, plan: Plan) -> None:
     communicators.update(map(tuple, plan.communicators))
-    if plan.library:
-        scratch_by_program[executable.number] = Scratch(*plan.scratch)
+    plans[executable.number] = sizing.planned(plan)
 
 
-def install(hardware: Hardware, dry: bool, on_compile: OnCompile) -> None:
+def install(hardware: Hardware, dry: bool, on_tuning: OnTuning) -> None:
     """Hook JAX's lowering and compiling, so that large programs are sized for `hardware`."""
-    stage = _Stage(hardware, dry, on_compile)
+    stage = _Stage(hardware, dry, on_tuning)
     patches.apply([lowering.intercept(stage.lower), *xla.patches()])
     points.hook(points.Stage.SIZE, {points.COMPILE: stage.wrap_compile})
     if dry:
@@ -83,9 +83,9 @@ def install(hardware: Hardware, dry: bool, on_compile: OnCompile) -> None:
 class _Stage:
     """The hooks. They choose which platform a program is lowered for, and which compiler gets it."""
 
-    def __init__(self, hardware: Hardware, dry: bool, on_compile: OnCompile) -> None:
+    def __init__(self, hardware: Hardware, dry: bool, on_tuning: OnTuning) -> None:
         self._hardware = hardware
-        self._on_compile = on_compile
+        self._on_tuning = on_tuning
         self._platform = plugins.COMPILERS[hardware.chip.platform]
         self._dry = dry
         self._large: weakref.WeakKeyDictionary[Module, _LargeProgram] = weakref.WeakKeyDictionary()
@@ -99,7 +99,7 @@ class _Stage:
     def _size(self, call: Call, compiler: str, devices: Sequence[Device] = ()) -> Plan:
         pool = backends.choice.pool
         assert pool is not None
-        return sizing.size(call, Target(self._hardware, pool.cap), compiler, devices)
+        return sizing.size(call, Target(self._hardware, pool.budget), compiler, devices)
 
     def lower(self, program: Program) -> Lowered:
         """Lower a program for the CPU if it is to run, and for the hardware if it is to be sized."""
@@ -237,9 +237,11 @@ class _Stage:
         if executable not in sized:
             answer = sized[executable] = xla.origin_of(compiled)
             executable.sizes = sizing.sizes_of(*answer)
-            _record_libraries(executable, answer.plan)
+            _record_plan(executable, answer.plan)
             self._note_uncertainties(answer)
-            self._on_compile(executable, xla.local_devices_of(compiled))
+            if answer.plan.is_autotuned:
+                for tuning in autotuner.new_tunings(hlo.read(answer.plan.text)):
+                    self._on_tuning(tuning, xla.local_devices_of(compiled))
         return compiled
 
     def _plan(
@@ -307,7 +309,7 @@ class _Stage:
         executable = xla.executable_of(compiled)
         executable.resize(sizing.with_temporaries(executable.sizes, plan).temporaries, plan.text)
         sized[executable] = Sized(call, plan)
-        _record_libraries(executable, plan)
+        _record_plan(executable, plan)
         self._note_uncertainties(sized[executable])
         return compiled
 

@@ -6,6 +6,7 @@ one strength of a fix, and a `Proposal` is the variants for one place. `_search/
 
 from jaxplace._fixes import (
     accumulate,
+    allocator,
     checkpoint,
     chunk,
     chunk_loss,
@@ -13,7 +14,6 @@ from jaxplace._fixes import (
     fused_attention,
     keep_less,
     libraries,
-    memory_fraction,
     offload,
     shard,
     smaller_batch,
@@ -27,7 +27,7 @@ _MODULES = (
     shard,
     checkpoint,
     chunk,
-    memory_fraction,
+    allocator,
     chunk_loss,
     accumulate,
     keep_less,

@@ -5,6 +5,7 @@ docs/memory.md gives the sources of the figures.
 """
 
 import contextlib
+import enum
 import functools
 import importlib.metadata
 import math
@@ -16,10 +17,15 @@ from jaxplace._errors import PlaceError
 
 CONTEXT_BYTES = 512 * 2**20  # CUDA's context, with the kernels and the libraries' handles.
 FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+FRACTION = FRACTIONS[1]  # The name that JAX's manual uses.
+KIND = "XLA_PYTHON_CLIENT_ALLOCATOR"
+PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # In GiB, for each device.
+_DEFAULT_PINNED_LIMIT = 64
 _DEFAULT_FRACTION = 0.75
 _FIRST_TO_GROW = (0, 12, 1)  # The release of jaxlib.
-_NCCL_OVER_NVLINK = (0, 1_600_000_000, 3_800_000_000, 6_000_000_000)  # By the number of communicators.
-_NCCL_OVER_PCIE = 544 * 2**20  # For each. A slower link has fewer channels, which is what takes the memory.
+_FIRST_PARTITIONED = (0, 11)
+_NCCL = (0, 1_600_000_000, 3_800_000_000, 6_000_000_000)  # By the number of communicators.
+_NCCL_ALL_TO_ALL = 3_300_000_000  # It connects every pair of devices.
 _POLICY = re.compile(r"([\d.]+)(?:(\+)|-([\d.]+))?")
 
 
@@ -30,8 +36,15 @@ class Accelerator(Protocol):
     def platform(self) -> str: ...
     @property
     def memory(self) -> int: ...
-    @property
-    def link(self) -> str: ...
+
+
+class Layout(enum.StrEnum):
+    """Where an allocator turns when none of its holes is large enough."""
+
+    NO_POOL = "none"  # It has no holes. CUDA maps pages for each request, and a TPU's runtime compacts.
+    ONE_REGION = "one-region"  # Nowhere. The unused end of the pool is a hole like any other.
+    PARTITIONED = "partitioned"  # To the unused end of the pool, which it keeps for last.
+    REGIONS = "regions"  # To CUDA, for a new region, which never merges with another.
 
 
 class Pool(NamedTuple):
@@ -39,8 +52,16 @@ class Pool(NamedTuple):
 
     memory: int  # The whole device's.
     reserved: int  # What it takes as it starts.
-    cap: int  # The most that it hands out. This is `bytes_limit`, and the compiler's budget.
+    cap: int  # The most that it hands out.
     context: int = 0  # What the process takes of the device besides.
+    layout: Layout = Layout.NO_POOL
+    pinned: int = 0  # The limit on the device's pinned memory on the host, if there is one.
+    stated: int = 0  # What it gives as `bytes_limit`, if that is not its cap.
+
+    @property
+    def budget(self) -> int:
+        """Its `bytes_limit`, which the compiler is told to stay within."""
+        return self.stated or self.cap
 
     def limit(self, outside: int = 0) -> int:
         """Return the most that arrays can take, if others need `outside` bytes of the device."""
@@ -54,10 +75,13 @@ class Pool(NamedTuple):
 
 
 @functools.cache
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]))
+
+
 def grows_by_default() -> bool:
     """Return whether the installed JAX lets its pool grow past the 75% that it starts with."""
-    release = re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]
-    return tuple(map(int, release)) >= _FIRST_TO_GROW
+    return _release() >= _FIRST_TO_GROW
 
 
 def pool(chip: Accelerator, environment: Mapping[str, str], grows: bool | None = None) -> Pool:
@@ -67,28 +91,39 @@ def pool(chip: Accelerator, environment: Mapping[str, str], grows: bool | None =
         return Pool(memory, memory, memory)
     if grows is None:
         grows = grows_by_default()
-    kind = environment.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
+    kind = environment.get(KIND, "default").lower()
     preallocates = environment.get("XLA_PYTHON_CLIENT_PREALLOCATE", "") not in ("false", "False", "0")
     flags = environment.get("XLA_FLAGS", "")
     given = _fraction(environment)
     start = given or _DEFAULT_FRACTION  # The pool starts with this share, and may grow to `end`.
     end = 1.0 if grows and given is None else start
-    if kind in ("platform", "address"):  # Neither has a pool.
-        return Pool(memory, 0, memory, CONTEXT_BYTES)
+    whole = Pool(memory, 0, memory, CONTEXT_BYTES, pinned=_pinned_limit(environment))
+    if kind in ("platform", "address"):
+        return whole
     if kind == "cuda_async":  # The fraction is only how much it keeps of what has been freed.
-        end = 1.0
-    elif kind == "vmm":
+        share = int(memory * min(start, 1))
+        return whole._replace(reserved=share if preallocates else 0, stated=share)
+    if kind == "vmm":
+        return whole._replace(cap=int(memory * min(start, 1)))
+    if environment.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true"):
+        return whole._replace(cap=int(memory * max(start, 1)))
+    if policies := re.findall(r"--xla_gpu_memory_fraction_policy=(\S+)", flags):
+        start, end = _policy(policies[-1])
+    share = int(memory * min(start, 1))
+    if not preallocates:
+        return whole._replace(cap=share, layout=Layout.REGIONS)
+    is_off = re.search(r"--xla_gpu_enable_allocator_spatial_partitioning=(false|0)", flags)
+    if is_off or not (grows or _release() >= _FIRST_PARTITIONED):
+        return whole._replace(reserved=share, cap=share, layout=Layout.ONE_REGION)
+    if re.search(r"--xla_gpu_enable_nccl_user_buffers_in_default_space(=true|=1|\s|$)", flags):
         end = start
-    elif environment.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true"):
-        return Pool(memory, 0, int(memory * max(start, 1)), CONTEXT_BYTES)
-    else:
-        if policies := re.findall(r"--xla_gpu_memory_fraction_policy=(\S+)", flags):
-            start, end = _policy(policies[-1])
-        is_pinned = re.search(r"--xla_gpu_enable_nccl_user_buffers_in_default_space(=true|=1|\s|$)", flags)
-        if is_pinned or not preallocates:  # Only a preallocated pool grows.
-            end = start
-    reserved = int(memory * min(start, 1)) if preallocates and kind != "vmm" else 0
-    return Pool(memory, reserved, int(memory * min(end, 1)), CONTEXT_BYTES)
+    return whole._replace(reserved=share, cap=int(memory * min(end, 1)), layout=Layout.PARTITIONED)
+
+
+def _pinned_limit(environment: Mapping[str, str]) -> int:
+    """Return the bytes of pinned memory that each device may have. XLA ignores an unreadable value."""
+    text = environment.get(PINNED_LIMIT, "").strip()
+    return max(1, (int(text) if text.isdecimal() else _DEFAULT_PINNED_LIMIT) * 2**30)
 
 
 def _fraction(environment: Mapping[str, str]) -> float | None:
@@ -120,12 +155,11 @@ def _policy(text: str) -> tuple[float, float]:
     return start, end
 
 
-def nccl_bytes(chip: Accelerator, communicators: int) -> int:
+def nccl_bytes(chip: Accelerator, communicators: int, has_all_to_all: bool = False) -> int:
     """Estimate NCCL's buffers on each device, given how many different groups of devices communicate."""
     if chip.platform == "tpu":
         return 0
-    counted = min(communicators, len(_NCCL_OVER_NVLINK) - 1)
-    return counted * _NCCL_OVER_PCIE if chip.link == "PCIe" else _NCCL_OVER_NVLINK[counted]
+    return max(_NCCL[min(communicators, len(_NCCL) - 1)], _NCCL_ALL_TO_ALL if has_all_to_all else 0)
 
 
 def visible_gpus(text: str, count: int) -> list[int]:

@@ -12,13 +12,12 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 
-from jaxplace._jax.executables import Executable
 from jaxplace._ledger import footprint
 from jaxplace._ledger.footprint import Location
 from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, Ledger, Origin
 from jaxplace._model.events import LARGE
-from jaxplace._model.memory import MemoryRequest
+from jaxplace._model.memory import MemoryRequest, Tuning
 from jaxplace._model.sites import Site
 
 _FIRST_CALLS = 8  # Of each kind from each line. They are always novel.
@@ -80,17 +79,20 @@ class RequestLog:
         # XLA allocates a call's results from the largest down.
         made.sort(key=lambda entry: -entry.origin.shard_bytes)
         for entry in made:
-            if entry.footprint.location.memory_label != location.label:
+            if not entry.footprint.in_accelerator_memory:
                 self._enter(entry)
         on_device = [[entry] for entry in made if id(entry) not in self._known]
-        self._request(launch.site, location.label, on_device, copied, launch.temporary_bytes, program)
+        temporaries = launch.temporary_bytes
+        self._request(
+            MemoryRequest(launch.site, location.label, (), (), copied, temporaries, program), on_device
+        )
         self._free(donated)
 
-    def compiling(self, executable: Executable, site: Site, location: Location) -> None:
-        """Log that XLA compiles a program now, beside whatever arrays are alive."""
+    def tuning(self, tuning: Tuning, site: Site, location: Location) -> None:
+        """Log that XLA times a kernel now, beside whatever arrays are alive."""
         if not self._is_full:
             self._catch_up()
-            self._request(site, location.label, [], program=executable.number, is_compile=True)
+            self._request(MemoryRequest(site, location.label, tuning=tuning))
 
     @property
     def _is_full(self) -> bool:
@@ -141,7 +143,7 @@ class RequestLog:
         self._free(leaving)
         for origin, group in crowds.items():
             if origin.footprint.location.accelerator:
-                self._request(origin.site, origin.footprint.location.memory_label, [group])
+                self._request(_request_for(origin, origin.footprint.location), [group])
 
     def _take_over(self, new: Sequence[Entry], old: Sequence[Entry], same_line: bool) -> list[Entry]:
         """Put new arrays in the blocks of old ones of their size, and return those that are left."""
@@ -177,33 +179,18 @@ class RequestLog:
                 own.remove(device)
         self._hold(entry, list(shared))
         if own:
-            where = footprint.locate(tuple(own), location.memory_label != location.label)
-            # Pinned memory has a shard for each device.
-            shards = where.memories.count(where.memories[0])
-            self._request(entry.origin.site, where.memory_label, [[entry]] * shards)
+            self._request(_request_for(entry.origin, footprint.locate(tuple(own), False)), [[entry]])
 
-    def _request(
-        self,
-        site: Site,
-        memory: str,
-        groups: Sequence[Sequence[Entry]],
-        copied: int = 0,
-        temporaries: int = 0,
-        program: int = 0,
-        is_compile: bool = False,
-    ) -> None:
-        """Add a request for one new block for each group of arrays."""
+    def _request(self, request: MemoryRequest, groups: Sequence[Sequence[Entry]] = ()) -> None:
+        """Add a request, with one new block for each group of arrays."""
         sizes = []
         for group in groups:
             sizes.append(sum(entry.origin.shard_bytes for entry in group))
             self._users.append(0)
             for entry in group:
                 self._hold(entry, [len(self._users) - 1])
-        freed = tuple(self._freed)
+        self.requests.append(request._replace(freed=tuple(self._freed), arrays=tuple(sizes)))
         self._freed.clear()
-        self.requests.append(
-            MemoryRequest(site, memory, freed, tuple(sizes), copied, temporaries, program, is_compile)
-        )
 
     def _hold(self, entry: Entry, blocks: Sequence[int]) -> None:
         for block in blocks:
@@ -219,6 +206,10 @@ class RequestLog:
                 self._users[block] -= 1
                 if not self._users[block]:
                     self._freed.append(block)
+
+
+def _request_for(origin: Origin, devices: Location) -> MemoryRequest:
+    return MemoryRequest(origin.site, devices.label, is_pinned=not origin.footprint.in_accelerator_memory)
 
 
 def _is_shared(entry: Entry) -> bool:

@@ -33,4 +33,5 @@ class Patch(NamedTuple):
     near: bool
     original_peak_bytes: int
     original_step_seconds: float | None
+    limit_bytes: int | None = None  # The patched program's, which may not be the original's.
     cheapest: str = ""  # If the patched program does not fit: the cheapest hardware that it does fit.

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxplace._model.sites import Line, Site
@@ -120,3 +120,15 @@ class Module(NamedTuple):
     entry: str
     devices: int
     for_cpu: bool  # The CPU compiler widens 16-bit arithmetic to float32, and overlaps nothing.
+
+    def instructions(self) -> Iterator[tuple[Instruction, Computation]]:
+        """Yield each instruction once, with its computation, but for those inside fusions."""
+        pending = [self.entry]
+        seen = set(pending)
+        while pending:
+            computation = self.computations[pending.pop()]
+            for instruction in computation.instructions.values():
+                yield instruction, computation
+                if instruction.opcode != "fusion":
+                    pending += sorted(set(instruction.callees) - seen)
+                    seen.update(instruction.callees)

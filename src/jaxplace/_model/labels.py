@@ -13,6 +13,11 @@ def on_accelerator(label: str) -> bool:
     return bool(label) and not label.startswith(("cpu", HOST, PINNED))
 
 
+def includes(devices: str, device: str) -> bool:
+    """Return whether a label such as `gpu:0,1` includes one such as `gpu:1`."""
+    return device.partition(":")[2] in devices.partition(":")[2].split(",")
+
+
 def direction(source: str, target: str) -> Direction | None:
     """Return which way data goes between two labels, or None if no accelerator takes part."""
     if not source or not target:

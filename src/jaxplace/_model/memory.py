@@ -1,11 +1,12 @@
 """Describes what one device held."""
 
+import enum
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxplace._model.causes import Cause
-from jaxplace._model.sites import Site
+from jaxplace._model.sites import UNKNOWN, Site
 
 # The first group with a word that is in an array's path gets the array.
 _GROUPS = {
@@ -49,20 +50,75 @@ class Named(NamedTuple):
     temporaries: bool = False
 
 
+class Tuning(NamedTuple):
+    """A kernel that XLA times as it compiles, on copies of its arrays."""
+
+    site: Site
+    operation: str  # JAX's name for it, such as `dot_general`.
+    shape: str  # Of the largest array.
+    sizes: tuple[int, ...]  # Of its operands and its result.
+    is_certain: bool  # A product or a convolution is. Another fusion is timed if Triton could run it too.
+
+
 class MemoryRequest(NamedTuple):
-    """What one call, transfer or compilation asked of a memory, on each of its devices.
+    """What one call, transfer or compilation asked of the memory of each of some devices.
 
     Each of `arrays` is a block. A process's blocks are numbered from 0, in the order of its requests.
     """
 
     site: Site
-    memory: str  # A label, such as `gpu:0,1` or `pinned_host`.
-    freed: tuple[int, ...]  # The blocks, of any memory, that were released since the request before.
-    arrays: tuple[int, ...]  # The bytes of each new array. A result in a donated array's place is not new.
+    memory: str  # The devices' label, such as `gpu:0,1`.
+    freed: tuple[int, ...] = ()  # The blocks, of any memory, that were released since the request before.
+    arrays: tuple[int, ...] = ()  # The bytes of each new one. A result in a donated array's place is not new.
     copied: int = 0  # The inputs that the call brought to the device, and dropped afterwards.
     temporaries: int = 0
-    program: int = 0  # A key of the process's `programs`, if that program was described.
-    is_compile: bool = False  # Whether the program was compiled at this moment, and not called.
+    program: int = 0  # A key of the process's `plans`, if it is a call of a large program.
+    is_pinned: bool = False  # Whether the arrays are in the devices' pinned memory, on the host.
+    tuning: Tuning | None = None  # If it is a compilation.
+
+
+class Squeeze(enum.Enum):
+    """A reason why a request can fail while the device has room for all the program's arrays."""
+
+    FRAGMENTATION = "fragmentation"
+    AUTOTUNING = "autotuning"
+    GROWTH = "pool-growth"  # The pool could grow far enough, but not in one piece.
+    PINNED = "pinned-memory"
+
+
+class Bottleneck(NamedTuple):
+    """The request that needs the largest pool."""
+
+    kind: Squeeze
+    site: Site
+    needed: int  # That pool.
+    nbytes: int  # The request, or all the autotuner's copies.
+    holders: tuple[Holder, ...]  # Of all that was in use before it.
+    largest_free: int
+    source: Site = UNKNOWN  # The line that left the holes, or that of the kernel that is timed.
+    tuning: Tuning | None = None
+
+    @property
+    def in_use(self) -> int:
+        return sum(holder.nbytes for holder in self.holders)
+
+
+class RemedyKind(enum.Enum):
+    """A way to make a program fit that leaves its arrays as they are."""
+
+    FRACTION = enum.auto()
+    PREALLOCATE = enum.auto()  # With a fraction.
+    NO_POOL = enum.auto()
+    PINNED_LIMIT = enum.auto()
+    COMPILE_FIRST = enum.auto()
+
+
+class Remedy(NamedTuple):
+    """A change under which all of a dry run's requests succeed."""
+
+    kind: RemedyKind
+    value: str = ""  # Of the setting.
+    limit: int = 0  # With that value.
 
 
 @dataclass

@@ -56,6 +56,17 @@ class Scratch(NamedTuple):
     most: int = 0
 
 
+class Planned(NamedTuple):
+    """What the plan of a large program says of its memory, besides its sizes."""
+
+    compiler: str = "cpu"
+    scratch: Scratch = Scratch()
+    on_host: int = 0  # The temporaries that are offloaded to pinned memory.
+    is_collective: bool = False  # Whether the others must lie in the part of the pool that NCCL can reach.
+    is_rematerialised: bool = False  # By XLA, for lack of memory.
+    lacks_cublas: bool = False  # Whether it has Triton's kernels where a real compile would call cuBLAS.
+
+
 @dataclass(eq=False)
 class Process:
     """All that one process recorded."""
@@ -82,7 +93,7 @@ class Process:
     visible: list[int] = field(default_factory=list)  # Which of its host's GPUs it has, if not all.
     hosts: int = 1  # The processes of a dry run's job. The others were not there.
     communicators: int = 0  # How many different groups of devices its large programs' collectives join.
-    scratch: dict[int, Scratch] = field(default_factory=dict)  # By the program's key in `programs`.
+    plans: dict[int, Planned] = field(default_factory=dict)  # By the program's key in `programs`.
     accelerators: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     failure: Failure | None = None

@@ -8,7 +8,7 @@ from jaxplace._hardware.chips import Hardware
 from jaxplace._model.causes import Cause
 from jaxplace._model.findings import Finding
 from jaxplace._model.fixes import Fix, Patch
-from jaxplace._model.memory import Named
+from jaxplace._model.memory import Bottleneck, Named, Remedy
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Process
 from jaxplace._model.sites import Site
@@ -57,6 +57,9 @@ class Verdict:
     near: bool = False  # Too near the limit to call.
     least_bytes: int = 0  # The range in which a real run's peak is expected.
     most_bytes: int = 0
+    in_use_bytes: int = 0  # The most in use. That is the peak, unless only the bottleneck overflows.
+    needed_bytes: int = 0  # The size of pool that it takes.
+    bottleneck: Bottleneck | None = None  # Why that is more.
     nvidia_smi_bytes: int | None = None
     peak_site: Site | None = None
     failure_site: Site | None = None  # Where it would first run out of memory.
@@ -75,7 +78,7 @@ class Verdict:
     fixes: list[Fix] = field(default_factory=list)
     patch: Patch | None = None  # With `--diff` or `--fix`.
     advice: list[str] = field(default_factory=list)  # On other hardware.
-    allocator_advice: list[str] = field(default_factory=list)  # Settings under which it would fit.
+    remedies: list[Remedy] = field(default_factory=list)
     interruption: str = ""  # What stopped the dry run, if `fit` did: "--timeout", or a signal's name.
     findings: list[Finding] = field(default_factory=list)
     search: Search | None = None

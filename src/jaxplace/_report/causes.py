@@ -29,6 +29,12 @@ _WORDS = {
     causes.MAPPED_AXIS: ("a mapped axis", "`vmap` holds the intermediate values of all elements at once."),
     causes.CACHE: ("cache", "State that is kept from one call to the next, such as keys and values."),
     causes.WORKSPACE: ("library workspace", "Scratch memory of cuDNN, cuFFT and the like."),
+    causes.AUTOTUNING: ("autotuning", "Copies of a kernel's arrays, on which XLA times it as it compiles."),
+    causes.FRAGMENTATION: (
+        "fragmentation",
+        "Free memory, in pieces that are too small for the next request.",
+    ),
+    causes.PINNED: ("pinned memory", "Arrays that are offloaded to the host."),
     causes.BATCH: ("batch", "The step's input data."),
     causes.NEW_STATE: ("new state beside the old", "Results that could reuse a donated argument's memory."),
     causes.KEPT_ARRAYS: ("other arrays", "Arrays that the program holds between calls."),

@@ -77,8 +77,9 @@ def _patch(verdict: Verdict, patch: Patch, chosen: list[Fix]) -> Iterator[Render
         yield line(f"Before these fixes: {before}. Finding them took {trials}.")
     else:
         answer = wording.answer(patch.fits, patch.near), _STYLES[wording.tone(patch.fits, patch.near)]
-        standing = f"{format_size(patch.peak_bytes)} of {format_size(verdict.limit_bytes)} a device"
-        margin = "" if patch.fits is None else f", {wording.margin(patch.peak_bytes, verdict.limit_bytes)}"
+        limit = patch.limit_bytes or verdict.limit_bytes
+        standing = f"{format_size(patch.peak_bytes)} of {format_size(limit)} a device"
+        margin = "" if patch.fits is None else f", {wording.margin(patch.peak_bytes, limit)}"
         yield line(("With the patch: ", "bold"), answer, f": {standing}{margin}")
         yield paragraph(_forecast(patch), f"Finding it took {trials}. `--fix` writes it.")
     if patch.cheapest:

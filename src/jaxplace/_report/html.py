@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 from jaxplace._findings import RULES, find
 from jaxplace._model.events import Event
 from jaxplace._model.recording import Recording
-from jaxplace._report import causes, diffs, holdings, pictures, times, wording
+from jaxplace._report import bottlenecks, causes, diffs, holdings, pictures, times, wording
 from jaxplace._report.charts import Charts
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
@@ -122,6 +122,12 @@ def _template() -> jinja2.Template:
     environment.filters.update(size=format_size, duration=wording.duration, prose=_prose, plural=plural)
     environment.filters.update(compiler=wording.compiler)
     environment.globals.update(
-        causes=causes, diffs=diffs, wording=wording, pictures=pictures, times=times, rules=RULES
+        bottlenecks=bottlenecks,
+        causes=causes,
+        diffs=diffs,
+        wording=wording,
+        pictures=pictures,
+        times=times,
+        rules=RULES,
     )
     return environment.get_template("report.html")

@@ -81,7 +81,7 @@ def headline(verdict: Verdict | Result, subject: str) -> Iterator[RenderableType
         so_far = f" Until then the peak was {sizes}." if verdict.peak_bytes else ""
         yield paragraph(verdict.reason or "", so_far)
     else:
-        margin = wording.margin(verdict.peak_bytes, verdict.limit_bytes)
+        margin = wording.margin(verdict.peak_bytes, verdict.limit_bytes, verdict.needed_bytes)
         condition = f", {verdict.condition}" if verdict.condition else ""
         yield line(*answer, f" {subject}: {sizes} a device, {margin}{condition}")
 

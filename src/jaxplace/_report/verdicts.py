@@ -9,7 +9,7 @@ from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Remark, Search, ShortLoop, Verdict
-from jaxplace._report import causes, cheapest, data, fixes, text, times, wording
+from jaxplace._report import bottlenecks, causes, cheapest, data, fixes, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, table
@@ -36,6 +36,8 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "limit_bytes": verdict.limit_bytes,
         "least_bytes": verdict.least_bytes,
         "most_bytes": verdict.most_bytes,
+        "needed_bytes": verdict.needed_bytes,
+        "bottleneck": bottlenecks.as_json(verdict.bottleneck),
         "nvidia_smi_bytes": verdict.nvidia_smi_bytes,
         "file": site and site.file,
         "line": site and site.line,
@@ -173,7 +175,9 @@ def _summary(verdict: Verdict) -> Iterator[RenderableType]:
     yield from text.headline(verdict, verdict.hardware.name + scope)
     if verdict.fits is None:
         return
-    if verdict.near:
+    if verdict.bottleneck and bottlenecks.is_worth_saying(verdict):
+        yield paragraph(bottlenecks.describe(verdict.bottleneck))
+    if verdict.near and verdict.least_bytes <= verdict.limit_bytes:
         yield paragraph(
             f"That is too near the limit to call: a real run may take {format_size(verdict.least_bytes)} to "
             f"{format_size(verdict.most_bytes)}."

@@ -59,10 +59,10 @@ def scope(fits: bool | None, number: int | None, steps: int | None) -> str:
     return words
 
 
-def margin(peak: int, limit: int) -> str:
-    """Say how far a peak is from its limit, as in `2.0 GiB to spare`."""
+def margin(peak: int, limit: int, needed: int = 0) -> str:
+    """Say how far a peak is from its limit, as in `2.0 GiB to spare`. The pool `needed` may be larger."""
     if peak <= limit:
-        return f"{format_size(limit - peak)} to spare"
+        return f"{format_size(limit - max(peak, needed))} to spare"
     return f"{format_size(peak - limit)} too much"
 
 

@@ -334,7 +334,8 @@ def _saves(before: Outcome, after: Outcome) -> bool:
     old = before.verdict
     new = after.verdict
     least = _NOTICEABLE * min(old.peak_bytes, old.limit_bytes)
-    if new.peak_bytes <= old.peak_bytes - least or (new.fits and after.has_room and not before.has_room):
+    saved = max(old.peak_bytes - new.peak_bytes, old.in_use_bytes - new.in_use_bytes)
+    if saved >= least or (new.fits and after.has_room and not before.has_room):
         return True
     elsewhere = _large_programs_bytes(old) - _large_programs_bytes(new)
     return new.peak_bytes <= old.peak_bytes + least and elsewhere >= _WORTH_KEEPING * old.limit_bytes

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 
-from jaxplace._cost import causes, margins
+from jaxplace._cost import causes, margins, remedies
 from jaxplace._findings import find
 from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import PRESETS, Hardware
@@ -22,8 +22,8 @@ from jaxplace._sizes import format_size
 def judge(hardware: Hardware, trial: Trial) -> Verdict:
     recording = trial.recording
     margin = margins.measure(hardware, recording)
-    process = margin.process
-    memory = margin.memory
+    process = margin.tenant.process
+    memory = margin.tenant.memory
     overflows = margin.peak > margin.limit
     end = coverage.early_end(recording)
     reason = None if overflows else coverage.why_unsure(recording, trial.interruption)
@@ -48,9 +48,13 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
         near=reason is None and margin.near,
         least_bytes=margin.least,
         most_bytes=margin.most,
+        in_use_bytes=margin.in_use,
+        needed_bytes=margin.needed,
+        bottleneck=margin.bottleneck,
         nvidia_smi_bytes=margin.shown,
         peak_site=memory.peak_site,
-        failure_site=next((tally.site for tally in process.of(events.AllocationFailure)), None),
+        failure_site=margin.failure
+        or next((tally.site for tally in process.of(events.AllocationFailure)), None),
         peak_program=program,
         programs=sorted(
             process.programs.values(), key=lambda p: -p.argument_bytes - p.output_bytes - p.temporary_bytes
@@ -62,9 +66,9 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
         unsized=list(dict.fromkeys(reasons.remarks(coverage.unsized(recording)))),
         assumptions=list(dict.fromkeys(assumptions)),
         changes=[(change.action, change.path) for change in trial.changes],
-        causes=causes.of_peak(memory, margin.peak),
-        advice=list(_other_hardware(hardware, margin, program)) if overflows else [],
-        allocator_advice=list(margins.advice(hardware, margin)) if overflows else [],
+        causes=causes.of_peak(margin),
+        advice=list(_other_hardware(hardware, margin, program)) if overflows and margin.in_use else [],
+        remedies=list(remedies.of(hardware.chip, margin)) if overflows else [],
         interruption=trial.interruption,
         findings=find(recording),
     )
@@ -81,14 +85,14 @@ def _assumptions(recording: Recording, process: Process, trial: Trial) -> Iterat
 
 def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program | None) -> Iterator[str]:
     """Yield what more devices would leave on each, and the first chip that has enough memory."""
-    memory = margin.memory
+    memory = margin.tenant.memory
     limit = margin.limit
     split = (
         sum(a.nbytes for a in program.arguments if a.sharding and a.replicas < program.devices)
         if program
         else 0
     )
-    if program and split and (room := limit - (memory.peak - split)) > 0:
+    if program and split and memory.peak > limit and (room := limit - (memory.peak - split)) > 0:
         needed = 2 ** math.ceil(math.log2(hardware.devices * split / room))
         yield (
             f"{format_size(split)} of it is sharded. Over {needed} devices, with the same batch on each, "
@@ -97,7 +101,9 @@ def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program
     for chip in PRESETS.values():
         other = Hardware(chip, hardware.devices)
         if chip.platform == hardware.chip.platform and other.exists:
-            nccl = allocator.nccl_bytes(chip, margin.process.communicators)
-            if (allowed := allocator.pool(chip, os.environ).limit(nccl)) > margin.most:
+            nccl = allocator.nccl_bytes(chip, margin.tenant.process.communicators)
+            pool = allocator.pool(chip, os.environ)
+            allowed = pool.limit(nccl)
+            if allowed > margin.most and margin.tenant._replace(pool=pool).has_room(nccl):
                 yield f"{other.name} allows {format_size(allowed)} a device."
                 return

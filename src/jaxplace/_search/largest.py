@@ -31,7 +31,7 @@ def _guess(numbers: range, verdicts: dict[int, Verdict], low: int, high: int) ->
     fixed, item = _line(verdicts)
     if item <= 0 or (len(verdicts) > 5 and len(verdicts) % 2 == 0):  # The line is no guide.
         return high - 1 if item <= 0 and high == len(numbers) else (low + high) // 2
-    limit = next(iter(verdicts.values())).limit_bytes
+    limit = min(verdict.limit_bytes for verdict in verdicts.values())
     return bisect.bisect_right(numbers, (limit - fixed) / item) - 1
 
 

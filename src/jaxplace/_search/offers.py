@@ -56,6 +56,7 @@ def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix]
         run_cost=forecast.cost(run_seconds) if forecast else None,
         trials=search.trials,
         near=best.verdict.near,
+        limit_bytes=best.verdict.limit_bytes,
         original_peak_bytes=search.original.verdict.peak_bytes,
         original_step_seconds=_step_seconds(search.original.verdict),
     )

@@ -28,7 +28,7 @@ def install(
     choice.dry = dry
     choice.hosts = hosts
     choice.devices = hardware.devices // hosts
-    stage.install(hardware, dry, limit.log_compile)
+    stage.install(hardware, dry, limit.log_tuning)
     if dry:
         limit.log_requests()
         execution.install()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxplace import _config
-from jaxplace._compile import ahead_of_time, hlo
+from jaxplace._compile import ahead_of_time, autotuner, hlo, products
 from jaxplace._compile.calls import Target
 from jaxplace._cost import timing
 from jaxplace._errors import PlaceError
@@ -30,6 +30,8 @@ class Estimate:
         compiler: `"cuda"` or `"tpu"`, or `"cpu"` if the temporaries are the CPU compiler's, and so rough.
         seconds: The predicted time of the call. None if the hardware is not known by name, or if a loop's
             length is not known until it runs.
+        autotuning_bytes: What a GPU's compiler takes beside the arguments, to time kernels on copies of
+            their arrays.
     """
 
     argument_bytes: int
@@ -38,6 +40,7 @@ class Estimate:
     limit_bytes: int | None
     compiler: str
     seconds: float | None = None
+    autotuning_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
@@ -46,8 +49,9 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        """Whether the peak is within the limit, if there is one."""
-        return self.limit_bytes is None or self.peak_bytes <= self.limit_bytes
+        """Whether the peak is within the limit, and so is compiling the call while its arguments exist."""
+        needed = max(self.peak_bytes, self.argument_bytes + self.autotuning_bytes)
+        return self.limit_bytes is None or needed <= self.limit_bytes
 
     def __repr__(self) -> str:
         from jaxplace._report import times, wording  # They load Rich.
@@ -101,12 +105,16 @@ def estimate(
         pool = allocator.pool(named.chip, os.environ)
         limit = pool.limit()
         try:
-            sizes, compiler, text = ahead_of_time.size_on(Target(named, pool.cap), jitted, args, kwargs)
+            sizes, compiler, text = ahead_of_time.size_on(Target(named, pool.budget), jitted, args, kwargs)
         except ahead_of_time.TooFewDevices as error:
             raise PlaceError(
                 f"The call at {user_line()} is sharded over {error} devices, and {named.name} has "
                 f"{named.devices}."
             ) from None
-    seconds = timing.seconds(hlo.read(text), named) if named else None
+    module = hlo.read(text)
+    seconds = timing.seconds(module, named) if named else None
+    copies = 0
+    if named and named.chip.platform == "gpu" and products.is_autotuned(os.environ.get("XLA_FLAGS", ""), {}):
+        copies = max((sum(tuning.sizes) for tuning in autotuner.tunings(module)), default=0)
     outputs = sizes.outputs - sizes.aliased
-    return Estimate(sizes.arguments, outputs, sizes.temporaries, limit, compiler, seconds)
+    return Estimate(sizes.arguments, outputs, sizes.temporaries, limit, compiler, seconds, copies)

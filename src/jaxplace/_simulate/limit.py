@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from jaxplace._devices.labels import device_label
 from jaxplace._jax import backends
-from jaxplace._jax.executables import Executable
 from jaxplace._ledger import bookkeeper, footprint
 from jaxplace._ledger.request_log import RequestLog
 from jaxplace._model.labels import on_accelerator
+from jaxplace._model.memory import Tuning
 from jaxplace._runtime import stack
 from jaxplace._sizes import format_size
 from jaxplace._types import Device
@@ -67,13 +67,13 @@ def log_requests() -> None:
     books.log = books.ledger.log = RequestLog(books.ledger)
 
 
-def log_compile(executable: Executable, devices: Sequence[Device]) -> None:
-    """Write down that a program is compiled now for these devices of this process."""
+def log_tuning(tuning: Tuning, devices: Sequence[Device]) -> None:
+    """Write down that a real compile would time a kernel now, on these devices of this process."""
     books = _limit().books
     with books.lock:
         if books.log is not None:
             books.ledger.sweep()
-            books.log.compiling(executable, stack.here(), footprint.locate(tuple(devices), False))
+            books.log.tuning(tuning, stack.here(), footprint.locate(tuple(devices), False))
 
 
 def memory_stats(device: Device) -> dict[str, int]:
@@ -84,7 +84,7 @@ def memory_stats(device: Device) -> dict[str, int]:
         limit.books.ledger.sweep()
         in_use = limit.books.ledger.level[memory]
     pool = backends.choice.pool
-    bytes_limit = pool.cap if pool else limit.capacity
+    bytes_limit = pool.budget if pool else limit.capacity
     return {
         "bytes_in_use": in_use,
         "peak_bytes_in_use": max(in_use, limit.peaks[memory]),

@@ -77,7 +77,15 @@ class Patch:
     run_cost: float | None = None
     original_peak_bytes: int | None = None
     original_step_seconds: float | None = None
+    limit_bytes: int | None = None
     cheapest: str | None = None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why a program needs a larger pool than it ever has in use."""
+
+    message: str
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,8 @@ class Result:
     steps: int | None = None
     least_bytes: int | None = None
     most_bytes: int | None = None
+    needed_bytes: int = 0
+    bottleneck: Explanation | None = None
     largest: int | None = None
     safe: int | None = None
     trials: list[dict[str, int]] = field(default_factory=list)

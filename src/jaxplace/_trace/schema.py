@@ -1,6 +1,7 @@
 """Checks JSON against the model's own type annotations as it is read."""
 
 import dataclasses
+import enum
 import functools
 import math
 import types
@@ -38,6 +39,8 @@ def _convert(kind: Any, data: Any) -> object:
             raise TypeError(data)
         if kind is not str and not (math.isfinite(data) and abs(data) < 2**80):
             raise ValueError(data)
+        return kind(data)
+    if isinstance(kind, enum.EnumType):
         return kind(data)
     if origin is dict:
         return {parts[0](key): _convert(parts[1], value) for key, value in data.items()}

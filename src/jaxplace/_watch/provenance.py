@@ -22,7 +22,7 @@ from jaxplace._model import causes
 from jaxplace._model.causes import Cause
 from jaxplace._model.hlo import Module, spell_shape
 from jaxplace._model.programs import Program
-from jaxplace._model.recording import Scratch
+from jaxplace._model.recording import Planned
 from jaxplace._model.sites import UNKNOWN, Line, Site
 from jaxplace._runtime import stack
 
@@ -37,7 +37,7 @@ def read_program(executable: Executable, module: Module) -> None:
     sizes = executable.sizes
     if sizes.outputs + sizes.temporaries < _WORTH_EXPLAINING:
         return
-    workspace = stage.scratch_by_program.get(executable.number, Scratch()).estimate
+    workspace = stage.plans.get(executable.number, Planned()).scratch.estimate
     # A form of HLO that is new must cost the explanation, and not the verdict.
     with contextlib.suppress(LookupError, TypeError, ValueError):
         found = program_causes.of(module, sizes.temporaries - workspace)

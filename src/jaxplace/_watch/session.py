@@ -148,7 +148,7 @@ class Session:
         process.visible = backends.choice.visible or []
         process.hosts = backends.choice.hosts
         process.communicators = len(stage.communicators)
-        process.scratch = dict(stage.scratch_by_program)
+        process.plans = dict(stage.plans)
         process.compiler = "cpu" if stage.fell_back else compiler.name
         process.caveats = []
         if compiler.missing:

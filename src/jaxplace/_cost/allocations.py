@@ -1,0 +1,122 @@
+"""Puts a dry run's requests for one memory through the allocator, and finds the one that needs most."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxplace._cost.heap import Block, Heap
+from jaxplace._cost.outlooks import Outlook
+from jaxplace._hardware.allocator import Layout
+from jaxplace._model import labels
+from jaxplace._model.memory import Bottleneck, Holder, MemoryRequest, Squeeze
+from jaxplace._model.recording import Planned, Process
+from jaxplace._model.sites import UNKNOWN, Site
+
+_GUARD = 16 * 2**20  # Around each of the autotuner's arrays, to catch a kernel that writes out of bounds.
+
+
+class Space(NamedTuple):
+    """One device's own memory, or its pinned memory on the host, with the arguments of a `Heap`."""
+
+    device: str
+    layout: Layout
+    size: int
+    growth: int = 0
+    is_pinned: bool = False
+
+
+class Allocations:
+    """One pass over a process's requests."""
+
+    def __init__(self, process: Process, space: Space, outlook: Outlook = Outlook.LIKELY) -> None:
+        self.heap = Heap(space.layout, space.size, space.growth)
+        self._process = process
+        self._space = space
+        self._outlook = outlook
+        self._needs: list[tuple[int, Site]] = []  # The size of pool that each allocation took.
+        self._live: dict[int, tuple[Block, Site]] = {}  # What lasts only for a request is numbered below 0.
+        self._first_at: dict[int, Site] = {}  # By address.
+
+    def needed(self) -> int:
+        """Return the size of pool that the requests take. It is more than there is if one fails."""
+        if not self._needs:
+            collections.deque(self.steps(), maxlen=0)
+        return max((nbytes for nbytes, _ in self._needs), default=0)
+
+    def failure(self) -> Site | None:
+        """Return the line of the first request that fails."""
+        self.needed()
+        return next((site for nbytes, site in self._needs if nbytes > self._space.size), None)
+
+    def bottleneck(self) -> Bottleneck | None:
+        """Describe the request that needs most, by going over the others again as far as that one."""
+        needed = self.needed()
+        if not needed:
+            return None
+        position = [nbytes for nbytes, _ in self._needs].index(needed)
+        again = Allocations(self._process, self._space, self._outlook)
+        request, nbytes = next(itertools.islice(again.steps(), position, None))
+        return again._describe(request, nbytes, needed)
+
+    def _describe(self, request: MemoryRequest, nbytes: int, needed: int) -> Bottleneck:
+        tuning = request.tuning
+        held = collections.Counter[Site]()
+        for number, (block, site) in self._live.items():
+            if number >= 0 or tuning is None:
+                held[site] += block.nbytes
+        holders = tuple(itertools.starmap(Holder, held.most_common()))
+        free = self.heap.largest_free
+        if self._space.is_pinned:
+            return Bottleneck(Squeeze.PINNED, request.site, needed, nbytes, holders, free)
+        if tuning:
+            copies = sum(self._passing(request)[1])
+            source = tuning.site if tuning.site.file else request.site
+            return Bottleneck(Squeeze.AUTOTUNING, request.site, needed, copies, holders, free, source, tuning)
+        # The array beyond a hole keeps it from the other free memory. A region's end has none.
+        hole = self.heap.largest_hole
+        beyond = (site for block, site in self._live.values() if block.start == hole.end)
+        source = next(beyond, self._first_at.get(hole.start, UNKNOWN))
+        return Bottleneck(Squeeze.FRAGMENTATION, request.site, needed, nbytes, holders, free, source)
+
+    def steps(self) -> Iterator[tuple[MemoryRequest, int]]:
+        """Make each allocation, just after yielding its request and its bytes."""
+        numbers = itertools.count()
+        for request in self._process.requests:
+            self._release(request.freed)
+            arrays = [(next(numbers), nbytes) for nbytes in request.arrays]
+            if not labels.includes(request.memory, self._space.device):
+                continue
+            before, after = self._passing(request)
+            passing = [(-index, nbytes) for index, nbytes in enumerate([before, *after], 1)]
+            kept = arrays if request.is_pinned == self._space.is_pinned else []
+            for number, nbytes in [*passing[:1], *kept, *passing[1:]]:
+                if nbytes:
+                    yield request, nbytes
+                    block, needed = self.heap.allocate(nbytes, number == -2 and self._is_collective(request))
+                    self._live[number] = block, request.site
+                    self._first_at.setdefault(block.start, request.site)
+                    self._needs.append((needed, request.site))
+            if request.tuning and after and not self._space.is_pinned:
+                # It takes a second result if it can, to compare them. The pool keeps what it claims for that.
+                self.heap.make_room(after[-1])
+            self._release(tuple(number for number, _ in passing))
+
+    def _release(self, numbers: tuple[int, ...]) -> None:
+        for number in numbers:
+            if number in self._live:
+                self.heap.release(self._live.pop(number)[0])
+
+    def _passing(self, request: MemoryRequest) -> tuple[int, list[int]]:
+        """Return what a request holds only while it lasts: from before it makes its arrays, and after."""
+        plan = self._process.plans.get(request.program, Planned())
+        if self._space.is_pinned:
+            return 0, [plan.on_host]
+        if request.tuning is None:
+            return request.copied, [self._outlook.temporaries(request.temporaries, plan)]
+        is_tuned = request.tuning.is_certain or self._outlook != Outlook.LEAST
+        return 0, [nbytes + _GUARD for nbytes in request.tuning.sizes if is_tuned]
+
+    def _is_collective(self, request: MemoryRequest) -> bool:
+        plan = self._process.plans.get(request.program, Planned())
+        return plan.is_collective and not self._space.is_pinned and self._outlook != Outlook.LEAST
