@@ -7,13 +7,14 @@ import difflib
 import inspect
 import json
 import pickle
+import sys
 import tarfile
 
 import numpy as np
 import pytest
 import yaml
 
-from jaxplace._dry_run.doubt import numbers
+from jaxplace._dry_run.doubt import checks, numbers
 from jaxplace._dry_run.program import rewriting
 from jaxplace._model import reasons
 from jaxplace._model.sites import Site
@@ -189,7 +190,7 @@ def test_doubtful_numbers_can_be_written_as_json_and_yaml():
     values = {"loss": 0.5, "correct": 3}
     program = f"""
 import json, yaml
-from jaxplace._dry_run.doubt import numbers
+from jaxplace._dry_run.doubt import checks, numbers
 numbers.teach_serialisers()
 values = {{name: numbers.doubt(value, None) for name, value in {values}.items()}}
 print(json.dumps(values), json.dumps(values, indent=1, default=str), yaml.safe_dump(values))
@@ -201,3 +202,27 @@ print(json.dumps(values), json.dumps(values, indent=1, default=str), yaml.safe_d
 @pytest.mark.parametrize("module", [argparse, asyncio.base_events, difflib, tarfile])
 def test_code_of_any_style_can_be_rewritten(module):
     assert rewriting.compile_rewritten(inspect.getsource(module), module.__file__)
+
+
+@pytest.mark.parametrize(
+    ("check", "failing"),
+    [
+        ("assert value", False),
+        ("if value:\n        for name in 'ab':\n            name and 1\n        raise ValueError", True),
+        ("while True:\n        if not value: raise ValueError\n        return", False),
+        ("if value:\n        if len('a'): return\n        raise ValueError", None),
+    ],
+)
+def test_a_check_is_recognised_in_code_that_was_not_rewritten(check, failing):
+    found = []
+
+    class Value:
+        def __bool__(self):
+            frame = sys._getframe(1)
+            found.extend(outcome for outcome in (True, False) if checks.fails(frame, outcome))
+            return failing is not True
+
+    variables = {}
+    exec(f"def library(value):\n    {check}", variables)
+    variables["library"](Value())
+    assert found == ([] if failing is None else [failing])

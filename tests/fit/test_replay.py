@@ -107,3 +107,17 @@ jax.jit(lambda x: x @ x.T)(np.stack(rows))
 """
     result, _ = run(script, source, env={"JAXPLACE_EFFORT": "0.02"})
     assert (result["fits"], "follows the loop" in result["reason"]) == (None, True)
+
+
+@pytest.mark.integration
+def test_keras_callbacks_do_not_end_the_run_on_a_made_up_loss(script):
+    source = """
+import keras
+model = keras.Sequential([keras.Input((2048,)), keras.layers.Dense(2**16), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+x = np.ones((8192, 2048), np.float32)
+callbacks = [keras.callbacks.EarlyStopping("loss", patience=0), keras.callbacks.TerminateOnNaN()]
+tell(model.fit(x, x[:, 0], batch_size=2048, epochs=9, verbose=0, callbacks=callbacks).epoch[-1])
+"""
+    result, told = run(script, source, env={"KERAS_BACKEND": "jax"})
+    assert (result["fits"], told) == (True, [8])

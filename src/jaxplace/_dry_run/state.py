@@ -38,6 +38,7 @@ class Accelerator(Protocol):
 class _DryRun:
     def __init__(self) -> None:
         self.accelerator: Accelerator | None = None  # It is there once the program has imported JAX.
+        self.running_loops = 0  # In rewritten code.
         self.doubtful_sizes: set[ShapeFromMadeUp] = set()  # Since the last program was compiled.
         # For each loop that was cut short: the counts that it left too low, and by what factor.
         self.short_counts: dict[Site, tuple[set[int], float]] = {}

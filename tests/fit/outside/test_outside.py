@@ -53,7 +53,8 @@ def test_gemma_is_sized_through_every_epoch_and_its_validation():
     state = 3 * GEMMA_WEIGHTS  # With AdamW's two moments.
     logits = TOKENS * VOCABULARY * FLOAT // DEVICES
     assert state + logits < result["peak_bytes"] < state + GEMMA_WEIGHTS + 2 * logits
-    assert loop_lengths(result) == [1000, 200]
+    counts = {function["name"]: function["count"] for function in result["calls"]}
+    assert (counts["train_step"], counts["test_step"]) == (3 * 1000, 3 * 200)
     assert {"train_step", "test_step"} <= {program["name"] for program in result["programs"]}
     assert "Validated 3 times" in output
     assert (rules(result), result["unsized"]) == (set(), [])

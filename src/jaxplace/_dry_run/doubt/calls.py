@@ -1,12 +1,13 @@
 """Gives the doubt back to results that have lost it: those of `float`, NumPy, JAX and other libraries."""
 
 import functools
+import itertools
 import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
 from traceback import walk_stack
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, cast
 
 import jax
@@ -16,6 +17,7 @@ from jaxplace._dry_run import hollow
 from jaxplace._dry_run.doubt import numbers, uses
 from jaxplace._dry_run.program import lengths, loading, peeking, syntax
 from jaxplace._dry_run.recipes import Recipe
+from jaxplace._dry_run.state import dry_run
 from jaxplace._jax.backends import ArrayImpl
 from jaxplace._jax.internals import hide_frames
 from jaxplace._model.sites import Site, installed_path
@@ -25,6 +27,7 @@ from jaxplace._runtime.patches import Patch
 Function = Callable[..., Any]
 
 _NUMERIC_BUILTINS = (float, int, bool, round, abs, any, all, min, max, sum)
+_MOST_METRICS = 32  # Of the values in a dict that are looked at.
 _thread = uses.thread
 hide_frames(__file__)
 
@@ -107,9 +110,17 @@ def _call(function: Function, /, *args: object, **kwargs: object) -> object:
 
 def _call_library(function: Function, /, *args: object, **kwargs: object) -> object:
     """Call a function that may do much besides computing its result, such as a whole training run."""
+    given = (*args, *kwargs.values())
+    in_dicts = (itertools.islice(each.values(), _MOST_METRICS) for each in given if type(each) is dict)
+    if any(map(_is_metric, itertools.chain(given, *in_dicts))):
+        loading.rewrite_library(function.__code__.co_filename, function.__globals__, sys._getframe(1))
     if numbers.source_of(args) or any(map(hollow.is_hollow, args)):
         return _call(function, *args, **kwargs)
     return function(*args, **kwargs)
+
+
+def _is_metric(value: Any) -> bool:
+    return type(value) in numbers.KINDS or (hollow.is_hollow(value) and not value.ndim)
 
 
 def _wrappers() -> dict[int, Function]:
@@ -132,8 +143,11 @@ def callee(function: object) -> object:
     """Return what rewritten code should call in place of `function`."""
     if wrapper := _in_place_of.get(id(function)):
         return wrapper
-    if type(function) is FunctionType and numbers.KINDS and _is_installed(function.__code__.co_filename):
-        return functools.partial(_call_library, function)
+    if numbers.KINDS:
+        # A wrapper keeps the arguments alive, which would matter for a method that runs all the training.
+        inner = function.__func__ if type(function) is MethodType and dry_run.running_loops else function
+        if type(inner) is FunctionType and _is_installed(inner.__code__.co_filename):
+            return functools.partial(_call_library, cast(Function, function))
     return function
 
 

@@ -99,7 +99,7 @@ def _converting(function: Function) -> Function:
     """Return a method such as `__float__`, which has to return a plain value, and so only notes the use."""
 
     def convert(self: Any) -> object:
-        uses.note(self.source)
+        uses.convert(self.source)
         return function(self.plain)
 
     return convert

@@ -39,6 +39,12 @@ def note(source: Site) -> None:
     thread.source = source
 
 
+def convert(source: Site) -> None:
+    """Note that a doubtful value is being made a plain one. Only rewritten code gives it its doubt back."""
+    note(source)
+    loading.rewrite_for_later_calls(next(_callers()))
+
+
 def decide(outcome: bool, source: Site) -> bool:
     """Note that a doubtful value is being tested, and return the outcome that the test should have."""
     note(source)

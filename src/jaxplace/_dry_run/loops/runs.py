@@ -68,6 +68,7 @@ class Run(Progress):
     def __enter__(self) -> Self:
         self._runs = active.thread.runs
         self._runs.append(self)
+        dry_run.running_loops += 1
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -76,6 +77,7 @@ class Run(Progress):
         else:
             self._runs.remove(self)
             self.loop.iterations += self.ran
+        dry_run.running_loops -= 1
         self.loop.work += meter.spent - self._started
         del self.frame  # These would keep the program's arrays alive.
         self._iterable = self._items = None

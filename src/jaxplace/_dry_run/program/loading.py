@@ -11,6 +11,7 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 
 from jaxplace._dry_run.program import rewriting, syntax
+from jaxplace._dry_run.state import dry_run
 from jaxplace._model.sites import installed_path
 from jaxplace._runtime import patches, stack
 from jaxplace._runtime.patches import Patch
@@ -77,24 +78,25 @@ def _source(file: str) -> bytes:
 
 
 def rewrite_for_later_calls(frame: FrameType) -> None:
-    """Rewrite the library's file that a frame is in, because it has been given a made-up value.
+    """Rewrite the library's file that a frame is in, because it has met a made-up value."""
+    rewrite_library(frame.f_code.co_filename, frame.f_globals, frame.f_back)
 
-    Its running functions stay as they are. It is left alone unless it is part of a library for JAX or is
-    called from a loop of the user's: in a plot, say, a doubtful value decides nothing that matters.
+
+def rewrite_library(file: str, namespace: dict[str, object], caller: FrameType | None) -> None:
+    """Rewrite the functions of a library's module. Those that are running stay as they are.
+
+    It is left alone unless it is part of a library for JAX or is called from a loop of the user's: in a plot,
+    say, a doubtful value decides nothing that matters.
     """
-    file = frame.f_code.co_filename
     if file in _tried or stack.owner(file) is not stack.Owner.LIBRARY:
         return
-    caller = frame.f_back
     is_called_by_user = caller is not None and stack.owner(caller.f_code.co_filename) is stack.Owner.USER
-    if not uses_jax(frame.f_globals) and not (
-        is_called_by_user and any(map(_is_in_a_loop, stack.frames(stack.Owner.USER)))
-    ):
+    if not uses_jax(namespace) and not (is_called_by_user and dry_run.running_loops):
         return
     _tried.add(file)
     module = rewriting.compile_rewritten("".join(linecache.getlines(file)), file)
     rewritten = {(code.co_qualname, code.co_firstlineno): code for code in _code_in(module)} if module else {}
-    for function in gc.get_referrers(frame.f_globals):
+    for function in gc.get_referrers(namespace):
         if type(function) is FunctionType and (old := function.__code__).co_filename == file:
             new = rewritten.get((old.co_qualname, old.co_firstlineno))
             if new is not None and new.co_freevars == old.co_freevars and old.co_name != "<lambda>":
