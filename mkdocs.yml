@@ -40,6 +40,7 @@ nav:
   - Tutorial: examples/finetune/README.md
   - Before you rent:
       - docs/fit.md
+      - docs/data.md
       - docs/fixes.md
       - docs/time.md
       - docs/cheapest.md

@@ -61,7 +61,7 @@ def test_every_output_that_is_shown_has_a_test():
         for language, text, _ in blocks(page)
         if language == "console" and any(shown for _, shown in sessions(text))
     }
-    assert outputs == {"README.md", "examples/finetune/README.md", "docs/lint.md"}
+    assert outputs == {"README.md", "examples/finetune/README.md", "docs/lint.md", "docs/data.md"}
 
 
 def test_a_wrong_output_is_noticed():

@@ -1,9 +1,9 @@
-"""Reads `[tool.jaxplace]` in pyproject.toml: the linter's settings, and a project's chips and prices."""
+"""Reads `[tool.jaxplace]` in pyproject.toml: the linter's settings, chips, prices and data."""
 
 import difflib
 import re
 import tomllib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,13 +13,15 @@ from jaxplace._findings import RULES
 from jaxplace._hardware.chips import PRESETS, Chip, Hardware, describe, parse
 from jaxplace._hardware.prices import LIST_PRICES, Price
 from jaxplace._hardware.settings import positive
+from jaxplace._model import declarations
+from jaxplace._model.declarations import Declaration
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 LINT_RULES = frozenset(name for name, rule in RULES.items() if rule.lint)
 
-_SETTINGS = ("select", "ignore", "exclude", "per-file-ignores", "hardware", "prices")
+_SETTINGS = ("select", "ignore", "exclude", "per-file-ignores", "hardware", "prices", "data")
 
 
 class ConfigError(JaxplaceError, ValueError):
@@ -37,6 +39,7 @@ class Config:
     per_file_ignores: tuple[tuple["GitIgnoreSpec", frozenset[str]], ...] = ()
     chips: tuple[Chip, ...] = ()
     prices: tuple[tuple[str, object], ...] = ()  # As they were written.
+    data: tuple[tuple[str, object], ...] = ()  # Likewise.
 
     def excludes(self, path: Path, is_folder: bool = False) -> bool:
         """Return whether the linter should skip `path`."""
@@ -116,6 +119,7 @@ def load(folder: Path) -> Config | None:
             _chip(*item, path) for item in _table(table.get("hardware", {}), f"{path}: hardware").items()
         ),
         prices=tuple(_table(table.get("prices", {}), f"{path}: prices").items()),
+        data=tuple(_flattened(_table(table.get("data", {}), f"{path}: data"))),
     )
 
 
@@ -164,6 +168,34 @@ def prices(flags: Iterable[str] = ()) -> dict[str, Price]:
         except ValueError as error:
             raise ConfigError(f"{where}: {name}: {error}") from None
     return found
+
+
+def data(flags: Iterable[str] = ()) -> list[Declaration]:
+    """Return the declarations of `--data NAME=SHAPES`, and then those of pyproject.toml."""
+    found: list[Declaration] = []
+    config = _nearest() or Config(Path.cwd())
+    try:
+        for name, shapes in config.data:
+            where = f"{config.root / 'pyproject.toml'}: data.{name!r}"
+            if not isinstance(shapes, str):
+                raise ValueError("its shapes must be in quotes.")
+            found.append(declarations.declare(name, shapes, str(config.root), is_required=False))
+        for flag in flags:
+            where = f"--data {flag[:80]!r}"
+            found.append(declarations.from_flag(flag, str(Path.cwd())))
+    except ValueError as error:
+        examples = "".join(f"\n  --data '{example}'" for example in declarations.EXAMPLES)
+        raise ConfigError(f"{where}: {error} A declaration is as in:{examples}") from None
+    return list({each.name: each for each in found}.values())[::-1]  # The last for a name holds.
+
+
+def _flattened(table: dict[str, object]) -> Iterator[tuple[str, object]]:
+    """Yield a table's entries under their dotted names. TOML nests a dotted key that has no quotes."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{inner}", each) for inner, each in _flattened(value))
+        else:
+            yield key, value
 
 
 def _chip(name: str, value: object, path: Path) -> Chip:

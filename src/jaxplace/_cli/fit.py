@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--unsafe-fixes", action="store_true", help="with --fix or --diff, also those that need a review")
     add("--steps", type=program.count, metavar="N", help="size only as far as the Nth step")
     add("--trips", type=_trips, action="append", default=[], metavar="[FILE:LINE=]N", help="of a while_loop")
+    add("--data", action="append", default=[], metavar="NAME=SHAPES", help="declare data that is not here")
     add("--timeout", type=_seconds, metavar="SECONDS", help="stop then, and say what is known so far")
     add("--allow-network", action="store_true", help="let made-up values reach the network")
     add("--allow-writes", action="store_true", help="let made-up values reach files and the network")
@@ -111,6 +112,7 @@ def execute(args: argparse.Namespace) -> int:
         allow_network=args.allow_network,
         trips=args.trips,
     )
+    options.data = _config.data(args.data)
     traces = {}
 
     def answer(hardware: Hardware) -> Verdict:

@@ -6,6 +6,7 @@ They cost no memory at any size. Each has a recipe, which says how its value wou
 import contextlib
 import functools
 import itertools
+import math
 import mmap
 import weakref
 from collections.abc import Callable, Iterator
@@ -56,7 +57,9 @@ def _mapping() -> _Mapping:
 
 def zeros(shape: Shape, dtype: DType) -> HostArray:
     """Return a read-only NumPy array that takes no memory."""
-    return np.ndarray(shape, dtype, _mapping().zeros, _next_offset())
+    is_too_large = math.prod(shape) * np.dtype(dtype).itemsize > _MAPPED_BYTES // 2
+    strides = [0] * len(shape) if is_too_large else None
+    return np.ndarray(shape, dtype, _mapping().zeros, _next_offset(), strides)
 
 
 def _next_offset() -> int:

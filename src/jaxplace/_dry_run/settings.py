@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxplace._model.declarations import Declaration
 from jaxplace._runtime import children
 
 PROGRESS = "progress.json"  # In the scratch folder: what the dry run is doing, and its peak so far.
@@ -16,6 +17,7 @@ class Settings(NamedTuple):
     edited: dict[str, str]  # For each file whose edit is being tried, the copy to run in its place.
     effort: float = 1.0  # A factor on the work after which loops are cut short.
     trips: Sequence[tuple[int, str, int]] = ()  # The fields of each `GivenTrips`.
+    data: Sequence[Declaration] = ()
 
     def part(self) -> children.Part:
         return children.Part(children.DRY_RUN, self, passes_on=True)

@@ -4,9 +4,11 @@ import builtins
 
 from jaxplace._cost.trips import GivenTrips
 from jaxplace._dry_run import clock
+from jaxplace._dry_run.data import absent, declared, files, functions
 from jaxplace._dry_run.loops import producers
 from jaxplace._dry_run.program import loading, rewriting, runtime
 from jaxplace._dry_run.settings import Settings
+from jaxplace._model.declarations import Declaration
 from jaxplace._runtime import patches
 
 
@@ -25,4 +27,9 @@ def inherit(fields: list[object]) -> None:
     clock.install()
     patches.when_imported("jax", follow)
     producers.install()
+    absent.install()
+    if declarations := [Declaration(*each) for each in settings.data]:
+        declared.announce(declarations)
+        files.install(declarations)
+        functions.install(declarations)
     loading.install(settings.libraries, settings.edited)

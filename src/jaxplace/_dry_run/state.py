@@ -1,7 +1,7 @@
 """What the parts of a dry run share in one process, and what they need of the accelerator."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from jaxplace._model.events import Event, SkippedCall
@@ -42,6 +42,8 @@ class _DryRun:
         self.doubtful_sizes: set[ShapeFromMadeUp] = set()  # Since the last program was compiled.
         # For each loop that was cut short: the counts that it left too low, and by what factor.
         self.short_counts: dict[Site, tuple[set[int], float]] = {}
+        # Given a file and a function in it, this returns the name by which `--data` declares that, if any.
+        self.declared_name: Callable[[str, str], str | None] = lambda file, function: None
 
     def record(self, event: Event, count: int = 1) -> None:
         if self.accelerator is not None:

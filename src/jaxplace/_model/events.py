@@ -373,6 +373,43 @@ class HarmlessCrash(Event):
 
 
 @event
+class DataDeclared(Event):
+    """A dry run was told of data that is not on this machine."""
+
+    kind = "declared"
+    name: str
+    shapes: str
+    is_required: bool  # Whether it is an error if the program never asks for it.
+
+
+@event
+class DataServed(Event):
+    """This line was given declared data."""
+
+    kind = "served"
+    name: str
+    shapes: str
+
+
+@event
+class MissingData(Event):
+    """A dry run died here for want of data, which `--data name=shapes` would give it."""
+
+    kind = "missing-data"
+    message: str  # The exception's.
+    name: str  # It is empty if there is nothing to declare.
+    shapes: str  # With a placeholder for whatever is not known.
+
+
+@event
+class MissingPackage(Event):
+    """A dry run died here, as it could not import this module."""
+
+    kind = "missing-package"
+    module: str
+
+
+@event
 class SkippedCall(Event):
     """The iterations that a dry run skipped would have made this call. The tally says how often."""
 

@@ -79,6 +79,7 @@ class Verdict:
     patch: Patch | None = None  # With `--diff` or `--fix`.
     advice: list[str] = field(default_factory=list)  # On other hardware.
     remedies: list[Remedy] = field(default_factory=list)
+    declarations: list[str] = field(default_factory=list)  # For `--data`, that would let the program go on.
     interruption: str = ""  # What stopped the dry run, if `fit` did: "--timeout", or a signal's name.
     findings: list[Finding] = field(default_factory=list)
     search: Search | None = None

@@ -6,6 +6,7 @@ from jaxplace._model import events, reasons
 from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Site
 from jaxplace._model.verdict import Remark
+from jaxplace._report import absent
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
 from jaxplace._trace import doubts
@@ -31,7 +32,10 @@ def why_unsure(reason: reasons.Reason, recording: Recording) -> str:
         case reasons.NoAccelerator():
             return "The program never used the accelerator."
         case reasons.Unfinished():
-            return doubts.failures(recording, "sized")[reason.excused] + _guards_part(recording)
+            failure = doubts.failures(recording, "sized")[reason.excused]
+            return failure + absent.cause(recording) + _guards_part(recording)
+        case reasons.WorkerDied():
+            return f"{_place(reason.site)}: {describe(reason)}{absent.cause(recording)}"
         case reasons.OffTheAccelerator():
             return doubts.why_unchecked(recording, "sized")
         case reasons.NoRealWork(uncalled) if uncalled:
@@ -63,7 +67,7 @@ def describe(event: events.Event) -> str:
         case reasons.ShapeFromMadeUp(source=source):
             return (
                 f"A shape here was decided by a value made up at {_place(source)}. Give it as a number, or "
-                "compute it with NumPy, and it will be sized."
+                "compute it with NumPy from real data, and it will be sized."
             )
         case reasons.BranchNotTaken(source=source) if source:
             return (
@@ -121,6 +125,8 @@ def describe(event: events.Event) -> str:
             return f"{function} was jitted and never called. Run the program so that it is."
         case events.StepOnCpu(function=function, argument=argument):
             return f"{function} runs on the CPU, where `{argument}` is committed. Its time is left out."
+        case events.DataServed() | events.DataDeclared():
+            return absent.describe(event)
         case events.Refusal(action=action, target=target):
             noun, flag = _GUARDED[action]
             return f"A {noun} to {target} was refused. {flag} allows it."

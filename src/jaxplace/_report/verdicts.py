@@ -9,7 +9,7 @@ from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Remark, Search, ShortLoop, Verdict
-from jaxplace._report import bottlenecks, causes, cheapest, data, fixes, text, times, wording
+from jaxplace._report import absent, bottlenecks, causes, cheapest, data, fixes, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, table
@@ -31,6 +31,7 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "fits": verdict.fits,
         "near": verdict.near,
         "reason": verdict.reason or None,
+        "suggested_data": verdict.declarations,
         "condition": verdict.condition or None,
         "peak_bytes": verdict.peak_bytes,
         "limit_bytes": verdict.limit_bytes,
@@ -174,6 +175,7 @@ def _summary(verdict: Verdict) -> Iterator[RenderableType]:
     scope = wording.scope(verdict.fits, number, verdict.steps)
     yield from text.headline(verdict, verdict.hardware.name + scope)
     if verdict.fits is None:
+        yield from absent.blocks(verdict.declarations)
         return
     if verdict.bottleneck and bottlenecks.is_worth_saying(verdict):
         yield paragraph(bottlenecks.describe(verdict.bottleneck))

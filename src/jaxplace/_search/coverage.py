@@ -37,11 +37,26 @@ def why_unsure(recording: Recording, interruption: str) -> reasons.Reason | None
     excused = int(any(recording.tallies(events.HarmlessCrash)))
     if len(doubts.failures(recording)) > excused:
         return reasons.Unfinished(excused)
+    if not early_end(recording) and (
+        unmatched := [each for each in _unmatched(recording) if each.is_required]
+    ):
+        return unmatched[0]
     if doubts.why_unchecked(recording) and not doubts.committed_to_cpu(recording):
         return reasons.OffTheAccelerator()
     if end := early_end(recording):
         return end if end.reason == end.HOST_MEMORY else None
     return _no_real_work(recording)
+
+
+def _unmatched(recording: Recording) -> list[events.DataDeclared]:
+    """Return the declarations of data that the program never asked for."""
+    served = {tally.event.name for _, tally in recording.tallies(events.DataServed)}
+    return [t.event for _, t in recording.tallies(events.DataDeclared) if t.event.name not in served]
+
+
+def missing_data(recording: Recording) -> list[events.MissingData]:
+    """Return what to declare so that the program goes on."""
+    return list(dict.fromkeys(t.event for _, t in recording.tallies(events.MissingData) if t.event.name))
 
 
 def _no_real_work(recording: Recording) -> reasons.NoRealWork | None:
@@ -103,4 +118,6 @@ def unsized(recording: Recording) -> list[events.Event]:
 
 def assumed(recording: Recording) -> list[events.Event]:
     """Return what the dry run did in place of the real thing."""
-    return _events(recording, reasons.Override, events.Assumption, events.MadeUpRead, events.Refusal)
+    served = {tally.event.name: tally.event for _, tally in recording.tallies(events.DataServed)}
+    kinds = reasons.Override, events.Assumption, events.MadeUpRead, events.Refusal
+    return [*served.values(), *_unmatched(recording), *_events(recording, *kinds)]

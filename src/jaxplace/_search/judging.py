@@ -69,6 +69,7 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
         causes=causes.of_peak(margin),
         advice=list(_other_hardware(hardware, margin, program)) if overflows and margin.in_use else [],
         remedies=list(remedies.of(hardware.chip, margin)) if overflows else [],
+        declarations=[f"{each.name}={each.shapes}" for each in coverage.missing_data(recording) if reason],
         interruption=trial.interruption,
         findings=find(recording),
     )

@@ -19,6 +19,7 @@ from jaxplace._dry_run.guards.overlay import Change, Overlay
 from jaxplace._dry_run.program import loading
 from jaxplace._dry_run.settings import Settings
 from jaxplace._hardware.chips import Hardware
+from jaxplace._model.declarations import Declaration
 from jaxplace._model.recording import Recording
 from jaxplace._runtime import children
 from jaxplace._search import hosts, supervision
@@ -47,6 +48,7 @@ class Options:
     effort: float = 1.0  # A factor on the work after which loops are cut short.
     allow_network: bool = False  # `allow_writes` implies it.
     trips: list[GivenTrips] = field(default_factory=list)
+    data: list[Declaration] = field(default_factory=list)
 
 
 class Subject(NamedTuple):
@@ -104,6 +106,7 @@ def _run_once(subject: Subject, hardware: str, host_count: int, options: Options
         edited,
         options.effort,
         options.trips,
+        options.data,
     )
     parts = [
         None if options.allow_writes else guard.part(scratch, trace, allows_network=options.allow_network),

@@ -83,7 +83,7 @@ class Uploads:
         sample = None
         address = 0
         if isinstance(value, np.ndarray):
-            sample = value.flat[:: value.size // 251 + 1]
+            sample = value.view(np.ndarray).flat[:: value.size // 251 + 1]
             address = value.ctypes.data
         while isinstance(base := getattr(owner, "base", None), np.ndarray):
             owner = base

@@ -7,7 +7,7 @@ while an allowance lasts, and made up after that, so casting or stacking a model
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, TypeVar, cast
 
@@ -82,13 +82,16 @@ def _is_made_up(value: object) -> bool:
 
 
 def _derive(
-    sources: Iterable[object], shape: tuple[int, ...], dtype: DTypeLike, compute: Callable[[], Array]
+    sources: Sequence[object], shape: tuple[int, ...], dtype: DTypeLike, compute: Callable[[], Array]
 ) -> Array:
     """Return `compute()`, or a made-up array if a source is made up or the allowance is spent.
 
     Only floating-point arrays are ever made up. Integers and booleans may decide shapes.
     """
     dtype = np.dtype(dtype)
+    for source in sources:
+        if isinstance(source, Unread) and (result := source.stand_in(shape, dtype)) is not None:
+            return result
     if not shape or not is_floating(dtype):
         return compute()
     if any(map(_is_made_up, sources)):
@@ -112,7 +115,7 @@ def _emptied(value: ArrayLike) -> ArrayLike:
 
 def _check_selection(sources: Iterable[object]) -> None:
     """Rule out "fits" if a source is made up: a mask from it may decide the size of a batch."""
-    if any(map(_is_made_up, sources)):
+    if any(_is_made_up(source) and type(source) is Unread for source in sources):  # A subclass has doubt.
         from jaxplace._jax.hooks.listener import note_unsized
 
         note_unsized("The program selects by values of a large file, which were made up.", decisive=True)
@@ -154,6 +157,10 @@ class Unread(np.ndarray[tuple[int, ...], np.dtype[np.generic]]):
 
     def __array_finalize__(self, parent: object) -> None:
         self.is_made_up = _is_made_up(parent)
+
+    def stand_in(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array | None:
+        """Return what to give in place of a result of this array's, if a subclass never computes those."""
+        return None
 
     def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Array:  # type: ignore[override]
         if dtype == self.dtype and kwargs.get("copy") is False:

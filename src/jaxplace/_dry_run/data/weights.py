@@ -15,8 +15,9 @@ from typing import IO, Literal, Protocol, Self
 
 import numpy as np
 
-from jaxplace._dry_run.data import mappings, unread
+from jaxplace._dry_run.data import files, unread
 from jaxplace._dry_run.data.unread import Array, Function, Index
+from jaxplace._dry_run.guards import mappings
 from jaxplace._model.events import LARGE
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
@@ -110,7 +111,7 @@ def _wrap_safe_open(original: Callable[..., _SafeFile]) -> Function:
         filename: str | os.PathLike[str], framework: str, *args: object, **kwargs: object
     ) -> object:
         opened = original(filename, framework, *args, **kwargs)  # It checks the header.
-        if framework not in ("np", "numpy", "flax", "jax") or isinstance(opened, _Tensors):
+        if framework not in ("np", "numpy", "flax", "jax") or isinstance(opened, _Tensors | files.Tensors):
             return opened
         path = os.path.abspath(filename)
         if path not in _is_affordable:

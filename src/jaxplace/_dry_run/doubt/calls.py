@@ -1,5 +1,6 @@
 """Gives the doubt back to results that have lost it: those of `float`, NumPy, JAX and other libraries."""
 
+import collections
 import functools
 import itertools
 import math
@@ -123,6 +124,13 @@ def _is_metric(value: Any) -> bool:
     return type(value) in numbers.KINDS or (hollow.is_hollow(value) and not value.ndim)
 
 
+def _collect(kind: Function, /, *args: object, **kwargs: object) -> object:
+    """Call `set` or the like, the size of whose result depends on the values that it is given."""
+    if numbers.KINDS and (source := numbers.source_of(args)):
+        uses.size(source)
+    return kind(*args, **kwargs)
+
+
 def _wrappers() -> dict[int, Function]:
     """Return what to call in place of some functions, by their ids."""
     computing: list[object] = [*_NUMERIC_BUILTINS]
@@ -133,6 +141,7 @@ def _wrappers() -> dict[int, Function]:
     found: dict[int, Function] = {
         id(function): functools.partial(_call, function) for function in computing if callable(function)
     }
+    found |= {id(kind): functools.partial(_collect, kind) for kind in (set, frozenset, collections.Counter)}
     return found | {id(kind): functools.partial(lengths.build, kind) for kind in lengths.WRAPPERS}
 
 
@@ -178,7 +187,7 @@ def _selects(index: object) -> bool:
     """Return whether an index is a doubtful mask, or a slice with a doubtful bound."""
     if type(index) is slice:
         return bool(numbers.source_of(index)) or any(map(hollow.is_hollow, (index.start, index.stop)))
-    is_doubtful = type(index) is numbers.DoubtfulArray or hollow.is_hollow(index)
+    is_doubtful = isinstance(index, numbers.DoubtfulArray) or hollow.is_hollow(index)
     return is_doubtful and cast(jax.Array, index).dtype == np.bool_
 
 

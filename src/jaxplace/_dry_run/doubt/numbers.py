@@ -34,7 +34,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY: dict[str, Function] = {name: getattr(operator, name) for name in ("neg", "pos", "abs", "invert")}
 _UNARY |= {"round": round, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
 # The sizes of their results depend on the values that they are given.
-_SELECTING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.compress, np.extract, np.bincount}
+SELECTING = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.compress, np.extract, np.bincount}
 OF_SHAPES = (np.shape, np.ndim, np.size, np.zeros_like, np.ones_like, np.empty_like)  # They ignore values.
 hide_frames(__file__)
 
@@ -195,7 +195,7 @@ class DoubtfulArray(np.ndarray[Any, Any]):
     def __array_function__(
         self, function: Function, types: object, args: Any, kwargs: Mapping[str, object]
     ) -> object:
-        if function in _SELECTING or (function is np.where and len(args) == 1):
+        if function in SELECTING or (function is np.where and len(args) == 1):
             uses.size(self.source)
         result = self.plain.__array_function__(function, (np.ndarray,), plain(args), _plain_keywords(kwargs))
         return result if function in OF_SHAPES else doubt(result, self.source)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
-from jaxplace._dry_run.data import mappings
+from jaxplace._dry_run.guards import mappings
 from jaxplace._dry_run.guards.redirection import Operation, Redirection
 from jaxplace._runtime.patches import Patch, apply_when_imported, when_imported
 

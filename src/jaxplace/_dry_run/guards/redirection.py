@@ -117,18 +117,14 @@ class Redirection(threading.local):
         for name, handler in handlers.items():
             if hasattr(os, name):
                 yield Patch(os, name, self._one_path(name, handler))
-        yield Patch(os, "getcwd", lambda original: _PatchedBuiltin(self._working_folder, original))
+        yield Patch(os, "getcwd", lambda original: PatchedBuiltin(self._working_folder, original))
         yield Patch(shutil, "rmtree", self._one_path("rmtree", self._remove_tree))
         for owner in (builtins, io):
-            yield Patch(owner, "open", lambda original: _PatchedBuiltin(self._open, original))
+            yield Patch(owner, "open", lambda original: PatchedBuiltin(self._open, original))
         yield from (Patch(os, name, self._two_paths(self._move)) for name in ("rename", "replace"))
         yield Patch(os, "link", self._two_paths(self._hard_link))
         yield Patch(os, "symlink", self._two_paths(self._soft_link))
-        # Python 3.13's `Path.glob` keeps its own references to these, from before any patch.
-        globber = getattr(glob, "_StringGlobber", None)
-        for name in ("lstat", "scandir"):
-            if inspect.isbuiltin(getattr(globber, name, None)):
-                yield Patch(globber, name, self._one_path(name, handlers[name]))
+        yield from (Patch(owner, name, self._one_path(name, handlers[name])) for owner, name in in_globber())
 
     def _one_path(self, name: str, handler: Operation) -> Callable[[Operation], Operation]:
         """Return a wrapper for a function of one path, which calls `handler` if that path is guarded."""
@@ -156,7 +152,7 @@ class Redirection(threading.local):
                     self._note_line(given, follows)
                 return result
 
-        return lambda original: _PatchedBuiltin(operation, original)
+        return lambda original: PatchedBuiltin(operation, original)
 
     def _two_paths(self, handler: Operation) -> Callable[[Operation], Operation]:
         """Return a wrapper for a function of a source and a destination, such as `os.rename`."""
@@ -167,7 +163,7 @@ class Redirection(threading.local):
             with self.switched_off():
                 return handler(original, src, dst)
 
-        return lambda original: _PatchedBuiltin(operation, original)
+        return lambda original: PatchedBuiltin(operation, original)
 
     def _working_folder(self, original: Callable[[], str]) -> str:
         return self.overlay.original_of(original())
@@ -217,7 +213,7 @@ class Redirection(threading.local):
     def _scan(self, original: Operation, path: str, given: str) -> object:
         if self.overlay.is_untouched(path) and os.path.realpath(given) == path and os.path.isdir(given):
             return original(given)
-        return _ScandirIterator(_DirEntry(os.fsdecode(given), name) for name in self.overlay.names(path))
+        return ScandirIterator(DirEntry(os.fsdecode(given), name) for name in self.overlay.names(path))
 
     def _create(self, original: Operation, path: str, given: object, *args: object, **kwargs: object) -> None:
         if os.path.lexists(self.overlay.for_reading(path)):
@@ -302,7 +298,15 @@ class Redirection(threading.local):
             self._note_line(dst)
 
 
-class _PatchedBuiltin:
+def in_globber() -> Iterator[tuple[type, str]]:
+    """Yield the references to functions of `os` that Python 3.13's `Path.glob` took before any patch."""
+    globber: type = getattr(glob, "_StringGlobber", object)
+    for name in ("lstat", "scandir"):
+        if inspect.isbuiltin(inspect.unwrap(getattr(globber, name, object))):
+            yield globber, name
+
+
+class PatchedBuiltin:
     """A replacement for a builtin function. Like one, it does not become a method inside a class."""
 
     def __init__(self, operation: Operation, original: Operation) -> None:
@@ -344,7 +348,7 @@ class _SparseFile(io.FileIO):
         return len(view)
 
 
-class _DirEntry:
+class DirEntry:
     """An `os.DirEntry` for a folder that the overlay has changed. The real class cannot be instantiated."""
 
     def __init__(self, folder: str, name: str) -> None:
@@ -370,16 +374,16 @@ class _DirEntry:
         return False
 
 
-class _ScandirIterator:
+class ScandirIterator:
     """What `os.scandir` returns for a folder that the overlay has changed."""
 
-    def __init__(self, entries: Iterator[_DirEntry]) -> None:
+    def __init__(self, entries: Iterator[DirEntry]) -> None:
         self._entries = entries
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> _DirEntry:
+    def __next__(self) -> DirEntry:
         return next(self._entries)
 
     def __enter__(self) -> Self:

@@ -58,10 +58,10 @@ class RefusedLookup(RefusedConnection, socket.gaierror):
 
 def refusal_behind(error: BaseException | None) -> RefusedError | None:
     """Return the guard's refusal that `error` is or came from, however a library has wrapped it."""
-    return next((cause for cause in _causes(error) if isinstance(cause, RefusedError)), None)
+    return next((cause for cause in causes(error) if isinstance(cause, RefusedError)), None)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     """Yield `error`, and every exception that it was raised from, was raised during or holds."""
     pending: list[object] = [error]
     seen = set()
@@ -86,7 +86,7 @@ def record_crashes(is_offline: bool) -> None:
             if refusal := refusal_behind(error):
                 session.record_once(CrashAtGuard(site, refusal.action, refusal.filename))
             else:
-                for cause in _causes(error):
+                for cause in causes(error):
                     if (action := _suspected_action(cause, is_offline)) is not None:
                         session.record_once(CrashAtGuard(site, action))
                         break

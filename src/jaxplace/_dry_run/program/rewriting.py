@@ -11,6 +11,7 @@ from types import CodeType
 from typing import TypeVar
 
 from jaxplace._dry_run.program import syntax
+from jaxplace._dry_run.state import dry_run
 from jaxplace._source.source import SourceError
 from jaxplace._source.tree import FUNCTIONS, LOOPS, run_by
 
@@ -74,6 +75,7 @@ class _Rewriter:
             tested={term.node for found in terms.values() for term in found} | set(tests)
         )
         self._rewrite_assignments()
+        self._replace_declared()
         for test, branch in tests.items():
             self._rewrite_test(test, terms[test], branch)
         for loop, is_generator in pauses.items():
@@ -83,6 +85,20 @@ class _Rewriter:
         for lookup in self._all(ast.Subscript):
             if isinstance(lookup.ctx, ast.Load) and not isinstance(lookup.slice, ast.Constant):
                 _rewrite_lookup(lookup)
+
+    def _replace_declared(self) -> None:
+        """Decorate each function or class that `--data` names with `replacing(name)`."""
+        definitions: list[ast.FunctionDef | ast.ClassDef] = self._all(ast.FunctionDef, ast.ClassDef)
+        for node in definitions:
+            outer = [
+                owner.name
+                for owner, _ in self._tree.above(node)
+                if isinstance(owner, ast.FunctionDef | ast.ClassDef)
+            ]
+            if name := dry_run.declared_name(self._file, ".".join([*reversed(outer), node.name])):
+                node.decorator_list.insert(
+                    0, _call(RUNTIME, "replacing", [*node.decorator_list, node][0], name)
+                )
 
     def _rewrite_expressions(self, tested: set[ast.expr]) -> None:
         """Rewrite `f(x)` as `callee(f)(x)`, and `not x` as `decided(not x)`."""

@@ -1,0 +1,44 @@
+"""Takes up the declarations of `--data` in each of the program's processes, and records their use."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxplace._model import events
+from jaxplace._model.declarations import Declaration, Shapes
+from jaxplace._model.sites import UNKNOWN
+from jaxplace._runtime import stack
+from jaxplace._watch import session
+
+Function = Callable[..., Any]  # A library's or the program's, whose arguments are passed through.
+
+_FORMATS = {"datasets": None, "orbax": "jax", "flax": "jax", "jax": "jax"}  # Lists, or JAX's arrays.
+_recorded: set[events.Event] = set()
+
+
+class DeclarationError(Exception):
+    """The program does something with declared data that its declaration cannot serve."""
+
+
+def record(event: events.Event) -> None:
+    """Record an event once. Data may be loaded at every step, and before JAX is imported."""
+    if event not in _recorded:
+        _recorded.add(event)
+        session.record_once(event)
+
+
+def announce(declarations: Sequence[Declaration]) -> None:
+    for each in declarations:
+        record(events.DataDeclared(UNKNOWN, each.name, each.text, each.is_required))
+
+
+def note_use(declaration: Declaration) -> None:
+    record(events.DataServed(stack.here(), declaration.name, declaration.text))
+
+
+def build(shapes: Shapes, library: str = "") -> Any:
+    """Return a made-up value of these shapes, as `library` would give it. This imports JAX."""
+    importlib.import_module("jax")  # Before our own modules, as importing it starts the dry run.
+    from jaxplace._dry_run.data import sequences
+
+    return sequences.Maker(stack.here(), library, _FORMATS.get(library, "numpy")).make(shapes)
