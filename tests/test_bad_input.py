@@ -60,7 +60,13 @@ def test_a_command(arguments, says, cli):
         ("fit --as h100 --largest 9..1 program.py", "not a range"),
         ("fit --as h100 --timeout soon program.py", "not a number of seconds"),
         ("fit --as h100 --largest 1..9 program.py", "needs {}"),
-        ("fit --as h100 --largest 1..9 --cheapest program.py {}", "Give one at a time"),
+        ("fit --as h100 --vary batch program.py {batch}", "not a name and its values"),
+        ("fit --as h100 --vary batch=1,2 program.py {Batch}", "needs {batch}"),
+        ("fit --as h100 --vary a=1 --vary a=2 program.py {a}", "same name twice"),
+        (
+            "fit --as h100 " + "".join(f"--vary {name}=1,2,3,4,5 " for name in "abcd") + "program.py",
+            "625 combinations",
+        ),
         ("fit program.py", "Name the hardware"),
     ],
 )

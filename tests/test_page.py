@@ -257,6 +257,7 @@ def result(name, fits, peak):
 @pytest.mark.parametrize(("cheapest_first", "detailed"), [(True, "l4x2"), (False, "t4x1")])
 def test_the_page_of_cheapest_is_about_the_winner(tmp_path, cheapest_first, detailed):
     results = [result("l4x2", True, 5), result("h100x1", True, 9), result("t4x1", False, 2**31)]
+    results = [each | {"best": each is results[0]} for each in results]
     results[0] |= {"step_seconds": 2.0, "step_cost": 0.004, "price": 3.6}
     traces = [tmp_path / each["hardware"] for each in results]
     answers.save(tmp_path, json.dumps({"results": results}), traces, cheapest_first)
@@ -292,7 +293,7 @@ def test_the_page_of_a_fit_has_the_figures_that_the_command_printed(script, tmp_
             x = step(x, w)
     """)
     flags = ["--as", "h100,l4", "--output", "answer"]
-    report = command("fit", *flags, program, 8, cwd=tmp_path, check=False).stdout
+    report = command("fit", *flags, program, 6, cwd=tmp_path, check=False).stdout
     shown = Shown(command("report", "answer", "--format", "html", cwd=tmp_path).stdout).text
     assert re.search(f"l4x1: ({SIZE} of {SIZE} a device, {SIZE} too much)", report)[1] in shown
     assert "h100x1: fits" in shown

@@ -15,7 +15,7 @@ from jaxplace._model.recording import Process, Tally
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast, TimeShare, Timing
 from jaxplace._report import times
-from jaxplace._search.timing import priced
+from jaxplace._report.overheads import priced
 
 H100 = parse("h100x2")
 

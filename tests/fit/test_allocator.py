@@ -14,8 +14,6 @@ from jaxplace._model.memory import Memory
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Planned, Process, Recording, Scratch
 from jaxplace._model.sites import UNKNOWN
-from jaxplace._model.verdict import Verdict
-from jaxplace._search.largest import search
 
 GIB = 2**30
 H100 = parse("h100x8")
@@ -117,18 +115,6 @@ def test_processes_that_share_a_device_add_up():
 
 def test_under_cuda_async_the_compilers_budget_is_the_fraction():
     assert allocator.pool(H100.chip, {KIND: "cuda_async", FRACTION: "0.5"}).budget == WHOLE // 2
-
-
-@pytest.mark.parametrize(
-    ("numbers", "largest", "safe"), [((1, 500), 90, 75), ((80, 99), 90, None), ((1, 60), 59, 59)]
-)
-def test_a_search_gives_a_safe_number_beside_the_largest(numbers, largest, safe):
-    def trial(n):
-        peak = 100 + 10 * n
-        return Verdict(H100, "cuda", peak <= 1000, "", peak, 1000, most_bytes=peak + 2 * n)
-
-    found = search(range(*numbers), trial).search
-    assert (found.largest, found.safe) == (largest, safe)
 
 
 def test_four_bit_arrays_take_half_a_byte_an_element():

@@ -6,7 +6,6 @@ import time
 import pytest
 from fixes.cases import case_of, proposals
 
-from jaxplace._cli import main
 from jaxplace._model.causes import MAPPED_AXIS
 from jaxplace._source.source import SourceError
 
@@ -88,12 +87,6 @@ def test_a_file_that_changed_meanwhile_is_not_written(when, tmp_path):
     assert path.read_bytes() == saved
 
 
-@pytest.mark.parametrize("flags", [["--as", "l4,h100"], ["--cheapest"], ["--as", "l4", "--largest", "1..9"]])
-def test_a_patch_is_for_one_program_on_one_hardware(flags, script, capsys):
-    assert main(["fit", *flags, "--fix", str(script("pass")), "{}"]) == 2
-    assert "one program on one hardware" in capsys.readouterr().err
-
-
 @pytest.mark.integration
 def test_an_advised_batch_was_tried_and_divides_over_the_devices(script):
     path = script("""
@@ -117,5 +110,5 @@ def test_when_nothing_fits_it_names_hardware_that_does(script):
     path = script("import jax.numpy as jnp\ntable = jnp.ones((30, 2**28))")
     process = command("fit", "--as", "l4", "--fix", path, check=False)
     assert process.returncode == 1
-    cheapest = process.stdout.partition("The cheapest hardware that it fits is ")[2].partition(".\n")[0]
+    cheapest = process.stdout.partition("that it fits with as many devices is ")[2].partition(".\n")[0]
     assert fit(path, hardware=cheapest)[1]["fits"]

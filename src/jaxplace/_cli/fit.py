@@ -8,20 +8,23 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
 from jaxplace import _config
-from jaxplace._cli import fit_fixes, program
+from jaxplace._cli import program
 from jaxplace._cost.trips import GivenTrips
 from jaxplace._errors import JaxplaceError
 from jaxplace._hardware.chips import Hardware
-from jaxplace._hardware.prices import Price
-from jaxplace._model.verdict import Verdict
+from jaxplace._launch import trial
 from jaxplace._report import text, verdicts
-from jaxplace._search import cheapest, judging, largest, offers, timing, trial
-from jaxplace._sizes import format_size
-from jaxplace._trace import answers
+from jaxplace._search import offers, question
+from jaxplace._search.dry_runs import DryRuns, Outcome
+from jaxplace._search.question import Question
+from jaxplace._source import patches
+from jaxplace._source.project import Project
+from jaxplace._trace import answers, folder
+
+_MOST_VARIANTS = 256
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--largest", type=_numbers, metavar="LOW..HIGH[:STEP]", help="search for the largest {} that fits")
     add("--cheapest", action="store_true", help="search counts of the chips in --as, or of every GPU")
+    add("--vary", type=_values, action="append", default=[], metavar="NAME=A,B", help="compare each {NAME}")
     add("--price", action="append", default=[], metavar="CHIP=DOLLARS", help="of one device for an hour")
     patching = parser.add_mutually_exclusive_group().add_argument
     patching("--diff", action="store_true", help="try fixes, print them as a patch, and write nothing")
@@ -48,7 +52,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=["text", "json"], default="text", help="default: text")
     add("--output", type=Path, metavar="DIR", help="keep the trace there, in a folder for each if several")
     program.add_arguments(parser)
-    parser.epilog = "Exits with 0 if it fits all the hardware, 1 if it does not, and 2 if that is unclear."
+    parser.epilog = (
+        "Exits with 0 if it fits all the hardware, 1 if it does not, and 2 if that is unclear. With "
+        "--cheapest or --vary, one row that fits is enough."
+    )
 
 
 def _numbers(text: str) -> range:
@@ -58,6 +65,19 @@ def _numbers(text: str) -> range:
             f"{text!r} is not a range of whole numbers, such as 8..512 or 8..512:8"
         )
     return range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
+
+
+def _values(text: str) -> tuple[str, list[str]]:
+    """Parse `NAME=A,B`. A comma inside brackets is part of a value, as in `mesh=[4,2],[8,1]`."""
+    name, _, listed = text.partition("=")
+    values = [""]
+    for piece in listed.split(","):
+        is_open = sum(map(values[-1].count, "([{")) > sum(map(values[-1].count, ")]}"))
+        values[-1:] = [f"{values[-1]},{piece}"] if is_open else [values[-1], piece]
+    values = [value.strip() for value in values if value.strip()]
+    if not (values and re.fullmatch(r"\w[\w.-]*", name.strip())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and its values, such as batch=32,64,128")
+    return name.strip(), list(dict.fromkeys(values))
 
 
 def _trips(text: str) -> GivenTrips:
@@ -89,20 +109,8 @@ def _effort() -> float:
 def execute(args: argparse.Namespace) -> int:
     if os.name != "posix":
         raise JaxplaceError("fit needs Linux or macOS. On Windows, run it in WSL.")
-    command = program.command(args, "jaxplace fit --as h100x8 train.py")
-    targets = _targets(args)
-    if args.largest and args.cheapest:
-        raise JaxplaceError("--cheapest and --largest are two searches. Give one at a time.")
-    if args.largest and not any("{}" in argument for argument in command[2:]):
-        raise JaxplaceError("--largest needs {} among the program's arguments, as in: train.py --batch {}")
-    wants_patch = args.diff or args.fix
-    if wants_patch and (args.largest or args.cheapest or len(targets) > 1):
-        raise JaxplaceError(
-            "--diff and --fix find a patch for one program on one hardware. Name one in --as, and leave "
-            "out --largest and --cheapest."
-        )
+    asked = _question(args)
     started = time.time()
-    prices = _config.prices(args.price)
     deadline = time.monotonic() + (args.timeout or math.inf)
     options = trial.Options(
         args.steps,
@@ -111,49 +119,67 @@ def execute(args: argparse.Namespace) -> int:
         effort=_effort(),
         allow_network=args.allow_network,
         trips=args.trips,
+        data=_config.data(args.data),
     )
-    options.data = _config.data(args.data)
-    traces = {}
-
-    def answer(hardware: Hardware) -> Verdict:
-        if args.cheapest:
-            print(f"jaxplace: trying {hardware.name}", file=sys.stderr, flush=True)
-        has_own_folder = args.cheapest or len(targets) > 1
-        output = args.output and args.output.absolute() / (hardware.name if has_own_folder else "")
-        attempt = functools.partial(_attempt, options, prices, command, hardware, output)
-        result = largest.search(args.largest, attempt) if args.largest else attempt(None)
-        traces[hardware] = output / str(result.search.shown) if output and result.search else output
-        return result
-
-    if args.cheapest:
-        results = cheapest.search(list(dict.fromkeys(target.chip for target in targets)), prices, answer)
-    else:
-        results = list(map(answer, targets))
-    if wants_patch:
-
-        def dry_run(hardware: Hardware, command: list[str], sources: Mapping[str, bytes]) -> Verdict:
-            return _dry_run(trial.Subject(command, sources, is_quiet=True), hardware, options, prices)
-
-        results = [fit_fixes.find_patch(args, results[0], command, dry_run, prices, started)]
-        if args.output and any(fix.applied for fix in results[0].fixes):  # The trace must be the new one too.
-            trial.run(trial.Subject(command, is_quiet=True), targets[0], options, traces[targets[0]])
-    else:
-        results = [offers.untried(result, command) for result in results]
-    if args.output:
-        ran = [result for result in results if not result.projected_from]
-        folders = [traces[each.hardware] for each in ran]
-        answers.save(args.output.absolute(), verdicts.as_json(ran), folders, cheapest_first=args.cheapest)
+    is_single = len(asked.hardware) == 1 and not (asked.is_choice or asked.numbers)
+    if args.output and is_single:
+        folder.prepare(args.output)
+    elif args.output:
+        args.output.mkdir(parents=True, exist_ok=True)
+    is_quiet = is_single and not (args.diff or args.fix)
+    runs = DryRuns(functools.partial(trial.run, options), _config.prices(args.price), is_quiet)
+    rows = question.answer(runs, asked)
+    project = Project(asked.command[1])
+    if args.diff or args.fix:
+        chips = list(_config.chips().values())
+        rows, files = question.patch(runs, asked, rows, project, chips, args.unsafe_fixes, args.fix)
+        if any(fix.applied for row in rows for fix in row.verdict.fixes):
+            project.write(files, since=started)
+            project = Project(asked.command[1])
+        elif args.diff and args.format == "text":
+            patches.show(project.diff(files))
+    results = [offers.untried(row, project).verdict for row in rows]
     if args.format == "json":
         sys.stdout.write(verdicts.as_json(results))
     else:
         print(file=sys.stderr)
-        blocks = verdicts.cheapest_blocks(results) if args.cheapest else verdicts.blocks(results)
+        blocks = verdicts.blocks(results, asked.is_choice)
         text.print_blocks(blocks, sys.stderr if args.diff else sys.stdout)  # A patch must stand alone.
-    if args.cheapest:
-        return cheapest.status(results)
-    if any(result.fits is False for result in results):
-        return 1
-    return 0 if all(result.fits for result in results) else 2
+    if args.output:
+        root = args.output.absolute()
+        traces = [_save_trace(root, asked, row) for row in rows if not row.verdict.projected_from]
+        answers.save(root, verdicts.as_json(results), traces, asked.is_choice)
+    return question.status(asked, rows)
+
+
+def _question(args: argparse.Namespace) -> Question:
+    command = program.command(args, "jaxplace fit --as h100x8 train.py")
+    targets = _targets(args)
+    varied = dict(args.vary)
+    if len(varied) < len(args.vary):
+        raise JaxplaceError("--vary has the same name twice. List its values once, as in batch=32,64,128.")
+    if (count := math.prod(map(len, varied.values()))) > _MOST_VARIANTS:
+        raise JaxplaceError(f"--vary makes {count:,} combinations. Give at most {_MOST_VARIANTS}.")
+    flags = {f"{{{name}}}": "--vary" for name in varied} | ({"{}": "--largest"} if args.largest else {})
+    for hole, flag in flags.items():
+        if not any(hole in argument for argument in command[2:]):
+            raise JaxplaceError(
+                f"{flag} needs {hole} among the program's arguments, as in: train.py --batch {hole}"
+            )
+    return Question(tuple(command), targets, varied, args.largest, args.cheapest)
+
+
+def _save_trace(root: Path, asked: Question, row: Outcome) -> Path:
+    """Write a row's trace in a folder of its own, unless it is the only row, and return the folder."""
+    verdict = row.verdict
+    place = root / verdict.hardware.name if asked.is_cheapest or len(asked.hardware) > 1 else root
+    for name, value in verdict.variant.items():  # A value may be a path, or any other text.
+        place /= f"{name}-{asked.varied[name].index(value) + 1}"
+    place /= str(verdict.search.shown) if verdict.search else ""
+    folder.prepare(place)
+    for name, content in row.trial.trace.items():
+        (place / name).write_bytes(content)
+    return place
 
 
 def _targets(args: argparse.Namespace) -> list[Hardware]:
@@ -163,34 +189,3 @@ def _targets(args: argparse.Namespace) -> list[Hardware]:
     if not args.cheapest:
         raise JaxplaceError("Name the hardware, as in --as h100x8, or search for some with --cheapest.")
     return [Hardware(chip) for chip in _config.chips().values() if chip.platform == "gpu"]
-
-
-def _dry_run(
-    subject: trial.Subject,
-    hardware: Hardware,
-    options: trial.Options,
-    prices: dict[str, Price],
-    output: Path | None = None,
-) -> Verdict:
-    done = trial.run(subject, hardware, options, output)
-    verdict = judging.judge(hardware, done)
-    return timing.add_to(verdict, done.recording, prices)
-
-
-def _attempt(
-    options: trial.Options,
-    prices: dict[str, Price],
-    command: list[str],
-    hardware: Hardware,
-    output: Path | None,
-    number: int | None,
-) -> Verdict:
-    if number is not None:
-        command = [*command[:2], *(argument.replace("{}", str(number)) for argument in command[2:])]
-        output = output and output / str(number)
-        print(f"jaxplace: trying {number} on {hardware.name}", file=sys.stderr, flush=True)
-    verdict = _dry_run(trial.Subject(command), hardware, options, prices, output)
-    if number is not None:
-        answer = {True: "fits", False: "does not fit", None: "could not tell"}[verdict.fits]
-        print(f"jaxplace: {number} {answer}: {format_size(verdict.peak_bytes)}", file=sys.stderr, flush=True)
-    return verdict

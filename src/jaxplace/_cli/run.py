@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from jaxplace._cli import program
+from jaxplace._cost.doubts import doubts
 from jaxplace._errors import JaxplaceError
 from jaxplace._findings import find
 from jaxplace._model.recording import Recording
@@ -13,7 +14,6 @@ from jaxplace._runtime import children, supervisor
 from jaxplace._simulate import job, simulator
 from jaxplace._sizes import parse_size
 from jaxplace._trace import comparison, folder, summary
-from jaxplace._trace.doubts import doubts
 from jaxplace._watch import session
 
 

@@ -1,16 +1,27 @@
 """Finds a step's batch among its arguments, to count examples."""
 
 import collections
+import math
+from typing import NamedTuple
 
 from jaxplace._model.events import LARGE, ArgumentFate
 from jaxplace._model.programs import Argument
 from jaxplace._model.recording import Process
 
+_TOKEN_IDS = ("uint16", "int32", "uint32", "int64")
 _MOST_ARRAYS = 16  # In a batch. A model has more.
 
 
-def find(process: Process, number: int) -> tuple[int, str] | None:
-    """Return the rows and the name of the parameter that looks most like the batch of a program."""
+class Batch(NamedTuple):
+    """The argument that holds a step's examples."""
+
+    parameter: str
+    rows: int
+    tokens: int | None  # In all the rows, if they are sequences of token ids.
+
+
+def find(process: Process, number: int) -> Batch | None:
+    """Return the parameter that looks most like the batch of a program."""
     by_parameter = collections.defaultdict(list)
     for argument in process.programs[number].arguments:
         if argument.shape and argument.parameter and not _is_key(argument):
@@ -32,7 +43,9 @@ def find(process: Process, number: int) -> tuple[int, str] | None:
     shape = by_parameter[best][0].shape
     has_device_axis = process.programs[number].is_pmap and len(shape) > 1
     rows = shape[0] * shape[1] if has_device_axis else shape[0]
-    return rows, best
+    largest = max(by_parameter[best], key=lambda array: (math.prod(array.shape), array.dtype in _TOKEN_IDS))
+    has_tokens = largest.dtype in _TOKEN_IDS and len(largest.shape) == 2 + has_device_axis
+    return Batch(best, rows, math.prod(largest.shape) if has_tokens else None)
 
 
 def _is_key(argument: Argument) -> bool:

@@ -29,14 +29,14 @@ def of(parts: Sequence[TimeShare], chip: Chip, rough: bool) -> tuple[float, floa
         return 1.0, 1.0
     low = high = 0.0
     for part in parts:
-        factor = _error(part, chip, rough)
+        factor = error(part, chip, rough)
         low += 0 if part.work == times.POSSIBLE_TRIPS else part.seconds / factor
         high += part.seconds * (_CONTENDED if part.work == kernels.SCATTER else factor)
     return low / total, high / total
 
 
-def _error(part: TimeShare, chip: Chip, rough: bool) -> float:
-    """Return the factor by which one part may be off, either way."""
+def error(part: TimeShare, chip: Chip | None = None, rough: bool = False) -> float:
+    """Return the factor by which one part may be off, either way. Without a chip, it is the model's alone."""
     measured = rates.of("error")
     if part.kind == times.HOST and part.work != kernels.OFFLOAD:
         return _OTHER_HOST
@@ -45,6 +45,6 @@ def _error(part: TimeShare, chip: Chip, rough: bool) -> float:
         factors.append(_ROUGH)
     elif part.kind == times.COLLECTIVES and part.link != "NVLink":
         factors.append(_OTHER_PCIE_HOST if part.link == "PCIe" else _NETWORK)
-    elif chip.kind != _FITTED_ON:
+    elif chip and chip.kind != _FITTED_ON:
         factors.append(_OTHER_CHIP if rates.own("product", chip) else _UNMEASURED_CHIP)
     return math.exp(math.hypot(*map(math.log, factors)))  # They are independent.

@@ -89,7 +89,7 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         tally.event.length is not None for tally in process.of(events.ShortenedLoop)
     )
     rough = process.compiler == "cpu" or hardware.chip.platform == "tpu"
-    examples, examples_from = _batch(process, main if loop else None)
+    batch = _batch(process, main if loop else None)
     schedules = [program.kernels for program in process.programs.values() if program.kernels]
     for line, count in step.waits.items():  # After a wait the devices idle until the host has started more.
         step.overheads[line] += min(count, 1) * _total([p for p in step.host if p.site.location != line])
@@ -104,13 +104,15 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         is_floor=steps * step.unbounded_seconds + rest.unbounded_seconds > _NEGLIGIBLE * run,
         flops=shown.flops,
         peak_share=shown.peak_seconds / _total(parts) if shown.flops else None,
-        examples=examples,
-        examples_from=examples_from,
+        examples=batch and batch.rows,
+        tokens=batch and batch.tokens,
+        examples_from=batch.parameter if batch else "",
         host_seconds=_host_seconds(process, loop),
         compile_seconds=None if rough else sum(map(compiling.seconds, schedules)),
         price=price,
         devices=hardware.devices,
         parts=parts,
+        run_parts=whole_run,
         stages=sorted(stages, key=lambda stage: -stage.calls * stage.seconds),
         gaps=list(dict.fromkeys([*step.gaps, *rest.gaps])),
         overheads=dict(step.overheads),
@@ -143,13 +145,13 @@ def _eager_step(all_calls: list[_Calls], timings: Mapping[int, Timing | None]) -
     return max((calls for calls in looped if calls.counts.total() == steps), key=seconds)
 
 
-def _batch(process: Process, step: _Calls | None) -> tuple[int | None, str]:
-    """Return the examples in a step and the argument that holds them, if its usual program shows that."""
+def _batch(process: Process, step: _Calls | None) -> batches.Batch | None:
+    """Return a step's batch, if its usual program shows which argument that is."""
     if step is not None:
         number, _ = step.counts.most_common(1)[0]
         if number is not None and number in process.programs:
-            return batches.find(process, number) or (None, "")
-    return None, ""
+            return batches.find(process, number)
+    return None
 
 
 def _calls(process: Process) -> dict[tuple[str, Line], _Calls]:

@@ -1,4 +1,4 @@
-"""Proposes edits that would lower a peak. Each kind of fix has a module with a function `propose`.
+"""Proposes edits that would lower a peak or save time. Each fix is a module with a function `propose`.
 
 An `Edit` replaces a range of text, and a `Change` is the edits of one file. A `Variant` is the changes for
 one strength of a fix, and a `Proposal` is the variants for one place. `_search/fixing.py` tries them.
@@ -39,16 +39,24 @@ _MODULES = (
 def propose(case: Case) -> list[Proposal]:
     """Return the fixes that apply, in the order in which to try them.
 
-    Edits that cost no time come first, then those that could save most. A smaller batch comes last.
+    If the program needs room, edits that cost no time come first, and then those that could save most
+    memory. If it has room, they are ranked by the time that their cause takes.
     """
     options = list(libraries.propose(case))
     covered = {option.fix for option in options}  # A library's own option takes the place of general advice.
     general = (proposal for module in _MODULES for proposal in module.propose(case))
     proposals = [*options, *(each for each in general if each.is_edit or each.fix not in covered)]
-    worthwhile = [each for each in proposals if each.fix == donate.FIX or case.is_worth_fixing(each.nbytes)]
+    has_room = case.verdict.has_room
 
-    def rank(proposal: Proposal) -> tuple[bool, bool, bool, float]:
-        weight = proposal.nbytes / 2 if proposal.fallback else proposal.nbytes
-        return proposal.fix == smaller_batch.FIX, not proposal.is_edit, not proposal.costs_no_time, -weight
+    def applies(proposal: Proposal) -> bool:
+        if case.verdict.fits is not False and case.is_worth_speeding_up(proposal.seconds):
+            return True
+        saves = proposal.fix == donate.FIX or case.is_worth_fixing(proposal.nbytes)
+        return saves and (proposal.costs_no_time or not has_room)
 
-    return sorted(worthwhile, key=rank)
+    def rank(proposal: Proposal) -> tuple[bool, bool, bool, tuple[float, float]]:
+        nbytes = proposal.nbytes / 2 if proposal.fallback else proposal.nbytes
+        weights = (-proposal.seconds, -nbytes) if has_room else (-nbytes, -proposal.seconds)
+        return proposal.is_last_resort, not proposal.is_edit, not proposal.costs_no_time, weights
+
+    return sorted(filter(applies, proposals), key=rank)

@@ -13,7 +13,7 @@ from jaxplace._source.module import Module
 from jaxplace._source.project import Edited, Project, dotted_name
 from jaxplace._source.tree import end, last_name
 
-_WORTH_FIXING = 0.05  # Of the peak.
+_WORTH_FIXING = 0.05  # Of the peak, or of the time.
 _GRADIENT_TRANSFORM = re.compile(r"(?:filter_)?(?:(?:value_and_)?grad|vjp|jacrev|linearize|hessian)")
 
 
@@ -99,6 +99,10 @@ class Case:
 
     def is_worth_fixing(self, nbytes: int) -> bool:
         return nbytes >= _WORTH_FIXING * self.verdict.peak_bytes
+
+    def is_worth_speeding_up(self, seconds: float) -> bool:
+        parts = self.verdict.forecast.parts if self.verdict.forecast else []
+        return seconds > _WORTH_FIXING * sum(part.seconds for part in parts)
 
     def modules(self) -> Iterator[Module]:
         """Yield the user's modules that the dry run's lines are in."""

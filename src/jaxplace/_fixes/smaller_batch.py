@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from jaxplace._fixes.case import Case, dimensions
 from jaxplace._fixes.proposal import Proposal, Variant, advice
@@ -15,6 +16,7 @@ FIX = "smaller-batch"
 _BATCH = re.compile(r"batch|^-*bs$|^-?b$", re.IGNORECASE)
 _STATE = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.GRADIENTS, causes.NEW_STATE, causes.KEPT_ARRAYS)
 _MOST_SIZES = 256
+_UNTRIED = "Use a smaller batch. `--diff` finds the largest that fits."
 _CAUTION = "That changes what each step computes."
 
 
@@ -46,20 +48,22 @@ def propose(case: Case) -> Iterator[Proposal]:
     for scale in dict.fromkeys((parts, 1)):  # The setting is for all the devices, or for each.
         sizes = [size * scale for size in smaller]
         if variants := _on_the_command_line(case, rows * scale, sizes):
-            yield Proposal(FIX, *where, nbytes, variants)
+            yield Proposal(FIX, *where, nbytes, variants, is_last_resort=True, untried=_UNTRIED)
             return
         constants = [(m, node) for m in case.modules() for node in _constants(m, rows * scale)]
         if len(constants) == 1:
             module, node = constants[0]
             variants = tuple(_in_the_source(module, node, size) for size in sizes)
-            yield Proposal(FIX, str(module.path), node.lineno, nbytes, variants)
+            yield Proposal(
+                FIX, str(module.path), node.lineno, nbytes, variants, is_last_resort=True, untried=_UNTRIED
+            )
             return
     multiple = f", in multiples of {parts}" if parts > 1 else ""
     message = (
         f"Use fewer than {rows * parts:,} rows in a batch{multiple}. Once that number is an argument of the "
         "program, `--largest` finds the largest that fits."
     )
-    yield advice(FIX, *where, nbytes, message)
+    yield replace(advice(FIX, *where, nbytes, message), is_last_resort=True)
 
 
 def _on_the_command_line(case: Case, size: int, sizes: list[int]) -> tuple[Variant, ...]:

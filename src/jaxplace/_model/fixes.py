@@ -1,5 +1,7 @@
 """Defines the changes to a program that `fit` offers."""
 
+import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -18,6 +20,42 @@ class Fix(NamedTuple):
     step_seconds: float | None = None
     chosen: bool = False  # It is part of the patch.
     code: str = ""  # What to write, for advice.
+    cause_seconds: float | None = (
+        None  # For an untried fix for time: what its cause takes of a step, or a run.
+    )
+
+
+class Drawback(enum.StrEnum):
+    """Why a fix that was tried is not in the patch."""
+
+    CLASH = "clash"
+    CRASH = "crash"
+    ONE_HOST = "one-host"
+    UNSIZED = "unsized"
+    CONSTANTS = "constants"
+    MORE_ARRAYS = "more-arrays"
+    NO_SAVING = "no-saving"
+    OVERFLOWS = "overflows"
+    SLOWER = "slower"
+    NO_GAIN = "no-gain"
+    WITHIN_ERROR = "within-error"
+    NEEDLESS = "needless"
+
+    @property
+    def is_breakage(self) -> bool:
+        """Whether the edited program does not work, so that no other fix could make this one help."""
+        return self in (self.CLASH, self.CRASH, self.ONE_HOST, self.UNSIZED, self.CONSTANTS, self.MORE_ARRAYS)
+
+
+class Dropped(NamedTuple):
+    """A fix that was tried, and is not in the patch."""
+
+    fix: str
+    file: str
+    line: int
+    message: str
+    drawback: Drawback
+    reason: str  # The drawback in words, with its figures.
 
 
 class Patch(NamedTuple):
@@ -29,9 +67,13 @@ class Patch(NamedTuple):
     step_seconds: float | None
     run_seconds: float | None
     run_cost: float | None
-    trials: int  # The dry runs that the search made, after the one of the program as it is.
+    trials: int  # The edited programs that the search looked at.
     near: bool
     original_peak_bytes: int
     original_step_seconds: float | None
     limit_bytes: int | None = None  # The patched program's, which may not be the original's.
     cheapest: str = ""  # If the patched program does not fit: the cheapest hardware that it does fit.
+    cheaper: str = ""  # If it does fit: other hardware on which it surely costs less.
+    cheaper_share: float | None = None  # What the same work costs there, as a share of its cost here.
+    original_run_seconds: float | None = None
+    dropped: Sequence[Dropped] = ()

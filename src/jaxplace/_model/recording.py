@@ -1,6 +1,6 @@
 """Defines what a trace holds. Events are counted rather than listed, so its size has a bound."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast
 
@@ -152,3 +152,22 @@ class Recording:
     @property
     def problems(self) -> list[str]:
         return list(dict.fromkeys(problem for process in self.processes for problem in process.problems))
+
+
+class FileChange(NamedTuple):
+    """A change to a file that the program asked for, and the line that asked."""
+
+    action: str  # "write" or "remove".
+    path: str
+    file: str
+    line: int
+
+
+class Trial(NamedTuple):
+    """What a dry run left behind."""
+
+    recording: Recording
+    changes: Sequence[FileChange] = ()  # They were not made.
+    interruption: str = ""  # What stopped it, if `fit` did: "--timeout", or a signal's name.
+    output: bytes = b""  # What the program printed, unless that was shown as it came.
+    trace: Mapping[str, bytes] = {}  # The content of each of its files.

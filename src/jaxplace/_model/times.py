@@ -28,7 +28,6 @@ UNEVEN_BRANCHES = "uneven branches"
 DEPENDS_ON_INDICES = "depends on indices"
 UNREAD_PROGRAM = "unread program"  # The detail is the function's name.
 
-REMATERIALISED = 1.25  # XLA may bring a peak that is this far over a limit back under it, by recomputing.
 _HOST_NOISE = 0.02  # Seconds. A busy machine can hold a thread up for this long.
 
 
@@ -89,6 +88,16 @@ class TimedCalls(NamedTuple):
     in_step: bool = False
 
 
+class EqualWork(NamedTuple):
+    """The time and cost of some work that is the same for all the forecasts that are compared."""
+
+    amount: int
+    unit: str  # "token", "example", "step" or "run".
+    seconds: float
+    cost: float | None
+    is_of_runs: bool  # Otherwise it is scaled from steps, and leaves out whatever happens outside them.
+
+
 @dataclass(frozen=True)
 class Forecast:
     """The prediction for a whole run. Its parts are a step's, or the run's if that has no steps."""
@@ -104,6 +113,7 @@ class Forecast:
     flops: float = 0.0
     peak_share: float | None = None
     examples: int | None = None  # In a step, over all the devices.
+    tokens: int | None = None  # In those examples, if they are rows of integers.
     examples_from: str = ""  # The argument whose rows those are.
     host_seconds: float | None = None  # That this machine spent between two steps, outside JAX.
     python_seconds: float = 0.0  # What the Python among that adds to a step. It is the only measured part.
@@ -111,6 +121,7 @@ class Forecast:
     price: Price | None = None
     devices: int = 1
     parts: list[TimeShare] = field(default_factory=list)
+    run_parts: list[TimeShare] = field(default_factory=list)
     stages: list[TimedCalls] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     # The most that each line's waits, transfers and eager operations add to a step.

@@ -1,6 +1,5 @@
 """Defines the answer to whether a program fits some hardware."""
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,9 +9,10 @@ from jaxplace._model.findings import Finding
 from jaxplace._model.fixes import Fix, Patch
 from jaxplace._model.memory import Bottleneck, Named, Remedy
 from jaxplace._model.programs import Program
+from jaxplace._model.reasons import Reason, Skipped
 from jaxplace._model.recording import Process
 from jaxplace._model.sites import Site
-from jaxplace._model.times import Forecast
+from jaxplace._model.times import EqualWork, Forecast
 
 
 class Remark(NamedTuple):
@@ -38,7 +38,7 @@ class Search(NamedTuple):
 
     largest: int | None
     shown: int  # The number whose trial the verdict describes.
-    trials: dict[int, int]  # The peak at each number that was tried.
+    trials: "dict[int, Verdict]"  # By the number, compared with each other.
     fixed_bytes: int | None
     item_bytes: int | None
     safe: int | None = None  # The largest whose whole range is within the limit.
@@ -54,6 +54,8 @@ class Verdict:
     reason: str  # Why it could not tell, if it could not.
     peak_bytes: int
     limit_bytes: int
+    doubt: Reason | None = None  # What `reason` puts into words.
+    skipped: Skipped | None = None  # What `condition` puts into words.
     near: bool = False  # Too near the limit to call.
     least_bytes: int = 0  # The range in which a real run's peak is expected.
     most_bytes: int = 0
@@ -85,17 +87,26 @@ class Verdict:
     search: Search | None = None
     forecast: Forecast | None = None
     process: Process | None = field(default=None, repr=False)  # The one that the forecast is from.
-    projected_from: str = ""  # With `--cheapest`, the hardware whose dry run stands in for this one's.
+    projected_from: str = ""  # The hardware whose dry run stands in for this one's. `fits` is then None.
+    is_ruled_out: bool = False  # It is projected, and too large for XLA to make it fit.
+    variant: dict[str, str] = field(default_factory=dict)  # The value of each name of `--vary`.
+    # Among the verdicts that it was compared with. Only one that fits is best or fastest.
+    work: EqualWork | None = None
+    is_best: bool = False  # The same work costs least.
+    is_fastest: bool = False
 
-    def may_fit(self, margin: float = 1.0) -> bool:
-        """Return whether it fits or, if it was only projected, is within `margin` times the limit."""
+    @property
+    def may_fit(self) -> bool:
+        """Whether it fits or, if it was only projected, is within the limit."""
         if self.projected_from:
-            return self.peak_bytes <= margin * self.limit_bytes
+            return self.peak_bytes <= self.limit_bytes and not self.is_ruled_out
         return bool(self.fits)
 
     @property
-    def work_seconds(self) -> float:
-        """The time by which `--cheapest` compares it: a run's, or else a step's, for equal work."""
-        if self.forecast is None:
-            return math.inf
-        return self.forecast.run or (self.forecast.step or math.inf) * self.forecast.scale
+    def has_room(self) -> bool:
+        """Whether the peak is clear of the limit, for as much of the program as ran."""
+        return self.fits is not False and not self.near
+
+    @property
+    def has_crashed(self) -> bool:
+        return bool(self.process and (self.process.failure or self.process.status))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 
+from jaxplace._cost.doubts import doubts
 from jaxplace._findings import find
 from jaxplace._model.findings import Finding
 from jaxplace._model.memory import Memory, Named
@@ -11,7 +12,6 @@ from jaxplace._model.recording import Process, Recording
 from jaxplace._model.sites import Site, file_and_cell
 from jaxplace._report import holdings, wording
 from jaxplace._trace import windows
-from jaxplace._trace.doubts import doubts
 from jaxplace._trace.summary import PEAK
 from jaxplace._trace.totals import by_line, totals, traffic_inside
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from jaxplace._model.fixes import Fix, Patch
+from jaxplace._model.fixes import Drawback, Fix, Patch
 from jaxplace._model.verdict import Verdict
 from jaxplace._report import times, wording
 from jaxplace._report.text import line, paragraph
@@ -12,12 +12,39 @@ from jaxplace._sizes import format_size
 from jaxplace._text import plural
 
 _STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
+_DRAWBACKS = {
+    Drawback.CLASH: "another fix edits the same code",
+    Drawback.CRASH: "the program {failure}",
+    Drawback.ONE_HOST: "the program then works only on one host",
+    Drawback.UNSIZED: "the program could then not be sized. {reason}",
+    Drawback.CONSTANTS: "it made large arrays into constants of a compiled program",
+    Drawback.MORE_ARRAYS: "it gave a step more arrays than it had",
+    Drawback.NO_SAVING: "it saved no memory ({figures})",
+    Drawback.OVERFLOWS: "the program would not fit with room to spare ({figures})",
+    Drawback.SLOWER: "it made the program slower ({figures})",
+    Drawback.NO_GAIN: "it saved no time ({figures})",
+    Drawback.WITHIN_ERROR: "its gain is within the error of the prediction ({figures})",
+    Drawback.NEEDLESS: "the program fits without it, and is no slower",
+}
+
+
+def why_dropped(drawback: Drawback, verdict: Verdict | None) -> str:
+    """Return the clause that says why a fix is not in the patch. `verdict` is that of its dry run."""
+    if verdict is None:
+        return _DRAWBACKS[drawback]
+    failure = verdict.process and verdict.process.failure
+    return _DRAWBACKS[drawback].format(
+        failure=f"raised {failure.exception} at `{failure.site.source}`" if failure else "failed",
+        reason=verdict.reason.removesuffix("."),
+        figures=_figures(verdict.peak_bytes, verdict.forecast.known_step if verdict.forecast else None),
+    )
 
 
 def as_json(verdict: Verdict) -> dict[str, object]:
+    patch = verdict.patch
     return {
         "fixes": [fix._asdict() for fix in verdict.fixes],
-        "patch": verdict.patch and verdict.patch._asdict(),
+        "patch": patch and patch._asdict() | {"dropped": [each._asdict() for each in patch.dropped]},
         # It repeats the fixes' messages, for scripts that were written against version 0.2.
         "advice": [*(fix.message for fix in verdict.fixes if verdict.fits is False), *verdict.advice],
     }
@@ -45,6 +72,11 @@ def blocks(verdict: Verdict) -> Iterator[RenderableType]:
         for fix in others:
             yield from _fix(fix)
         yield from map(paragraph, advice)
+    if verdict.patch and verdict.patch.dropped:
+        yield ""
+        yield line(("Tried and dropped", "bold"))
+        for each in verdict.patch.dropped:
+            yield paragraph((each.fix, "bold"), f"  {wording.location(each.file, each.line)}  {each.reason}.")
 
 
 def _figures(peak_bytes: int, step_seconds: float | None) -> str:
@@ -55,6 +87,8 @@ def _fix(fix: Fix) -> Iterator[RenderableType]:
     notes = []
     if fix.tried and fix.peak_bytes is not None:
         notes.append(_figures(fix.peak_bytes, fix.step_seconds))
+    if fix.cause_seconds:
+        notes.append(f"its cause takes {times.duration(fix.cause_seconds)}")
     if fix.diff and not fix.safe:
         notes.append("unsafe" if fix.chosen else "needs --unsafe-fixes")
     elif not fix.diff and not fix.tried:
@@ -84,7 +118,12 @@ def _patch(verdict: Verdict, patch: Patch, chosen: list[Fix]) -> Iterator[Render
         yield paragraph(_forecast(patch), f"Finding it took {trials}. `--fix` writes it.")
     if patch.cheapest:
         fits = "then fits" if chosen else "fits"
-        yield paragraph(f"The cheapest hardware that it {fits} is {patch.cheapest}.")
+        among = "" if chosen else " with as many devices"
+        yield paragraph(f"The cheapest hardware that it {fits}{among} is {patch.cheapest}.")
+    elif patch.fits is False and not chosen:
+        yield paragraph("`--cheapest` also tries other numbers of devices.")
+    if patch.cheaper:
+        yield paragraph(f"It then also fits {patch.cheaper}, at about {patch.cheaper_share:.0%} of the cost.")
 
 
 def _forecast(patch: Patch) -> str:
@@ -95,4 +134,8 @@ def _forecast(patch: Patch) -> str:
         parts.append(f"{times.duration(patch.run_seconds)} for the run")
     if patch.run_cost:
         parts.append(times.dollars(patch.run_cost))
-    return f"Predicted: about {', '.join(parts)}. " if parts and patch.fits else ""
+    before, after = patch.original_run_seconds, patch.run_seconds
+    if not (before and after):
+        before, after = patch.original_step_seconds, patch.step_seconds
+    gain = f"That is {after / before:.0%} of its time now. " if before and after and after < before else ""
+    return f"Predicted: about {', '.join(parts)}. {gain}" if parts and patch.fits else ""

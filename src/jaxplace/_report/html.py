@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jinja2
 from markupsafe import Markup, escape
 
+from jaxplace._cost.doubts import doubts
 from jaxplace._findings import RULES, find
 from jaxplace._model.events import Event
 from jaxplace._model.recording import Recording
@@ -17,7 +18,6 @@ from jaxplace._report.charts import Charts
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
 from jaxplace._trace import answers
-from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import by_line
 
 _MOST_LINES = 500

@@ -1,15 +1,17 @@
 """Puts into words why a dry run could not tell, and what it did in place of the real thing."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
+from jaxplace._cost import coverage, doubts
+from jaxplace._findings import find
 from jaxplace._model import events, reasons
-from jaxplace._model.recording import Recording
+from jaxplace._model.recording import Recording, Trial
 from jaxplace._model.sites import Site
-from jaxplace._model.verdict import Remark
-from jaxplace._report import absent
+from jaxplace._model.verdict import Remark, Verdict
+from jaxplace._report import absent, overheads
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
-from jaxplace._trace import doubts
 
 _MOST_NAMED = 3
 # For each action that a guard refuses: what to call it, and the flag that allows it.
@@ -20,6 +22,25 @@ _GUARDED = {
 }
 _TO_TAKE = "Take that branch unconditionally once, and it will be sized."
 _TO_GO_ON = "Raise JAXPLACE_EFFORT to run more of it, or narrow the question with --steps."
+
+
+def explained(verdict: Verdict, trial: Trial) -> Verdict:
+    """Return the verdict of a dry run with its reasons and assumptions in words, and with its findings."""
+    recording = trial.recording
+    caveats = [Remark("", 0, caveat) for process in recording.processes for caveat in process.caveats]
+    assumptions = [*caveats, *remarks(coverage.assumed(recording))]
+    for change in trial.changes:
+        verb = "written" if change.action == "write" else "removed"
+        message = f"{change.path} was not {verb}, though the program saw it so."
+        assumptions.append(Remark(change.file, change.line, message))
+    return dataclasses.replace(
+        verdict,
+        reason="" if verdict.doubt is None else why_unsure(verdict.doubt, recording),
+        condition=condition(verdict.skipped),
+        unsized=list(dict.fromkeys(remarks(coverage.unsized(recording)))),
+        assumptions=list(dict.fromkeys([*assumptions, *verdict.assumptions])),
+        findings=overheads.priced(find(recording), verdict.forecast),
+    )
 
 
 def why_unsure(reason: reasons.Reason, recording: Recording) -> str:

@@ -8,6 +8,7 @@ from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from jaxplace._cost.doubts import doubts
 from jaxplace._findings import RULES, find
 from jaxplace._model.findings import Finding
 from jaxplace._model.recording import Recording
@@ -16,7 +17,6 @@ from jaxplace._report import causes, holdings, wording
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
 from jaxplace._trace.answers import Result
-from jaxplace._trace.doubts import doubts
 
 _STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 _SHOWN_IN_FULL = 5

@@ -15,7 +15,6 @@ from jaxplace._report.data import place_keys
 from jaxplace._report.text import clipped, line, paragraph
 from jaxplace._text import plural
 
-HEADINGS = ["step", "run", "cost"]
 _KINDS = {
     times.ARITHMETIC: "arithmetic",
     times.MEMORY: "memory traffic",
@@ -60,17 +59,8 @@ def dollars(amount: float, is_floor: bool = False) -> str:
     return f"${amount:.2f}" if amount < 10 else f"${rounded(amount)}"
 
 
-def cells(forecast: Forecast | None, run: float | None = None) -> list[str]:
-    """Return the cells under `HEADINGS`, for the whole run or else for one of the given seconds."""
-    if forecast is None:
-        return ["", "", ""]
-    run = run or forecast.run
-    cost = forecast.cost(run)
-    cost_cell = "" if cost is None else dollars(cost, forecast.is_floor)
-    return [_time_cell(forecast.step, forecast.step_is_floor), _time_cell(run, forecast.is_floor), cost_cell]
-
-
-def _time_cell(seconds: float | None, is_floor: bool) -> str:
+def cell(seconds: float | None, is_floor: bool) -> str:
+    """Format a predicted time for a table. With `is_floor`, it is only the least that the time could be."""
     if not seconds:
         return ""
     return f"over {duration(seconds)}" if is_floor else duration(seconds)
@@ -93,6 +83,7 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
         "step_flops": forecast.flops if step else None,
         "peak_share": forecast.peak_share,
         "examples_per_second": forecast.examples / step if forecast.examples and step else None,
+        "tokens_per_second": forecast.tokens / step if forecast.tokens and step else None,
         "host_seconds": forecast.host_seconds,
         "python_seconds": forecast.python_seconds if step else None,
         "compile_seconds": forecast.compile_seconds,
@@ -196,7 +187,8 @@ def _headlines(forecast: Forecast) -> Iterator[str]:
         yield f"A step takes {_with_range(forecast.step, forecast.step_is_floor, forecast.spread)}{detail}."
     cost = forecast.cost(forecast.run)
     if forecast.run:
-        length = f" of {plural(forecast.steps, 'step')}" if forecast.steps and forecast.scale == 1 else ""
+        length = f" of {plural(forecast.steps, 'step')}" if forecast.steps else ""
+        length = length if forecast.scale == 1 else ", scaled to equal work,"
         taken = f"The run{length} takes {_with_range(forecast.run, forecast.is_floor, forecast.run_spread)}"
         if not forecast.step:
             taken += detail

@@ -9,10 +9,10 @@ from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Remark, Search, ShortLoop, Verdict
-from jaxplace._report import absent, bottlenecks, causes, cheapest, data, fixes, text, times, wording
+from jaxplace._report import absent, bottlenecks, causes, choices, data, fixes, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
-from jaxplace._text import plural, table
+from jaxplace._text import plural
 
 _MOST_REMARKS = 12
 
@@ -27,10 +27,11 @@ def _result(verdict: Verdict) -> dict[str, object]:
     site = verdict.failure_site or verdict.peak_site
     return {
         "hardware": verdict.hardware.name,
+        **({"variant": verdict.variant} if verdict.variant else {}),
         "compiler": verdict.compiler,
         "fits": verdict.fits,
         "near": verdict.near,
-        "reason": verdict.reason or None,
+        "reason": _why_projected(verdict) if verdict.projected_from else verdict.reason or None,
         "suggested_data": verdict.declarations,
         "condition": verdict.condition or None,
         "peak_bytes": verdict.peak_bytes,
@@ -44,7 +45,9 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "line": site and site.line,
         **_search_keys(verdict.search),
         **times.as_json(verdict.forecast),
+        **choices.as_json(verdict),
         "projected_from": verdict.projected_from or None,
+        "ruled_out": verdict.is_ruled_out,
         "programs": [data.describe_program(program) for program in verdict.programs],
         "holders": [data.describe_holder(holder) for holder in verdict.holders],
         "causes": [dataclasses.asdict(causes.stored(cause)) for cause in verdict.causes],
@@ -69,52 +72,49 @@ def _search_keys(search: Search | None) -> dict[str, object]:
         "safe": search.safe,
         "fixed_bytes": search.fixed_bytes,
         "item_bytes": search.item_bytes,
-        "trials": [{"number": number, "peak_bytes": peak} for number, peak in search.trials.items()],
+        "trials": [_trial_keys(number, verdict) for number, verdict in search.trials.items()],
     }
 
 
-def blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
-    """Yield the text of `fit`. Several verdicts give a table, and then the first that does not fit."""
-    shown = next((verdict for verdict in verdicts if not verdict.fits), verdicts[0])
-    if len(verdicts) > 1:
-        yield from map(line, _table(verdicts).splitlines())
-        if any(verdict.condition for verdict in verdicts):
-            yield line("* if the iterations that were skipped are like those that ran")
+def _trial_keys(number: int, verdict: Verdict) -> dict[str, object]:
+    timed = times.as_json(_forecast(verdict))
+    return {
+        "number": number,
+        "fits": verdict.fits,
+        "peak_bytes": verdict.peak_bytes,
+        **{key: timed[key] for key in ("step_seconds", "examples_per_second", "tokens_per_second")},
+        **choices.as_json(verdict),
+    }
+
+
+def _why_projected(verdict: Verdict) -> str:
+    return (
+        f"It had no dry run of its own. Going by {verdict.projected_from}, it takes "
+        f"{format_size(verdict.peak_bytes)} of {format_size(verdict.limit_bytes)}. To be sure, run fit --as "
+        f"{verdict.hardware.name}."
+    )
+
+
+def blocks(verdicts: Sequence[Verdict], is_choice: bool = False) -> Iterator[RenderableType]:
+    """Yield the text of `fit`: a table of the verdicts, if there is more than one, and the details of one.
+
+    That is the one with a patch. Otherwise it is the best if the user has a choice, and if not, the first
+    that does not fit.
+    """
+    tried = [verdict for verdict in verdicts if not verdict.projected_from]
+    shown = min(tried, key=lambda v: (not v.patch, not v.is_best if is_choice else bool(v.fits)))
+    if len(verdicts) > 1 or is_choice:
+        yield from choices.of_results(verdicts)
+        yield ""
+    elif shown.search and len(shown.search.trials) > 1:
+        yield from choices.of_numbers(shown.search.trials)
         yield ""
     yield from _details(shown)
-
-
-def cheapest_blocks(verdicts: Sequence[Verdict]) -> Iterator[RenderableType]:
-    """Yield the table of `--cheapest`, and the details of its first row that had a dry run."""
-    yield from cheapest.blocks(verdicts)
-    if tried := [verdict for verdict in verdicts if not verdict.projected_from]:
-        yield ""
-        yield from _details(tried[0])
 
 
 def _forecast(verdict: Verdict) -> Forecast | None:
     """Return the forecast to show. A program that does not fit has no time."""
     return verdict.forecast if verdict.fits else None
-
-
-def _table(verdicts: Sequence[Verdict]) -> str:
-    headings = ["hardware", "verdict", "peak", "limit", *times.HEADINGS, "compiler"]
-    if verdicts[0].search:
-        headings.append("largest")
-    rows = []
-    for verdict in verdicts:
-        row = [
-            verdict.hardware.name,
-            wording.answer(verdict.fits, verdict.near) + "*" * bool(verdict.condition),
-            format_size(verdict.peak_bytes),
-            format_size(verdict.limit_bytes),
-            *times.cells(_forecast(verdict)),
-            verdict.compiler,
-        ]
-        if verdict.search:
-            row.append(str(verdict.search.largest or "none"))
-        rows.append(row)
-    return table(headings, rows)
 
 
 def _details(verdict: Verdict) -> Iterator[RenderableType]:
@@ -173,7 +173,8 @@ def _summary(verdict: Verdict) -> Iterator[RenderableType]:
     search = verdict.search
     number = search.shown if search else None
     scope = wording.scope(verdict.fits, number, verdict.steps)
-    yield from text.headline(verdict, verdict.hardware.name + scope)
+    variant = " ".join(f"{name}={value}" for name, value in verdict.variant.items())
+    yield from text.headline(verdict, verdict.hardware.name + (variant and f" with {variant}") + scope)
     if verdict.fits is None:
         yield from absent.blocks(verdict.declarations)
         return

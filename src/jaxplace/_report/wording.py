@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxplace._cost.doubts import doubts
 from jaxplace._model.events import Assumption, BackendStart, Event, MadeUpRead, Traffic
 from jaxplace._model.findings import Finding
 from jaxplace._model.labels import on_accelerator
@@ -13,7 +14,6 @@ from jaxplace._model.sites import installed_path
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
 from jaxplace._trace import windows
-from jaxplace._trace.doubts import doubts
 from jaxplace._trace.totals import Totals, totals, traffic_inside
 
 _RATES = {

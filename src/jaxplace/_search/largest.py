@@ -2,23 +2,35 @@
 
 import bisect
 import dataclasses
-from collections.abc import Callable
 
 from jaxplace._model.verdict import Search, Verdict
+from jaxplace._search import ranking
+from jaxplace._search.dry_runs import Candidate, DryRuns, Outcome
 
 
-def search(numbers: range, trial: Callable[[int], Verdict]) -> Verdict:
-    """The verdict at the largest number that fits, at the first if none does, or where one is unclear."""
+def search(runs: DryRuns, program: Candidate, numbers: range, is_brief: bool = True) -> Outcome:
+    """Return the outcome at the largest number that fits, the first if none does, or one that is unclear."""
+    evaluate = runs.brief if is_brief else runs.whole
     verdicts: dict[int, Verdict] = {}
     low = -1  # The last position that is known to fit.
     high = len(numbers)  # The first that is known not to.
-    while high - low > 1:
+    unclear = None
+    while high - low > 1 and unclear is None:
         position = min(max(_guess(numbers, verdicts, low, high), low + 1), high - 1)
-        verdict = verdicts[numbers[position]] = trial(numbers[position])
+        # Once a line is drawn the guess is good, and the number after it settles the question.
+        ahead = numbers[position + 1 : high][:1] if len(verdicts) > 1 else ()
+        verdict = evaluate(program.at(numbers[position]), map(program.at, ahead)).verdict
+        verdicts[numbers[position]] = verdict
         if verdict.fits is None:
-            return _concluded(numbers, verdicts, None, numbers[position])
+            unclear = numbers[position]
         low, high = (position, high) if verdict.fits else (low, position)
-    return _concluded(numbers, verdicts, numbers[low] if low >= 0 else None, numbers[max(low, 0)])
+    shown = numbers[max(low, 0)] if unclear is None else unclear
+    outcome = runs.whole(program.at(shown))
+    if is_brief and outcome.verdict.fits != verdicts[shown].fits:
+        return search(runs, program, numbers, is_brief=False)
+    verdicts[shown] = outcome.verdict
+    found = _concluded(numbers, verdicts, shown)
+    return outcome._replace(verdict=dataclasses.replace(outcome.verdict, search=found))
 
 
 def _guess(numbers: range, verdicts: dict[int, Verdict], low: int, high: int) -> int:
@@ -60,12 +72,13 @@ def _safe(numbers: range, verdicts: dict[int, Verdict], largest: int) -> int | N
     return numbers[position] if position >= 0 else None
 
 
-def _concluded(numbers: range, verdicts: dict[int, Verdict], found: int | None, shown: int) -> Verdict:
+def _concluded(numbers: range, verdicts: dict[int, Verdict], shown: int) -> Search:
     clear = {number: verdict for number, verdict in verdicts.items() if verdict.fits is not None}
     fitting = sorted(number for number, verdict in clear.items() if verdict.fits)
-    # The widest span that is not bent gives the steadiest line.
+    # Past the limit XLA rematerialises, which bends the line. So draw it through the trials that fit.
     ends = {number: clear[number] for number in (fitting[0], fitting[-1])} if len(fitting) > 1 else clear
     fixed, item = map(round, _line(ends)) if len(ends) > 1 else (None, None)
-    peaks = {number: verdict.peak_bytes for number, verdict in clear.items()}
-    safe = None if found is None else _safe(numbers, clear, found)
-    return dataclasses.replace(verdicts[shown], search=Search(found, shown, peaks, fixed, item, safe))
+    largest = shown if verdicts[shown].fits else None
+    safe = None if largest is None else _safe(numbers, clear, largest)
+    trials = dict(zip(clear, ranking.compared(clear.values()), strict=True))
+    return Search(largest, shown, trials, fixed, item, safe)

@@ -89,6 +89,14 @@ class Explanation:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A number that `--largest` tried."""
+
+    number: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
 class Result:
     """The keys of an entry of `fit --format json` that a report shows, and the folder of its trace."""
 
@@ -98,7 +106,7 @@ class Result:
     peak_bytes: int
     limit_bytes: int
     trace: str
-    is_cheapest: bool = False  # It won the search of `--cheapest`.
+    is_cheapest: bool = False  # It won the search of `--cheapest` or `--vary`.
     near: bool = False
     reason: str | None = None
     condition: str | None = None
@@ -111,7 +119,7 @@ class Result:
     bottleneck: Explanation | None = None
     largest: int | None = None
     safe: int | None = None
-    trials: list[dict[str, int]] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
     assumptions: list[Remark] = field(default_factory=list)
     unsized: list[Remark] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
@@ -145,17 +153,21 @@ class Result:
     @property
     def number(self) -> int | None:
         """The number at which `--largest` found this peak."""
-        numbers = [trial.get("number") for trial in self.trials if trial.get("peak_bytes") == self.peak_bytes]
+        numbers = [trial.number for trial in self.trials if trial.peak_bytes == self.peak_bytes]
         return self.largest if self.largest in numbers else next(iter(numbers), None)
 
 
-def save(folder: Path, printed: str, traces: Sequence[Path], cheapest_first: bool = False) -> None:
-    """Keep the JSON that `fit` prints. Each result's trace, in or below `folder`, gets its own part."""
+def save(folder: Path, printed: str, traces: Sequence[Path], is_choice: bool = False) -> None:
+    """Keep the JSON that `fit` prints. Each result's trace, in or below `folder`, gets its own part.
+
+    A projected result has no trace, and is kept under `projected`.
+    """
     report = json.loads(printed)
-    winner = next((result for result in report["results"] if result["fits"]), None)
-    if cheapest_first and winner:
-        winner["is_cheapest"] = True
-    results = list(zip(report["results"], traces, strict=True))
+    ran = [result for result in report["results"] if not result.get("projected_from")]
+    report["projected"] = [result for result in report["results"] if result.get("projected_from")]
+    for result in ran if is_choice else ():
+        result["is_cheapest"] = result["best"]
+    results = list(zip(ran, traces, strict=True))
     for place in {folder, *traces}:
         own = [
             result | {"trace": trace.relative_to(place).as_posix()}
@@ -188,5 +200,5 @@ def _with_cell_in_file(keys: dict[str, object]) -> dict[str, object]:
 
 
 def detailed(results: Sequence[Result]) -> Result | None:
-    """Return the result that a report describes: the cheapest, the first that does not fit, or the first."""
-    return min(results, key=lambda result: (not result.is_cheapest, bool(result.fits)), default=None)
+    """Return the result to describe: the one with a patch, the cheapest, or the first that does not fit."""
+    return min(results, key=lambda r: (not r.patch, not r.is_cheapest, bool(r.fits)), default=None)

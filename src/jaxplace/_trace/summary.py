@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jaxplace._cost.doubts import doubts
 from jaxplace._cost.steps import seconds_by_line
 from jaxplace._errors import TraceError
 from jaxplace._model.events import Call, Compile, Traffic
@@ -16,7 +17,6 @@ from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line, Site
 from jaxplace._model.times import MODEL
 from jaxplace._trace import version_1, windows
-from jaxplace._trace.doubts import doubts
 from jaxplace._trace.schema import DAMAGE, typed
 from jaxplace._trace.totals import by_line, totals
 

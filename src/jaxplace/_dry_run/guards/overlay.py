@@ -12,22 +12,13 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxplace._dry_run.guards import mounts
+from jaxplace._model.recording import FileChange
 
 # A moved file is not copied: a link stands for it. This prefix of the target tells it from the user's links.
 _MOVED = "/././"
 _MOST_LINKS = 40
-
-
-class Change(NamedTuple):
-    """A change to a file that the program asked for, and the line that asked."""
-
-    action: str  # "write" or "remove".
-    path: str
-    file: str
-    line: int
 
 
 def os_error(code: int, path: str) -> OSError:
@@ -171,21 +162,21 @@ class Overlay:
             os.makedirs(marks, exist_ok=True)
             Path(marks, os.path.basename(path)).touch()
 
-    def log(self, change: Change) -> None:
+    def log(self, change: FileChange) -> None:
         with self._log.open("a") as file:
             file.write(json.dumps(change) + "\n")
 
-    def _still_stands(self, change: Change) -> bool:
+    def _still_stands(self, change: FileChange) -> bool:
         """Return whether the program has left a change as it was, and not undone it later."""
         if change.action == "write":
             return os.path.lexists(self.copy_of(change.path))
         return os.path.lexists(change.path) and self._is_hidden(change.path)
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[FileChange]:
         """Yield what the run would have left changed. A folder that was written or removed counts as one."""
         lines = self._log.read_text().splitlines(keepends=True) if self._log.exists() else []
         # A process that was killed may have left half a line.
-        logged = [Change(*json.loads(line)) for line in lines if line.endswith("\n")]
+        logged = [FileChange(*json.loads(line)) for line in lines if line.endswith("\n")]
         latest = {change.path: change for change in logged}
         lasting = {path: change for path, change in latest.items() if self._still_stands(change)}
         for path, change in lasting.items():
@@ -196,7 +187,7 @@ class Overlay:
         for action, path in mounts.changes(self._scratch):
             known = latest.get(path) or by_folder.get(path)
             if known:
-                yield Change(action, path, known.file, known.line)
+                yield FileChange(action, path, known.file, known.line)
             # A loader's own segments and semaphores, which an early end leaves behind, are no news.
             elif Path(path).parent != mounts.SHARED_MEMORY or os.path.lexists(path):
-                yield Change(action, path, "", 0)
+                yield FileChange(action, path, "", 0)

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Self, cast
 
 from jaxplace._dry_run.guards import mounts
-from jaxplace._dry_run.guards.overlay import Change, Overlay, os_error
+from jaxplace._dry_run.guards.overlay import Overlay, os_error
+from jaxplace._model.recording import FileChange
 from jaxplace._runtime import stack
 from jaxplace._runtime.patches import Patch
 
@@ -88,7 +89,7 @@ class Redirection(threading.local):
     def record(self, action: str, path: str) -> None:
         """Log a change to a file, with the line of the program that is making it."""
         site = stack.here()
-        self.overlay.log(Change(action, path, site.file, site.line))
+        self.overlay.log(FileChange(action, path, site.file, site.line))
 
     def _note_line(self, given: object, follows: bool = False) -> None:
         """Log which line changes a path that is left to the kernel."""

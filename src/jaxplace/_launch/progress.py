@@ -17,9 +17,9 @@ _ERASE_LINE = b"\r\x1b[K"
 class StatusLine:
     """The last line of the terminal, which is redrawn as the dry run goes on."""
 
-    def __init__(self, scratch: Path, hardware: str) -> None:
+    def __init__(self, scratch: Path, name: str) -> None:
         self._file = scratch / PROGRESS
-        self._hardware = hardware
+        self._name = name
         self._began = time.monotonic()
         self._activity = "starting"
         self._peak = 0
@@ -39,7 +39,7 @@ class StatusLine:
         if self._is_at_line_start:  # Otherwise the program is drawing a progress bar of its own.
             seconds = time.monotonic() - self._began
             peak = format_size(self._peak)
-            text = f"jaxplace: {self._hardware}, {seconds:.0f} s, peak {peak}: {self._activity}"
+            text = f"jaxplace: {self._name}, {seconds:.0f} s, peak {peak}: {self._activity}"
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             _write(_ERASE_LINE + printable(text)[: width - 1].encode())
             self._is_shown = True

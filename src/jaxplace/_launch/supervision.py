@@ -1,4 +1,4 @@
-"""Waits for a dry run, stops it at a deadline or a signal, and leaves none of its processes behind."""
+"""Waits for dry runs, stops them at a deadline or a signal, and leaves none of their processes behind."""
 
 import contextlib
 import ctypes
@@ -8,12 +8,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from jaxplace._launch.progress import StatusLine
 from jaxplace._runtime import supervisor
-from jaxplace._search.progress import StatusLine
 
 _POLL_SECONDS = 0.1
 _REAPING_SECONDS = 1.0
@@ -30,42 +30,47 @@ class Ending(NamedTuple):
     interruption: str = ""  # What stopped it, if `fit` did: "--timeout", or a signal's name.
 
 
-def run(
-    command: list[str],
-    env: dict[str, str],
-    deadline: float,
-    status_line: StatusLine | None,
-    is_quiet: bool = False,
-) -> Ending:
-    """Run the program until it ends, or until `time.monotonic()` passes `deadline`.
+class Command(NamedTuple):
+    """A program to start."""
 
-    Its output goes to standard error, unless it is to be quiet.
-    """
+    words: list[str]
+    env: dict[str, str]
+    output: IO[bytes] | None  # Gets all that it prints. With None, that goes to standard error.
+
+
+def run(commands: Sequence[Command], deadline: float, status_line: StatusLine | None) -> list[Ending]:
+    """Run the programs side by side until all have ended, or until `time.monotonic()` passes `deadline`."""
     if sys.platform == "linux":  # A process whose parent dies becomes ours, so it can still be found.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_long, (1, 0, 0, 0)))
-    output = subprocess.PIPE if status_line else sys.stderr.fileno()
-    if is_quiet:
-        output = subprocess.DEVNULL
-    if status_line:
-        env = {"PYTHONUNBUFFERED": "1"} | env
+    shown = subprocess.PIPE if status_line else sys.stderr.fileno()
+    processes: list[supervisor.Process] = []
     with _catching_signals() as interruptions:
-        process = supervisor.start(command, env, close_fds=False, stdout=output, stderr=subprocess.STDOUT)
         try:
-            while not interruptions and not _wait_a_little(process, status_line):
-                if time.monotonic() > deadline:
-                    interruptions.append("--timeout")
+            for words, env, output in commands:
+                env = {"PYTHONUNBUFFERED": "1"} | env if status_line else env
+                streams = {"stdout": output or shown, "stderr": subprocess.STDOUT}
+                processes.append(supervisor.start(words, env, close_fds=False, **streams))
+            for process in processes:
+                while not interruptions and not _wait_a_little(process, status_line):
+                    if time.monotonic() > deadline:
+                        interruptions.append("--timeout")
+            # Ctrl-C may have reached the program too, which then ended by itself.
+            is_late = interruptions[:1] == ["--timeout"]
+            causes = [
+                "" if is_late and each.poll() is not None else "".join(interruptions[:1])
+                for each in processes
+            ]
         finally:
             _kill_descendants(spares_trackers=True)
-            status = process.wait()
+            statuses = [process.wait() for process in processes]
             if not _reap():
                 _kill_descendants(spares_trackers=False)
                 _reap()
             if status_line:
-                while _relay(process, status_line, 0):
+                while any(_relay(process, status_line, 0) for process in processes):
                     pass
                 status_line.erase()
-    interruption = interruptions[0] if interruptions else ""
-    return Ending(status, process.pid, interruption)
+    return list(map(Ending, statuses, [process.pid for process in processes], causes))
 
 
 @contextlib.contextmanager

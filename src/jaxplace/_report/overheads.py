@@ -1,39 +1,19 @@
-"""Adds the predicted time and cost to a verdict, and says what its findings cost."""
+"""Says what each finding adds to the predicted time of a step."""
 
 import dataclasses
-from collections.abc import Mapping
 
-from jaxplace._cost import runs
-from jaxplace._hardware.prices import Price
 from jaxplace._model.findings import Finding
-from jaxplace._model.recording import Recording
-from jaxplace._model.steps import main_loop
 from jaxplace._model.times import Forecast
-from jaxplace._model.verdict import Verdict
 from jaxplace._report.times import duration
-from jaxplace._search import coverage
 
 _SLOW_THE_STEP = ("sync-in-loop", "repeated-upload", "round-trip", "reshard-in-loop", "eager-loop")
 _NEGLIGIBLE = 0.01  # Of a step.
 
 
-def add_to(verdict: Verdict, recording: Recording, prices: Mapping[str, Price]) -> Verdict:
-    """Return the verdict with the forecast for the process that took the steps."""
-    busy = [process for process in recording.processes if process.accelerators]
-    if not busy:
-        return verdict
-    process = max(busy, key=lambda each: (main_loop(each) is not None, not each.worker, len(each.programs)))
-    forecast = runs.forecast(process, verdict.hardware, prices.get(verdict.hardware.chip.name))
-    if coverage.why_unsure(recording, verdict.interruption) is not None:  # The dry run did not see all of it.
-        forecast = dataclasses.replace(forecast, steps=None, run=None)
-    findings = priced(verdict.findings, forecast)
-    return dataclasses.replace(verdict, forecast=forecast, findings=findings, process=process)
-
-
-def priced(findings: list[Finding], forecast: Forecast) -> list[Finding]:
+def priced(findings: list[Finding], forecast: Forecast | None) -> list[Finding]:
     """Say what each finding adds to a step. Those are then ranked by it, and the negligible come last."""
-    step = forecast.known_step
-    if not step:
+    step = forecast.known_step if forecast else None
+    if not (forecast and step):
         return findings
     costs = {index: cost for index, found in enumerate(findings) if (cost := _cost(found, forecast))}
     ranked = iter(sorted(costs, key=lambda index: -costs[index]))

@@ -1,48 +1,50 @@
 """Reads the verdict from a dry run's recording."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterator
 
-from jaxplace._cost import causes, margins, remedies
-from jaxplace._findings import find
+from jaxplace._cost import causes, coverage, margins, remedies, runs
 from jaxplace._hardware import allocator
 from jaxplace._hardware.chips import PRESETS, Hardware
+from jaxplace._hardware.prices import Price
 from jaxplace._model import events
 from jaxplace._model.memory import Named
 from jaxplace._model.programs import Program
-from jaxplace._model.recording import Process, Recording
+from jaxplace._model.recording import Process, Recording, Trial
+from jaxplace._model.steps import main_loop
 from jaxplace._model.verdict import Remark, Verdict
-from jaxplace._report import reasons
-from jaxplace._search import coverage
-from jaxplace._search.trial import Trial
 from jaxplace._sizes import format_size
 
 
-def judge(hardware: Hardware, trial: Trial) -> Verdict:
+def judge(hardware: Hardware, trial: Trial, price: Price | None) -> Verdict:
+    """Return the verdict's figures, and its reasons as types. `_report` adds words and findings."""
     recording = trial.recording
     margin = margins.measure(hardware, recording)
     process = margin.tenant.process
     memory = margin.tenant.memory
     overflows = margin.peak > margin.limit
     end = coverage.early_end(recording)
-    reason = None if overflows else coverage.why_unsure(recording, trial.interruption)
+    doubt = coverage.why_unsure(recording, trial.interruption)
+    reason = None if overflows else doubt
     loops = coverage.short_loops(recording)
     # One line that overflows is proof, unless it only does so with what skipped iterations would keep.
     is_conditional = reason is None and (
         not overflows or any(loop.growth_bytes >= events.LARGE for loop in loops)
     )
     program = process.programs.get(memory.peak_program or 0)
-    assumptions = [
-        *_assumptions(recording, process, trial),
-        *(Remark("", 0, r) for r in margin.remarks),
-    ]
+    stepper = _stepper(recording)
+    forecast = runs.forecast(stepper, hardware, price) if stepper else None
+    if forecast and doubt is not None:  # The dry run did not see the whole run.
+        forecast = dataclasses.replace(forecast, steps=None, run=None)
     return Verdict(
         hardware=hardware,
         compiler=process.compiler or "cpu",
         fits=not overflows if reason is None else None,
-        reason="" if reason is None else reasons.why_unsure(reason, recording),
-        condition=reasons.condition(coverage.skipped(recording)) if is_conditional else "",
+        reason="",
+        doubt=reason,
+        skipped=coverage.skipped(recording) if is_conditional else None,
         peak_bytes=margin.peak,
         limit_bytes=margin.limit,
         near=reason is None and margin.near,
@@ -63,25 +65,22 @@ def judge(hardware: Hardware, trial: Trial) -> Verdict:
         jax=process.jax,
         steps=end.steps if end and end.reason == end.STEPS else None,
         loops=loops,
-        unsized=list(dict.fromkeys(reasons.remarks(coverage.unsized(recording)))),
-        assumptions=list(dict.fromkeys(assumptions)),
+        assumptions=[Remark("", 0, remark) for remark in margin.remarks],
         changes=[(change.action, change.path) for change in trial.changes],
         causes=causes.of_peak(margin),
         advice=list(_other_hardware(hardware, margin, program)) if overflows and margin.in_use else [],
         remedies=list(remedies.of(hardware.chip, margin)) if overflows else [],
         declarations=[f"{each.name}={each.shapes}" for each in coverage.missing_data(recording) if reason],
         interruption=trial.interruption,
-        findings=find(recording),
+        forecast=forecast,
+        process=stepper,
     )
 
 
-def _assumptions(recording: Recording, process: Process, trial: Trial) -> Iterator[Remark]:
-    for caveat in process.caveats:
-        yield Remark("", 0, caveat)
-    yield from reasons.remarks(coverage.assumed(recording))
-    for change in trial.changes:
-        verb = "written" if change.action == "write" else "removed"
-        yield Remark(change.file, change.line, f"{change.path} was not {verb}, though the program saw it so.")
+def _stepper(recording: Recording) -> Process | None:
+    """Return the process that took the steps, if any used an accelerator."""
+    busy = [process for process in recording.processes if process.accelerators]
+    return max(busy, key=lambda p: (main_loop(p) is not None, not p.worker, len(p.programs)), default=None)
 
 
 def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program | None) -> Iterator[str]:

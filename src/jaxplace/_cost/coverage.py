@@ -2,12 +2,12 @@
 
 import collections
 
+from jaxplace._cost import doubts
 from jaxplace._model import events, reasons, steps
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line
 from jaxplace._model.verdict import ShortLoop
-from jaxplace._trace import doubts
 
 
 def _events(recording: Recording, *kinds: type[events.Event]) -> list[events.Event]:
