@@ -4,6 +4,7 @@ import collections
 import math
 from typing import NamedTuple
 
+from jaxplace._model import causes
 from jaxplace._model.events import LARGE, ArgumentFate
 from jaxplace._model.programs import Argument
 from jaxplace._model.recording import Process
@@ -29,14 +30,21 @@ def find(process: Process, number: int) -> Batch | None:
     sources = {
         t.event.parameter: t.event.source for t in process.of(ArgumentFate) if t.event.program == number
     }
+    arguments = process.programs[number].arguments
+    weights = [each for each in arguments if causes.of_path(each.path) == causes.PARAMETERS]
+    stacked = {each.shape[0] for each in weights if len(each.shape) > 2}  # Numbers of layers or experts.
     candidates = {}
     for position, (name, arrays) in enumerate(by_parameter.items()):
         is_large = sum(array.nbytes for array in arrays) >= LARGE
         is_state = sources.get(name) == "carried" or (is_large and any(array.reused for array in arrays))
         is_state |= is_large and len(arrays) > 1 and all(array.matches for array in arrays)  # Has gradients.
+        is_named = causes.of_path(arrays[0].path) == causes.BATCH
+        if sources.get(name) != "new" and not is_named:
+            is_state |= arrays[0] in weights or arrays[0].shape[0] in stacked
         if not is_state and len(arrays) <= _MOST_ARRAYS and len({array.shape[0] for array in arrays}) == 1:
             # Weights that stay the same come before the batch, as a rule.
-            candidates[name] = sources.get(name) != "same", max(len(a.shape) for a in arrays) > 1, position
+            has_rows = max(len(array.shape) for array in arrays) > 1
+            candidates[name] = sources.get(name) != "same", has_rows, is_named, position
     best = max(candidates, key=candidates.__getitem__, default=None)
     if best is None:
         return None

@@ -1,16 +1,18 @@
 """Completes a dry run's causes, so that they add up to the verdict's peak."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jaxplace._cost import grouping
 from jaxplace._cost.margins import Margin
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
+from jaxplace._model.events import Broadcast
 from jaxplace._model.memory import Bottleneck, Holder, Memory, Squeeze
 from jaxplace._model.sites import UNKNOWN
 
 _SAME_MOMENT = 0.98  # Of the peak. The dry run's own causes are from a level no lower than this.
-_BETWEEN_CALLS = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.CACHE, causes.BATCH, causes.KEPT_ARRAYS)
+_STATE = (causes.PARAMETERS, causes.OPTIMISER_STATE, causes.CACHE, causes.BATCH, causes.WEIGHTS_COPY)
+_BETWEEN_CALLS = (*_STATE, causes.KEPT_ARRAYS, causes.EQUAL_ARRAYS)
 
 
 def of_peak(margin: Margin) -> list[Cause]:
@@ -23,6 +25,19 @@ def of_peak(margin: Margin) -> list[Cause]:
         found = _in_use(memory)
     found.append(Cause(causes.KEPT_ARRAYS, UNKNOWN, theirs, "other processes", arrays=0))
     return sorted((cause for cause in found if cause.nbytes), key=lambda cause: -cause.nbytes)
+
+
+def with_accidents(found: list[Cause], broadcasts: Iterable[Broadcast]) -> list[Cause]:
+    """Return the causes, largest first, with the squares of accidental broadcasts put down to those."""
+    for broadcast in broadcasts:
+        found = grouping.by_layer(_blamed_on(broadcast, cause) for cause in found)
+    return sorted(found, key=lambda cause: -cause.nbytes)
+
+
+def _blamed_on(broadcast: Broadcast, cause: Cause) -> Cause:
+    if cause.dimensions[-2:] != [broadcast.length] * 2 or cause.cause in _STATE:
+        return cause
+    return Cause(causes.BROADCAST, broadcast.site, cause.nbytes, "", cause.shape, cause.arrays)
 
 
 def _in_use(memory: Memory) -> list[Cause]:

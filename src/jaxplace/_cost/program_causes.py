@@ -1,7 +1,7 @@
 """Says why a compiled program holds each buffer that is alive at its peak, and what its results are."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from jaxplace._cost import buffers, grouping, name_stacks, softmaxes
@@ -33,19 +33,55 @@ class Breakdown(NamedTuple):
     results: Sequence[Result] = ()
 
 
-def of(module: Module, temporary_bytes: int) -> Breakdown:
-    """Return the causes of a program's arrays. Those of its temporaries add up to `temporary_bytes`."""
+def of(module: Module, temporary_bytes: int, expert_copies: Set[int] = frozenset()) -> Breakdown:
+    """Return the causes of a program's arrays. Those of its temporaries add up to `temporary_bytes`.
+
+    `expert_copies` has the sizes of the dense arrays that its `ragged_dot`s may have become.
+    """
     program = buffers.lifetimes(module)
     known = softmaxes.find(program)
     results = set(program.results)
 
+    weights = _sizes_of_weights(module)
+
     def describe(buffer: Buffer) -> Cause:
-        return _describe(buffer, known.get(buffer), buffer in results)
+        is_result = buffer in results
+        if (
+            len(buffer.array.shape) > 1
+            and {buffer.array.size, buffer.array.size * module.devices} & expert_copies
+        ):
+            return _describe(buffer, causes.EXPERT_COPIES, is_result)
+        cause = _describe(buffer, known.get(buffer), is_result)
+        if cause.cause == causes.TEMPORARIES and not is_result and _copies_weights(buffer, weights):
+            return cause._replace(cause=causes.WEIGHTS_COPY)
+        return cause
 
     alive = _outside_results(program, temporary_bytes)
     return Breakdown(
         _fitted([describe(buffer) for buffer in alive], temporary_bytes),
         [Result(buffer.array.size, describe(buffer)) for buffer in program.results],
+    )
+
+
+def _sizes_of_weights(module: Module) -> set[int]:
+    """Return the elements of each argument whose pytree path names a parameter."""
+    return {
+        array.size
+        for each in module.computations[module.entry].instructions.values()
+        if each.opcode == "parameter" and causes.of_path(each.operation) == causes.PARAMETERS
+        for array in each.arrays
+    }
+
+
+def _copies_weights(buffer: Buffer, weights: Set[int]) -> bool:
+    """Return whether a buffer only has weights in another type or layout, or stacked."""
+    if len(buffer.writes) != 1:
+        return False
+    kernel = buffer.writes[0].kernel
+    return (
+        all(part.instruction.opcode in _CARRIERS - {"slice", *COLLECTIVES} for part in kernel.parts)
+        and bool(kernel.inputs)
+        and all(not each.writes and each.array.size in weights for each in kernel.inputs)
     )
 
 

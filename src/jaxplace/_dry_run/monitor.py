@@ -15,7 +15,7 @@ from pathlib import Path
 
 import jax
 
-from jaxplace._dry_run import holdings, pace, unseen
+from jaxplace._dry_run import holdings, hollow, pace, recipes, unseen
 from jaxplace._dry_run.accounting import Accounting
 from jaxplace._dry_run.clock import clock
 from jaxplace._dry_run.doubt import calls as doubtful_calls
@@ -76,6 +76,9 @@ class Monitor:
         self._next_search = _BETWEEN_SEARCHES * meter.budget
         self._latest: Site | None = None
         self._watcher.calls.observer = self
+        self._watcher.calls.provenance.fingerprint = lambda array: recipes.fingerprint(
+            hollow.recipe_of(array)
+        )
         self._watcher.sinks.on_event = self._note_event
         self.held = self._holdings.by_line
         self.hold = self._holdings.add

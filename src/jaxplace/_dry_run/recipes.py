@@ -5,6 +5,7 @@ would raise the peak.
 """
 
 import collections
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,12 +14,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxplace._jax.jaxprs import Jaxpr
+from jaxplace._model.events import LARGE
 from jaxplace._types import DType, HostArray, Shape
 
 LARGEST_COPY = 256 * 2**20  # Bytes.
 _MOST_KEPT = 512 * 2**20
 _TOO_SMALL_TO_COUNT = 1024
 _LONGEST_CHAIN = 4096  # Calls. A longer history could not be replayed in a few seconds anyway.
+_LONGEST_COMPARED = 30  # Calls. A mask or a table of positions takes about ten.
 
 
 @dataclass(eq=False, slots=True)
@@ -88,6 +91,28 @@ class _Store:
 
 
 cache_value = _Store().cache_value
+
+
+def fingerprint(recipe: Recipe | None) -> int | None:
+    """Return a number that is the same for arrays which were computed alike, from the same small values.
+
+    It is None if that is not known, and for a plain fill, which is the start of some state as a rule.
+    """
+
+    @functools.cache
+    def of(recipe: Recipe | None) -> int | None:
+        if recipe is None or recipe.is_made_up or recipe.is_replayed:
+            return None
+        if (computation := recipe.computation) and computation.depth <= _LONGEST_COMPARED:
+            inputs = tuple(map(of, computation.inputs))
+            return None if None in inputs else hash((computation.demand, recipe.position, inputs))
+        if recipe.value is not None and recipe.value.nbytes <= LARGE:
+            return hash((recipe.shape, recipe.value.tobytes()))
+        return None
+
+    computation = recipe.computation if recipe else None
+    is_fill = computation is None or not any(each and each.shape for each in computation.inputs)
+    return None if is_fill else of(recipe)
 
 
 def of_copy(value: object, dtype: DType) -> Recipe:

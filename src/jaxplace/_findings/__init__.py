@@ -27,6 +27,7 @@ _MODULES = (
     "growing_memory",
     "captured_constant",
     "eager_loop",
+    "accidental_broadcast",
     "accelerator_detour",
     "incompatible_devices",
     "offloaded_operand",

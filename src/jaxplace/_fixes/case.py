@@ -130,14 +130,14 @@ class Case:
 
 def is_for_gradient(cause: Cause) -> bool:
     """Return whether a cause's arrays were made by a forward pass that is being differentiated."""
-    if cause.cause == causes.ATTENTION_SCORES:
+    if cause.cause in (causes.ATTENTION_SCORES, causes.EXPERT_COPIES):
         return "jvp(" in cause.operation
     return cause.cause == causes.SAVED_FOR_GRADIENT
 
 
 def dimensions(cause: Cause) -> list[int]:
     """Return the shape of a cause's largest array."""
-    return [int(size) for size in re.findall(r"\d+", cause.shape.partition("[")[2].partition("]")[0])]
+    return cause.dimensions
 
 
 def total(found: Sequence[Cause]) -> int:

@@ -21,6 +21,18 @@ _ADVICE = {
         "This line made {size}{shape} that the program still holds. Delete what is no longer needed, or "
         "keep it on the host, as `jax.device_get` returns it, and upload a part at a time."
     ),
+    causes.EXPERT_COPIES: (
+        "XLA gives this `ragged_dot` a copy of every token for every expert: {size}{shape}. Give each expert "
+        "a fixed number of tokens and use a batched `einsum`, or use a grouped kernel from Pallas."
+    ),
+    causes.WEIGHTS_COPY: (
+        "This line made a second copy of the weights, of {size}. Keep one: `del` the one that the step does "
+        "not take, or make it in the type and place in which it is used."
+    ),
+    causes.EQUAL_ARRAYS: (
+        "This line made {size} of equal arrays{shape}. Make one and share it, or make it where it is used, "
+        "at the size that is needed there."
+    ),
     causes.BATCH: (
         "This line put {size} of data on the device. If that is a whole data set, keep it on the host as a "
         "NumPy array, and upload one batch at a time, as `jaxplace.pipeline` does."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jaxplace._model.sites import installed_path
 from jaxplace._source.editor import Change
 
 
@@ -58,5 +59,7 @@ class Proposal:
 
 
 def advice(fix: str, file: str, line: int, nbytes: int, message: str, code: str = "") -> Proposal:
-    """Return a proposal that the user must carry out."""
+    """Return a proposal that the user must carry out. It has no line if that would be a library's."""
+    if installed_path(file):
+        file, line = "", 0
     return Proposal(fix, file, line, nbytes, (Variant(message),), code=code)

@@ -1,13 +1,14 @@
 """Reads from a program's jaxpr what its compiled form no longer shows."""
 
 import collections
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 
-from jaxplace._jax import jaxprs
-from jaxplace._jax.jaxprs import Equation
+from jaxplace._jax import broadcasts, jaxprs
+from jaxplace._jax.jaxprs import Equation, Jaxpr
 from jaxplace._jax.private import Internal
 from jaxplace._model.labels import PINNED
 from jaxplace._model.programs import OFFLOAD, RELOAD, Collective
@@ -21,6 +22,9 @@ class Contents(NamedTuple):
     operations: int = 0
     donors: tuple[str, ...] = ()  # The jitted functions inside it that donate. JAX ignores their donation.
     offloads: tuple[Collective, ...] = ()  # Its transfers to and from pinned host memory, by line.
+    has_broadcast: bool = False  # Of a column against a row.
+    expert_copies: frozenset[int] = frozenset()  # The sizes that its `ragged_dot`s take, if they are dense.
+    jaxpr: Callable[[], Jaxpr | None] = lambda: None  # A weak reference, as it may close over arrays.
 
 
 def of(jaxpr: Internal) -> Contents:
@@ -36,7 +40,25 @@ def of(jaxpr: Internal) -> Contents:
             total[0] += nbytes * runs
             total[1] += runs
     offloads = tuple(Collective(kind, site, *total) for (kind, site), total in sums.items())
-    return Contents(len(equations), tuple(dict.fromkeys(donors)), offloads)
+    return Contents(
+        len(equations),
+        tuple(dict.fromkeys(donors)),
+        offloads,
+        any(broadcasts.column_side(equation) is not None for equation in equations),
+        frozenset(size for equation in equations for size in _expert_copies(equation)),
+        weakref.ref(jaxpr),
+    )
+
+
+def _expert_copies(equation: Equation) -> set[int]:
+    """Return the elements of a `ragged_dot`'s input and output, each with a copy for every expert."""
+    if not equation.primitive.name.startswith("ragged_dot"):
+        return set()
+    rows, weights, groups, *_ = map(jaxprs.type_of, equation.invars)
+    result = jaxprs.type_of(equation.outvars[0])
+    if result.ndim != rows.ndim:  # It is the weights' gradient.
+        return set()
+    return {groups.shape[-1] * each.size for each in (rows, result)} - {weights.size}
 
 
 def _offloads(jaxpr: Internal, runs: int) -> Iterator[tuple[str, Equation, int, int]]:

@@ -18,6 +18,10 @@ WORKSPACE = "library-workspace"
 AUTOTUNING = "autotuning"  # The copies on which XLA times a kernel, as it compiles.
 FRAGMENTATION = "fragmentation"  # Free memory in pieces that are too small for a request.
 PINNED = "pinned-memory"  # Arrays on the host, when it is their limit that decides the verdict.
+BROADCAST = "accidental-broadcast"  # The squares of the finding of that name.
+EXPERT_COPIES = "expert-copies"  # What `ragged_dot` takes, where XLA makes a dense product of it.
+WEIGHTS_COPY = "weights-copy"
+EQUAL_ARRAYS = "equal-arrays"  # One line made them all, in the same way and from the same values.
 BATCH = "batch"
 NEW_STATE = "new-state"  # Results that would reuse an argument's memory if it were donated.
 KEPT_ARRAYS = "kept-arrays"  # Any other array that the program holds between calls.
@@ -29,7 +33,7 @@ _WORDS = {
     CACHE: "cache caches cached kv",
     GRADIENTS: "grad grads gradient gradients",
     PARAMETERS: "params param parameters weights weight w model net network variables trainable "
-    "kernel bias embedding",
+    "kernel bias embedding layers blocks experts",
     BATCH: "batch x y xs ys data inputs images labels tokens targets",
 }
 
@@ -56,3 +60,8 @@ class Cause(NamedTuple):
     arrays: int = 1
     callers: tuple[Line, ...] = ()  # The user's lines that led to `site`, outermost first.
     operation: str = ""  # The largest array's whole name stack: `jit(step)/jvp(Block)/vmap()/while`.
+
+    @property
+    def dimensions(self) -> list[int]:
+        """The shape of its largest array."""
+        return [int(size) for size in re.findall(r"\d+", self.shape.partition("[")[2].partition("]")[0])]

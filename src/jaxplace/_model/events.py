@@ -305,6 +305,16 @@ class Constants(Event):
 
 
 @event
+class Broadcast(Event):
+    """A column met a vector of its length here, and the square that they gave was used."""
+
+    kind = "broadcast"
+    column: Site | None  # Where that was made.
+    length: int
+    is_summed: bool  # Whether this use was a sum of all its elements.
+
+
+@event
 class Visit(Event):
     """Eager operations began on this line, after work on another."""
 

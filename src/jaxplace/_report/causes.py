@@ -35,6 +35,13 @@ _WORDS = {
         "Free memory, in pieces that are too small for the next request.",
     ),
     causes.PINNED: ("pinned memory", "Arrays that are offloaded to the host."),
+    causes.BROADCAST: ("an accidental broadcast", "A column met a vector, and they gave a square."),
+    causes.EXPERT_COPIES: (
+        "ragged_dot's copy for each expert",
+        "XLA computes it as a dense product, of every token with every expert.",
+    ),
+    causes.WEIGHTS_COPY: ("a second copy of the weights", "Arrays of the same shapes as the parameters."),
+    causes.EQUAL_ARRAYS: ("equal arrays", "One line made the same array many times, as for each layer."),
     causes.BATCH: ("batch", "The step's input data."),
     causes.NEW_STATE: ("new state beside the old", "Results that could reuse a donated argument's memory."),
     causes.KEPT_ARRAYS: ("other arrays", "Arrays that the program holds between calls."),

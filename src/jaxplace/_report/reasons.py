@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jaxplace._cost import coverage, doubts
+from jaxplace._cost import causes, coverage, doubts
 from jaxplace._findings import find
+from jaxplace._findings.accidental_broadcast import summed_squares
 from jaxplace._model import events, reasons
+from jaxplace._model.causes import BROADCAST
 from jaxplace._model.recording import Recording, Trial
 from jaxplace._model.sites import Site
 from jaxplace._model.verdict import Remark, Verdict
@@ -33,8 +35,13 @@ def explained(verdict: Verdict, trial: Trial) -> Verdict:
         verb = "written" if change.action == "write" else "removed"
         message = f"{change.path} was not {verb}, though the program saw it so."
         assumptions.append(Remark(change.file, change.line, message))
+    found = causes.with_accidents(verdict.causes, summed_squares(recording))
+    if found and found[0].cause == BROADCAST:  # The call that runs out may be far from it.
+        site = found[0].site
+        verdict = dataclasses.replace(verdict, peak_site=site, failure_site=verdict.failure_site and site)
     return dataclasses.replace(
         verdict,
+        causes=found,
         reason="" if verdict.doubt is None else why_unsure(verdict.doubt, recording),
         condition=condition(verdict.skipped),
         unsized=list(dict.fromkeys(remarks(coverage.unsized(recording)))),

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 
 from jaxplace._model.events import LARGE
+from jaxplace._model.findings import Finding
 from jaxplace._model.sites import Site
 from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Remark, Search, ShortLoop, Verdict
@@ -120,6 +121,8 @@ def _forecast(verdict: Verdict) -> Forecast | None:
 def _details(verdict: Verdict) -> Iterator[RenderableType]:
     """Yield all that the text says of one verdict."""
     yield from _summary(verdict)
+    urgent = wording.under_headline(verdict.findings)
+    yield from _findings(urgent)
     if unsized := [remark for remark in verdict.unsized if not verdict.reason.endswith(remark.message)]:
         yield ""
         yield line(("Not sized", "bold"))
@@ -131,15 +134,19 @@ def _details(verdict: Verdict) -> Iterator[RenderableType]:
         yield from (line("  ", row) for row in rows)
     yield from times.blocks(_forecast(verdict))
     yield from fixes.blocks(verdict)
-    for finding in wording.besides_verdict(verdict.findings):
-        yield ""
-        yield from text.finding_blocks(finding, simulated=True)
+    yield from _findings([each for each in wording.besides_verdict(verdict.findings) if each not in urgent])
     version = f", for JAX {verdict.jax}" if verdict.jax else ""
     yield ""
     yield line(
         ("Assumptions", "bold"), f" (simulated, and sized by {wording.compiler(verdict.compiler)}{version})"
     )
     yield from _remarks(_assumptions(verdict))
+
+
+def _findings(findings: Sequence[Finding]) -> Iterator[RenderableType]:
+    for finding in findings:
+        yield ""
+        yield from text.finding_blocks(finding, simulated=True)
 
 
 def _assumptions(verdict: Verdict) -> list[Remark]:

@@ -71,6 +71,11 @@ def besides_verdict(findings: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.rule != "out-of-memory"]
 
 
+def under_headline(findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings that call the verdict itself into question, and so are shown straight after it."""
+    return [finding for finding in findings if finding.rule in ("accidental-broadcast", "idle-devices")]
+
+
 def compiler(name: str) -> str:
     """Return the full name of a platform's compiler."""
     return _COMPILERS.get(name, name)

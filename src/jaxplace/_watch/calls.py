@@ -16,6 +16,7 @@ from jaxplace._model.sites import Line
 from jaxplace._runtime.context import current
 from jaxplace._watch import peaks, programs, requests
 from jaxplace._watch.arguments import Arguments
+from jaxplace._watch.broadcasts import Broadcasts
 from jaxplace._watch.call_records import CallRecord
 from jaxplace._watch.failures import Failures
 from jaxplace._watch.growth import Growths
@@ -40,13 +41,14 @@ class Calls:
         self.observer: Observer | None = None
         self.failures = Failures(sinks.emit, ledger)
         self.reuse = Reuse(sinks.emit)
-        self._provenance = Provenance()
-        self.levels = Levels(sinks, ledger, self._provenance)
+        self.provenance = Provenance()
+        self.levels = Levels(sinks, ledger, self.provenance)
         self._sinks = sinks
         self._ledger = ledger
         self._thread = waits.thread
         self._new_arrays = new_arrays
         self._arguments = Arguments(sinks.emit)
+        self._broadcasts = Broadcasts(sinks.emit)
         self._growths = Growths(sinks.emit, ledger)
         self._records: weakref.WeakKeyDictionary[Launch, CallRecord] = weakref.WeakKeyDictionary()
         self._unreported: list[CallRecord] = []
@@ -178,8 +180,9 @@ class Calls:
         program = self._describe(launch, dispatch, entries)
         record = self._records[launch] = CallRecord.of(launch, program, dispatch, entries)
         self.failures.note(launch)
+        self._broadcasts.note(launch, entries)
         if backends.choice.dry:
-            self._provenance.note(launch, program, entries, dispatch.outputs)
+            self.provenance.note(launch, program, entries, dispatch.outputs)
         if not producer.jitted:
             _extend_route(producer, entries)
         elif program:

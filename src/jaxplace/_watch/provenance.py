@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ from jaxplace._model.programs import Program
 from jaxplace._model.recording import Planned
 from jaxplace._model.sites import UNKNOWN, Line, Site
 from jaxplace._runtime import stack
+from jaxplace._watch import duplicates
+from jaxplace._watch.duplicates import Explained
 
 _WORTH_EXPLAINING = 2**20  # Bytes, in a program's results and temporaries.
 _MOST_ORIGINS = 100_000
@@ -40,7 +42,7 @@ def read_program(executable: Executable, module: Module) -> None:
     workspace = stage.plans.get(executable.number, Planned()).scratch.estimate
     # A form of HLO that is new must cost the explanation, and not the verdict.
     with contextlib.suppress(LookupError, TypeError, ValueError):
-        found = program_causes.of(module, sizes.temporaries - workspace)
+        found = program_causes.of(module, sizes.temporaries - workspace, executable.contents.expert_copies)
         temporaries = grouping.by_layer(found.temporaries)
         if workspace:
             library = stage.sized[executable].plan.library
@@ -132,12 +134,14 @@ class HeldArray(NamedTuple):
     shape: str
     made: _Made | None
     is_new: bool  # Whether the call that was running returned it.
+    fingerprint: int | None  # The same for arrays that are known to be equal.
 
 
 class Provenance:
     """Is told of the first call of each kind, and explains the arrays that such calls return."""
 
     def __init__(self) -> None:
+        self.fingerprint: Callable[[jax.Array], int | None] = lambda array: None  # A dry run knows better.
         self._made: dict[Origin, _Made] = {}
         self._callers: weakref.WeakKeyDictionary[Launch, _Caller] = weakref.WeakKeyDictionary()
         self._first_sites: dict[tuple[str, tuple[int, ...]], Site] = {}  # By an argument's path and shape.
@@ -150,7 +154,7 @@ class Provenance:
         outputs: Sequence[jax.Array],
     ) -> None:
         """Record what a call's outputs are, and whether its inputs were saved for a gradient."""
-        caller = self._callers[launch] = _current_caller(launch)
+        caller = self._callers[launch] = self._in_model(_current_caller(launch), inputs)
         self._note_uses(inputs, caller.name_stack)
         if len(self._made) > _MOST_ORIGINS:
             self._made.clear()
@@ -164,6 +168,18 @@ class Provenance:
             old = self._made.get(origin)
             if old is None or old.results != new.results:
                 self._made[origin] = new
+
+    def _in_model(self, caller: _Caller, inputs: Sequence[Entry | None]) -> _Caller:
+        """Charge a library's operation to the user's model, if it works on what that has just returned.
+
+        NumPyro, for one, computes a likelihood after the model has ended, under the line `sampler.run(...)`.
+        """
+        if caller.is_eager_operation and caller.site.library:
+            for entry in sorted(filter(None, inputs), key=lambda entry: -entry.origin.shard_bytes):
+                made = self._made.get(entry.origin)
+                if made and caller.site.location in (cause := made.results[0].cause).callers:
+                    return caller._replace(site=cause.site, callers=cause.callers)
+        return caller
 
     def _note_uses(self, inputs: Sequence[Entry | None], name_stack: str) -> None:
         """Follow arrays across the many programs that a gradient takes outside `jit`."""
@@ -195,11 +211,14 @@ class Provenance:
         origin = entry.origin
         array: object = entry()
         shape = ""
+        fingerprint = None
         if isinstance(array, jax.Array):
             shape = spell_shape(array.dtype.name, _shard_shape(origin))
+            if origin.shard_bytes >= _WORTH_EXPLAINING and origin.producer and not origin.producer.jitted:
+                fingerprint = self.fingerprint(array)
         producer = origin.producer
         is_new = running is not None and producer is running.producer and entry.run == producer.runs
-        return HeldArray(entry.details(), origin, shape, self._made.get(origin), is_new)
+        return HeldArray(entry.details(), origin, shape, self._made.get(origin), is_new, fingerprint)
 
     def temporaries(self, launch: Launch) -> list[Cause]:
         """Return the causes of the temporaries of a call."""
@@ -209,8 +228,7 @@ class Provenance:
 
     def explain(self, arrays: Sequence[HeldArray]) -> list[Cause]:
         """Return the causes of the arrays that were alive outside any program."""
-        named = []
-        unnamed = []
+        found = []
         turns = collections.defaultdict[tuple[Origin, bool], Iterator[int]](itertools.count)
         for array in arrays:
             result = _Result(Cause(causes.KEPT_ARRAYS, array.origin.site, 0))
@@ -219,10 +237,10 @@ class Provenance:
                 result = array.made.results[turn % len(array.made.results)]
             cause, has_path = self._cause_of(array, result)
             cause = cause._replace(nbytes=array.origin.shard_bytes, shape=array.shape)
-            if has_path:
-                named.append(cause)
-            else:
-                unnamed.append(cause)
+            found.append(Explained(cause, has_path, array.origin, array.fingerprint, bool(result.replaces)))
+        found = duplicates.named(found)
+        named = [each.cause for each in found if each.has_path]
+        unnamed = [each.cause for each in found if not each.has_path]
         return grouping.by_variable(_with_parameters(named)) + grouping.by_layer(unnamed)
 
     def _cause_of(self, array: HeldArray, result: _Result) -> tuple[Cause, bool]:
