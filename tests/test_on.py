@@ -278,7 +278,7 @@ def test_ending_a_suspended_generator_leaves_the_scope_around_it_alone(end, thei
 
     with jaxplace.repair(), ThreadPoolExecutor(1) as fresh:
         afterwards = fresh.submit(run).result()
-    assert afterwards == "accelerator" or theirs is not jaxplace.on
+    assert afterwards == "accelerator"
 
 
 def test_an_async_generator_cleans_up_and_handles_errors_inside_its_scope():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jaxplace._dry_run.program import loading, rewriting
 from jaxplace._model import reasons
 
 MIB = 2**20
@@ -90,6 +91,52 @@ def test_work_that_comes_late_is_run_however_it_is_guarded(rewritten, body):
     )
     assert accelerator.ran("evaluate")
     assert (accelerator.total("step"), accelerator.is_unsure) == (10**6, False)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "due = i % 50_000 == 49_999\n  if due: evaluate()",
+        "maybe(i % 50_000 == 49_999)",
+        "maybe(due=not (i + 1) % 50_000)",
+        "phase = i // 50_000\n  if phase == 1: evaluate()",
+        "run.count = i\n  if run.is_due: evaluate()",
+        "state['count'] = i\n  if state.get('count') == 50_000: evaluate()",
+        "if next(counter) == 50_000: evaluate()",
+        "marks[0] = i == 50_000\n  if marks.any(): evaluate()",
+        "if i == 50_000: cached()",
+        "if i == 50_000: unset()",
+    ],
+)
+def test_a_rare_branch_is_found_behind_a_flag_or_a_wrapper(rewritten, body):
+    accelerator, _ = rewritten(
+        "import functools\ndef maybe(due):\n  if due: evaluate()\n"
+        "class Run:\n  is_due = property(lambda self: self.count == 50_000)\n"
+        "def define():\n  return lambda: evaluate() or later\n  later = 0\n"
+        "cached, unset = functools.cache(evaluate), functools.partial(lambda f: evaluate(), define())\n"
+        "run, state, counter, marks, i = Run(), {}, itertools.count(), np.zeros(2), 0\n"
+        f"while i < 10**6:\n  step()\n  {body}\n  i += 1"
+    )
+    assert accelerator.ran("evaluate")
+    assert (accelerator.total("step"), accelerator.is_unsure) == (10**6, False)
+
+
+def test_an_assertion_about_what_a_cut_loop_changes_is_waived(rewritten):
+    accelerator, _ = rewritten(
+        "seen = []\nfor i in range(10**6): seen.append(step())\nassert len(seen) == 10**6"
+    )
+    assert accelerator.of(reasons.CheckWaived)
+
+
+def test_any_other_assertion_still_fails(rewritten):
+    with pytest.raises(AssertionError, match="odd"):
+        rewritten("batch = 7\nfor i in range(10**6): step(batch)\nassert batch % 2 == 0, 'odd'")
+
+
+def test_only_numbas_functions_are_left_alone():
+    source = "import numba as nb\n@nb.njit\ndef a(): f()\ndef b(): f()\nnb.jit(b)\n@other\ndef c(): f()"
+    functions = list(loading.code_in(rewriting.compile_rewritten(source, "program.py")))[1:]
+    assert [code.co_name for code in functions if loading.is_rewritten(code)] == ["c"]
 
 
 def test_a_loop_that_can_be_afforded_runs_in_full(rewritten):

@@ -13,8 +13,8 @@ from jaxplace._ledger.ledger import Producer
 from jaxplace._model import events
 from jaxplace._watch.call_records import CallRecord
 
-# The calls of a line after which the Python that follows is priced. The least of each three counts, as one of
-# them may end an epoch.
+# The calls of a line after which the Python that follows is priced. The cheapest of three is used, since one
+# may end an epoch. They are unevenly spaced so that a short period cannot catch them all.
 _SAMPLED_CALLS = {first + offset: offset for first in (40, 400, 4_000, 40_000) for offset in (0, 1, 3)}
 
 

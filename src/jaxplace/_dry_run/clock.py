@@ -35,7 +35,9 @@ class _Clock:
         self.drivers: set[int] = set()  # The threads that have called a jitted function.
         self.on_sleep: Callable[[float], None] | None = None  # It is set once the program has imported JAX.
         self._has_called = True  # Since the last sleep.
-        self._known = 0.0  # The host cannot be behind this: its latest reading, or its latest call's start.
+        self._least_host = (
+            0.0  # The host cannot be behind this: its latest reading, or its latest call's start.
+        )
 
     @property
     def now(self) -> float:
@@ -45,13 +47,13 @@ class _Clock:
         """Dispatch a call, which starts when the host has prepared it and the one before it has ended."""
         self._has_called = True
         self.host += host_seconds
-        self._known = max(self.host, self.accelerator)
-        self.accelerator = self._known + accelerator_seconds
+        self._least_host = max(self.host, self.accelerator)
+        self.accelerator = self._least_host + accelerator_seconds
 
     def tick(self) -> None:
         self.host += _TICK
         self.accelerator += _TICK
-        self._known = self.now
+        self._least_host = self.now
 
     def wait(self, seconds: float) -> None:
         """Wait for the accelerator, and then so much longer."""
@@ -59,7 +61,7 @@ class _Clock:
 
     def sleep(self, seconds: float) -> float:
         """Sleep in the program's time, and return how long to really sleep."""
-        self.host = max(self.host, self._known) + seconds
+        self.host = max(self.host, self._least_host) + seconds
         if not self._has_called:  # The program is waiting for something outside it.
             return min(seconds, _LONGEST_POLL)
         self._has_called = False

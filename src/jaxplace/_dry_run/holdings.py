@@ -46,10 +46,13 @@ class Holdings:
         return dict(held)
 
     def add(self, line: Line, nbytes: int) -> int:
-        """Count more bytes for a line, until the older half of its live arrays are gone. Return how many."""
+        """Count more bytes for a line, and return those that were added.
+
+        They are freed with the older half of its live arrays, which the list that grew must be holding.
+        """
         ledger = self._watcher.ledger
         with self._watcher.books.lock:
-            self._recycler.give_all_up()
+            self._recycler.stop_recycling_all()
             ledger.sweep()
             made = [entry for entry in ledger.entries.values() if entry.origin.site.location == line]
             arrays = [

@@ -52,7 +52,7 @@ def activate_runtime() -> None:
     """Have rewritten code call the real functions, which need JAX."""
     for module, names in {
         doubtful_calls: ("callee", "item", "decided", "storing"),
-        branches: ("test", "under", "is_waived"),
+        branches: ("test", "flag", "under", "is_waived"),
         runs: ("Run",),
     }.items():
         vars(runtime).update({name: getattr(module, name) for name in names})
@@ -85,7 +85,7 @@ class Monitor:
         clock.on_sleep = lambda seconds: self._emit_time(Sleep(stack.here()), seconds)
         pace.install(lambda site, seconds: self._emit_time(HostWork(site), seconds))
         atexit.register(self._conclude)
-        threading.Thread(target=self._keep_watch, name="jaxplace-fit", daemon=True).start()
+        threading.Thread(target=self._poll_progress_and_memory, name="jaxplace-fit", daemon=True).start()
 
     @property
     def limit(self) -> int:
@@ -165,22 +165,22 @@ class Monitor:
         arguments = record.program.arguments if record.program else ()
         arrays = [(origin.footprint.shape, origin.shard_bytes) for origin in launch.origins]
         arrays += [(argument.shape, argument.nbytes) for argument in arguments]
-        for loop, (counts, factor) in dry_run.short_counts.items():
+        for loop, (counts, factor) in dry_run.short_lengths.items():
             axes = [sum(any(size and size % n == 0 for n in counts) for size in shape) for shape, _ in arrays]
             missing = sum(
                 nbytes * (factor**count - 1) for (_, nbytes), count in zip(arrays, axes, strict=True)
             )
             missing += launch.temporary_bytes * (factor ** max(axes, default=0) - 1)
-            if missing > (self.limit - self.peak) / 100:
+            if missing > max(self.limit - self.peak, 0) / 100:
                 self.record(ShapeFromSkipped(record.event.site, loop))
 
     def _look_for_a_library_loop(self) -> None:
         """End the run if a loop that was not rewritten drives the step. `fit` then starts it again."""
         if files := set(loading.loops_not_rewritten()) - set(self._settings.libraries):
-            Path(self._settings.scratch, loading.MISSED).write_text("\n".join(files))
+            Path(self._settings.scratch, loading.MISSED_LOOPS_FILE).write_text("\n".join(files))
             self._end(EarlyEnd(stack.here(), EarlyEnd.RESTART, 0))
 
-    def _keep_watch(self) -> None:
+    def _poll_progress_and_memory(self) -> None:
         """Report progress, and end the run before the program's own data fills this machine."""
         host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         unit = 1 if sys.platform == "darwin" else 1024  # Of `ru_maxrss`, in bytes.

@@ -31,7 +31,7 @@ class Results:
         self.missing = set(range(len(makers)))  # The positions that have no array.
         self.counts: list[int] = []  # Of references to each array, when they were last looked at.
 
-    def give_up(self, positions: Iterable[int]) -> None:
+    def stop_recycling(self, positions: Iterable[int]) -> None:
         """Stop keeping these arrays, so that they die as any others do."""
         for position in positions:
             self.entries.pop(id(self.arrays[position]), None)
@@ -67,7 +67,7 @@ class Recycler:
                 spent = [position for position in in_use if id(results.arrays[position]) in self._donated]
                 for position in spent:
                     execution.delete(results.arrays[position])
-                results.give_up(spent)
+                results.stop_recycling(spent)
         self._donated.clear()
 
     def donate(self, entries: Sequence[Entry]) -> None:
@@ -94,13 +94,13 @@ class Recycler:
         if len(self._watched) > _MOST_WATCHED:
             self._unwatch(self._watched[0])
 
-    def give_up(self, entry: Entry) -> None:
+    def stop_recycling(self, entry: Entry) -> None:
         """Leave an array to the program, if it is one of ours, because it is deleted or has views."""
         for results in self._watched:
             if entry.key in results.entries:
-                results.give_up(results.where(map(entry.key.__eq__, map(id, results.arrays))))
+                results.stop_recycling(results.where(map(entry.key.__eq__, map(id, results.arrays))))
 
-    def give_all_up(self) -> None:
+    def stop_recycling_all(self) -> None:
         """Leave every array that is in use to the program."""
         self.settle()
         while self._watched:
@@ -108,7 +108,7 @@ class Recycler:
 
     def _unwatch(self, results: Results) -> None:
         self._watched.remove(results)
-        results.give_up(results.where(map(_UNUSED.__ne__, map(sys.getrefcount, results.arrays))))
+        results.stop_recycling(results.where(map(_UNUSED.__ne__, map(sys.getrefcount, results.arrays))))
         self._ledger.release(results.entries.values())
         results.counts = []
 

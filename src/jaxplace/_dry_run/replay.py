@@ -1,11 +1,11 @@
 """Replays a call that is like an earlier one, for next to nothing.
 
-A line's first calls of a function go the whole way, through JAX, the ledger and the watch. Once those have
+A line's first calls of a function are *whole*: they go through JAX, the ledger and the watch. Once those have
 shown what such a call does, a `Replay` does the same without them: it returns hollow arrays of the same
 types, moves the ledger's levels, and counts the call. That is quick enough for a dry run to make every call
 of a long training run, so the program's own Python decides its counters, schedules and sweeps.
 
-A call that would raise the peak by much goes the whole way again, so that the peak is explained.
+A call that would raise the peak by much is made whole again, so that the peak is explained.
 """
 
 import dataclasses
@@ -43,13 +43,13 @@ from jaxplace._runtime import patches, stack
 from jaxplace._watch.call_records import CallRecord, Echo
 from jaxplace._watch.watcher import Watcher
 
-_WHOLE_CALLS = 24  # Of each kind. That is enough for the findings about loops.
+_WHOLE_CALLS = 24  # Of each signature. That is enough for the findings about loops.
 _NOTABLE_RISE = 1.005  # Of the peak.
-_MOST_KINDS = 4096  # Of calls of one function.
+_MOST_SIGNATURES = 4096  # Of calls of one function.
 _REPEATED = (events.Traffic, events.Reupload, events.Reshard, events.WorkOutsideScope)
 _HOST_VALUES = (np.ndarray, np.generic, int, float, complex)
 _REAL = 1  # Added to the number of a kind of input whose value is known. The others' numbers are even.
-_known = executables.tables.of_jitted
+_functions_by_id = executables.tables.of_jitted
 hide_frames(__file__)
 
 
@@ -79,11 +79,14 @@ class Replay:
         arrays, self.structure = cast("tuple[list[jax.Array], Any]", executables.flatten(result))
         self.dtypes = [array.dtype for array in arrays]
         makers = list(map(_maker, arrays))
-        self.turns = itertools.cycle([Results(makers, launch.origins) for _ in range(2)])
+        # One call's results are usually the next one's arguments, so two sets take turns.
+        self.result_sets = itertools.cycle([Results(makers, launch.origins) for _ in range(2)])
         ((self.account, self.nbytes),) = launch.totals.items()
-        ahead = executable.arity - inputs  # The closed-over arrays.
-        self.reused = [position - ahead for position in executable.reused if position >= ahead]
-        self.deleted = [position - ahead for position in deleted_by(executable) if position >= ahead]
+        closed_over = executable.arity - inputs
+        self.reused = [position - closed_over for position in executable.reused if position >= closed_over]
+        self.deleted = [
+            position - closed_over for position in deleted_by(executable) if position >= closed_over
+        ]
         self.rise = seen.rise
 
 
@@ -105,7 +108,7 @@ class _Seen:
 
 
 @dataclasses.dataclass(slots=True)
-class _Kind:
+class _Signature:
     """The calls that one line makes of one function, with inputs of the same types and the same settings."""
 
     site: object  # Keeps its id unique.
@@ -130,8 +133,10 @@ class Replayer:
         self._accounting = accounting
         self._supervisor = supervisor
         self.recycler = self._ledger.recycler = Recycler(self._ledger)
-        self._kinds: weakref.WeakKeyDictionary[Function, dict[Hashable, _Kind]] = weakref.WeakKeyDictionary()
-        self._numbers: dict[Hashable, int] = {}
+        self._signatures: weakref.WeakKeyDictionary[Function, dict[Hashable, _Signature]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._type_numbers: dict[Hashable, int] = {}
         self._ceiling = 0.0  # A replayed call may fill a device up to here.
         self._thread = _Thread()
         patches.apply(intercept_calls(self._wrap_call))
@@ -139,7 +144,7 @@ class Replayer:
 
     def cache_clear(self) -> None:
         """Forget every kind of call, as `jax.clear_caches` is meant to."""
-        self._kinds.clear()
+        self._signatures.clear()
 
     def note_call(self, launch: Launch, record: CallRecord) -> None:
         """Note a whole call, while its temporaries are in the ledger."""
@@ -155,14 +160,14 @@ class Replayer:
 
     def _wrap_call(self, original: Callable[..., object]) -> Callable[..., object]:
         entry_of = self._ledger.entries.get
-        kinds_of = self._kinds.get
+        signatures_of = self._signatures.get
         sinks = self._watcher.sinks
 
         def call(callee: object, /, *args: object, **kwargs: object) -> object:
             """Replay a call if that can be done. Every call comes here, so it is written for speed."""
             if not at_top_level() or jit_is_disabled():
                 return original(callee, *args, **kwargs)
-            function = _known.get(id(callee)) or function_of(callee)
+            function = _functions_by_id.get(id(callee)) or function_of(callee)
             if function is None or hooks.quiet or sinks.allowances:
                 return call_in_python(original, callee, args, kwargs)
             inputs, rest = function.split(args, kwargs)
@@ -171,17 +176,20 @@ class Replayer:
                 entries = list(map(entry_of, map(id, inputs)))
                 types = list(map(getattr, entries, itertools.repeat("kind"), itertools.repeat(0)))
                 site = stack.here(sys._getframe().f_back)
-                kind = None
+                signature = None
                 if all(types) or self._fill_in(types, entries, inputs):
-                    kind = self._kind(
-                        kinds_of(function), function, (id(site), rest, settings_in_force(), *types), site
+                    signature = self._signature(
+                        signatures_of(function), function, (id(site), rest, settings_in_force(), *types), site
                     )
-                replay = kind and kind.replay
+                replay = signature and signature.replay
+                # While its recipes are in demand, a call is whole, so that its values can be computed.
                 if replay and replay.demand.calls <= 0 and self._may_replay(replay):
                     return self._replay(replay, inputs, entries)
-            if kind is not None and all(number & _REAL for number in types) and not kind.replay:
-                return self._make(kind, inputs, lambda: original(callee, *args, **kwargs))
-            return self._make(kind, inputs, lambda: call_in_python(original, callee, args, kwargs))
+            if signature is not None and all(number & _REAL for number in types) and not signature.replay:
+                return self._call_and_learn(signature, inputs, lambda: original(callee, *args, **kwargs))
+            return self._call_and_learn(
+                signature, inputs, lambda: call_in_python(original, callee, args, kwargs)
+            )
 
         return call
 
@@ -201,15 +209,15 @@ class Replayer:
         return True
 
     def _number(self, description: Hashable, is_real: bool) -> int:
-        return self._numbers.setdefault(description, 2 * len(self._numbers) + 2) + is_real * _REAL
+        return self._type_numbers.setdefault(description, 2 * len(self._type_numbers) + 2) + is_real * _REAL
 
-    def _kind(
-        self, kinds: dict[Hashable, _Kind] | None, function: Function, key: Hashable, site: object
-    ) -> _Kind | None:
-        if kinds is None or len(kinds) > _MOST_KINDS:
-            kinds = self._kinds[function] = {}
+    def _signature(
+        self, signatures: dict[Hashable, _Signature] | None, function: Function, key: Hashable, site: object
+    ) -> _Signature | None:
+        if signatures is None or len(signatures) > _MOST_SIGNATURES:
+            signatures = self._signatures[function] = {}
         try:
-            return kinds.get(key) or kinds.setdefault(key, _Kind(site))
+            return signatures.get(key) or signatures.setdefault(key, _Signature(site))
         except TypeError:  # A static argument cannot be hashed, which JAX is about to say better.
             return None
 
@@ -225,7 +233,7 @@ class Replayer:
         values = [counter.after(inputs) for counter in replay.counters]
         if replay.reused:
             ledger.release(filter(None, map(entries.__getitem__, replay.reused)))
-        results = next(replay.turns)
+        results = next(replay.result_sets)
         self.recycler.reuse(results, launch.producer.runs)
         ledger.grow(replay.account, replay.nbytes)
         for counter, value in zip(replay.counters, values):  # noqa: B905
@@ -241,14 +249,17 @@ class Replayer:
         self._accounting.charge(launch.producer, *replay.price)
         return replay.structure.unflatten(results.arrays)
 
-    def _make(self, kind: _Kind | None, inputs: Sequence[object], call: Callable[[], object]) -> object:
+    def _call_and_learn(
+        self, signature: _Signature | None, inputs: Sequence[object], call: Callable[[], object]
+    ) -> object:
         """Make a whole call, and learn from it how to replay the next."""
         thread = self._thread
-        if kind is None:
+        if signature is None:
             return call()
-        if kind.replay:
+        if signature.replay:
             with self._books.lock:
-                self.recycler.give_all_up()  # The watch tells by weak references what became of arguments.
+                # The watch tells by weak references what became of arguments.
+                self.recycler.stop_recycling_all()
         levels = dict(self._ledger.level)
         thread.seen = None
         outer_echoes = thread.echoes
@@ -258,17 +269,21 @@ class Replayer:
         finally:
             thread.echoes = outer_echoes
         seen = cast("_Seen | None", thread.seen)
-        work = _price_of_batches(kind, inputs)
+        work = _price_of_batches(signature, inputs)
         meter.meter.spent += work
         if seen is None or seen.launch.executable is None:
             return result
-        kind.calls += 1
-        earlier = kind.echoes
-        kind.echoes = echoes
+        signature.calls += 1
+        earlier = signature.echoes
+        signature.echoes = echoes
         treatment = execution.treatments[seen.launch.executable]
         if treatment.can_run and not treatment.takes_references:
             execution.warm.add(seen.launch.executable)
-        if kind.calls >= _WHOLE_CALLS and treatment.demand.calls <= 0 and self._is_replayable(seen, result):
+        if (
+            signature.calls >= _WHOLE_CALLS
+            and treatment.demand.calls <= 0
+            and self._is_replayable(seen, result)
+        ):
             seen.rise -= max(
                 levels.get(memory, 0) for memory in seen.launch.producer.location.device_memories
             )
@@ -282,7 +297,7 @@ class Replayer:
                     self._accounting.seconds_of_event(event, nbytes)
                     for event, nbytes, _ in seen.record.echoes
                 )
-                kind.replay = Replay(seen, result, len(inputs), (work, host, accelerator))
+                signature.replay = Replay(seen, result, len(inputs), (work, host, accelerator))
         peak = self._supervisor.peak
         limit = self._supervisor.limit
         self._ceiling = _NOTABLE_RISE * peak + events.LARGE
@@ -304,9 +319,9 @@ class Replayer:
         )
 
 
-def _price_of_batches(kind: _Kind, inputs: Sequence[object]) -> float:
+def _price_of_batches(signature: _Signature, inputs: Sequence[object]) -> float:
     """Return the work that the host did to make those of a call's NumPy arrays that the last did not have."""
     batches = [value for value in inputs if isinstance(value, np.ndarray)]
-    old = {id(reference()) for reference in kind.batches}
-    kind.batches = list(map(weakref.ref, batches))
+    old = {id(reference()) for reference in signature.batches}
+    signature.batches = list(map(weakref.ref, batches))
     return sum(meter.of_batch(batch) for batch in batches if id(batch) not in old)

@@ -41,7 +41,7 @@ class _DryRun:
         self.running_loops = 0  # In rewritten code.
         self.doubtful_sizes: set[ShapeFromMadeUp] = set()  # Since the last program was compiled.
         # For each loop that was cut short: the counts that it left too low, and by what factor.
-        self.short_counts: dict[Site, tuple[set[int], float]] = {}
+        self.short_lengths: dict[Site, tuple[set[int], float]] = {}
         # Given a file and a function in it, this returns the name by which `--data` declares that, if any.
         self.declared_name: Callable[[str, str], str | None] = lambda file, function: None
 

@@ -87,7 +87,7 @@ class Unseen:
         def excepthook(
             kind: type[BaseException], error: BaseException, traceback: TracebackType | None
         ) -> None:
-            may_be_ours = _is_refusal(error) or dry_run.short_counts  # A skipped iteration may be missed.
+            may_be_ours = _is_refusal(error) or dry_run.short_lengths  # A skipped iteration may be missed.
             if traceback and may_be_ours and not _has_work_left(traceback):
                 self._record(HarmlessCrash(stack.in_traceback(traceback)))
             original(kind, error, traceback)

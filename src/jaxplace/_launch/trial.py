@@ -97,7 +97,9 @@ def _run_together(options: Options, host_counts: Mapping[Job, int]) -> dict[Job,
         trials = {
             job: _gather(scratches[job], runs[job], end) for job, end in zip(runs, endings, strict=True)
         }
-        missed = {job: file for job in trials if (file := scratches[job] / loading.MISSED).exists()}
+        missed = {
+            job: file for job in trials if (file := scratches[job] / loading.MISSED_LOOPS_FILE).exists()
+        }
         options.libraries += [line for file in missed.values() for line in file.read_text().splitlines()]
     if missed and not options.interruption:
         print("jaxplace: starting again, to shorten a library's loop", file=sys.stderr, flush=True)

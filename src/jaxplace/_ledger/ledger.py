@@ -115,7 +115,7 @@ class Recycler(Protocol):
     """A dry run's keeper of arrays that are to be used again, of whose end no weak reference tells."""
 
     def settle(self) -> None: ...
-    def give_up(self, entry: Entry, /) -> None: ...
+    def stop_recycling(self, entry: Entry, /) -> None: ...
 
 
 class Ledger:
@@ -245,7 +245,7 @@ class Ledger:
         history = entry.details()
         if history.buffers is None:
             if self.recycler is not None:
-                self.recycler.give_up(entry)
+                self.recycler.stop_recycling(entry)
             origin = entry.origin
             location = entry.footprint.location
             self.grow(origin.account, -origin.shard_bytes)
@@ -282,7 +282,7 @@ class Ledger:
             if log is not None:
                 log.released(entry)
             if deleted and self.recycler is not None:
-                self.recycler.give_up(entry)
+                self.recycler.stop_recycling(entry)
             if entry.history is not None and entry.history.buffers is not None:
                 self._release_shared(key, entry.history.buffers.values(), deleted)
                 continue

@@ -177,9 +177,10 @@ def item(container: Any, index: Any) -> object:
         index = numbers.plain(index.item())  # Its `__index__` would be taken for a size.
     result = container[numbers.plain(index) if source else index]
     if source := source or (_thread.source if _thread.count != before else None):
-        if any(map(_selects, parts)):
+        is_list = type(result) is list  # A doubtful copy would lose what is appended to it.
+        if is_list or any(map(_selects, parts)):
             uses.size(source)
-        return numbers.doubt(result, source)
+        return result if is_list else numbers.doubt(result, source)
     return result
 
 

@@ -20,7 +20,7 @@ def _failing_outcome(code: CodeType, offset: int) -> bool | None:
     """Return the outcome of the test at `offset` that can only lead to a `raise`, if just one does."""
     instructions = list(dis.get_instructions(code))
     present = max(instruction.offset for instruction in instructions if instruction.offset <= offset)
-    # Since Python 3.13, a comparison takes the truth of its own result.
+    # Since Python 3.13, a comparison takes the truth of its own result, so step past it.
     present += any(each.offset == present and each.argrepr.startswith("bool(") for each in instructions)
     jump = next(each for each in instructions if each.offset >= present and each.opname not in _BEFORE_A_JUMP)
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("IF_TRUE", "IF_FALSE")):

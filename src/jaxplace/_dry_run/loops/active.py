@@ -26,7 +26,7 @@ class Loop:
     rates: Mapping[SkippedCall, float] = field(default_factory=dict)  # Calls an iteration, in that run.
 
 
-class Mark(NamedTuple):
+class Snapshot(NamedTuple):
     """How things stood between two iterations of a run."""
 
     ran: int
@@ -41,7 +41,7 @@ class Mark(NamedTuple):
     sizes: dict[str, int]  # The lengths of the lists and arrays in its frame.
 
 
-class Sighting(NamedTuple):
+class TermSample(NamedTuple):
     """What a term of a test depended on, in one iteration of a run."""
 
     ran: int
@@ -49,7 +49,7 @@ class Sighting(NamedTuple):
     gaps: dict[bool, Gap | None]  # For each outcome.
 
 
-class Progress:
+class RunState:
     """How far one run of a loop has come. Most runs are short, so all else has a default in the class."""
 
     loop: Loop
@@ -60,8 +60,8 @@ class Progress:
     is_ending = False  # It is being cut short.
     is_leaving = False  # It is in its last iteration, and should take a way out of its own.
     is_held_open = False  # A made-up value decides whether it ends.
-    marks: list[Mark] = []  # noqa: RUF012  A run gets its own with its first mark, as it does `sightings`.
-    sightings: dict[Condition, tuple[Sighting, Sighting]] = {}  # noqa: RUF012  The first and the latest.
+    snapshots: list[Snapshot] = []  # noqa: RUF012  A run gets its own with its first snapshot, as it does `samples`.
+    samples: dict[Condition, tuple[TermSample, TermSample]] = {}  # noqa: RUF012  The first and the latest.
 
     @property
     def is_in_last_iteration(self) -> bool:
@@ -70,12 +70,12 @@ class Progress:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.runs: list[Progress] = []  # Outermost first. A generator's stays here while it is suspended.
+        self.runs: list[RunState] = []  # Outermost first. A generator's stays here while it is suspended.
 
 
 thread = _Thread()
 
 
-def innermost(frame: FrameType) -> Progress | None:
+def innermost(frame: FrameType) -> RunState | None:
     """Return the innermost run of the loops in a frame."""
     return next((run for run in reversed(thread.runs) if run.frame is frame), None)

@@ -9,7 +9,7 @@ from types import FrameType
 from jaxplace._dry_run import meter
 from jaxplace._dry_run.doubt import calls, uses
 from jaxplace._dry_run.loops import active
-from jaxplace._dry_run.loops.active import Sighting
+from jaxplace._dry_run.loops.active import TermSample
 from jaxplace._dry_run.loops.conditions import Condition, Side, conditions
 from jaxplace._dry_run.program import peeking, syntax
 from jaxplace._dry_run.program.harmless import is_harmless
@@ -19,6 +19,7 @@ from jaxplace._jax.internals import hide_frames
 from jaxplace._model.reasons import BranchNotTaken, CheckWaived, ExitRefused
 from jaxplace._model.sites import Site
 from jaxplace._runtime import stack
+from jaxplace._source.tree import last_name
 
 _uses = uses.thread
 hide_frames(__file__)
@@ -28,9 +29,12 @@ class _Branches:
     """What is known of all the program's tests."""
 
     def __init__(self) -> None:
-        self.generation = 0  # It rises to have each term looked at once more.
+        self.generation = 0  # It is raised to have every term sampled again.
         self.doubtful: dict[Key, Site] = {}  # The tests whose latest outcome a made-up value decided.
-        self.owed: dict[tuple[Condition, bool], BranchNotTaken] = {}  # Sides that must run, by a term.
+        self.sides_to_run: dict[
+            tuple[Condition, bool], BranchNotTaken
+        ] = {}  # Sides that must run, by a term.
+        self.left_short: set[str] = set()  # The variables and attributes that loops cut short change.
         self.reported: set[Condition] = set()
 
 
@@ -47,6 +51,17 @@ def test(key: Key, value: object) -> bool:
     return outcome
 
 
+def flag(key: Key, value: object) -> object:
+    """Return the value of a comparison that is kept for later. A plain one can be forced, as a test can."""
+    if type(value) is not bool:
+        return value
+    condition = conditions[key]
+    if condition.generation != state.generation:
+        value = _sample(condition, value, sys._getframe(1), is_doubtful=False)
+    condition.counts[value] += 1
+    return value
+
+
 def under(tests: Sequence[Key], value: object) -> object:
     """Return what is assigned or returned under these tests. A number is doubtful if one of them is."""
     if state.doubtful:
@@ -57,10 +72,12 @@ def under(tests: Sequence[Key], value: object) -> object:
 
 
 def is_waived(key: Key) -> bool:
-    """Return whether a failed assertion should pass, since skipped iterations have left counts short."""
-    if dry_run.short_counts:
+    """Return whether a failed assertion should pass, as it is about what skipped iterations would change."""
+    file, position = syntax.find(key)
+    named = set(map(last_name, ast.walk(file.tests[position])))
+    if is_about_a_cut_loop := not named.isdisjoint(state.left_short):
         dry_run.record(CheckWaived(syntax.site(key)))
-    return bool(dry_run.short_counts)
+    return is_about_a_cut_loop
 
 
 def _look_closer(condition: Condition, outcome: bool, frame: FrameType) -> bool:
@@ -71,44 +88,53 @@ def _look_closer(condition: Condition, outcome: bool, frame: FrameType) -> bool:
         state.doubtful[condition.test_key] = source
         outcome = _choose(condition, outcome, source, frame)
     if condition.generation != state.generation:
-        condition.generation = state.generation
-        if source is None:
-            _note_sighting(condition, frame)
-        if condition.forced is not None:
-            outcome = condition.forced
-            if condition.stays_forced:
-                condition.generation = -1
-            else:
-                condition.forced = None
+        return _sample(condition, outcome, frame, source is not None)
     return outcome
 
 
-def _note_sighting(condition: Condition, frame: FrameType) -> None:
+def _sample(condition: Condition, outcome: bool, frame: FrameType, is_doubtful: bool) -> bool:
+    """Look at a term once in this generation, and return its outcome, which may be forced."""
+    condition.generation = state.generation
+    if not is_doubtful:
+        _note_sample(condition, frame)
+    if condition.forced is not None:
+        outcome = condition.forced
+        if condition.stays_forced:
+            condition.generation = -1
+        else:
+            condition.forced = None
+    return outcome
+
+
+def _note_sample(condition: Condition, frame: FrameType) -> None:
     """Tell the long runs around a test what it depends on, if it has a side that they may have to force."""
-    runs = [run for run in active.thread.runs if run.marks]
+    runs = [run for run in active.thread.runs if run.snapshots]
     if not runs or stack.owner(frame.f_code.co_filename) is not stack.Owner.USER:
         return
     visible = peeking.names(frame)
-    fingerprint = peeking.fingerprint(condition.syntax.term.node, visible)
     condition.sides = {side: _kind_of_side(condition, side, visible) for side in (True, False)}
     for run in runs:
         gaps = {outcome: condition.gap(outcome, visible) for outcome in (True, False)}
-        sighting = Sighting(run.ran, fingerprint, gaps)
-        run.sightings[condition] = run.sightings.get(condition, (sighting,))[0], sighting
+        recomputed = condition.recomputed_in(run.loop.key)
+        fingerprint = tuple(peeking.fingerprint(condition.syntax.term.node, visible, recomputed))
+        sample = TermSample(run.ran, fingerprint, gaps)
+        run.samples[condition] = run.samples.get(condition, (sample,))[0], sample
 
 
 def _kind_of_side(condition: Condition, side: bool, visible: peeking.Names) -> Side:
+    if condition.is_a_flag:
+        return Side.DOES_WORK
     if condition.raises(side):
         return Side.FAILS
     is_harmless_side = is_harmless(condition.code(side), visible)
     if side is condition.exit_side or condition.ends_program(side, visible):
-        return Side.LEAVES if is_harmless_side else Side.WORKS_AND_LEAVES
+        return Side.LEAVES if is_harmless_side else Side.DOES_WORK_AND_LEAVES
     assigns = any(
         isinstance(getattr(node, "ctx", None), ast.Store)
         for each in condition.code(side)
         for node in ast.walk(each)
     )
-    return Side.HARMLESS if is_harmless_side and not assigns else Side.WORKS
+    return Side.HARMLESS if is_harmless_side and not assigns else Side.DOES_WORK
 
 
 def _choose(condition: Condition, outcome: bool, source: Site, frame: FrameType) -> bool:
@@ -119,7 +145,7 @@ def _choose(condition: Condition, outcome: bool, source: Site, frame: FrameType)
         return outcome
     if condition not in state.reported:
         state.reported.add(condition)
-        _owe_sides(condition, source, frame)
+        _note_sides_to_run(condition, source, frame)
     for target in condition.assigned:  # They are doubtful whichever side runs.
         peeking.replace(target, frame, functools.partial(calls.doubt_number, source=source))
     side = condition.outcome_for(outcome)
@@ -134,23 +160,23 @@ def _choose(condition: Condition, outcome: bool, source: Site, frame: FrameType)
     if not run.is_in_last_iteration:
         return condition.outcome_for(not condition.exit_side)
     # Leaving now loses no iteration, and the way out may have work of its own, or set a result.
-    if run.is_leaving or state.owed.get((condition, condition.exit_side)):
+    if run.is_leaving or state.sides_to_run.get((condition, condition.exit_side)):
         return condition.outcome_for(condition.exit_side)
     return outcome
 
 
-def _owe_sides(condition: Condition, source: Site, frame: FrameType) -> None:
+def _note_sides_to_run(condition: Condition, source: Site, frame: FrameType) -> None:
     """Note the sides of a doubtful test that would leave the verdict open if they never ran."""
     visible = peeking.names(frame)
     condition.fatal_sides = {side for side in (True, False) if condition.ends_program(side, visible)}
     if stack.owner(frame.f_code.co_filename) is stack.Owner.USER:
         for side in (True, False):
             if not condition.raises(side) and not is_harmless(condition.code(side), visible):
-                state.owed[condition, side] = BranchNotTaken(condition.site, source)
+                state.sides_to_run[condition, side] = BranchNotTaken(condition.site, source)
 
 
 def conclude() -> None:
     """Record the sides that had still not run when the program ended."""
-    for (condition, side), reason in state.owed.items():
+    for (condition, side), reason in state.sides_to_run.items():
         if not condition.times_taken(side):
             dry_run.record(reason)

@@ -12,7 +12,7 @@ from jaxplace._dry_run.program import peeking, syntax
 from jaxplace._dry_run.program.peeking import Names
 from jaxplace._dry_run.program.syntax import File, Key
 from jaxplace._model.sites import Site
-from jaxplace._source.tree import run_by, start
+from jaxplace._source.tree import last_name, run_by, start
 
 _ORDERS = {ast.Lt: (1, True), ast.LtE: (1, False), ast.Gt: (-1, True), ast.GtE: (-1, False)}
 
@@ -28,17 +28,17 @@ class Side(enum.Enum):
     """What one side of a test would do."""
 
     HARMLESS = enum.auto()
-    WORKS = enum.auto()  # It may use the accelerator, or it sets a variable that other code may.
+    DOES_WORK = enum.auto()  # It may use the accelerator, or it sets a variable that other code may.
     FAILS = enum.auto()
     LEAVES = enum.auto()  # Its loop, or the program.
-    WORKS_AND_LEAVES = enum.auto()
+    DOES_WORK_AND_LEAVES = enum.auto()
 
 
 class Gap(NamedTuple):
     """How much a comparison's operands must still move before it has some outcome."""
 
     amount: float
-    must_pass: bool  # Whether it is not enough that they meet.
+    is_strict: bool  # Whether it is not enough that they meet.
 
 
 class Condition:
@@ -49,7 +49,7 @@ class Condition:
         position, _, self.test_key = key.partition("|")
         self.position = int(position)
         self.counts = [0, 0]
-        self.generation = -1  # Of marks, when it was last evaluated.
+        self.generation = -1  # That of `branches.state` when it was last sampled.
         self.forced: bool | None = None  # Its next outcome.
         self.stays_forced = False
         # These take a running frame to work out, and are set when they are first needed.
@@ -64,6 +64,8 @@ class Condition:
     def syntax(self) -> _Syntax:
         file, position = syntax.find(self.test_key)
         test = file.tests[position]
+        if test in file.flags:
+            return _Syntax(file, test, syntax.Term(test, False, frozenset({True, False})), 1)
         branch = next(owner for owner, _ in file.above(test) if isinstance(owner, syntax.Branch))
         terms = list(syntax.terms(test))
         term = terms[self.position]
@@ -75,6 +77,11 @@ class Condition:
     @property
     def is_an_if(self) -> bool:
         return isinstance(self.syntax.branch, ast.If)
+
+    @property
+    def is_a_flag(self) -> bool:
+        """Whether it is no branch's test, but a value that any code may test later."""
+        return self.syntax.branch is self.syntax.term.node
 
     def siblings(self) -> Iterator["Condition"]:
         """Yield all the terms of its test."""
@@ -130,6 +137,20 @@ class Condition:
         stored = (ast.Name, ast.Attribute, ast.Subscript)
         return [node for node in nodes if isinstance(node, stored) and isinstance(node.ctx, ast.Store)]
 
+    def recomputed_in(self, loop: Key) -> set[str]:
+        """Return the variables of its function that are worked out afresh in each iteration of a loop."""
+        file, branch, *_ = self.syntax
+        other, position = syntax.find(loop)
+        scope: ast.AST = other.statements[position]
+        if other is not file or not file.contains(scope, branch):
+            scope = file.function(branch)
+        return {
+            name
+            for node in run_by(getattr(scope, "body", ()) if isinstance(scope, ast.stmt) else ())
+            if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp | ast.Call | ast.Subscript)
+            for name in _names(node.targets[0])
+        }
+
     def gap(self, outcome: bool, visible: Names) -> Gap | None:
         """Return how far it is from having this outcome, if it compares numbers that can be read."""
         match self.syntax.term.node:
@@ -169,6 +190,20 @@ class _Conditions(dict[Key, Condition]):
 
 
 conditions = _Conditions()
+
+
+def changed_by(loop: Key) -> set[str]:
+    """Return the variables and attributes that a loop assigns to, or calls a method of."""
+    file, position = syntax.find(loop)
+    nodes = list(ast.walk(file.statements[position]))
+    changed = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    changed += [
+        node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+    ]
+    return {last_name(part) for node in changed for part in (node, getattr(node, "value", node))} - {
+        "",
+        "self",
+    }
 
 
 @functools.cache

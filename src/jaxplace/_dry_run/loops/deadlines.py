@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxplace._dry_run.loops import active, branches, conditions
-from jaxplace._dry_run.loops.active import Loop, Mark, Progress
+from jaxplace._dry_run.loops.active import Loop, RunState, Snapshot
 from jaxplace._dry_run.loops.conditions import Condition, Gap
 from jaxplace._dry_run.program import peeking
 
@@ -18,7 +18,7 @@ from jaxplace._dry_run.program import peeking
 class _Deadline:
     """When one test ends its loop."""
 
-    run: Progress  # The one that it ends.
+    run: RunState  # The one that it ends.
     counted_in: Loop
     iterations: int  # Of that loop, over all its runs.
     gap: float  # When this was worked out.
@@ -29,7 +29,7 @@ class _Deadline:
 deadlines: dict[Condition, _Deadline] = {}
 
 
-def _exits() -> Iterator[tuple[Progress, Condition, bool, peeking.Names]]:
+def _exits() -> Iterator[tuple[RunState, Condition, bool, peeking.Names]]:
     """Yield each term that ends one of this thread's loops, with that run, its side, and what it can see."""
     for run in active.thread.runs:
         visible = peeking.names(run.frame)
@@ -51,7 +51,7 @@ def gaps() -> dict[Condition, Gap]:
     return found
 
 
-def _carry_over(condition: Condition, known: _Deadline, run: Progress, gap: Gap) -> None:
+def _carry_over(condition: Condition, known: _Deadline, run: RunState, gap: Gap) -> None:
     """Keep a deadline for a new run of its loop if the counter has gone on, and otherwise drop it."""
     if gap.amount < known.gap:
         known.run = run
@@ -61,19 +61,21 @@ def _carry_over(condition: Condition, known: _Deadline, run: Progress, gap: Gap)
         del deadlines[condition]
 
 
-def estimate(run: Progress) -> list[Condition]:
+def estimate(run: RunState) -> list[Condition]:
     """Give a deadline to each test that lacks one and has drawn steadily nearer, and return those tests."""
     estimated = []
-    first, middle, last = run.marks[0], run.marks[-2], run.marks[-1]
+    first, middle, last = run.snapshots[0], run.snapshots[-2], run.snapshots[-1]
     for owner, condition, side, _ in _exits():
-        if condition in deadlines or not all(condition in mark.gaps for mark in (first, middle, last)):
+        if condition in deadlines or not all(
+            condition in snapshot.gaps for snapshot in (first, middle, last)
+        ):
             continue
         gap = last.gaps[condition]
         speed = (first.gaps[condition].amount - gap.amount) / (last.ran - first.ran)
         lately = (middle.gaps[condition].amount - gap.amount) / (last.ran - middle.ran)
         if speed > 0 and math.isclose(speed, lately, rel_tol=0.2) and math.isfinite(gap.amount):
             exactly = round(gap.amount / speed, 6)
-            left = math.floor(exactly) + 1 if gap.must_pass else math.ceil(exactly)
+            left = math.floor(exactly) + 1 if gap.is_strict else math.ceil(exactly)
             left -= owner is run and condition.is_tested_first
             iterations = run.loop.iterations + last.ran + left
             deadlines[condition] = _Deadline(owner, run.loop, iterations, gap.amount, side)
@@ -87,9 +89,9 @@ def withdraw(estimated: list[Condition]) -> None:
         del deadlines[condition]
 
 
-def remaining(run: Progress) -> float | None:
+def remaining(run: RunState) -> float | None:
     """Return how many more iterations a run has before a test ends it, or None if none is known to."""
-    first, last = run.marks[0], run.marks[-1]
+    first, last = run.snapshots[0], run.snapshots[-1]
     found: list[float] = []
     for deadline in deadlines.values():
         loop = deadline.counted_in
@@ -105,14 +107,14 @@ def remaining(run: Progress) -> float | None:
     return max(0, min(found)) if found else None
 
 
-def _iterations_between(first: Mark, last: Mark, loop: Loop) -> float:
+def _iterations_between(first: Snapshot, last: Snapshot, loop: Loop) -> float:
     """Return the iterations of an inner loop for each of a run's own."""
     if loop not in first.iterations:
         return 0
     return (last.iterations[loop] - first.iterations[loop]) / (last.ran - first.ran)
 
 
-def ending(run: Progress) -> Iterator[tuple[Condition, bool]]:
+def ending(run: RunState) -> Iterator[tuple[Condition, bool]]:
     """Yield the terms that are known to end a run, soonest first, each with its side."""
     own = [(condition, deadline) for condition, deadline in deadlines.items() if deadline.run is run]
     for condition, deadline in sorted(own, key=lambda pair: pair[1].iterations):
@@ -128,7 +130,7 @@ def force_those_due() -> None:
             branches.state.generation += 1
 
 
-def release(run: Progress) -> None:
+def release(run: RunState) -> None:
     """Stop forcing the tests of a run that has ended, unless their counters go on into its next."""
     for condition, deadline in deadlines.items():
         if deadline.run is run and not deadline.is_lasting:

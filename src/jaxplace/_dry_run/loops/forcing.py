@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from jaxplace._dry_run.loops import branches
-from jaxplace._dry_run.loops.active import Progress, Sighting
+from jaxplace._dry_run.loops.active import RunState, TermSample
 from jaxplace._dry_run.loops.conditions import Condition, Side
 from jaxplace._dry_run.state import dry_run
 from jaxplace._model.reasons import BranchForced, BranchNotTaken
@@ -14,16 +14,16 @@ _RARE = 0.25  # Of a test's outcomes.
 Wanted = list[tuple[Condition, bool]]  # Terms, each with the side of its test that is to run.
 
 
-def rare_sides(run: Progress, remaining: float | None, has_new_programs: bool) -> Wanted:
+def rare_sides(run: RunState, remaining: float | None, has_new_programs: bool) -> Wanted:
     """Return the sides with work that the rest of a run may come to, and that have not shown what they do.
 
     A side that has run is wanted too if programs have been compiled since, as it may now have other shapes.
-    So is any rare one if another has never run, as it may be the way to that.
+    So is any rare one if another has never run, as the one may enclose the other.
     """
     possible = [
         (condition, side)
         for condition, side in _possible_sides(run, remaining)
-        if condition.sides[side] is Side.WORKS
+        if condition.sides[side] is Side.DOES_WORK
         and condition.times_taken(side) < _RARE * condition.times_taken(not side) + 1
     ]
     fewest = min((condition.times_taken(side) for condition, side in possible), default=0)
@@ -32,21 +32,25 @@ def rare_sides(run: Progress, remaining: float | None, has_new_programs: bool) -
     return [(condition, side) for condition, side in possible if condition.times_taken(side) < _SELDOM]
 
 
-def exits_with_work(run: Progress, remaining: float | None) -> Wanted:
+def exits_with_work(run: RunState, remaining: float | None) -> Wanted:
     """Return the ways out that the rest of a run may take, and that use the accelerator as they leave."""
     sides = _possible_sides(run, remaining)
-    return [(condition, side) for condition, side in sides if condition.sides[side] is Side.WORKS_AND_LEAVES]
+    return [
+        (condition, side) for condition, side in sides if condition.sides[side] is Side.DOES_WORK_AND_LEAVES
+    ]
 
 
-def _possible_sides(run: Progress, remaining: float | None) -> Iterator[tuple[Condition, bool]]:
-    for condition, (first, latest) in run.sightings.items():
+def _possible_sides(run: RunState, remaining: float | None) -> Iterator[tuple[Condition, bool]]:
+    for condition, (first, latest) in run.samples.items():
         for side in (True, False):
+            if condition.is_a_flag and first is latest:
+                continue
             if _may_change(first, latest, condition.outcome_for(side), remaining):
                 yield condition, side
 
 
-def _may_change(first: Sighting, latest: Sighting, outcome: bool, remaining: float | None) -> bool:
-    """Return whether a term may yet have this outcome. A setting cannot, nor a counter that falls short."""
+def _may_change(first: TermSample, latest: TermSample, outcome: bool, remaining: float | None) -> bool:
+    """Return whether a term may yet have this outcome: its inputs change, and may get there in time."""
     if first is latest:  # It is under a rare branch.
         return True
     if first.fingerprint == latest.fingerprint:
@@ -77,8 +81,9 @@ def report(unseen: Wanted) -> None:
     for condition, side in unseen:
         if condition.times_taken(side):
             dry_run.record(BranchForced(condition.site))
-        elif condition.forced is not None:  # It was not reached. Otherwise a setting rules it out.
-            branches.state.owed.setdefault((condition, side), BranchNotTaken(condition.site))
+        # Still forced, it was not reached. Otherwise a setting in its test rules it out.
+        elif condition.forced is not None and not condition.is_a_flag:
+            branches.state.sides_to_run.setdefault((condition, side), BranchNotTaken(condition.site))
 
 
 def release(wanted: Wanted) -> None:

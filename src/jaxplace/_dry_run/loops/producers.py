@@ -12,10 +12,12 @@ _POLL_SECONDS = 0.2
 
 _awaited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _consumers: list[threading.Thread] = []  # The one that last cut a loop short.
+_producers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # The other threads at that time.
 
 
 def note_cut() -> None:
     _consumers[:] = [threading.current_thread()]
+    _producers.update(set(threading.enumerate()) - {*_consumers, threading.main_thread()})
 
 
 def install() -> None:
@@ -45,9 +47,8 @@ def _wrap_put(original: Callable[..., None]) -> Callable[..., None]:
             try:
                 return original(self, item, True, _POLL_SECONDS)
             except queue.Full:
-                if threading.current_thread() in _awaited or not all(
-                    map(threading.Thread.is_alive, _consumers)
-                ):
+                thread = threading.current_thread()
+                if thread in _producers and (thread in _awaited or not _consumers[0].is_alive()):
                     raise SystemExit from None  # This ends a thread without a word.
 
     return put

@@ -19,7 +19,7 @@ from jaxplace._dry_run.loops import (
     producers,
     skipped,
 )
-from jaxplace._dry_run.loops.active import Loop, Mark, Progress
+from jaxplace._dry_run.loops.active import Loop, RunState, Snapshot
 from jaxplace._dry_run.meter import meter
 from jaxplace._dry_run.program import lengths
 from jaxplace._dry_run.program.syntax import Key
@@ -27,11 +27,13 @@ from jaxplace._dry_run.state import Accelerator, dry_run
 from jaxplace._jax.internals import hide_frames
 
 # The shares of the whole budget that one run may spend before it is cut short.
-_IF_IT_CANNOT_FINISH = 1 / 6
-_IF_ITS_END_IS_UNKNOWN = 1 / 2
-_IF_CUT_BEFORE = 1 / 3000  # As in the later epochs of a run. A run is not looked at until it has spent this.
-_FOR_SAMPLES = 1 / 30  # For items from the rest of a range or a list.
-_MOST_SAMPLES = 16
+_SHARE_IF_TOO_LONG = 1 / 6
+_SHARE_IF_ENDLESS = 1 / 2
+_SHARE_IF_CUT_BEFORE = (
+    1 / 3000
+)  # As in the later epochs of a run. A run is not looked at until it has spent this.
+_SHARE_FOR_LATER_ITEMS = 1 / 30  # For items from the rest of a range or a list.
+_MOST_LATER_ITEMS = 16
 _FEW = 100  # Iterations. A shorter loop is more likely a sweep, or a model's layers, than its steps.
 _FORCED_ROUNDS = 2  # The second shows whether a branch keeps memory each time.
 _NOTHING: Iterator[object] = iter(())
@@ -46,7 +48,7 @@ class _Loops(dict[Key, Loop]):
 loops = _Loops()
 
 
-class Run(Progress):
+class Run(RunState):
     """One run of a loop. Rewritten code enters it, and asks it before each iteration."""
 
     _policy: Iterator[None] | None = None  # It is resumed at each look, and ends when the loop should.
@@ -63,7 +65,7 @@ class Run(Progress):
         self.is_generator = is_generator
         self.frame = sys._getframe(1)
         self._started = self._since = meter.spent
-        self._next_look = meter.spent + _IF_CUT_BEFORE * meter.budget
+        self._next_look = meter.spent + _SHARE_IF_CUT_BEFORE * meter.budget
 
     def __enter__(self) -> Self:
         self._runs = active.thread.runs
@@ -72,7 +74,7 @@ class Run(Progress):
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self.marks and dry_run.accelerator is not None:
+        if self.snapshots and dry_run.accelerator is not None:
             self._conclude(dry_run.accelerator)
         else:
             self._runs.remove(self)
@@ -119,20 +121,20 @@ class Run(Progress):
         if dry_run.accelerator is None or self.ran == self.length:
             return True
         self._policy = self._policy or self._decide(dry_run.accelerator)
-        return next(self._policy, False) is None
+        return next(self._policy, False) is None  # It yields None for each further iteration.
 
     def _decide(self, accelerator: Accelerator) -> Iterator[None]:
         """Yield for as long as the loop should go on. Looks grow further apart, until it is cut short."""
-        self.marks = []
-        self.sightings = {}
+        self.snapshots = []
+        self.samples = {}
         while True:
-            if not self.marks or self.ran > self.marks[-1].ran:
-                self.marks.append(self._mark(accelerator))
+            if not self.snapshots or self.ran > self.snapshots[-1].ran:
+                self.snapshots.append(self._snapshot(accelerator))
                 branches.state.generation += 1
-            if len(self.marks) > 1 and self._must_be_cut(accelerator):
+            if len(self.snapshots) > 1 and self._must_be_cut(accelerator):
                 break
             spent = meter.spent - self._since
-            self._next_look = meter.spent + min(spent, _IF_IT_CANNOT_FINISH * meter.budget / 2)
+            self._next_look = meter.spent + min(spent, _SHARE_IF_TOO_LONG * meter.budget / 2)
             yield
         self._next_look = -math.inf
         self.is_ending = True
@@ -140,11 +142,11 @@ class Run(Progress):
         self._true_length = None if remaining is None else self.ran + remaining
         if remaining != 0:
             yield from self._force_rare_branches(accelerator, remaining)
-            yield from self._sample_the_rest()
+            yield from self._run_later_items()
             yield from self._leave(remaining)
 
-    def _mark(self, accelerator: Accelerator) -> Mark:
-        return Mark(
+    def _snapshot(self, accelerator: Accelerator) -> Snapshot:
+        return Snapshot(
             self.ran,
             meter.spent,
             clock.now,
@@ -163,35 +165,38 @@ class Run(Progress):
         return min((count for count in known if count is not None), default=None)
 
     def _must_be_cut(self, accelerator: Accelerator) -> bool:
-        first, last = self.marks[0], self.marks[-1]
-        if deadlines.remaining(self) == 0 and self._has_cut_inside:  # Only skipping kept its counter back.
+        first, last = self.snapshots[0], self.snapshots[-1]
+        # Its test would have ended it by now, had the inner loop's skipped iterations moved the counter.
+        if deadlines.remaining(self) == 0 and self._has_cut_inside:
             return True
         spent = meter.spent - self._since
-        is_impatient = self.loop.was_cut or (meter.spent > meter.budget and self.loop.work > meter.budget / 6)
-        if not is_impatient and spent < _IF_IT_CANNOT_FINISH * meter.budget:
+        has_no_allowance = self.loop.was_cut or (
+            meter.spent > meter.budget and self.loop.work > meter.budget / 6
+        )
+        if not has_no_allowance and spent < _SHARE_IF_TOO_LONG * meter.budget:
             return False
         calls = last.calls - first.calls
         if not (calls or self.is_held_open) or not accelerator.may_skip(calls) or not self._may_end():
             return False
         estimated = deadlines.estimate(self)
-        is_hopeless = self._is_hopeless(self._remaining(), spent, is_impatient)
+        is_hopeless = self._is_hopeless(self._remaining(), spent, has_no_allowance)
         if not is_hopeless:
             deadlines.withdraw(estimated)
         return is_hopeless
 
-    def _is_hopeless(self, remaining: float | None, spent: float, is_impatient: bool) -> bool:
+    def _is_hopeless(self, remaining: float | None, spent: float, has_no_allowance: bool) -> bool:
         """Return whether a run that has used up its allowance should still not be finished."""
         if (self.ran if remaining is None else remaining) < _FEW and spent < meter.budget:
             return False
         if remaining is not None:
             return meter.spent + remaining * self._work_per_iteration() > meter.budget
-        if self.is_generator or self._has_just_delegated():
+        if self.is_generator or self._delegate_to_a_generator():
             return False
-        is_patient = self._delegates or not (is_impatient or self.is_held_open)
-        return not is_patient or spent >= _IF_ITS_END_IS_UNKNOWN * meter.budget
+        waits_longer = self._delegates or not (has_no_allowance or self.is_held_open)
+        return not waits_longer or spent >= _SHARE_IF_ENDLESS * meter.budget
 
     def _work_per_iteration(self) -> float:
-        first, last = self.marks[0], self.marks[-1]
+        first, last = self.snapshots[0], self.snapshots[-1]
         return (last.work - first.work) / (last.ran - first.ran)
 
     def _may_end(self) -> bool:
@@ -204,7 +209,7 @@ class Run(Progress):
             run.is_generator and run.is_ending and run.frame is not self.frame for run in others
         )
 
-    def _has_just_delegated(self) -> bool:
+    def _delegate_to_a_generator(self) -> bool:
         """Leave the skipping to a generator that feeds this loop, as that may know how many are left."""
         inside = self._runs[self._runs.index(self) + 1 :]
         feeders = [run for run in inside if isinstance(run, Run) and run.is_generator]
@@ -221,7 +226,7 @@ class Run(Progress):
         branches.state.generation += 1
         yield
         has_new_programs = 0 <= self.loop.programs_when_forced < accelerator.programs
-        marks = [self._mark(accelerator)]
+        snapshots = [self._snapshot(accelerator)]
         for _ in range(_FORCED_ROUNDS):
             wanted = forcing.rare_sides(self, remaining, has_new_programs)
             if not wanted:
@@ -232,12 +237,12 @@ class Run(Progress):
             forcing.report(unseen)
             forcing.release(wanted)
             yield  # An array that a branch keeps shows only when its variable has moved on.
-            marks.append(self._mark(accelerator))
+            snapshots.append(self._snapshot(accelerator))
         else:
-            skipped.report_rare_growth(self.marks, marks)
+            skipped.report_rare_growth(self.snapshots, snapshots)
         self.loop.programs_when_forced = accelerator.programs
 
-    def _sample_the_rest(self) -> Iterator[None]:
+    def _run_later_items(self) -> Iterator[None]:
         """Yield for a few items from the rest of a range or a list, evenly spread, up to its last."""
         if not isinstance(self._iterable, range | list | tuple) or self._true_length is None:
             return
@@ -245,9 +250,9 @@ class Run(Progress):
         count = (
             1
             if self.loop.was_cut
-            else int(_FOR_SAMPLES * meter.budget / max(self._work_per_iteration(), 1)) + 1
+            else int(_SHARE_FOR_LATER_ITEMS * meter.budget / max(self._work_per_iteration(), 1)) + 1
         )
-        count = min(count, _MOST_SAMPLES, left)
+        count = min(count, _MOST_LATER_ITEMS, left)
         items = [self._iterable[self.ran + left * (n + 1) // count - 1] for n in range(count)]
         self._iterator = iter([*items, *items[-1:]])  # The last may be needed again, to take a way out.
         for _ in items:
@@ -276,12 +281,13 @@ class Run(Progress):
         self._policy = None  # Closes it.
         total = self.ran
         if self.is_ending or self._has_cut_inside:
-            end = self._mark(accelerator)
+            end = self._snapshot(accelerator)
             length = self._true_length or (self.ran if not self.is_ending else skipped.LONG_RUN)
-            skipped.note_short_counts(self, end, self._inner_factor * length / max(self.ran, 1))
+            skipped.note_short_lengths(self, end, self._inner_factor * length / max(self.ran, 1))
         if self.is_ending:
             producers.note_cut()
-            if self._true_length != self.marks[-1].ran:
+            branches.state.left_short |= conditions.changed_by(self.loop.key)
+            if self._true_length != self.snapshots[-1].ran:
                 skipped.account(accelerator, self, end, self._true_length)
             total = round(self._true_length or self.ran)
         self._runs.remove(self)
@@ -301,7 +307,7 @@ class Run(Progress):
         """Have this run look at its tests after this iteration. A first cut renews its allowance."""
         self._has_cut_inside = True
         self._inner_factor = max(self._inner_factor, factor)
-        if len(self.marks) < 2:
+        if len(self.snapshots) < 2:
             self._next_look = -math.inf
         if is_first:
             self._since = meter.spent

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from jaxplace._dry_run.clock import clock
-from jaxplace._dry_run.loops.active import Mark, Progress
+from jaxplace._dry_run.loops.active import RunState, Snapshot
 from jaxplace._dry_run.program import syntax
 from jaxplace._dry_run.state import Accelerator, dry_run
 from jaxplace._model import reasons
@@ -22,12 +22,12 @@ _NOTABLE_RISE = 1.01  # Of the peak.
 _DISTINCTIVE = 50  # A smaller count divides too many sizes by chance.
 
 
-def account(accelerator: Accelerator, run: Progress, end: Mark, length: float | None) -> None:
-    """Record a run that was cut short. Its own marks are from before the cut, and `end` is from after."""
+def account(accelerator: Accelerator, run: RunState, end: Snapshot, length: float | None) -> None:
+    """Record a run that was cut short. Its own snapshots are from before the cut, and `end` is from after."""
     site = syntax.site(run.loop.key)
-    marks = run.marks
-    first, last = marks[0], marks[-1]
-    growth = _growth(marks)
+    snapshots = run.snapshots
+    first, last = snapshots[0], snapshots[-1]
+    growth = _growth(snapshots)
     held = 0
     if length is None:
         room = accelerator.limit - accelerator.peak
@@ -40,13 +40,13 @@ def account(accelerator: Accelerator, run: Progress, end: Mark, length: float | 
                 accelerator.record(call, missing)
         clock.wait((last.seconds - first.seconds) / (last.ran - first.ran) * (length - end.ran))
         held = sum(accelerator.hold(line, round(rate * (length - end.ran))) for line, rate in growth.items())
-    halfway = marks[-2]
+    halfway = snapshots[-2]
     if last.programs > halfway.programs > first.programs and last.peak > _NOTABLE_RISE * halfway.peak:
         accelerator.record(reasons.ShapesKeepGrowing(site))
     accelerator.record(ShortenedLoop(site, None if length is None else round(length), end.ran, held))
 
 
-def _rates(run: Progress, first: Mark, last: Mark) -> Mapping[SkippedCall, float]:
+def _rates(run: RunState, first: Snapshot, last: Snapshot) -> Mapping[SkippedCall, float]:
     """Return an iteration's calls, on average. A short run takes the rare ones from the longest run."""
     iterations = last.ran - first.ran
     rates = {call: count / iterations for call, count in (last.calls - first.calls).items()}
@@ -59,9 +59,9 @@ def _rates(run: Progress, first: Mark, last: Mark) -> Mapping[SkippedCall, float
     return {call: rate for call, rate in rates.items() if rate >= 1 and call not in rare} | rare
 
 
-def _growth(marks: Sequence[Mark]) -> dict[Line, float]:
-    """Return the bytes that each line keeps an iteration, if they rose at each of the last two marks."""
-    recent = marks[-3:]
+def _growth(snapshots: Sequence[Snapshot]) -> dict[Line, float]:
+    """Return the bytes that each line keeps an iteration, if they rose at each of the last two snapshots."""
+    recent = snapshots[-3:]
     first, last = recent[0], recent[-1]
     return {
         line: (last.held[line] - first.held.get(line, 0)) / (last.ran - first.ran)
@@ -70,11 +70,11 @@ def _growth(marks: Sequence[Mark]) -> dict[Line, float]:
     }
 
 
-def _rises(line: Line, marks: Sequence[Mark], by: int = 1) -> bool:
-    return all(b.held.get(line, 0) - a.held.get(line, 0) >= by for a, b in itertools.pairwise(marks))
+def _rises(line: Line, snapshots: Sequence[Snapshot], by: int = 1) -> bool:
+    return all(b.held.get(line, 0) - a.held.get(line, 0) >= by for a, b in itertools.pairwise(snapshots))
 
 
-def report_rare_growth(steady: Sequence[Mark], forced: Sequence[Mark]) -> None:
+def report_rare_growth(steady: Sequence[Snapshot], forced: Sequence[Snapshot]) -> None:
     """Record each line that kept more memory whenever rare branches were forced, and only then."""
     for line in forced[-1].held.keys() - _growth(steady).keys():
         if _rises(line, forced, by=LARGE):
@@ -92,10 +92,10 @@ def sizes(frame: FrameType) -> dict[str, int]:
     return found
 
 
-def note_short_counts(run: Progress, end: Mark, factor: float) -> None:
+def note_short_lengths(run: RunState, end: Snapshot, factor: float) -> None:
     """Remember the lengths that a run left too short by this factor, in case a later shape follows one."""
-    before = run.marks[0].sizes
+    before = run.snapshots[0].sizes
     counts = {size for name, size in end.sizes.items() if size > before.get(name, 0)}
     if not run.loop.was_cut:
         counts.add(end.ran)
-    dry_run.short_counts[syntax.site(run.loop.key)] = {n for n in counts if n >= _DISTINCTIVE}, factor
+    dry_run.short_lengths[syntax.site(run.loop.key)] = {n for n in counts if n >= _DISTINCTIVE}, factor

@@ -4,13 +4,17 @@ Work there needs a JAX function or a large array. So code is harmless if none of
 leads to one. That goes by the values in a running frame, and never by what they are called.
 """
 
+import argparse
 import ast
+import collections
 import functools
+import gc
 import inspect
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import cast
 
 import jax
 import numpy as np
@@ -69,7 +73,7 @@ def _harmless_parts(call: ast.Call, visible: Names) -> list[ast.expr] | None:
     """Return the parts of a call that need no closer look, or None if all of it does.
 
     A function that knows nothing of JAX, such as `np.save`, can only read the arrays that it is given. JAX's
-    own do no work to speak of on small ones, as in `jnp.exp(loss)`.
+    own do no work to speak of on a float, as in `jnp.exp(loss)`.
     """
     function = peeking.value(call.func, visible)
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
@@ -83,12 +87,20 @@ def _harmless_parts(call: ast.Call, visible: Names) -> list[ast.expr] | None:
             *(node for node, value in zip(given, values, strict=True) if value is not peeking.UNKNOWN),
         ]
     if module.partition(".")[0] in ("jax", "jaxlib"):
-        are_small = all(hasattr(value, "shape") and np.size(value) <= 1 for value in values)
+        are_small = all(map(_is_a_float, values))
         return [call] if values and are_small else None
     if _is_users(function) or not _is_inert(function):
         return None
     is_data = [value is not peeking.UNKNOWN and not callable(value) for value in values]
     return [call.func, *itertools.compress(given, is_data)]
+
+
+def _is_a_float(value: object) -> bool:
+    """Return whether a value is one number that cannot be a size."""
+    is_scalar = isinstance(value, jax.Array | np.ndarray | np.generic) and value.size <= 1
+    return isinstance(value, float) or (
+        is_scalar and jax.numpy.issubdtype(cast(jax.Array, value).dtype, np.floating)
+    )
 
 
 def _keeps_an_array(call: ast.Call, visible: Names) -> bool:
@@ -119,19 +131,20 @@ def _is_inert(root: object) -> bool:
 
 def _leads_to(value: object) -> Iterator[object]:
     """Yield what code can reach through a value. A library's objects are judged by their package alone."""
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, list | tuple | dict | set | collections.deque):
         yield from itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
     elif isinstance(value, functools.partial):
         yield from (value.func, value.args, value.keywords)
     elif inspect.ismethod(value):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, FunctionType) and (_is_users(value) or value.__closure__):
-        yield from inspect.getclosurevars(value).nonlocals.values()
+        yield from gc.get_referents(*value.__closure__ or ())  # A cell may still be empty.
         if _is_users(value):
-            used = set(_names_in(value.__code__))
+            yield from (value.__defaults__, value.__kwdefaults__)
+            used = {name for code in loading.code_in(value.__code__) for name in code.co_names}
             yield from (value.__globals__[name] for name in used & value.__globals__.keys())
             yield from (sys.modules[name] for name in used & sys.modules.keys())  # It may import them.
-    elif _is_users(value):
+    elif _is_users(value) or isinstance(value, SimpleNamespace | argparse.Namespace):
         yield from (type(value), *getattr(value, "__bases__", ()))
         members: Mapping[str, object] = getattr(value, "__dict__", {})
         yield from (
@@ -139,13 +152,8 @@ def _leads_to(value: object) -> Iterator[object]:
         )
     elif isinstance(value, property | staticmethod | classmethod):
         yield value.fget if isinstance(value, property) else value.__func__
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+    elif callable(value):  # Such as the wrapper that `functools.cache` makes.
+        yield getattr(value, "__wrapped__", None)
 
 
 def _module_of(value: object) -> str:

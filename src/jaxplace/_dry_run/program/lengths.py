@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sized
 from typing import cast
 
-# Their results no longer say how long their arguments were.
+# Iterators that hide the length of their input.
 WRAPPERS = (enumerate, zip, itertools.islice, map)
 
 

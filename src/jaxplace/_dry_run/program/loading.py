@@ -24,7 +24,9 @@ _TRAINERS = (
     "numpyro/infer/svi.py",
 )
 
-MISSED = "missed-loops"  # A file in the scratch folder, with the libraries to rewrite in the next try.
+MISSED_LOOPS_FILE = (
+    "missed-loops"  # A file in the scratch folder, with the libraries to rewrite in the next try.
+)
 
 _tried: set[str] = set()  # Files, whether or not they could be rewritten.
 _edited: dict[str, str] = {}
@@ -95,7 +97,7 @@ def rewrite_library(file: str, namespace: dict[str, object], caller: FrameType |
         return
     _tried.add(file)
     module = rewriting.compile_rewritten("".join(linecache.getlines(file)), file)
-    rewritten = {(code.co_qualname, code.co_firstlineno): code for code in _code_in(module)} if module else {}
+    rewritten = {(code.co_qualname, code.co_firstlineno): code for code in code_in(module)} if module else {}
     for function in gc.get_referrers(namespace):
         if type(function) is FunctionType and (old := function.__code__).co_filename == file:
             new = rewritten.get((old.co_qualname, old.co_firstlineno))
@@ -103,11 +105,12 @@ def rewrite_library(file: str, namespace: dict[str, object], caller: FrameType |
                 function.__code__ = new
 
 
-def _code_in(code: CodeType) -> Iterator[CodeType]:
+def code_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object, and those of the functions and classes inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield constant
-            yield from _code_in(constant)
+            yield from code_in(constant)
 
 
 def uses_jax(namespace: Mapping[str, object]) -> bool:

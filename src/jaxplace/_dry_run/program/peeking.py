@@ -1,14 +1,16 @@
-"""Evaluates names, attributes and arithmetic in a running frame, without starting any work."""
+"""Evaluates names, attributes and arithmetic in a running frame, without calling the program's functions."""
 
 import ast
 import builtins
+import collections
 import contextlib
 import ctypes
 import operator
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Container, Iterator, Mapping
 from numbers import Real
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ import numpy as np
 from jaxplace._dry_run import clock, hollow
 from jaxplace._dry_run.state import DOUBTFUL_KINDS
 from jaxplace._runtime import stack
+from jaxplace._source.tree import METADATA
 
 UNKNOWN = object()
 _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
@@ -27,7 +30,7 @@ _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Pow: operator.pow,
 }
-_METADATA = ("shape", "ndim", "size", "dtype", "sharding")
+_CONTAINERS = (list, tuple, dict, set, collections.deque)
 _PURE_PACKAGES = ("builtins", "math", "numpy", "jax")
 
 Names = Mapping[str, object]
@@ -39,7 +42,7 @@ def names(frame: FrameType) -> Names:
 
 
 def value(node: ast.AST, scope: FrameType | Names) -> Any:
-    """Return what a constant, a name, an attribute or an item is, or `UNKNOWN` for anything else."""
+    """Return what a constant, a name, a stored attribute or an item is, or `UNKNOWN` for anything else."""
     visible = names(scope) if isinstance(scope, FrameType) else scope
     with contextlib.suppress(Exception):  # A property or a mapping may raise anything.
         match node:
@@ -48,14 +51,22 @@ def value(node: ast.AST, scope: FrameType | Names) -> Any:
             case ast.Name(id=name):
                 return visible[name]
             case ast.Attribute(value=inner, attr=name) if (owner := value(inner, visible)) is not UNKNOWN:
-                if name in _METADATA or not isinstance(owner, jax.Array):  # `x.T` would be a computation.
+                is_computed = isinstance(owner, jax.Array) or _is_property(owner, name)  # As `x.T` is.
+                if name in METADATA or not is_computed:
                     return getattr(owner, name)
+            case ast.Call(func=ast.Attribute(value=inner, attr="get"), args=[index, *default]):
+                if isinstance(owner := value(inner, visible), dict | os._Environ):
+                    return owner.get(value(index, visible), *(value(each, visible) for each in default))
             case ast.Subscript(value=inner, slice=index):
                 owner = value(inner, visible)
                 key = value(index, visible)
                 if isinstance(owner, list | tuple) or (isinstance(owner, dict) and key in owner):
                     return owner[key]
     return UNKNOWN
+
+
+def _is_property(owner: object, name: str) -> bool:
+    return isinstance(getattr(type(owner), name, None), property)
 
 
 def number(node: ast.AST, visible: Names) -> float | None:
@@ -76,6 +87,9 @@ def number(node: ast.AST, visible: Names) -> float | None:
             return number(inner, visible)
         case ast.Call(func=function, args=[inner]) if value(function, visible) is len:
             return len(found) if isinstance(found := value(inner, visible), list | tuple | dict) else None
+        case ast.Attribute(value=inner, attr=name) if _is_property(owner := value(inner, visible), name):
+            with contextlib.suppress(Exception):  # The test reads it too, so it is no work of ours.
+                return None if isinstance(owner, jax.Array) else _as_number(getattr(owner, name))
     return _as_number(value(node, visible))
 
 
@@ -90,32 +104,35 @@ def _as_number(found: object) -> float | None:
     return int(found) if isinstance(found, int | np.integer) else float(found)
 
 
-def fingerprint(node: ast.AST, visible: Names) -> tuple[object, ...]:
-    """Return what an expression depends on. If that is equal at two moments, so is the expression's value."""
-    return tuple(_inputs(node, visible))
+def fingerprint(node: ast.AST, visible: Names, recomputed: Container[str]) -> Iterator[object]:
+    """Yield what an expression depends on. If that is equal at two moments, the expression is a setting.
 
-
-def _inputs(node: ast.AST, visible: Names) -> Iterator[object]:
+    A new object stands for what may change unseen, such as the variables that are `recomputed`.
+    """
     found = value(node, visible)
-    if isinstance(node, ast.Call) and not _is_pure(value(node.func, visible)):
-        yield object()
-    elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
+    if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
         yield value(node.left, visible) is value(node.comparators[0], visible)
+    elif isinstance(node, ast.Name) and node.id in recomputed:
+        yield object()
     elif found is UNKNOWN:
+        is_pure = not isinstance(node, ast.Call) or _is_pure(value(node.func, visible))
+        if not is_pure or isinstance(node, ast.Attribute):
+            yield object()
         for child in ast.iter_child_nodes(node):
-            yield from _inputs(child, visible)
+            yield from fingerprint(child, visible, recomputed)
     elif (as_number := _as_number(found)) is not None:
         yield as_number
-    elif isinstance(found, str):
-        yield found
+    elif isinstance(found, np.ndarray | jax.Array):
+        yield object()
     else:
-        yield len(found) if isinstance(found, Sized) and not hasattr(found, "shape") else type(found)
+        yield found if isinstance(found, str) else len(found) if type(found) in _CONTAINERS else type(found)
 
 
 def _is_pure(function: object) -> bool:
     """Return whether a function gives the same result for the same arguments."""
-    owner = getattr(function, "__self__", None)
-    module = getattr(function, "__module__", None) or type(owner or function).__module__
+    if not isinstance(getattr(function, "__self__", None), ModuleType | str | None) or function is next:
+        return False
+    module = getattr(function, "__module__", None) or type(function).__module__
     is_random = "random" in module.split(".")
     return function is not UNKNOWN and module.partition(".")[0] in _PURE_PACKAGES and not is_random
 

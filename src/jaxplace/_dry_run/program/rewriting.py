@@ -5,7 +5,6 @@ were, so tracebacks and findings point at the user's own text.
 """
 
 import ast
-import re
 import warnings
 from types import CodeType
 from typing import TypeVar
@@ -13,11 +12,9 @@ from typing import TypeVar
 from jaxplace._dry_run.program import syntax
 from jaxplace._dry_run.state import dry_run
 from jaxplace._source.source import SourceError
-from jaxplace._source.tree import FUNCTIONS, LOOPS, run_by
+from jaxplace._source.tree import FUNCTIONS, LOOPS, last_name, run_by
 
 RUNTIME = "__jaxplace__"  # The builtin name under which rewritten code finds the module `runtime`.
-# Numba reads a function's bytecode, and would not understand the added calls.
-_NUMBA = re.compile(r"(?:^|\.)(?:njit|guvectorize|stencil|cfunc|jitclass)$|numba|^(?:nb|cuda)\.|^jit$")
 _NOT_EVALUATED = ("annotation", "returns", "pattern", "type_params")
 
 Node = TypeVar("Node", bound=ast.AST)
@@ -28,7 +25,7 @@ def compile_rewritten(source: bytes | str, file: str, flags: int = 0) -> CodeTyp
     with warnings.catch_warnings(action="ignore"):  # Python has warned of the original already.
         try:
             tree = syntax.File(ast.parse(source, file))
-            _Rewriter(tree, file, has_numba="numba" in str(source)).rewrite()
+            _Rewriter(tree, file).rewrite()
             code: CodeType = compile(tree.root, file, "exec", flags, dont_inherit=True)
             return code
         except (RecursionError, SyntaxError, SourceError):
@@ -38,27 +35,32 @@ def compile_rewritten(source: bytes | str, file: str, flags: int = 0) -> CodeTyp
 class _Rewriter:
     """Changes a tree in place. It does not recurse, since generated code may be hundreds of levels deep."""
 
-    def __init__(self, tree: syntax.File, file: str, has_numba: bool) -> None:
+    def __init__(self, tree: syntax.File, file: str) -> None:
         self._tree = tree
         self._file = file
-        self._left_alone = {node for root in self._roots_to_leave(has_numba) for node in ast.walk(root)}
+        self._left_alone = {node for root in self._roots_to_leave() for node in ast.walk(root)}
         self._wrapped: dict[ast.AST, ast.AST] = {}  # For each added node, the one whose slot it stands in.
         self._replaced: dict[ast.AST, ast.AST] = {}  # For each of those, what stands in its slot now.
 
-    def _roots_to_leave(self, has_numba: bool) -> list[ast.AST]:
+    def _roots_to_leave(self) -> list[ast.AST]:
         tree = self._tree
         owners: list[ast.AST] = tree.all(ast.arg, ast.AnnAssign, ast.match_case, ast.ClassDef, *FUNCTIONS)
         fields = (getattr(owner, name, None) for owner in owners for name in _NOT_EVALUATED)
         roots: list[ast.AST] = [
             root for field in fields for root in (field if isinstance(field, list) else [field]) if root
         ]
-        if has_numba:
-            calls = (
-                call for call in tree.all(ast.Call) if _NUMBA.search(ast.unparse(call.func).partition("(")[0])
-            )
-            compiled = {getattr(argument, "id", "") for call in calls for argument in call.args}
-            definitions: list[ast.FunctionDef | ast.ClassDef] = tree.all(ast.FunctionDef, ast.ClassDef)
-            roots += [node for node in definitions if node.decorator_list or node.name in compiled]
+        imports: list[ast.Import | ast.ImportFrom] = tree.all(ast.Import, ast.ImportFrom)
+        numbas = {  # Numba reads a function's bytecode, and would not understand the added calls.
+            alias.asname or alias.name.partition(".")[0]
+            for each in imports
+            for alias in each.names
+            if (getattr(each, "module", None) or alias.name).startswith("numba")
+        }
+        for use in (name for name in tree.all(ast.Name) if name.id in numbas):
+            for owner, field in tree.above(use):
+                given = list(map(last_name, owner.args if isinstance(owner, ast.Call) else ()))
+                roots += [owner] if field == "decorator_list" else []
+                roots += [node for node in tree.all(ast.FunctionDef) if node.name in given]
         return roots
 
     def _all(self, *types: type[Node]) -> list[Node]:
@@ -74,6 +76,8 @@ class _Rewriter:
         self._rewrite_expressions(
             tested={term.node for found in terms.values() for term in found} | set(tests)
         )
+        for flag in self._tree.flags - self._left_alone:
+            self._wrap(flag, "flag", f"0|{self._key(flag)}")
         self._rewrite_assignments()
         self._replace_declared()
         for test, branch in tests.items():

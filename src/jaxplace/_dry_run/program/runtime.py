@@ -51,4 +51,4 @@ def item(container: object, index: object) -> object:
 
 slices = _Slices()
 decided = callee
-under = storing = test
+flag = under = storing = test

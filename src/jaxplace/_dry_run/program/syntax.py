@@ -69,6 +69,11 @@ class File(Tree):
         super().__init__(root)
         branches: list[ast.AST] = self.all(*Branch.__args__)
         self.tests = {start(test): test for branch in branches for test in tests_of(branch)}
+        # The comparisons that are kept or passed on, to be tested somewhere else.
+        in_tests = {node for test in self.tests.values() for node in ast.walk(test)}
+        negations = (node for node in self.all(ast.UnaryOp) if isinstance(node.op, ast.Not))
+        self.flags: set[ast.expr] = {*self.all(ast.Compare), *negations} - in_tests
+        self.tests |= {start(flag): flag for flag in self.flags}
         self.statements = {start(node): node for node in self.all(*LOOPS, ast.Assign, ast.AugAssign)}
 
     def side(self, branch: ast.AST, side: bool) -> list[ast.AST]:
