@@ -1,14 +1,16 @@
 """Any safe fix of a generated program, run for real, gives the results of the program as it was."""
 
+import re
 import tempfile
 from pathlib import Path
 
-from fixes.cases import HEADER, assert_same, case_of, edited, run
+from fixes.cases import HEADER, assert_same, case_of, edited, run, slow_case
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jaxplace import _fixes
 from jaxplace._model.causes import SAVED_FOR_GRADIENT
+from jaxplace._model.programs import Argument
 from jaxplace._source.source import SourceError
 
 OPERATIONS = [
@@ -105,3 +107,100 @@ def test_safe_fixes_change_no_result(program, data):
     assert b"# Mixes." in fixed
     assert fixed.count(b"\r\n") == (fixed.count(b"\n") if b"\r" in source else 0)
     assert_same(run(fixed)["result"], run(source)["result"])
+
+
+# What a step may do besides. With `OTHER_PATH`, which the dry run never sets, some then depend on more.
+EXTRAS = [
+    "pass",
+    "h = h * SCALE",
+    "h = h * config.scale",
+    "h = h + len(calls); calls.append(1)",
+    "h = h + rng.random()",
+    "h = h * (0.5 if OTHER_PATH and w[0, 0] > 0.5 else 1)",
+]
+UPDATES = [
+    "loss, slope = jax.value_and_grad(loss_of)(w, xs)  #eager\n    w = w - 0.1 * slope  #eager",
+    "loss, slope = jax.value_and_grad(loss_of)(w, xs[i : i + 2])  #eager\n    w -= 0.1 * slope  #eager",
+    "w, loss = update(w, xs)  #eager",
+    "loss = loss_of(w, xs) + i * 2**30 * OTHER_PATH % 7  #eager",
+    "w, loss = step(w, table)  #upload #same",
+]
+RECORDS = ["losses.append(float(loss))  #wait", "total += loss.item()  #wait"]
+MEANWHILE = [
+    "pass",
+    "if OTHER_PATH: config.scale /= 2",
+    "if OTHER_PATH: SCALE /= 2",
+    "if OTHER_PATH: table *= 0.5",
+    "if OTHER_PATH: halve(table)",
+    "if OTHER_PATH and recorded() > 0: break",
+    "if OTHER_PATH and i == 1: break",
+]
+SLOW_PROGRAM = """
+import types
+import numpy as np
+
+OTHER_PATH = False
+SCALE = 0.9
+config = types.SimpleNamespace(scale=1.0)
+rng = np.random.default_rng(0)
+calls = []
+
+def halve(array):
+    array /= 2
+{recorded}
+@jax.checkpoint
+def block(w, h):
+    {extra}
+    return jnp.tanh(h @ w)  #eager #product #again
+
+def loss_of(w, h):
+    h, _ = jax.lax.scan(lambda h, _: (block(w, h), None), h, length={length})  #loop
+    return jnp.mean(h**2)  #eager
+
+def update(w, xs):
+    loss, slope = jax.value_and_grad(loss_of)(w, xs)  #eager
+    return w - 0.1 * slope, loss  #eager
+
+step = jax.jit(update)
+xs = jnp.cos(jnp.arange(20.0)).reshape(5, 4)
+table = np.ones((5, 4), np.float32)
+w = jnp.eye(4) + 0.1
+losses, total = [], 0.0
+for i in range(3):
+    {update}
+    {record}
+    {meanwhile}
+result = w, losses, total
+"""
+
+
+@settings(max_examples=20)
+@given(st.data())
+def test_safe_fixes_for_time_change_no_result_on_any_path(data):
+    choices = {
+        "extra": EXTRAS,
+        "update": UPDATES,
+        "record": RECORDS,
+        "meanwhile": MEANWHILE,
+        "length": [1, 17],
+    }
+    parts = {name: data.draw(st.sampled_from(options), label=name) for name, options in choices.items()}
+    recorded = "def recorded():\n    return total + sum(losses)\n" * ("recorded" in parts["meanwhile"])
+    text = HEADER + SLOW_PROGRAM.format(**parts, recorded=recorded)
+    if "#upload" not in parts["update"]:
+        text = text.replace("step = jax.jit(update)", "")
+    if "w[0, 0]" in parts["extra"]:  # Python can branch on a value only outside these.
+        text = text.replace("@jax.checkpoint\n", "").replace("#loop", "")
+        text = re.sub(r"h, _ = jax.lax.scan.*", "h = block(w, h)", text).replace("jax.jit(update)", "update")
+    text = text.replace("    ", data.draw(st.sampled_from(["    ", "\t"])))
+    source = text.replace("\n", data.draw(st.sampled_from(["\n", "\r\n"]))).encode()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.py")
+        path.write_bytes(source)
+        case = slow_case(path, arguments=(Argument("xs", (5, 4), "float32", nbytes=2**20, position=1),))
+        safe = {each.fix: each for each in reversed(_fixes.propose(case)) if each.safe}
+        assume(safe)
+        fixed = edited(case, *(data.draw(st.sampled_from(each.variants)) for each in safe.values()))
+    assert fixed.count(b"\r\n") == (fixed.count(b"\n") if b"\r" in source else 0)
+    other = b"OTHER_PATH = False", b"OTHER_PATH = True"
+    assert_same(run(fixed.replace(*other))["result"], run(source.replace(*other))["result"])

@@ -1,7 +1,7 @@
 """`make gpu`: runs a table's programs on this machine's GPU, one process each, and writes a table of its own.
 
-It needs only JAX's build for the GPU, and skips by name a program that needs more. With pytest, it then runs
-the tests of placement there.
+It needs only JAX's build for the GPU, and skips by name a program that needs more. It then times each kind of
+fix, before and after. With pytest, it also runs the tests of placement there.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import json
 import lzma
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from pathlib import Path
 import table
 
 TESTS = ["arrays", "checks", "test_budget.py", "test_on.py", "test_places.py", "test_watch.py"]
+AFTER = "-after"  # Ends the name of a run with a fix.
 LONGEST_RUN = 180  # Seconds. On an H200 most took ten, and the longest compile took thirty.
 # Going by the device files first: libtpu, started where there is no TPU, would look for a cloud.
 HAS_GPU = "import glob, jax; assert glob.glob('/dev/nvidia[0-9]*') and jax.default_backend() == 'gpu'"
@@ -63,6 +65,18 @@ def row(run, facts):
     )
 
 
+def fix_pairs(options):
+    """Yield a run of each program in `fixes/`, and then one of a copy that has the patch beside it."""
+    for patch in sorted((table.HERE / "fixes").glob("*.patch")):
+        name = f"fix-{patch.stem.replace('_', '-')}"
+        if any(word in name for word in options.only):
+            before = patch.with_suffix(".py")
+            after = options.output.resolve() / before.name
+            subprocess.run(["patch", "--quiet", "--output", after, before, patch], check=True)
+            for program, suffix in ((before, ""), (after, AFTER)):
+                yield table.Run(name + suffix, shlex.join([str(program), *["tiny"] * options.rehearse]))
+
+
 def run_tests():
     """Run the tests that judge placement, from the checkout. Return pytest's exit status."""
     paths = [table.ROOT / "src", *([] if importlib.util.find_spec("wrapt") else [table.HERE / "substitutes"])]
@@ -81,7 +95,7 @@ def main():
         "--rehearse", action="store_true", help="try this script on the CPU, with a small --table"
     )
     options = parser.parse_args()
-    if options.rehearse and options.table == table.H200:
+    if options.rehearse and options.table == table.H200 and table.chosen(options):
         return "The H200's programs would fill this machine's memory. Give --table one of small programs."
     if (
         not options.rehearse
@@ -90,7 +104,7 @@ def main():
         return "JAX finds no GPU here, so nothing was run."
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
-    for run in table.chosen(options):
+    for run in [*table.chosen(options), *fix_pairs(options)]:
         measured = measure(run, options.output, {"JAX_PLATFORMS": "cpu"} if options.rehearse else {})
         if isinstance(measured, str):
             print(f"{run.name}: skipped, because {measured}", flush=True)
@@ -98,6 +112,12 @@ def main():
             print(f"{run.name}: {measured.outcome}", flush=True)
             rows.append(measured)
             table.write(options.output / "runs.csv", rows)  # So that a run that is cut short leaves it.
+    seconds = {run.name: run.step_seconds for run in rows if run.step_seconds}
+    for name, before in seconds.items():
+        if after := seconds.get(name + AFTER):
+            print(
+                f"{name}: a step took {before:.3g} s, and then {after:.3g} s: a gain of {before / after:.2f}"
+            )
     if rows:
         print(f'Compare with: make accuracy ARGS="--table {options.output / "runs.csv"}"', flush=True)
     return 0 if options.no_tests or not importlib.util.find_spec("pytest") else run_tests()

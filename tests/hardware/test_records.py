@@ -84,7 +84,10 @@ def test_a_rehearsal_on_the_cpu(load, script, tmp_path):
     runs = [table.Run(name, str(script(source, f"{name}.py")), "SIZE=1") for name, source in sources.items()]
     table.write(tmp_path / "given.csv", runs)
     flags = ["--rehearse", "--no-tests", "--table", tmp_path / "given.csv", "--output", tmp_path / "out"]
-    assert "needy: skipped, because it needs absent_package" in python(HERE / "record.py", *flags).stdout
-    endless, full = table.read(tmp_path / "out/runs.csv")
+    printed = python(HERE / "record.py", *flags, "--only", *sources, "fix-jit").stdout
+    assert "needy: skipped, because it needs absent_package" in printed
+    assert "fix-jit: a step took" in printed
+    assert "@jax.jit" in (tmp_path / "out/jit.py").read_text()
+    endless, full, _, _ = table.read(tmp_path / "out/runs.csv")
     assert (endless.outcome, endless.gpu, endless.step_seconds > 0) == ("ran", "cpu", True)
     assert (full.outcome, full.line) == ("out of memory", 3)

@@ -117,6 +117,7 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         gaps=list(dict.fromkeys([*step.gaps, *rest.gaps])),
         overheads=dict(step.overheads),
         waits=bool(step.waits),
+        waiting_lines=tuple(step.waits),
     )
 
 

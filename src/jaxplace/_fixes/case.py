@@ -11,7 +11,7 @@ from jaxplace._model.sites import Line
 from jaxplace._model.verdict import Verdict
 from jaxplace._source.module import Module
 from jaxplace._source.project import Edited, Project, dotted_name
-from jaxplace._source.tree import end, last_name
+from jaxplace._source.tree import Loop, end, last_name
 
 _WORTH_FIXING = 0.05  # Of the peak, or of the time.
 _GRADIENT_TRANSFORM = re.compile(r"(?:filter_)?(?:(?:value_and_)?grad|vjp|jacrev|linearize|hessian)")
@@ -43,6 +43,13 @@ class Frame(NamedTuple):
         statement = self.statement
         owners = (owner for owner, _ in self.module.above(statement)) if statement else ()
         return next((owner for owner in owners if isinstance(owner, ast.FunctionDef)), None)
+
+    @property
+    def loop(self) -> Loop | None:
+        """The innermost loop of the line's own function that it is in."""
+        statement = self.statement
+        owners = self.module.around(statement) if statement else ()
+        return next((owner for owner, _ in owners if isinstance(owner, Loop)), None)
 
     @property
     def calls(self) -> list[ast.Call]:

@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Iterator
 
-from jaxplace._fixes import written_attention
+from jaxplace._fixes import timed, written_attention
 from jaxplace._fixes.case import Case, Frame
-from jaxplace._fixes.proposal import Proposal, Variant, advice
-from jaxplace._model import causes
+from jaxplace._fixes.proposal import Proposal, Variant
+from jaxplace._model import causes, kernels
 from jaxplace._source.editor import Change, Editor
 from jaxplace._source.module import Module
 from jaxplace._source.tree import argument, last_name
@@ -53,12 +53,17 @@ _MESSAGES = {
 
 
 def propose(case: Case) -> Iterator[Proposal]:
-    chip = case.verdict.hardware.chip
-    scores = case.causes(causes.ATTENTION_SCORES)
-    if not scores or chip.platform != "gpu" or float(chip.capability or 0) < _OLDEST_CAPABILITY:
+    if not _has_kernel(case):
         return
+    scores = case.causes(causes.ATTENTION_SCORES)
     nbytes = sum(cause.nbytes for cause in scores)
-    frames = list(dict.fromkeys(stack[-1] for cause in scores if (stack := case.stack(cause))))
+    frames = [stack[-1] for cause in scores if (stack := case.stack(cause))]
+    # Scores may take much of the time and none of the peak. Their products have a batch, unlike a layer's.
+    found = [k for k in timed.kernels_of(case) if k.work.kind != kernels.PRODUCT or k.work.shape[0] > 1]
+    batched = dict.fromkeys(each.frame for each in found if each.work.kind == kernels.PRODUCT)
+    frames = list(dict.fromkeys([*frames, *(frame for frame in batched if any(_edits(frame, False)))]))
+    lines = {*frames, *timed.frames_of((f.module, node) for f in frames for node in replaced(case, f))}
+    seconds = sum(each.seconds for each in found if each.frame in lines)
     is_editable = False
     for in_bfloat16, message in _MESSAGES.items():  # The second is for when cuDNN refuses the first.
         edits = dict(edit for frame in frames for edit in _edits(frame, in_bfloat16))
@@ -72,13 +77,27 @@ def propose(case: Case) -> Iterator[Proposal]:
                 nbytes,
                 (Variant(message, tuple(edits.values())),),
                 costs_no_time=not in_bfloat16,
+                seconds=seconds,
                 alternative=int(in_bfloat16),
                 if_dropped=f"Fused attention failed as the program stands. {_REQUIREMENTS}",
                 code=_BY_HAND,
             )
     if frames and not is_editable:
         message = f"Use cuDNN's fused attention, which stores no square of scores. {_REQUIREMENTS}"
-        yield advice(FIX, str(frames[0].module.path), frames[0].line, nbytes, message, _BY_HAND)
+        place = str(frames[0].module.path), frames[0].line
+        yield Proposal(FIX, *place, nbytes, (Variant(message),), seconds=seconds, code=_BY_HAND)
+
+
+def _has_kernel(case: Case) -> bool:
+    chip = case.verdict.hardware.chip
+    return chip.platform == "gpu" and float(chip.capability or 0) >= _OLDEST_CAPABILITY
+
+
+def replaced(case: Case, frame: Frame) -> Iterator[ast.AST]:
+    """Yield the code that this fix would rewrite, of any attention that is written out around a line."""
+    function = frame.function if _has_kernel(case) else None
+    for attention in written_attention.find(frame.module, function) if function else ():
+        yield from (node for root in [attention.result, *attention.statements] for node in ast.walk(root))
 
 
 def _edits(frame: Frame, in_bfloat16: bool) -> Iterator[tuple[ast.expr, Change]]:

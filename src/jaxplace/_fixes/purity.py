@@ -5,6 +5,7 @@ that. For the other paths, all that the code can reach must be of a kind that is
 """
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -25,7 +26,7 @@ _PURE_FUNCTION = re.compile(
 _PURE_METHOD = re.compile(  # Of arrays, of Python's collections, and of Flax's modules.
     r"all|any|argmax|argmin|argsort|astype|clip|conj|copy|cumsum|dot|flatten|max|mean|min|prod|ravel|repeat"
     r"|reshape|round|squeeze|std|sum|swapaxes|take|transpose|var|get|items|keys|values|format|startswith"
-    r"|__init__|init|apply|apply_fn|attend|make_rng|param|variable|sow|replace|_replace|(is|has)_\w+"
+    r"|__init__|init|apply(_fn|_gradients)?|attend|make_rng|param|variable|sow|replace|_replace|(is|has)_\w+"
 )
 _TRANSFORM = re.compile(r"(map|scan|cond|switch|loop|grad|jit|partial|reduce|checkpoint|remat|Sequential)$")
 _CHANGES_A_COLLECTION = ("append", "extend", "insert", "pop", "add", "update", "setdefault")
@@ -37,26 +38,44 @@ _CONSTRUCTORS = ("__init__", "__post_init__", "setup", "build")
 _ENTRANCES = ("__call__", "call")
 
 
-def doubt(case: Case, code: Iterable[Code], may_call_layers: bool = True) -> str:
-    """Return a clause that names a line where the code may do more than compute, or "" if there is none."""
-    sources = _Sources(case)
-    queue = list(dict.fromkeys(code))
-    first = [root for _, root in queue if not isinstance(root, CALLABLES)]
-    for module, root in queue:
+def doubt(case: Case, code: Sequence[Code], may_call_layers: bool = True, may_update: bool = False) -> str:
+    """Return a clause that names a line where the code may do more than compute, or "" if there is none.
+
+    `may_update` is for NNX's transforms, which carry out what an optimiser's or a metric's `update` does.
+    """
+    sources = _sources(case)
+    first = [root for _, root in code if not isinstance(root, CALLABLES)]
+    for module, root in reached(case, code):
         for node in ast.walk(root):
-            calls_unknown = isinstance(node, ast.Call) and any(
-                sources.is_unknown(module, each) for each in _functions_of(module, node)
-            )
             problem = _effect(module, node, [root, *first]) or _read_of_a_tracer(module, node)
-            if isinstance(node, ast.Call) and not sources.is_pure(module, node):
-                problem = f"calls `{ast.unparse(node.func)}`"
-            elif calls_unknown and not may_call_layers:
-                problem = "calls a layer whose state the transform is not given"
+            if isinstance(node, ast.Call):
+                if may_update and last_name(node.func) == "update":
+                    continue
+                if not sources.is_pure(module, node):
+                    problem = f"calls `{ast.unparse(node.func)}`"
+                elif not may_call_layers and sources.calls_unknown(module, node):
+                    problem = "calls a layer whose state the transform is not given"
             if problem:
-                return f"{_at(module, node)} {problem}, which may go differently under a transform"
-            reached = [*sources.named_by(module, node), *(sources.callable_values if calls_unknown else ())]
-            queue += [each for each in dict.fromkeys(reached) if each not in queue]
+                return f"{at(module, node)} {problem}, which may go differently under a transform"
     return ""
+
+
+def reached(case: Case, code: Iterable[Code]) -> Iterator[Code]:
+    """Yield some code, and all the user's code that it may call."""
+    sources = _sources(case)
+    queue = list(dict.fromkeys(code))
+    for module, root in queue:
+        yield module, root
+        for node in ast.walk(root):
+            found = list(sources.named_by(module, node))
+            if isinstance(node, ast.Call) and sources.calls_unknown(module, node):
+                found += sources.callable_values
+            queue += [each for each in dict.fromkeys(found) if each not in queue]
+
+
+@functools.lru_cache(maxsize=1)
+def _sources(case: Case) -> "_Sources":
+    return _Sources(case)
 
 
 def _functions_of(module: Module, call: ast.Call) -> list[ast.expr]:
@@ -66,7 +85,7 @@ def _functions_of(module: Module, call: ast.Call) -> list[ast.expr]:
     return [call.func, *(given if _TRANSFORM.search(callee) else ())]
 
 
-def _at(module: Module, node: ast.AST) -> str:
+def at(module: Module, node: ast.AST) -> str:
     return "{}:{}".format(*module.source.shown(module.path.name, getattr(node, "lineno", 0)))
 
 
@@ -84,7 +103,10 @@ def _effect(module: Module, node: ast.AST, code: Sequence[ast.AST]) -> str:
         case ast.AugAssign(target=changed, value=ast.List() | ast.Dict() | ast.Set() | ast.Tuple()):
             pass
         case ast.Call(func=ast.Attribute(value=changed, attr=method)) if method in _CHANGES_A_COLLECTION:
-            if module.qualified(changed) or _is_at(changed):
+            # Optax's `update` returns a pair, and a collection's returns nothing.
+            targets = getattr(module.parent(node), "targets", [])
+            is_optax = method == "update" and any(isinstance(each, ast.Tuple) for each in targets)
+            if module.qualified(changed) or _is_at(changed) or is_optax:
                 return ""
         case _:
             return ""
@@ -165,14 +187,14 @@ def doubt_of_results(module: Module, results: Sequence[ast.AST]) -> str:
         for origin in module.origins(result):
             called = module.origin(origin.func) if isinstance(origin, ast.Call) else None
             if isinstance(origin, ast.Dict | ast.DictComp) or module.callee(origin) == "dict":
-                return f"{_at(module, origin)} gives a dict, whose keys a transform would sort"
+                return f"{at(module, origin)} gives a dict, whose keys a transform would sort"
             if isinstance(origin, ast.Tuple | ast.List):
                 found = doubt_of_results(module, origin.elts) if result not in origin.elts else ""
             elif isinstance(called, ast.FunctionDef) and not module.contains(called, origin):
                 found = doubt_of_returns(module, called)
             elif len(results) > 1 and ast.unparse(origin) != "None" and not _is_computed(module, origin):
                 found = (
-                    f"{_at(module, origin)} may give a Python number, which a transform would make an array"
+                    f"{at(module, origin)} may give a Python number, which a transform would make an array"
                 )
             else:
                 found = ""
@@ -255,7 +277,10 @@ class _Sources:
             return [(home, each) for home, each in named if isinstance(home.parent(each), ast.ClassDef)]
         return []
 
-    def is_unknown(self, module: Module, function: ast.expr) -> bool:
+    def calls_unknown(self, module: Module, call: ast.Call) -> bool:
+        return any(self._is_unknown(module, each) for each in _functions_of(module, call))
+
+    def _is_unknown(self, module: Module, function: ast.expr) -> bool:
         """Return whether a callee is a value, such as a layer, and not a function or method that is named."""
         if isinstance(
             function, ast.Call

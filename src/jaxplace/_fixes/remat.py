@@ -72,10 +72,16 @@ def _bases(module: Module, owner: ast.ClassDef) -> Iterator[ast.expr]:
 
 def has_policy(module: Module, node: ast.AST) -> bool:
     """Return whether a node is the transform itself with a `policy`, and not a call of what it returns."""
-    if not isinstance(node, ast.Call) or argument(node, "policy") is None:
-        return False
+    return isinstance(node, ast.Call) and argument(node, "policy") is not None and takes_policy(module, node)
+
+
+def takes_policy(module: Module, node: ast.AST) -> bool:
+    """Return whether a node is a library's checkpoint, bare or with arguments. Keras's takes no policy."""
     transform = jits.transform_of(module, node)
-    return transform.startswith(("jax.", *_BY_PACKAGE)) and transform.rpartition(".")[2] in _REMAT_NAMES
+    return (
+        transform.startswith(("jax.", "flax.", "equinox.", "haiku."))
+        and transform.rpartition(".")[2] in _REMAT_NAMES
+    )
 
 
 def is_remat(node: ast.AST) -> bool:
@@ -111,14 +117,17 @@ def _names(nodes: Sequence[ast.AST]) -> list[ast.Name]:
 
 
 def _can_be_moved(module: Module, statements: Sequence[ast.stmt]) -> bool:
-    """Return whether statements mean the same once they are indented into a function."""
+    return can_be_indented(module, statements) and not purity.has_effects(module, statements)
+
+
+def can_be_indented(module: Module, statements: Sequence[ast.stmt]) -> bool:
+    """Return whether the text of statements means the same once it is indented into a function."""
     nodes = [node for statement in statements for node in ast.walk(statement)]
     strings = [node for node in nodes if isinstance(node, ast.Constant | ast.JoinedStr)]
     return (
         bool(statements)
         and has_own_lines(module, statements[0])
         and has_own_lines(module, statements[-1])
-        and not purity.has_effects(module, statements)
         and not any(isinstance(node, ast.Delete | ast.NamedExpr) for node in nodes)
         and all(node.lineno == node.end_lineno for node in strings)
         and not any(isinstance(node, ast.Name) and node.id == "super" for node in nodes)
@@ -181,7 +190,7 @@ def wrap_loop_body(editor: Editor, loop: ast.For, policy: str) -> Wrapped | None
             return Wrapped(is_complete, purity.doubt_of_results(module, [value]))
     inside = set(_names(loop.body))
     stores = [name for name in sorted(inside, key=start) if isinstance(name.ctx, ast.Store)]
-    read_later = [name for name in stores if _may_be_read_outside(module, name, inside)]
+    read_later = [name for name in stores if may_be_read_outside(module, name, inside)]
     carried = _reassigned(module, loop.body)
     # A variable that only some iterations assign keeps its value in the others.
     certain = {name.id for name in stores if module.parent(module.statement(name)) is loop}
@@ -202,7 +211,7 @@ def wrap_loop_body(editor: Editor, loop: ast.For, policy: str) -> Wrapped | None
     return Wrapped(is_complete, purity.doubt_of_results(module, list(last.values())))
 
 
-def _may_be_read_outside(module: Module, store: ast.Name, inside: set[ast.Name]) -> bool:
+def may_be_read_outside(module: Module, store: ast.Name, inside: set[ast.Name]) -> bool:
     for name in module.all(ast.Name):
         is_read = isinstance(name.ctx, ast.Load) or isinstance(module.parent(name), ast.AugAssign)
         if is_read and name.id == store.id and name not in inside:

@@ -127,6 +127,7 @@ class Forecast:
     # The most that each line's waits, transfers and eager operations add to a step.
     overheads: dict[Line, float] = field(default_factory=dict)
     waits: bool = False  # Whether the host waits for the accelerator at every step.
+    waiting_lines: tuple[Line, ...] = ()  # Where it does.
     scale: float = 1.0  # `run` has been multiplied by this, to compare equal work.
 
     @property

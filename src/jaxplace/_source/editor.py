@@ -29,6 +29,24 @@ class Change(NamedTuple):
     helpers: tuple[str, ...] = ()  # Definitions of functions, to go below the imports.
 
 
+class Addition(Edit):
+    """An insertion that means the same beside any other at its position, given their order by `rank`."""
+
+    rank = 0  # That of any other edit.
+
+
+class _LinesAbove(Addition):
+    rank = -1
+
+
+class _Keyword(Addition):
+    rank = 1
+
+
+class _LinesBelow(Addition):
+    rank = 2
+
+
 class Editor:
     """Builds a `Change`. It inserts around the user's text, so that changes to nested code combine."""
 
@@ -37,6 +55,7 @@ class Editor:
         self._edits: list[Edit] = []
         self._imports: list[str] = []
         self._helpers: list[str] = []
+        self._names: set[str] = set()
 
     def change(self) -> Change:
         imports = tuple(dict.fromkeys(self._imports))
@@ -91,6 +110,13 @@ class Editor:
         self._helpers.append(self.fill(template))
         return name
 
+    def new_name(self, name: str) -> str:
+        """Return a name like this one that neither the file nor this change has yet."""
+        while self.module.names.bindings(name) or name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
     def add(self, edit: Edit) -> None:
         self._edits.append(edit)
 
@@ -121,7 +147,7 @@ class Editor:
             return
         margin = self.module.source.between((start(last)[0], 0), start(last))
         separator = ", " if margin.strip() or len(given) == 1 else f",\n{margin}"
-        self.add(Edit(end(last), end(last), f"{separator}{name}={value}"))
+        self.add(_Keyword(end(last), end(last), f"{separator}{name}={value}"))
 
     def wrap_in_block(
         self, statements: Sequence[ast.stmt], header: Sequence[str], footer: Sequence[str]
@@ -129,17 +155,37 @@ class Editor:
         """Indent statements by one level, between new lines that start at their present level."""
         margin = self.indentation(statements[0])
         level = self.indent_unit(statements[0])
-        first = statements[0].lineno
-        last = end(statements[-1])[0]
+        first = self.first_line(statements[0])
         lines = self.module.source.lines
-        while lines[first - 2].lstrip().startswith("#"):  # A comment moves with the code below it.
-            first -= 1
-        for number in range(first, last + 1):
+        for number in range(first, end(statements[-1])[0] + 1):
             opening = "".join(f"{margin}{line}\n" for line in header) if number == first else ""
             if lines[number - 1].strip():
                 self.add(Edit((number, 0), (number, 0), opening + level))
-        closing = last, len(lines[last - 1].rstrip("\r\n").encode())
-        self.add(Edit(closing, closing, "".join(f"\n{margin}{line}" if line else "\n" for line in footer)))
+        self.add_below(statements[-1], footer)
+
+    def first_line(self, statement: ast.stmt) -> int:
+        """Return the line on which a statement starts, with its decorators and the comment above it."""
+        first = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+        while first > 1 and self.module.source.lines[first - 2].lstrip().startswith("#"):
+            first -= 1
+        return first
+
+    def add_above(self, statement: ast.stmt, lines: Sequence[str]) -> None:
+        """Add lines before a statement, at its level."""
+        margin = self.indentation(statement)
+        position = self.first_line(statement), 0
+        self.add(
+            _LinesAbove(position, position, "".join(f"{margin}{line}\n" if line else "\n" for line in lines))
+        )
+
+    def add_below(self, statement: ast.stmt, lines: Sequence[str]) -> None:
+        """Add lines after a statement, at its level."""
+        margin = self.indentation(statement)
+        last = end(statement)[0]
+        position = last, len(self.module.source.lines[last - 1].rstrip("\r\n").encode())
+        self.add(
+            _LinesBelow(position, position, "".join(f"\n{margin}{line}" if line else "\n" for line in lines))
+        )
 
     def indent_unit(self, statement: ast.stmt) -> str:
         """Return the indentation that a statement has beyond its parent's."""

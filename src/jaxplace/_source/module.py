@@ -133,6 +133,15 @@ class Module(Tree):
     def number(self, node: ast.AST) -> float | None:
         return _number(self, node)
 
+    def counter(self, loop: ast.AST) -> str:
+        """The variable in which a loop over `range` or `enumerate` counts, or else ""."""
+        match loop:
+            case ast.For(ast.Name(name), source) if self.callee(source) == "range":
+                return name
+            case ast.For(ast.Tuple([ast.Name(name), _]), source) if self.callee(source) == "enumerate":
+                return name
+        return ""
+
     def imported(self, alias: ast.alias) -> str:
         """The dotted name of what an import loads."""
         statement = self.parent(alias)

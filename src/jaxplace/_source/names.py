@@ -80,6 +80,18 @@ class Names:
             innermost = False
             scope = tree.scope(scope)
 
+    def variable(self, name: ast.Name) -> list[ast.AST]:
+        """Everything that binds the variable that `name` stands for, in any order. A builtin has nothing."""
+        tree = self._tree
+        scoped = self._by_scope(name.id)
+        scope = tree.scope(name)
+        while scope is not tree.root and not (
+            scope in scoped and (scope is tree.scope(name) or not isinstance(scope, ast.ClassDef))
+        ):
+            is_global = isinstance(self._declared.get((scope, name.id)), ast.Global)
+            scope = tree.root if is_global else tree.scope(scope)
+        return scoped.get(scope, [])
+
     def attribute(self, node: ast.Attribute) -> list[ast.AST]:
         """What the enclosing class binds to `self.name`."""
         owner = self._class_of(node)

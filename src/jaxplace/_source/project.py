@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxplace._model.findings import Edit
 from jaxplace._model.sites import Line, file_and_cell, installed_path, is_notebook
 from jaxplace._source import patches
-from jaxplace._source.editor import JAX_PACKAGES, Change, late_imports_of_jax, leading_imports
+from jaxplace._source.editor import JAX_PACKAGES, Addition, Change, late_imports_of_jax, leading_imports
 from jaxplace._source.module import Module
 from jaxplace._source.notebook import Notebook
 from jaxplace._source.source import PythonFile, Source, SourceError
@@ -105,9 +105,10 @@ class Project:
         module = self._modules[file]
         assert module is not None
         edits = [*_preamble(module, changes), *(edit for change in changes for edit in change.edits)]
-        edits.sort(key=lambda edit: (edit.start, edit.end))
+        edits.sort(key=lambda edit: (edit.start, edit.end, edit.rank if isinstance(edit, Addition) else 0))
         # Which of two changes' insertions at one position should come first is not known.
-        ranges = [span for change in changes for span in {(edit.start, edit.end) for edit in change.edits}]
+        spans = ({edit[:2] for edit in each.edits if not isinstance(edit, Addition)} for each in changes)
+        ranges = list(itertools.chain.from_iterable(spans))
         overlap = any(first.end > second.start for first, second in itertools.pairwise(edits))
         if overlap or len(set(ranges)) < len(ranges):
             raise SourceError("two fixes edit the same code.")

@@ -16,6 +16,7 @@ COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 METADATA = ("shape", "dtype", "size", "ndim", "nbytes", "sharding")  # To read these reads no array's values.
 
+Loop = ast.For | ast.While
 Slot = tuple[ast.AST, str]  # A node, and one of its fields.
 Node = TypeVar("Node", bound=ast.AST)
 
