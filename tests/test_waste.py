@@ -459,6 +459,27 @@ def sets_up_eagerly_then_splits_keys_and_sums():
         total += losses[-1]
 
 
+def initialises_a_model_once(eager_steps=0):
+    flax_nnx()
+    from flax import linen
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            for _ in range(8):
+                x = linen.LayerNorm()(linen.Dense(4)(x))
+                x = x + linen.LayerNorm()(x)
+            return x
+
+    params = Model().init(jax.random.key(0), jnp.ones((2, 4)))
+    for _ in range(eager_steps):
+        Model().apply(params, jnp.ones((2, 4)))
+
+
+def test_eager_steps_are_found_on_the_lines_that_initialised_the_model():
+    assert [finding.rule for finding in watched(initialises_a_model_once, 8)[0]] == ["eager-loop"]
+
+
 def works_eagerly_on_the_cpu():
     with jaxplace.on("cpu"):
         nothing_jitted(False)
@@ -473,6 +494,7 @@ def works_eagerly_on_the_cpu():
         trains_data_parallel_on_resident_data,
         shards_each_new_batch_and_gathers_at_the_end,
         sets_up_eagerly_then_splits_keys_and_sums,
+        initialises_a_model_once,
         works_eagerly_on_the_cpu,
     ],
 )

@@ -139,7 +139,7 @@ def test_a_prediction_is_rounded(seconds, text):
     assert times.duration(seconds) == text
 
 
-def test_findings_are_ranked_by_their_share_of_a_step():
+def test_findings_are_ranked_by_their_share_of_a_step_and_the_negligible_left_out():
     def finding(rule, line):
         return Finding(rule, "train.py", line, "It happened.", "", "")
 
@@ -158,9 +158,8 @@ def test_findings_are_ranked_by_their_share_of_a_step():
         finding("missing-donation", 4),
     ]
     ranked = priced(found, forecast)
-    assert [each.line for each in ranked] == [3, 2, 4, 1]
+    assert [each.line for each in ranked] == [3, 2, 4]
     assert ranked[0].message == "It happened. Here that costs up to 0.30 s a step, or 30% of it."
-    assert "hardly worth fixing" in ranked[-1].message
 
 
 @pytest.mark.parametrize(("calls", "is_known"), [(1, True), (100, False)])

@@ -234,4 +234,7 @@ def _describe_pool(pool: Pool, limit: int, nccl: int, shown: int) -> str:
         )
     else:
         text = f"The limit is the GPU's {format_size(pool.memory)}, less an estimated {outside}."
-    return f"{text} nvidia-smi would show about {format_size(shown)}." if shown else text
+    if not shown:
+        return text
+    why = f", as JAX preallocates {format_size(pool.reserved)}" if pool.reserved else ""
+    return f"{text} nvidia-smi would show about {format_size(shown)}{why}."

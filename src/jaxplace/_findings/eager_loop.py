@@ -1,6 +1,7 @@
 """Finds loops that dispatch many operations one by one at every step."""
 
 import collections
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxplace._findings.rule import Evidence, Rule
@@ -15,6 +16,10 @@ _MANY_IN_THE_LOOP = 30  # Operations a step, over all the loop's lines.
 _MANY_ON_ONE_LINE = 10
 _FEWEST_STEPS = 8
 _SECONDS_AN_OPERATION = 3e-5  # For ranking only.
+# The functions in which Flax, Equinox and Haiku make a layer's parameters.
+_INITIALISER = re.compile(r"(^|_)init(_|$)|^(param|get_parameter)$")
+# Half their share of the operations in `init` of a Flax transformer, which was measured as 38%.
+_INITIALISING_SHARE = 0.19
 
 
 class _EagerLine:
@@ -23,6 +28,11 @@ class _EagerLine:
     def __init__(self, tallies: list[Tally[Call]]) -> None:
         self.site = max(tallies, key=lambda tally: tally.count).site
         self.count = sum(tally.count for tally in tallies)
+        self.initialising = sum(
+            tally.count
+            for tally in tallies
+            if tally.site.library and _INITIALISER.search(tally.site.library.function)
+        )
         self.first = min(tally.first for tally in tallies)
         self.last = max(tally.last for tally in tallies)
 
@@ -51,7 +61,9 @@ def _of_process(process: Process) -> Iterator[Evidence]:
         steps = _steps(process, busiest, loop)
         count = sum(line.count for line in loop)
         is_busy = count >= _MANY_IN_THE_LOOP * steps and busiest.count >= _MANY_ON_ONE_LINE * steps
-        if steps < _FEWEST_STEPS or not is_busy:
+        # A loop that builds a model goes over its layers, once, and takes no steps.
+        builds_model = sum(line.initialising for line in loop) >= _INITIALISING_SHARE * count
+        if steps < _FEWEST_STEPS or not is_busy or builds_model:
             continue
         on_line = round(busiest.count / steps)
         in_loop = round(count / steps)

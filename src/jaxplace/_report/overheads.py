@@ -11,14 +11,14 @@ _NEGLIGIBLE = 0.01  # Of a step.
 
 
 def priced(findings: list[Finding], forecast: Forecast | None) -> list[Finding]:
-    """Say what each finding adds to a step. Those are then ranked by it, and the negligible come last."""
+    """Say what each finding adds to a step. Those are then ranked by it, and the negligible left out."""
     step = forecast.known_step if forecast else None
     if not (forecast and step):
         return findings
     costs = {index: cost for index, found in enumerate(findings) if (cost := _cost(found, forecast))}
     ranked = iter(sorted(costs, key=lambda index: -costs[index]))
     order = [next(ranked) if index in costs else index for index in range(len(findings))]
-    order.sort(key=lambda index: costs.get(index, step) < _NEGLIGIBLE * step)
+    order = [index for index in order if costs.get(index, step) >= _NEGLIGIBLE * step]
     return [_with_cost(findings[i], costs[i], step) if i in costs else findings[i] for i in order]
 
 
@@ -33,11 +33,6 @@ def _cost(finding: Finding, forecast: Forecast) -> float:
 
 def _with_cost(finding: Finding, seconds: float, step: float) -> Finding:
     share = seconds / step
-    if share < _NEGLIGIBLE:
-        amount = "under 0.1%" if share < 0.001 else f"{share:.1%}"
-        cost = f"Here that costs {amount} of a step, which is hardly worth fixing."
-    elif share < 1:
-        cost = f"Here that costs up to {duration(seconds)} a step, or {share:.0%} of it."
-    else:
-        cost = f"Here that costs up to {duration(seconds)} a step, which is most of it."
+    part = f"or {share:.0%} of it" if share < 1 else "which is most of it"
+    cost = f"Here that costs up to {duration(seconds)} a step, {part}."
     return dataclasses.replace(finding, message=f"{finding.message} {cost}")
