@@ -121,3 +121,26 @@ tell(model.fit(x, x[:, 0], batch_size=2048, epochs=9, verbose=0, callbacks=callb
 """
     result, told = run(script, source, env={"KERAS_BACKEND": "jax"})
     assert (result["fits"], told) == (True, [8])
+
+
+@pytest.mark.integration
+def test_a_pmapped_step_keeps_its_counter_and_a_forced_evaluation_is_no_part_of_it(script):
+    source = """
+scale = None
+def train(w, n, x):
+    if scale:  # It is traced again at the second step, when `n` has become an array.
+        w = jnp.tanh(w * scale)
+    return w @ w + x.sum(), n + 1
+train = jax.pmap(train, in_axes=(None, None, 0), out_axes=None)
+n = 0
+for i in range(10**6):
+    w, n = train(w, n, np.ones((1, 8)))
+    if i == 100:
+        tell(int(n))
+    if i % 500_000 == 499_999:
+        for _ in range(4000):
+            jax.device_put(np.zeros(2**16))
+"""
+    result, told = run(script, source)
+    assert (result["fits"], told[0]) == (True, 101)
+    assert 20 not in [part["line"] for part in result["time"]]

@@ -15,7 +15,7 @@ from jaxplace._dry_run.program import peeking, syntax
 from jaxplace._dry_run.program.harmless import is_harmless
 from jaxplace._dry_run.program.syntax import Key
 from jaxplace._dry_run.state import dry_run
-from jaxplace._jax.internals import hide_frames
+from jaxplace._jax.internals import at_top_level, hide_frames
 from jaxplace._model.reasons import BranchNotTaken, CheckWaived, ExitRefused
 from jaxplace._model.sites import Site
 from jaxplace._runtime import stack
@@ -118,7 +118,9 @@ def _note_sample(condition: Condition, frame: FrameType) -> None:
         recomputed = condition.recomputed_in(run.loop.key)
         fingerprint = tuple(peeking.fingerprint(condition.syntax.term.node, visible, recomputed))
         sample = TermSample(run.ran, fingerprint, gaps)
-        run.samples[condition] = run.samples.get(condition, (sample,))[0], sample
+        # Two equal samples mark a setting. So does one in a function that is traced, as that runs only once.
+        first = sample if at_top_level() else TermSample(*sample)
+        run.samples[condition] = run.samples.get(condition, (first,))[0], sample
 
 
 def _kind_of_side(condition: Condition, side: bool, visible: peeking.Names) -> Side:

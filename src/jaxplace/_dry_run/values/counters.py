@@ -20,7 +20,7 @@ from jaxplace._jax.jaxprs import Atom, Jaxpr
 _Formula = Callable[[Sequence[object]], int]  # Given a call's inputs. Raises LookupError for an unknown one.
 
 _MOST_OPERATIONS = 40
-_UNCHANGED = ("convert_element_type", "copy", "sharding_constraint", "stop_gradient", "reshard")
+_UNCHANGED = ("convert_element_type", "copy", "sharding_constraint", "stop_gradient", "reshard", "pvary")
 _RULES: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")},
     **dict.fromkeys(_UNCHANGED, int),
@@ -112,7 +112,7 @@ def _formulas(jaxpr: core.Jaxpr, inputs: Sequence[_Sized | None]) -> list[_Sized
             continue
         operands = list(map(of, equation.invars))
         name = equation.primitive.name
-        if name == "jit":
+        if name in ("jit", "shard_map"):  # A scalar is the same on every device, as under `pmap`.
             results = _formulas(jaxprs.opened(equation.params["jaxpr"]), operands)
             known.update(zip(equation.outvars, results, strict=True))
         elif name in _RULES and all(operands):
