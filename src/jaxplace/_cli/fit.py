@@ -44,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     patching("--fix", action="store_true", help="try fixes, and write the safe ones that help")
     add("--unsafe-fixes", action="store_true", help="with --fix or --diff, also those that need a review")
     add("--steps", type=program.count, metavar="N", help="size only as far as the Nth step")
+    add("--total-steps", type=program.count, metavar="N", help="the real run's length, for its time and cost")
     add("--trips", type=_trips, action="append", default=[], metavar="[FILE:LINE=]N", help="of a while_loop")
     add("--data", action="append", default=[], metavar="NAME=SHAPES", help="declare data that is not here")
     add("--timeout", type=_seconds, metavar="SECONDS", help="stop then, and say what is known so far")
@@ -120,6 +121,7 @@ def execute(args: argparse.Namespace) -> int:
         allow_network=args.allow_network,
         trips=args.trips,
         data=_config.data(args.data),
+        total_steps=args.total_steps,
     )
     is_single = len(asked.hardware) == 1 and not (asked.is_choice or asked.numbers)
     if args.output and is_single:

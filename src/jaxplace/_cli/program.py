@@ -1,6 +1,7 @@
 """The arguments that name the user's program, which `run` and `fit` share."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -21,10 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def count(text: str) -> int:
-    """Parse a flag's value as a whole number, 1 or more."""
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
-    return int(text)
+    """Parse a flag's value as a whole number, 1 or more, which may be written as `6e5` or `600_000`."""
+    with contextlib.suppress(ValueError):
+        if float(text).is_integer() and 1 <= float(text) <= 1e15:
+            return int(float(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
 
 
 def command(args: argparse.Namespace, example: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Says how much of the program a dry run covered, and so whether a low peak means that it fits."""
 
 import collections
+from collections.abc import Iterator
 
 from jaxplace._cost import doubts
 from jaxplace._model import events, reasons, steps
@@ -21,7 +22,21 @@ def early_end(recording: Recording) -> events.EarlyEnd | None:
 
 def _obstacles(recording: Recording) -> list[events.Event]:
     decisive = [tally.event for _, tally in recording.tallies(events.Unsized) if tally.event.decisive]
-    return [*decisive, *_events(recording, reasons.Obstacle)]
+    return [*decisive, *_events(recording, reasons.Obstacle), *_outgrown(recording)]
+
+
+def _outgrown(recording: Recording) -> Iterator[reasons.OutgrowsTheRun]:
+    """Yield each line whose growth would fill the device within the steps that `--total-steps` adds."""
+    for process in recording.processes:
+        main = steps.main_loop(process)
+        total = steps.total_steps(process)
+        if not (main and total and process.capacity):
+            continue
+        samples = sorted((tally.event for tally in process.of(events.Growth)), key=lambda each: each.step)
+        for growth in {each.site: each for each in samples if each.function == main.function}.values():
+            full_at = growth.step + (process.capacity - growth.level) // growth.rate
+            if not growth.most_items and 2 * growth.step >= main.steps and main.steps < full_at < total:
+                yield reasons.OutgrowsTheRun(growth.site, growth.rate, full_at)
 
 
 def why_unsure(recording: Recording, interruption: str) -> reasons.Reason | None:
@@ -88,6 +103,10 @@ def short_loops(recording: Recording) -> list[ShortLoop]:
 
 def skipped(recording: Recording) -> reasons.Skipped | None:
     """Return how many steps ran and how many did not, or None if every iteration of every loop ran."""
+    for process in recording.processes:
+        main = steps.main_loop(process)
+        if main and (others := (steps.total_steps(process) or 0) - main.steps) > 0:
+            return reasons.Skipped(main.steps, others, are_steps=True)
     loops = short_loops(recording)
     if not loops:
         return None

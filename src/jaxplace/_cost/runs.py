@@ -13,10 +13,11 @@ from jaxplace._model import events, times
 from jaxplace._model.labels import direction, on_accelerator
 from jaxplace._model.recording import Process, Tally
 from jaxplace._model.sites import Line, Site
-from jaxplace._model.steps import Loop, main_loop
+from jaxplace._model.steps import Loop, main_loop, total_steps
 from jaxplace._model.times import Forecast, Gap, TimedCalls, TimeShare, Timing
 
 _SHARE_OF_STEPS = 0.5  # What runs at this share of the steps, or more, is part of a step.
+_WARM_UP = 10  # Steps. What begins within these may still be part of each later one.
 _NEGLIGIBLE = 0.001  # Calls with a loop of unknown length that take less of the time leave it known.
 _SHARE_OF_AN_EAGER_LOOP = 0.01  # Of the run, for its heaviest operation. One with less is only setting up.
 
@@ -76,11 +77,19 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         if calls.jitted:
             stages.append(stage)
     for tallies in _traffic(process):  # Skipped iterations have no traffic, so divide by the steps that ran.
-        if loop and main and _is_in_step(tallies, sum(tally.count for tally in tallies) / loop.steps, main):
+        each_step = sum(tally.count for tally in tallies) / loop.steps if loop else 0
+        if (
+            loop
+            and main
+            and _is_in_step(tallies, each_step, main)
+            and not _begins_late(tallies, process, loop)
+        ):
             _add_traffic(step, tallies, loop.steps, hardware)
         else:
             _add_traffic(rest, tallies, 1, hardware)
     step_seconds = _total(step.parts())
+    given = total_steps(process) if main else None
+    steps = given or steps
     whole_run = [*(part._replace(seconds=steps * part.seconds) for part in step.parts()), *rest.parts()]
     run = _total(whole_run)
     shown = step if main else rest
@@ -88,6 +97,8 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
     is_whole = not any(process.of(events.EarlyEnd)) and all(
         tally.event.length is not None for tally in process.of(events.ShortenedLoop)
     )
+    is_whole |= given is not None
+    from_data = (t.event for t in process.of(events.StepsFromData) if not given)
     rough = process.compiler == "cpu" or hardware.chip.platform == "tpu"
     batch = _batch(process, main if loop else None)
     schedules = [program.kernels for program in process.programs.values() if program.kernels]
@@ -118,6 +129,10 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         overheads=dict(step.overheads),
         waits=bool(step.waits),
         waiting_lines=tuple(step.waits),
+        data_loop=next(
+            (each.loop for each in from_data if loop and each.site.location == loop.location), None
+        ),
+        is_given=given is not None,
     )
 
 
@@ -186,6 +201,14 @@ def _is_in_step(tallies: Sequence[Tally[events.Event]], each_step: float, main: 
         and any(t.last >= begun and t.first <= ended for t in tallies)
         and (sum(t.count for t in tallies) > 1)
     )
+
+
+def _begins_late(tallies: Sequence[Tally[events.Event]], process: Process, loop: Loop) -> bool:
+    """Return whether this began after most of the steps that ran, as in an evaluation that was forced."""
+    begun = min(tally.first for tally in tallies)
+    samples = ((step, process.tallies.get(step.tally)) for step in process.steps if step.time < begun)
+    before = [step.number for step, tally in samples if tally and tally.site.location == loop.location]
+    return max(before, default=0) > max(_SHARE_OF_STEPS * loop.steps, _WARM_UP)
 
 
 def _add_calls(

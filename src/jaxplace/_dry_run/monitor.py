@@ -19,7 +19,7 @@ from jaxplace._dry_run import holdings, hollow, pace, recipes, unseen
 from jaxplace._dry_run.accounting import Accounting
 from jaxplace._dry_run.clock import clock
 from jaxplace._dry_run.doubt import calls as doubtful_calls
-from jaxplace._dry_run.loops import branches, runs
+from jaxplace._dry_run.loops import branches, data_sizes, runs
 from jaxplace._dry_run.meter import meter
 from jaxplace._dry_run.program import loading, runtime
 from jaxplace._dry_run.replay import Replayer
@@ -28,7 +28,16 @@ from jaxplace._dry_run.state import dry_run
 from jaxplace._jax import backends, internals
 from jaxplace._ledger.launches import Launch
 from jaxplace._model import steps
-from jaxplace._model.events import Call, EarlyEnd, Event, HostWork, SkippedCall, Sleep
+from jaxplace._model.events import (
+    Call,
+    EarlyEnd,
+    Event,
+    HostWork,
+    SkippedCall,
+    Sleep,
+    StepsFromData,
+    TotalSteps,
+)
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.reasons import ShapeFromSkipped
 from jaxplace._model.sites import Line, Site
@@ -85,6 +94,8 @@ class Monitor:
         clock.on_sleep = lambda seconds: self._emit_time(Sleep(stack.here()), seconds)
         pace.install(lambda site, seconds: self._emit_time(HostWork(site), seconds))
         atexit.register(self._conclude)
+        if settings.total_steps:
+            session.record_once(TotalSteps(Site(), settings.total_steps))
         threading.Thread(target=self._poll_progress_and_memory, name="jaxplace-fit", daemon=True).start()
 
     @property
@@ -133,6 +144,8 @@ class Monitor:
             self._executables.add(launch.executable.number)
             self.programs += launch.executable.is_large
             self._note_new_program(launch, record)
+        if count == 2 and steps.may_be_step(event):
+            self._note_length(event.site)
         if self._settings.steps is not None and record.large_inputs and steps.may_be_step(event):
             self._counted_steps.add((event.site.location, event.function))
             if count >= self._settings.steps:
@@ -157,6 +170,11 @@ class Monitor:
     def _emit_time(self, event: Event, seconds: float) -> None:
         with self._watcher.books.lock:
             self._watcher.emit(event, seconds=seconds)
+
+    def _note_length(self, step: Site) -> None:
+        """Record where the number of steps comes from, if that is a data set's size."""
+        if loop := data_sizes.loop_over_data():
+            self.record(StepsFromData(step, loop if loop.is_users else step))
 
     def _note_new_program(self, launch: Launch, record: CallRecord) -> None:
         """Report the sizes that were not the real ones, which reach the accelerator only in a new program."""

@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     effort: float = 1.0  # A factor on the work after which loops are cut short.
     trips: Sequence[tuple[int, str, int]] = ()  # The fields of each `GivenTrips`.
     data: Sequence[Declaration] = ()
+    total_steps: int | None = None
 
     def part(self) -> children.Part:
         return children.Part(children.DRY_RUN, self, passes_on=True)

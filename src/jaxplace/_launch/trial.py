@@ -48,6 +48,7 @@ class Options:
     allow_network: bool = False  # `allow_writes` implies it.
     trips: list[GivenTrips] = field(default_factory=list)
     data: list[Declaration] = field(default_factory=list)
+    total_steps: int | None = None
 
 
 def run(options: Options, jobs: Iterator[Job]) -> dict[Job, Trial]:
@@ -141,6 +142,7 @@ def _environment(job: Job, host_count: int, options: Options, scratch: Path, run
         options.effort * (_BRIEF if job.is_brief else 1),
         options.trips,
         options.data,
+        options.total_steps,
     )
     parts = [
         None if options.allow_writes else guard.part(scratch, trace, allows_network=options.allow_network),

@@ -402,6 +402,22 @@ class DataServed(Event):
 
 
 @event
+class StepsFromData(Event):
+    """The number of this line's jitted calls follows the size of the data that `loop` is over."""
+
+    kind = "data-length"
+    loop: Site
+
+
+@event
+class TotalSteps(Event):
+    """A dry run was told how many steps the real run takes."""
+
+    kind = "total-steps"
+    steps: int
+
+
+@event
 class MissingData(Event):
     """A dry run died here for want of data, which `--data name=shapes` would give it."""
 

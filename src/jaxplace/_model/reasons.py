@@ -48,6 +48,14 @@ class GrowsWithoutEnd(Obstacle):
     full_at: int  # The iteration.
 
 
+@dataclass(frozen=True)
+class OutgrowsTheRun(Obstacle):
+    """This line keeps so many bytes more at each step, which would fill the device before `--total-steps`."""
+
+    rate: int
+    full_at: int  # The step.
+
+
 @event
 class RareGrowth(Obstacle):
     """This line keeps more memory each time that a rare branch runs, which it does at no known rate."""

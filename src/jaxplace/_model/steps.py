@@ -3,7 +3,7 @@
 import collections
 from typing import NamedTuple
 
-from jaxplace._model.events import Call, SkippedCall
+from jaxplace._model.events import Call, SkippedCall, TotalSteps
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Process, Recording
 from jaxplace._model.sites import Line
@@ -53,6 +53,11 @@ def main_loop(process: Process) -> Loop | None:
         return None
     step = max(heavy, key=lambda key: (sizes[key], calls[key]))
     return Loop(*step, calls[step])
+
+
+def total_steps(process: Process) -> int | None:
+    """Return the real run's number of steps, if `--total-steps` gave it."""
+    return next((tally.event.steps for tally in process.of(TotalSteps)), None)
 
 
 def count_steps(recording: Recording) -> int:

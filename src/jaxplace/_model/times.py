@@ -128,6 +128,8 @@ class Forecast:
     overheads: dict[Line, float] = field(default_factory=dict)
     waits: bool = False  # Whether the host waits for the accelerator at every step.
     waiting_lines: tuple[Line, ...] = ()  # Where it does.
+    data_loop: Site | None = None  # The loop, if `steps` came of the size of a data set.
+    is_given: bool = False  # Whether `steps` is from `--total-steps`.
     scale: float = 1.0  # `run` has been multiplied by this, to compare equal work.
 
     @property

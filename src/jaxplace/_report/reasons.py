@@ -111,6 +111,11 @@ def describe(event: events.Event) -> str:
                 f"This loop keeps {format_size(rate)} more at each iteration, and its length is not known. "
                 f"The device would be full at iteration {full_at:,}. Give it a length, or use --steps."
             )
+        case reasons.OutgrowsTheRun(rate=rate, full_at=full_at):
+            return (
+                f"This line keeps {format_size(rate)} more at each step, so the device would be full at step "
+                f"{full_at:,}, before --total-steps. Keep less, or declare the data at its real size."
+            )
         case reasons.RareGrowth():
             return (
                 "More of this line's arrays are kept each time that a rare branch runs, in a loop that was "

@@ -80,6 +80,7 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
         "time_range": list(forecast.spread) if forecast.parts else None,
         "run_range": list(forecast.run_spread) if run else None,
         "run_steps": forecast.steps,
+        "run_steps_from": _source_of_length(forecast),
         "step_flops": forecast.flops if step else None,
         "peak_share": forecast.peak_share,
         "examples_per_second": forecast.examples / step if forecast.examples and step else None,
@@ -96,6 +97,14 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
         "calls": [_stage_keys(stage) for stage in forecast.stages],
         "untimed": [{**place_keys(gap.site), "message": _describe_gap(gap)} for gap in forecast.gaps],
     }
+
+
+def _source_of_length(forecast: Forecast) -> str | None:
+    if forecast.steps is None:
+        return None
+    if forecast.is_given:
+        return "total-steps"
+    return "data" if forecast.data_loop else "program"
 
 
 def _by_line(forecast: Forecast) -> tuple[TimeShare, ...]:
@@ -188,6 +197,7 @@ def _headlines(forecast: Forecast) -> Iterator[str]:
     cost = forecast.cost(forecast.run)
     if forecast.run:
         length = f" of {plural(forecast.steps, 'step')}" if forecast.steps else ""
+        length += " (from --total-steps)" * forecast.is_given
         length = length if forecast.scale == 1 else ", scaled to equal work,"
         taken = f"The run{length} takes {_with_range(forecast.run, forecast.is_floor, forecast.run_spread)}"
         if not forecast.step:
@@ -195,10 +205,15 @@ def _headlines(forecast: Forecast) -> Iterator[str]:
         if cost is not None:
             taken += f", and costs {dollars(cost, forecast.is_floor)}{_at_price(forecast)}"
         yield f"{taken}."
+        if forecast.data_loop:
+            yield (
+                f"That length follows the size of the data at {_location(forecast.data_loop)}. If the real "
+                "run has more, give --total-steps."
+            )
     else:
         cost = forecast.cost(forecast.known_step and 1000 * forecast.known_step)
         each = "" if cost is None else f" 1,000 steps cost {dollars(cost)}{_at_price(forecast)}."
-        yield f"The run's length is not known.{each}"
+        yield f"The run's length is not known.{each}" + " Give it with --total-steps." * bool(forecast.step)
     if forecast.price is None:
         yield "This chip has no list price. Give yours with --price."
 

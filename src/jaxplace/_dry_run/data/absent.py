@@ -8,6 +8,7 @@ import linecache
 import os
 import re
 import sys
+import textwrap
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ from jaxplace._model.events import MissingData, MissingPackage
 from jaxplace._runtime import patches, stack
 from jaxplace._runtime.patches import Patch
 
-_LONGEST_MESSAGE = 400  # Characters.
+_LONGEST_MESSAGE = 300  # Characters.
 _ABSENT = re.compile(r"NotFound|Offline|Connection|URLError|Download")  # In the name of an exception's class.
 _SHAPES_BY_SUFFIX = {
     ".npy": "DTYPE[SHAPE]",
@@ -79,7 +80,9 @@ def _diagnose(error: BaseException) -> None:
         if isinstance(error, ModuleNotFoundError) and error.name:
             declared.record(MissingPackage(site, error.name))
         elif found := _declaration(error, [frame for frame, _ in lines]):
-            message = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_MESSAGE]
+            message = textwrap.shorten(
+                f"{type(error).__name__}: {error}", _LONGEST_MESSAGE, placeholder="..."
+            )
             declared.record(MissingData(site, message, *found))
 
 
