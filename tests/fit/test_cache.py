@@ -11,7 +11,7 @@ import pytest
 from jaxplace._compile import cache, compilers, hlo, sizing
 from jaxplace._compile.calls import Plan, Target
 from jaxplace._hardware.chips import parse
-from jaxplace._jax.lowering import Computation
+from jaxplace._jax.lowering import LoweredProgram
 
 from support import fit, start_python
 
@@ -30,7 +30,9 @@ def dry_run(tmp_path, monkeypatch):
 
 
 def call_of(function, options=None):
-    computation = Computation.of_call(jax.jit(function), [jax.ShapeDtypeStruct((64,), "float32")], {}, "cpu")
+    computation = LoweredProgram.of_call(
+        jax.jit(function), [jax.ShapeDtypeStruct((64,), "float32")], {}, "cpu"
+    )
     return sizing.capture(computation, "cpu", computation.module, options)
 
 

@@ -1,4 +1,10 @@
-"""Checks conditions on arrays without making the host wait."""
+"""Checks conditions on arrays without making the host wait.
+
+An `assert` on an array waits for the accelerator, and a callback stalls it. Here a check is traced as an
+effect, and `recording` then rewrites the finished program to return one more output, a `record` of its first
+failure. `dispatch` takes that output off, and the `inbox` raises the failure once the record has arrived by
+itself.
+"""
 
 from jaxplace._checks.checking import check
 from jaxplace._checks.compiling import jit

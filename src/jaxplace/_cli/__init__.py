@@ -1,4 +1,9 @@
-"""The `jaxplace` command. Each subcommand is a module with `configure(parser)` and `execute(args)`."""
+"""The `jaxplace` command. Each subcommand is a module with `configure(parser)` and `execute(args)`.
+
+A subcommand only parses its arguments, calls the packages that do the work, and chooses the exit status: 0 if
+all is well, 1 for a finding or a program that does not fit, and 2 if jaxplace could not tell. The user's
+program always runs in a child process, under a real `python`.
+"""
 
 import argparse
 import importlib

@@ -104,7 +104,7 @@ def _simulates(args: argparse.Namespace) -> bool:
 
 
 def _environment(
-    args: argparse.Namespace, order: session.Order, member: children.Part | None = None
+    args: argparse.Namespace, order: session.Order, member: children.Inheritance | None = None
 ) -> dict[str, str]:
     """Return the environment in which a child is watched, and is simulated or repaired if asked.
 

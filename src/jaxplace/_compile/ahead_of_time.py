@@ -7,7 +7,7 @@ from jaxplace._compile.calls import Target
 from jaxplace._errors import PlaceError
 from jaxplace._jax import backends, executables
 from jaxplace._jax.executables import Sizes
-from jaxplace._jax.lowering import Computation
+from jaxplace._jax.lowering import LoweredProgram
 from jaxplace._types import Device, PyTree
 
 
@@ -19,7 +19,7 @@ def size_here(
     jitted: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> tuple[Sizes, Device, str, str]:
     """Size a call for its own devices. Also returns one of those, the compiler's name, and the HLO."""
-    computation = Computation.of_call(jitted, args, kwargs, None)
+    computation = LoweredProgram.of_call(jitted, args, kwargs, None)
     executable = executables.of_execution(computation.compile())
     device = computation.first_device
     if sized := stage.sized.get(executable):
@@ -36,7 +36,7 @@ def size_on(
 ) -> tuple[Sizes, str, str]:
     """Size a call for hardware that need not be here. Also returns the compiler's name, and the HLO."""
     compiler = compilers.of(target.hardware).name
-    computation = Computation.of_call(jitted, args, kwargs, compiler)
+    computation = LoweredProgram.of_call(jitted, args, kwargs, compiler)
     call = sizing.capture(computation, compiler, computation.module)
     if call.devices > target.hardware.devices:
         raise TooFewDevices(call.devices)

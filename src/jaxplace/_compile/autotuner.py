@@ -7,7 +7,7 @@ remembers its choices for the life of the process.
 from collections.abc import Iterator
 
 from jaxplace._cost import name_stacks
-from jaxplace._model.hlo import Array, Computation, Instruction, Module
+from jaxplace._model.hlo import Array, Computation, HloModule, Instruction
 from jaxplace._model.memory import Tuning
 
 _WORTH_COUNTING = 64 * 2**20  # Bytes, in a kernel's operands and result.
@@ -23,7 +23,7 @@ _CASTS = {"parameter", "convert", "bitcast", "copy", "transpose", "reshape"}
 _timed: set[tuple[str, str, tuple[int, ...]]] = set()
 
 
-def new_tunings(module: Module) -> list[Tuning]:
+def new_tunings(module: HloModule) -> list[Tuning]:
     """Return the largest certain and the largest uncertain kernel that this process has not timed before."""
     largest: dict[bool, Tuning] = {}
     for tuning in sorted(tunings(module), key=lambda each: -sum(each.sizes)):
@@ -34,7 +34,7 @@ def new_tunings(module: Module) -> list[Tuning]:
     return list(largest.values())
 
 
-def tunings(module: Module) -> Iterator[Tuning]:
+def tunings(module: HloModule) -> Iterator[Tuning]:
     """Yield each large kernel of a program that would be timed."""
     for instruction, computation in module.instructions():
         if instruction.opcode not in ("fusion", "custom-call", *_PRODUCTS) or not instruction.arrays:
@@ -61,7 +61,7 @@ def tunings(module: Module) -> Iterator[Tuning]:
         yield Tuning(instruction.site, operation, shape, tuple(array.nbytes for array in arrays), is_certain)
 
 
-def _opcodes(module: Module, instruction: Instruction) -> set[str]:
+def _opcodes(module: HloModule, instruction: Instruction) -> set[str]:
     """Return the kinds of operation in a kernel."""
     if instruction.opcode != "fusion":
         return {instruction.opcode}
@@ -69,7 +69,7 @@ def _opcodes(module: Module, instruction: Instruction) -> set[str]:
     return {opcode for each in body.instructions.values() for opcode in _opcodes(module, each)}
 
 
-def _before_cast(module: Module, computation: Computation, name: str) -> tuple[Array, ...]:
+def _before_cast(module: HloModule, computation: Computation, name: str) -> tuple[Array, ...]:
     """Return a product's operand as it was before any cast, since XLA times the two as one fusion."""
     operand = computation.instructions[name]
     if len(operand.operands) == 1 and _opcodes(module, operand) <= _CASTS:

@@ -84,10 +84,10 @@ def trim(place: Path, most_bytes: int = MOST_BYTES) -> None:
                 path.unlink()
 
 
-def part(scratch: Path) -> children.Part:
+def part(scratch: Path) -> children.Inheritance:
     """Have a dry run, and its children, leave their new entries in `scratch`."""
     (scratch / "plans").mkdir(exist_ok=True)
-    return children.Part(__name__, [str(folder()), str(scratch.resolve() / "plans")], passes_on=True)
+    return children.Inheritance(__name__, [str(folder()), str(scratch.resolve() / "plans")], passes_on=True)
 
 
 def inherit(folders: list[str]) -> None:

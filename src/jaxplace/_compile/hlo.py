@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jaxplace._model.hlo import Array, Computation, Instruction, Module
+from jaxplace._model.hlo import Array, Computation, HloModule, Instruction
 from jaxplace._model.sites import UNKNOWN, Line, Site
 from jaxplace._runtime import stack
 
@@ -24,7 +24,7 @@ _CALLERS = ("fusion", "while", "conditional", "call")
 _HOST_SPACE = "S(5)"
 
 
-def read(text: str) -> Module:
+def read(text: str) -> HloModule:
     """Return the module. Each computation is parsed when it is first asked for, since most never are."""
     headers = list(_HEADER.finditer(text))
     entry = next((header[2] for header in headers if header[1]), "")
@@ -34,7 +34,7 @@ def read(text: str) -> Module:
     first_line = text[: text.find("\n")]
     for_cpu = "fingerprint_before_lhs" not in first_line and ":T(" not in first_line
     devices = int(_field("num_partitions", first_line) or 1) * int(_field("replica_count", first_line) or 1)
-    return Module(_Computations(text, starts, frames), entry, devices, for_cpu)
+    return HloModule(_Computations(text, starts, frames), entry, devices, for_cpu)
 
 
 def with_moved_lines(text: str, moves: Mapping[Line, int]) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxplace._compile import hlo
 from jaxplace._cost import buffers, groups, name_stacks
-from jaxplace._cost.buffers import Kernel, Lifetimes, Part
+from jaxplace._cost.buffers import Kernel, KernelInstruction, Lifetimes
 from jaxplace._cost.kernels import ffts, sorts
 from jaxplace._model.hlo import COLLECTIVES, Array, Instruction
 from jaxplace._model.recording import Scratch
@@ -63,7 +63,7 @@ def communicators(text: str, devices: int) -> frozenset[tuple[int, ...]]:
     return frozenset(group for group in found if len(group) > 1)
 
 
-def _workspace(part: Part, kernel: Kernel, program: Lifetimes) -> Workspace | None:
+def _workspace(part: KernelInstruction, kernel: Kernel, program: Lifetimes) -> Workspace | None:
     """Return the workspace of an instruction, or None if it calls no library that takes one."""
     instruction, computation = part
     target = instruction.find(r'custom_call_target="([^"]*)') if instruction.opcode == "custom-call" else ""

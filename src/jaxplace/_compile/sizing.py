@@ -14,7 +14,7 @@ from jaxplace._compile.calls import Call, Operand, Plan, Target
 from jaxplace._hardware.target_config import target_config
 from jaxplace._jax import xla
 from jaxplace._jax.executables import Sizes
-from jaxplace._jax.lowering import Computation, Module
+from jaxplace._jax.lowering import LoweredProgram, Module
 from jaxplace._model.events import LARGE
 from jaxplace._model.recording import Planned, Scratch
 from jaxplace._runtime import plugins
@@ -24,7 +24,7 @@ _PARTS = ("argument", "output", "alias", "temp")
 
 
 def capture(
-    computation: Computation, platform: str, module: Module, options: Mapping[str, object] | None = None
+    computation: LoweredProgram, platform: str, module: Module, options: Mapping[str, object] | None = None
 ) -> Call:
     """Return a computation as plain data, with `module` as its lowering for `platform`."""
     inputs = tuple(Operand(*row) for row in computation.operands("in"))

@@ -24,7 +24,7 @@ from jaxplace._jax import backends, executables, jaxprs, lowering, points, xla
 from jaxplace._jax.executables import Executable
 from jaxplace._jax.hooks.listener import note, note_unsized
 from jaxplace._jax.internals import hide_frames
-from jaxplace._jax.lowering import Computation, Lowered, Module, Program
+from jaxplace._jax.lowering import Lowered, LoweredProgram, Module, Program
 from jaxplace._jax.xla import Compiled
 from jaxplace._model.events import LARGE
 from jaxplace._model.memory import Tuning
@@ -177,7 +177,7 @@ class _Stage:
         def compile(
             lowered: object, compiler_options: Mapping[str, object] | None = None, **kwargs: object
         ) -> Compiled:
-            computation = Computation(lowered)
+            computation = LoweredProgram(lowered)
             proceed = functools.partial(original, lowered, compiler_options, **kwargs)
             large = self._large.get(computation.module)
             if large is None:
@@ -204,7 +204,7 @@ class _Stage:
 
         return execute
 
-    def _compile_small(self, computation: Computation, proceed: Callable[[], Compiled]) -> Compiled:
+    def _compile_small(self, computation: LoweredProgram, proceed: Callable[[], Compiled]) -> Compiled:
         """Compile a small program for the CPU, and mark it as unrunnable if it needs absent hosts."""
         compiled = proceed()
         if backends.choice.hosts > 1 and computation.device_count > 1:
@@ -219,7 +219,7 @@ class _Stage:
 
     def _compile_to_size(
         self,
-        computation: Computation,
+        computation: LoweredProgram,
         large: _LargeProgram,
         options: Mapping[str, object] | None,
         proceed: Callable[[], Compiled],
@@ -246,7 +246,7 @@ class _Stage:
 
     def _plan(
         self,
-        computation: Computation,
+        computation: LoweredProgram,
         large: _LargeProgram,
         options: Mapping[str, object] | None,
         devices: Sequence[Device],
@@ -283,7 +283,7 @@ class _Stage:
 
     def _compile_to_run(
         self,
-        computation: Computation,
+        computation: LoweredProgram,
         large: _LargeProgram,
         options: Mapping[str, object] | None,
         proceed: Callable[[], Compiled],

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from jaxplace._model.hlo import Array, Computation, Instruction, Module
+from jaxplace._model.hlo import Array, Computation, HloModule, Instruction
 
 _VIEWS = ("bitcast", "opt-barrier", "add-dependency")
 _UPDATES = ("dynamic-update-slice", "scatter")
@@ -17,7 +17,7 @@ _MOVES_ELEMENTS = {"copy", "transpose", "dot", "convolution", "custom-call", "ff
 _MOVES_ELEMENTS |= {"all-to-all", "collective-permute", "concatenate", "pad", "reduce-window"}
 
 
-class Part(NamedTuple):
+class KernelInstruction(NamedTuple):
     """One instruction of a kernel, and the computation that has its operands."""
 
     instruction: Instruction
@@ -29,7 +29,7 @@ class Kernel:
     """One step of the schedule. A fusion has many parts, and any other instruction is its own only part."""
 
     instruction: Instruction
-    parts: list[Part]
+    parts: list[KernelInstruction]
     inputs: list["Buffer"]
     outputs: list["Buffer"] = field(default_factory=list)
 
@@ -38,7 +38,7 @@ class Write(NamedTuple):
     """A kernel that wrote to a buffer, and the part of it that computed the values."""
 
     kernel: Kernel
-    part: Part
+    part: KernelInstruction
 
 
 @dataclass(eq=False, slots=True)
@@ -83,7 +83,7 @@ class Lifetimes(NamedTuple):
 _Value: TypeAlias = "Buffer | tuple[_Value, ...]"  # Nested as the instruction's shape is.
 
 
-def lifetimes(module: Module) -> Lifetimes:
+def lifetimes(module: HloModule) -> Lifetimes:
     """Return the buffers of a program. Each loop's body is counted once."""
     walk = _Walk(module)
     results = list(_leaves(walk.run(module.entry, None)))
@@ -106,7 +106,7 @@ def _leaves(value: _Value) -> Iterator[Buffer]:
 class _Walk:
     """Steps through the schedule, and into the computations that it calls."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: HloModule) -> None:
         self._module = module
         self._trips: list[int | None] = []  # Of the loops that the walk is inside.
         self.buffers: list[Buffer] = []
@@ -148,7 +148,7 @@ class _Walk:
                 value = self.run(instruction.callees[0], operands)
             else:  # The shape of an asynchronous start repeats its operands, so take that of its end.
                 arrays = ends.get(instruction.name, instruction).arrays
-                value = self._kernel(Part(instruction, computation), operands, arrays)
+                value = self._kernel(KernelInstruction(instruction, computation), operands, arrays)
             values[instruction.name] = value
         return values.get(computation.root, ())
 
@@ -169,7 +169,9 @@ class _Walk:
             _write_into(last, other)
         return last
 
-    def _kernel(self, whole: Part, operands: Sequence[_Value], arrays: Sequence[Array]) -> _Value:
+    def _kernel(
+        self, whole: KernelInstruction, operands: Sequence[_Value], arrays: Sequence[Array]
+    ) -> _Value:
         """Add a kernel to the schedule, with a new buffer for each output that is not updated in place."""
         kernel = Kernel(whole.instruction, list(self._parts(whole)), list(_leaves(tuple(operands))))
         self.kernels.append(kernel)
@@ -191,23 +193,23 @@ class _Walk:
             kernel.outputs.append(output)
         return _nested(kernel.outputs)
 
-    def _parts(self, whole: Part) -> Iterator[Part]:
+    def _parts(self, whole: KernelInstruction) -> Iterator[KernelInstruction]:
         """Yield the instructions inside a kernel, through any nested fusions."""
         if not whole.instruction.callees:
             yield whole
             return
         body = self._module.computations[whole.instruction.callees[0]]
         for instruction in body.instructions.values():
-            yield from self._parts(Part(instruction, body))
+            yield from self._parts(KernelInstruction(instruction, body))
 
-    def _roots(self, whole: Part) -> list[Part]:
+    def _roots(self, whole: KernelInstruction) -> list[KernelInstruction]:
         """Return the part that computes each of a kernel's outputs."""
         if whole.instruction.opcode not in ("fusion", "fusion-start"):
             return [whole]
         body = self._module.computations[whole.instruction.callees[0]]
         root = body.instructions[body.root]
         names = root.operands if root.opcode == "tuple" else [root.name]
-        return [Part(_behind_bitcasts(body, name), body) for name in names]
+        return [KernelInstruction(_behind_bitcasts(body, name), body) for name in names]
 
 
 def _nested(buffers: Sequence[Buffer]) -> _Value:
@@ -230,7 +232,9 @@ def _behind_bitcasts(computation: Computation, name: str) -> Instruction:
     return instruction
 
 
-def _updated_operand(root: Part, whole: Part, operands: Sequence[_Value]) -> Buffer | None:
+def _updated_operand(
+    root: KernelInstruction, whole: KernelInstruction, operands: Sequence[_Value]
+) -> Buffer | None:
     """Return the operand that an update overwrites. XLA has copied it beforehand if it is still needed."""
     if root.instruction.opcode not in _UPDATES:
         return None

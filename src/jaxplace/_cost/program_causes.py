@@ -8,7 +8,7 @@ from jaxplace._cost import buffers, grouping, name_stacks, softmaxes
 from jaxplace._cost.buffers import Buffer, Kernel, Lifetimes
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
-from jaxplace._model.hlo import COLLECTIVES, Instruction, Module
+from jaxplace._model.hlo import COLLECTIVES, HloModule, Instruction
 from jaxplace._model.sites import UNKNOWN
 
 GAPS = "gaps between buffers"
@@ -33,7 +33,7 @@ class Breakdown(NamedTuple):
     results: Sequence[Result] = ()
 
 
-def of(module: Module, temporary_bytes: int, expert_copies: Set[int] = frozenset()) -> Breakdown:
+def of(module: HloModule, temporary_bytes: int, expert_copies: Set[int] = frozenset()) -> Breakdown:
     """Return the causes of a program's arrays. Those of its temporaries add up to `temporary_bytes`.
 
     `expert_copies` has the sizes of the dense arrays that its `ragged_dot`s may have become.
@@ -63,7 +63,7 @@ def of(module: Module, temporary_bytes: int, expert_copies: Set[int] = frozenset
     )
 
 
-def _sizes_of_weights(module: Module) -> set[int]:
+def _sizes_of_weights(module: HloModule) -> set[int]:
     """Return the elements of each argument whose pytree path names a parameter."""
     return {
         array.size

@@ -6,7 +6,7 @@ from typing import TypeVar
 from jaxplace._cost import groups, trips, widening
 from jaxplace._cost import kernels as models
 from jaxplace._model import kernels
-from jaxplace._model.hlo import Computation, Instruction, Module
+from jaxplace._model.hlo import Computation, HloModule, Instruction
 from jaxplace._model.kernels import Schedule, ScheduleEntry, Work
 from jaxplace._model.sites import Site
 
@@ -16,7 +16,7 @@ NO_KERNEL |= {"add-dependency", "partition-id", "replica-id"}
 T = TypeVar("T")
 
 
-def of(module: Module, order: Sequence[int] = (0,), given: Sequence[trips.GivenTrips] = ()) -> Schedule:
+def of(module: HloModule, order: Sequence[int] = (0,), given: Sequence[trips.GivenTrips] = ()) -> Schedule:
     """Return the schedule. `order` has the place in the job of each of the program's devices."""
     builder = _ScheduleBuilder(module, order, given)
     builder.block(module.entry, trips.Scalars(module, module.entry))
@@ -31,7 +31,7 @@ def _number(numbers: dict[T, int], item: T) -> int:
 class _ScheduleBuilder:
     """Collects a schedule's blocks, and numbers its works, its sites and its groups of devices."""
 
-    def __init__(self, module: Module, order: Sequence[int], given: Sequence[trips.GivenTrips]) -> None:
+    def __init__(self, module: HloModule, order: Sequence[int], given: Sequence[trips.GivenTrips]) -> None:
         self._module = module
         self._order = order
         self._given = given

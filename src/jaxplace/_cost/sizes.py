@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator
 
-from jaxplace._model.hlo import Computation, Instruction, Module
+from jaxplace._model.hlo import Computation, HloModule, Instruction
 from jaxplace._model.programs import Collective, Temporary
 from jaxplace._model.sites import Line, Site
 
@@ -14,7 +14,7 @@ _VIEWS |= {"dynamic-update-slice", *_CONTROL}
 _MOST = 8
 
 
-def largest_temporaries(module: Module, at_most: int) -> tuple[Temporary, ...]:
+def largest_temporaries(module: HloModule, at_most: int) -> tuple[Temporary, ...]:
     """Return the largest array that each line of source makes inside the program, and does not return."""
     entry = module.computations[module.entry]
     results = set(_results(entry, entry.root)) if entry.root else set()
@@ -44,7 +44,7 @@ def _results(entry: Computation, name: str) -> Iterator[tuple[str, int | None]]:
         yield name, None
 
 
-def _instructions(module: Module, name: str) -> Iterator[Instruction]:
+def _instructions(module: HloModule, name: str) -> Iterator[Instruction]:
     """Yield a computation's instructions, and those of its loops, branches and calls."""
     body = module.computations[name].instructions
     for instruction in body.values():
@@ -57,7 +57,7 @@ def _instructions(module: Module, name: str) -> Iterator[Instruction]:
                 yield from _instructions(module, callee)
 
 
-def collectives(module: Module) -> tuple[Collective, ...]:
+def collectives(module: HloModule) -> tuple[Collective, ...]:
     """Return what each line sends in one call, most first.
 
     A loop of unknown length counts once, and of a conditional's branches only the one that sends most.
@@ -70,7 +70,7 @@ def collectives(module: Module) -> tuple[Collective, ...]:
     return tuple(sorted(found, key=lambda collective: -collective.nbytes))
 
 
-def _collectives(module: Module, name: str) -> list[Collective]:
+def _collectives(module: HloModule, name: str) -> list[Collective]:
     """Return the collectives of a computation and of those that it calls, multiplied by their trips."""
     computation = module.computations[name]
     payloads = computation.payloads()

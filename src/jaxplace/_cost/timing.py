@@ -80,7 +80,7 @@ def predict(schedule: Schedule, hardware: Hardware) -> Timing:
     )
 
 
-def seconds(module: hlo.Module, hardware: Hardware) -> float | None:
+def seconds(module: hlo.HloModule, hardware: Hardware) -> float | None:
     """Return the time of one call, or None if it has a loop of unknown length, or there is no HLO."""
     if not module.entry:
         return None

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxplace._model.hlo import Instruction, Module
+from jaxplace._model.hlo import HloModule, Instruction
 
 _Value = float | None
 
@@ -76,7 +76,7 @@ class Scalars:
     """The values of one run of a computation, each worked out when it is first asked for."""
 
     def __init__(
-        self, module: Module, name: str, parameter: Callable[[int, int], _Value] | None = None
+        self, module: HloModule, name: str, parameter: Callable[[int, int], _Value] | None = None
     ) -> None:
         self._module = module
         self._computation = module.computations[name]

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from jaxplace._model import kernels
-from jaxplace._model.hlo import Computation, Instruction, Module
+from jaxplace._model.hlo import Computation, HloModule, Instruction
 from jaxplace._model.kernels import Work
 
 _LAYOUT_ONLY = {"bitcast", "copy", "transpose", "reshape", "dynamic-slice", "slice", "pad", "all-gather"}
 _PRECISIONS = {"bf16": "bfloat16", "f16": "float16"}
 
 
-def undone(work: Work, instruction: Instruction, computation: Computation, module: Module) -> Work | None:
+def undone(work: Work, instruction: Instruction, computation: Computation, module: HloModule) -> Work | None:
     """Return an instruction's work as an accelerator would do it, or None if all that it does is widen."""
     # A product's precision is that of its operands, and any other kernel's that of its result.
     narrow = widened_from(module, computation, instruction.operands if work.flops else [instruction.name])
@@ -22,13 +22,13 @@ def undone(work: Work, instruction: Instruction, computation: Computation, modul
     return work._replace(dtype=dtype, read=work.read // 2, written=work.written // 2)
 
 
-def widened_from(module: Module, computation: Computation, names: Sequence[str]) -> str:
+def widened_from(module: HloModule, computation: Computation, names: Sequence[str]) -> str:
     """Return the 16-bit type that the compiler widened any of these results from, or nothing."""
     found = (_true_precision(module, computation, name) for name in names if module.for_cpu)
     return next(filter(None, found), "")
 
 
-def _true_precision(module: Module, computation: Computation, name: str) -> str:
+def _true_precision(module: HloModule, computation: Computation, name: str) -> str:
     instruction = computation.instructions[name]
     if instruction.opcode == "fusion":
         body = module.computations[instruction.callees[0]]

@@ -15,7 +15,7 @@ from jax.sharding import Sharding
 from jaxplace._devices.large import is_large
 from jaxplace._dry_run import hollow, meter, recipes, values
 from jaxplace._dry_run.doubt import numbers
-from jaxplace._dry_run.recipes import Computation, Demand, Recipe
+from jaxplace._dry_run.recipes import DeferredCall, Demand, Recipe
 from jaxplace._dry_run.values import cost, counters
 from jaxplace._dry_run.values.counters import Counter
 from jaxplace._jax import arrays, executables, execution, internals, jaxprs, lowering, points
@@ -89,7 +89,7 @@ def _wrap_compile(original: Callable[..., object]) -> Callable[..., object]:
     """Wrap JAX's compilation, so that a progress line can say what is being compiled."""
 
     def compile(computation: object, *args: object, **kwargs: object) -> object:
-        with activity.doing("compiling", lowering.Computation(computation).name):
+        with activity.doing("compiling", lowering.LoweredProgram(computation).name):
             return original(computation, *args, **kwargs)
 
     return compile
@@ -190,7 +190,7 @@ def _write_recipes(
     outputs: Sequence[object],
 ) -> None:
     """Record in each hollow output's recipe the call that would have computed it."""
-    computation = Computation.of(jaxpr, list(map(_recipe_for, inputs)), treatment.demand)
+    computation = DeferredCall.of(jaxpr, list(map(_recipe_for, inputs)), treatment.demand)
     treatment.demand.calls -= 1
     for position, output in enumerate(outputs):
         if recipe := hollow.recipe_of(output):

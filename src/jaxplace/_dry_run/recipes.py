@@ -33,7 +33,7 @@ class Demand:
 
 
 @dataclass(eq=False, slots=True)
-class Computation:
+class DeferredCall:
     """One call that was not run."""
 
     jaxpr: Callable[[], Jaxpr | None]  # Returns None once JAX has dropped a jaxpr that closes over arrays.
@@ -44,7 +44,7 @@ class Computation:
     @classmethod
     def of(
         cls, jaxpr: Callable[[], Jaxpr | None], inputs: Sequence["Recipe | None"], demand: Demand
-    ) -> "Computation | None":
+    ) -> "DeferredCall | None":
         """Return the record of a call, or None if its history has become too long to keep."""
         depth = 1 + max((x.computation.depth for x in inputs if x and x.computation), default=0)
         return cls(jaxpr, inputs, depth, demand) if depth <= _LONGEST_CHAIN else None
@@ -56,7 +56,7 @@ class Recipe:
 
     shape: Shape
     dtype: DType
-    computation: Computation | None = None
+    computation: DeferredCall | None = None
     position: int = 0  # Among that call's outputs.
     value: HostArray | None = None
     is_made_up: bool = False

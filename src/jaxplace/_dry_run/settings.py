@@ -20,5 +20,5 @@ class Settings(NamedTuple):
     data: Sequence[Declaration] = ()
     total_steps: int | None = None
 
-    def part(self) -> children.Part:
-        return children.Part(children.DRY_RUN, self, passes_on=True)
+    def part(self) -> children.Inheritance:
+        return children.Inheritance(children.DRY_RUN, self, passes_on=True)

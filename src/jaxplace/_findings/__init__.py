@@ -1,4 +1,9 @@
-"""The findings. Each has a module with its explanation, its remedy, and its detector."""
+"""The findings. Each has a module with its explanation, its remedy, and its detector.
+
+A finding is something that a competent engineer would change. Its detector is a function of a recording's
+tallies and of nothing else, so it gives the same answer on a stored trace, and its test needs no JAX. `run`,
+`fit`, `lint`, `explain` and the manual all take their words from here. `rule` says what a module defines.
+"""
 
 import importlib
 

@@ -122,7 +122,7 @@ def accept_disguise() -> Patch:
     return private.patch("interpreters.mlir", "ModuleContext.get_backend", wrap)
 
 
-class Computation:
+class LoweredProgram:
     """One of JAX's lowered computations, which is a module with its types, shardings and options."""
 
     def __init__(self, computation: Internal) -> None:
@@ -132,7 +132,7 @@ class Computation:
     @classmethod
     def of_call(
         cls, jitted: Internal, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], platform: str | None
-    ) -> "Computation":
+    ) -> "LoweredProgram":
         """Lower a call for `platform`, unseen by `intercept`. With None, lower it as a real call would."""
         traced = jitted.trace(*args, **kwargs)
         if platform is None:
@@ -210,7 +210,7 @@ class Computation:
 def _operand(
     aval: Internal, sharding: Internal, donated: bool
 ) -> tuple[tuple[int, ...], str, str, int, bool]:
-    """Return one row of `Computation.operands`."""
+    """Return one row of `LoweredProgram.operands`."""
     if not hasattr(aval, "dtype"):
         return (), "token", "", 0, False
     if not isinstance(sharding, jax.sharding.Sharding):  # It is left to the compiler.

@@ -1,3 +1,8 @@
-"""Tracks the buffers that are alive on each device. The simulator's limit and the watch share one ledger."""
+"""Tracks the buffers that are alive on each device. The simulator's limit and the watch share one ledger.
+
+The `ledger` holds a weak reference to each array, with its bytes and the line that made it, and so knows each
+device's level at any moment without keeping anything alive. The `bookkeeper` feeds it from JAX's hooks. Views
+of one buffer count once, and a donated buffer passes to the result that reuses it.
+"""
 
 import jax  # noqa: F401  What waits for JAX's import must run before this package is half made.

@@ -113,7 +113,7 @@ class Computation(NamedTuple):
         return payloads
 
 
-class Module(NamedTuple):
+class HloModule(NamedTuple):
     """A whole program. `entry` names the computation that a call runs."""
 
     computations: Mapping[str, Computation]

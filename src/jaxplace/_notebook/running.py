@@ -34,7 +34,7 @@ def main() -> None:
     del sys.argv[0]
     file = os.path.abspath(sys.argv[0])
     places = [file, loading.edited_copy(file) or file]
-    children.hand_down(__name__, lambda: children.Part(__name__, places, passes_on=True))
+    children.hand_down(__name__, lambda: children.Inheritance(__name__, places, passes_on=True))
     notebook = inherit(places)
     _list_passed_over(file, notebook)
     source = "".join(linecache.getlines(file))

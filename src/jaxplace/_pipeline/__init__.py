@@ -1,4 +1,9 @@
-"""Defines `pipeline`, which runs a loader in one place and delivers its batches to another."""
+"""Defines `pipeline`, which runs a loader in one place and delivers its batches to another.
+
+A scope is entered around each call into the loader, and never around the body of the consumer's loop. The
+loader itself is left as it is, since rewriting it would change its random stream. `loaders` adapts each kind,
+`prefetch` runs it ahead in a thread, and `delivery` moves each batch.
+"""
 
 import weakref
 from collections.abc import Iterable, Iterator, Sized

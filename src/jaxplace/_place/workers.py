@@ -68,7 +68,7 @@ def prepare_for_scope() -> None:
         _refuse_work(_FORKED)
 
 
-def describe_scope() -> children.Part | None:
+def describe_scope() -> children.Inheritance | None:
     """Return the scope in force, for a child. Raise `PlaceError` if a child could not follow it."""
     scope = placement_of(current.get())
     if scope is None:
@@ -78,7 +78,7 @@ def describe_scope() -> children.Part | None:
         place=place, settings=scope.captured().overrides, accelerator=opening.could_have_accelerator()
     )
     variables = {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": ""} if place.startswith("cpu") else {}
-    return children.Part(__name__, description, needs_jax=True, variables=variables, passes_on=True)
+    return children.Inheritance(__name__, description, needs_jax=True, variables=variables, passes_on=True)
 
 
 def inherit(description: Description) -> None:

@@ -26,7 +26,7 @@ _BOOT_FOLDER = os.path.join(os.path.dirname(__file__), "boot")
 Method = Callable[..., object]
 
 
-class Part(NamedTuple):
+class Inheritance(NamedTuple):
     """Something that a child inherits, by calling `module.inherit(value)`. The value travels as JSON."""
 
     module: str
@@ -36,21 +36,21 @@ class Part(NamedTuple):
     passes_on: bool = False  # To the child's own children, even if it never imports JAX.
 
 
-REPAIR = Part("jaxplace._repair", None, needs_jax=True, passes_on=True)
+REPAIR = Inheritance("jaxplace._repair", None, needs_jax=True, passes_on=True)
 
-inherited: dict[str, Part] = {}
-_sources: dict[str, Callable[[], Part | None]] = {}
+inherited: dict[str, Inheritance] = {}
+_sources: dict[str, Callable[[], Inheritance | None]] = {}
 
 
-def hand_down(module: str, describe: Callable[[], Part | None]) -> None:
+def hand_down(module: str, describe: Callable[[], Inheritance | None]) -> None:
     """Give each later child `describe()`. Until this is called, children get what this process got."""
     _sources[module] = describe
     install()
 
 
 def take_up(parts: Iterable[Iterable[object]]) -> None:
-    """Have this process inherit these parts, each of which may be a `Part` or its fields from JSON."""
-    for part in (Part(*cast(Part, fields)) for fields in parts):
+    """Have this process inherit these parts, each of which may be a `Inheritance` or its fields from JSON."""
+    for part in (Inheritance(*cast(Inheritance, fields)) for fields in parts):
         if part.module.startswith("jaxplace."):
             os.environ.update(part.variables)
             if part.passes_on:
@@ -62,7 +62,7 @@ def take_up(parts: Iterable[Iterable[object]]) -> None:
                 _deliver(part)
 
 
-def _deliver(part: Part, jax: object = None) -> None:
+def _deliver(part: Inheritance, jax: object = None) -> None:
     importlib.import_module(part.module).inherit(part.value)
 
 
@@ -72,7 +72,7 @@ def inherit(request: tuple[str, str, int, str]) -> None:
     current.set(current.get()._replace(requests=(Request(device, stack.at(file, line, function)),)))
 
 
-def environment(base: Mapping[str, str], parts: list[Part]) -> dict[str, str]:
+def environment(base: Mapping[str, str], parts: list[Inheritance]) -> dict[str, str]:
     """Return `base` with the variables that make a Python interpreter take up `parts` as it starts."""
     env = {os.fsdecode(name): os.fsdecode(value) for name, value in base.items()}
     env["JAXPLACE_INHERIT"] = json.dumps(parts)
@@ -105,12 +105,12 @@ def install() -> None:
         apply_when_imported(spawn, lambda module: [Patch(module, "get_preparation_data", _wrap_preparation)])
 
 
-def _describe_request() -> Part | None:
+def _describe_request() -> Inheritance | None:
     request = current.get().request
-    return request and Part(__name__, (request.device, *request.site[:3]))
+    return request and Inheritance(__name__, (request.device, *request.site[:3]))
 
 
-def _parts_for_child() -> list[Part]:
+def _parts_for_child() -> list[Inheritance]:
     """Return everything that a child started now should inherit."""
     parts = inherited | {module: describe() for module, describe in list(_sources.items())}
     # A dry run needs the stand-in. The scope goes last, as resolving it may start the backends.
@@ -122,7 +122,7 @@ def _parts_for_child() -> list[Part]:
 class _Preparation:
     """Unpickling this, which a spawned child does before anything else, configures the child."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[Inheritance]) -> None:
         self._parts = json.loads(json.dumps(parts))  # So that `inherit` gets the same by either route.
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -145,12 +145,12 @@ def _wrap_preparation(original: Callable[..., dict[str, object]]) -> Method:
     return get_preparation_data
 
 
-def _with_own_parts(env: Mapping[str, str] | None, parts: list[Part]) -> list[Part]:
+def _with_own_parts(env: Mapping[str, str] | None, parts: list[Inheritance]) -> list[Inheritance]:
     """Return `parts` behind those that `fit` or `run` has put in `env`, whose own parent may simulate."""
     asked = env.get("JAXPLACE_INHERIT") if env else None
     if not asked or asked == os.environ.get("JAXPLACE_INHERIT"):
         return parts
-    own = [Part(*fields) for fields in json.loads(asked)]
+    own = [Inheritance(*fields) for fields in json.loads(asked)]
     return own + [part for part in parts if all(part.module != other.module for other in own)]
 
 

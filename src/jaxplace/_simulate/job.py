@@ -35,9 +35,9 @@ def require_possible(processes: int, simulated: bool) -> None:
         )
 
 
-def part(index: int, processes: int, coordinators: list[str]) -> children.Part:
+def part(index: int, processes: int, coordinators: list[str]) -> children.Inheritance:
     """Return what makes a child the process of this index in the job."""
-    return children.Part(__name__, (index, processes, coordinators), needs_jax=True)
+    return children.Inheritance(__name__, (index, processes, coordinators), needs_jax=True)
 
 
 def inherit(membership: tuple[int, int, list[str]]) -> None:

@@ -148,14 +148,14 @@ def forget_platforms(environment: MutableMapping[str, str]) -> None:
         environment.pop(name, None)
 
 
-def part(settings: Settings, imposed: Settings | None, is_main: bool = True) -> children.Part:
+def part(settings: Settings, imposed: Settings | None, is_main: bool = True) -> children.Inheritance:
     """Return what makes a child simulate. Unlike a worker, a main process starts the compiler at once."""
     fields: _Inheritance = {
         "settings": dataclasses.asdict(settings),
         "imposed": dataclasses.asdict(imposed) if imposed else None,
         "is_main": is_main,
     }
-    return children.Part(__name__, fields)
+    return children.Inheritance(__name__, fields)
 
 
 def inherit(fields: _Inheritance) -> None:

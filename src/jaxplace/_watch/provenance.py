@@ -20,7 +20,7 @@ from jaxplace._ledger.launches import Launch
 from jaxplace._ledger.ledger import Entry, History, Origin
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
-from jaxplace._model.hlo import Module, spell_shape
+from jaxplace._model.hlo import HloModule, spell_shape
 from jaxplace._model.programs import Program
 from jaxplace._model.recording import Planned
 from jaxplace._model.sites import UNKNOWN, Line, Site
@@ -34,7 +34,7 @@ _MOST_ORIGINS = 100_000
 _breakdowns: weakref.WeakKeyDictionary[Executable, Breakdown] = weakref.WeakKeyDictionary()
 
 
-def read_program(executable: Executable, module: Module) -> None:
+def read_program(executable: Executable, module: HloModule) -> None:
     """Work out what a program's memory holds, while its HLO is parsed."""
     sizes = executable.sizes
     if sizes.outputs + sizes.temporaries < _WORTH_EXPLAINING:

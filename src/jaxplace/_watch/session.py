@@ -244,9 +244,9 @@ def stop_all() -> None:
         session.stop()
 
 
-def part(*orders: Order) -> children.Part | None:
+def part(*orders: Order) -> children.Inheritance | None:
     """Return what a new process must inherit to follow these orders."""
-    return children.Part(__name__, orders) if orders else None
+    return children.Inheritance(__name__, orders) if orders else None
 
 
 def inherit(orders: list[Order]) -> None:

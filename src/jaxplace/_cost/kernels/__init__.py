@@ -22,7 +22,7 @@ from jaxplace._cost.kernels import (
 from jaxplace._hardware import rates
 from jaxplace._hardware.chips import Chip
 from jaxplace._model import kernels
-from jaxplace._model.hlo import Computation, Instruction, Module
+from jaxplace._model.hlo import Computation, HloModule, Instruction
 from jaxplace._model.kernels import Work
 
 _ONLY_TRAFFIC = ("lu_pivots", "threefry")  # Parts of the names of custom calls that compute little.
@@ -46,7 +46,7 @@ class KernelTime(NamedTuple):
 
 
 def describe(
-    instruction: Instruction, computation: Computation, module: Module
+    instruction: Instruction, computation: Computation, module: HloModule
 ) -> tuple[Work, Instruction] | None:
     """Return what an instruction's kernel does, and the part of it to blame. None if it has no kernel."""
     if instruction.opcode.endswith("-start"):  # Its shape has its operands, its result and some context.
@@ -83,7 +83,7 @@ def describe(
     return work, next(located, instruction)
 
 
-def _parts(body: Computation, module: Module) -> list[tuple[Instruction, Computation]]:
+def _parts(body: Computation, module: HloModule) -> list[tuple[Instruction, Computation]]:
     """Return the instructions of a fusion, and of those inside it, each with its computation."""
     found = []
     for instruction in body.instructions.values():

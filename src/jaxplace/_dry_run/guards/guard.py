@@ -41,7 +41,7 @@ _CHANGING_EVENTS = {
 }
 
 
-def part(scratch: Path, *open_folders: Path, allows_network: bool = False) -> children.Part:
+def part(scratch: Path, *open_folders: Path, allows_network: bool = False) -> children.Inheritance:
     """Return the setting that makes a child process install the guards.
 
     `open_folders` stay writable. They must exist, and be jaxplace's own.
@@ -53,7 +53,7 @@ def part(scratch: Path, *open_folders: Path, allows_network: bool = False) -> ch
     if not allows_network:
         variables |= trackers.OFFLINE
     folders = [str(folder.resolve()) for folder in (scratch, *open_folders)]
-    return children.Part(__name__, (folders, not allows_network), variables=variables, passes_on=True)
+    return children.Inheritance(__name__, (folders, not allows_network), variables=variables, passes_on=True)
 
 
 def inherit(setting: tuple[list[str], bool]) -> None:

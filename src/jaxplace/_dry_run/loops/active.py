@@ -14,7 +14,7 @@ from jaxplace._model.sites import Line
 
 
 @dataclass(eq=False)
-class Loop:
+class SourceLoop:
     """A loop in the source, with what its runs have in common."""
 
     key: Key
@@ -36,7 +36,7 @@ class Snapshot(NamedTuple):
     programs: int
     calls: collections.Counter[SkippedCall]
     held: Mapping[Line, int]
-    iterations: dict[Loop, int]  # Of the loops that have been cut short.
+    iterations: dict[SourceLoop, int]  # Of the loops that have been cut short.
     gaps: dict[Condition, Gap]  # How far each test is from ending this loop, or one around it.
     sizes: dict[str, int]  # The lengths of the lists and arrays in its frame.
 
@@ -52,7 +52,7 @@ class TermSample(NamedTuple):
 class RunState:
     """How far one run of a loop has come. Most runs are short, so all else has a default in the class."""
 
-    loop: Loop
+    loop: SourceLoop
     frame: FrameType
     is_generator = False
     ran = 0  # Iterations begun.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxplace._dry_run.loops import active, branches, conditions
-from jaxplace._dry_run.loops.active import Loop, RunState, Snapshot
+from jaxplace._dry_run.loops.active import RunState, Snapshot, SourceLoop
 from jaxplace._dry_run.loops.conditions import Condition, Gap
 from jaxplace._dry_run.program import peeking
 
@@ -19,7 +19,7 @@ class _Deadline:
     """When one test ends its loop."""
 
     run: RunState  # The one that it ends.
-    counted_in: Loop
+    counted_in: SourceLoop
     iterations: int  # Of that loop, over all its runs.
     gap: float  # When this was worked out.
     side: bool
@@ -107,7 +107,7 @@ def remaining(run: RunState) -> float | None:
     return max(0, min(found)) if found else None
 
 
-def _iterations_between(first: Snapshot, last: Snapshot, loop: Loop) -> float:
+def _iterations_between(first: Snapshot, last: Snapshot, loop: SourceLoop) -> float:
     """Return the iterations of an inner loop for each of a run's own."""
     if loop not in first.iterations:
         return 0

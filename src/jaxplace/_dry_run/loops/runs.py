@@ -19,7 +19,7 @@ from jaxplace._dry_run.loops import (
     producers,
     skipped,
 )
-from jaxplace._dry_run.loops.active import Loop, RunState, Snapshot
+from jaxplace._dry_run.loops.active import RunState, Snapshot, SourceLoop
 from jaxplace._dry_run.meter import meter
 from jaxplace._dry_run.program import lengths
 from jaxplace._dry_run.program.syntax import Key
@@ -40,9 +40,9 @@ _NOTHING: Iterator[object] = iter(())
 hide_frames(__file__)
 
 
-class _Loops(dict[Key, Loop]):
-    def __missing__(self, key: Key) -> Loop:
-        return self.setdefault(key, Loop(key))
+class _Loops(dict[Key, SourceLoop]):
+    def __missing__(self, key: Key) -> SourceLoop:
+        return self.setdefault(key, SourceLoop(key))
 
 
 loops = _Loops()

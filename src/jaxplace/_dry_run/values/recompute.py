@@ -20,7 +20,7 @@ from jax.extend import core
 from jaxplace._compile.stubs import is_stubbed
 from jaxplace._dry_run import hollow, recipes
 from jaxplace._dry_run.meter import meter
-from jaxplace._dry_run.recipes import Computation, Recipe
+from jaxplace._dry_run.recipes import DeferredCall, Recipe
 from jaxplace._dry_run.values import cost
 from jaxplace._jax import arrays, jaxprs
 from jaxplace._jax.arrays import physical
@@ -59,7 +59,7 @@ class _Part:
 _parts: "weakref.WeakKeyDictionary[Jaxpr, dict[tuple[int, ...], _Part | None]]"
 _parts = weakref.WeakKeyDictionary()
 
-_Plan = dict[Computation, dict[int, Recipe]]  # The outputs that are wanted of each call, by position.
+_Plan = dict[DeferredCall, dict[int, Recipe]]  # The outputs that are wanted of each call, by position.
 
 
 def compute_if_affordable(recipe: Recipe) -> None:
@@ -98,7 +98,7 @@ def _plan(wanted: Recipe, allowance: float) -> tuple[_Plan, float] | None:
     """Return the calls to make and their seconds, or None if they cost too much or an input is lost."""
     most_bytes = _SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     plan: _Plan = collections.defaultdict(dict)
-    charged: dict[Computation, float] = {}
+    charged: dict[DeferredCall, float] = {}
     compiled: set[int] = set()
     seconds = 0.0
     pending: list[Recipe | None] = [wanted]
