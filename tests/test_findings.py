@@ -523,6 +523,7 @@ def test_a_transform_that_cloudpickle_took_to_grains_workers(script):
 
 # These need a process of their own, and have their tests beside the features that they concern.
 ELSEWHERE = {"import-time-array", "remote-device", "out-of-memory", "captured-constant"}
+ELSEWHERE |= {"idle-devices"}
 ELSEWHERE |= {"incompatible-devices", "offloaded-operand", "missing-cpu-backend", "absent-device"}
 
 
@@ -546,6 +547,7 @@ def test_the_catalogues_examples(name, script):
         ("import-time-array", []),
         ("remote-device", ["--processes", 2]),
         ("out-of-memory", ["--memory", "64MiB"]),
+        ("idle-devices", ["--as", "h100x2"]),
     ],
 )
 def test_the_catalogues_examples_that_need_a_process(name, flags, script):

@@ -38,5 +38,28 @@ def test_a_stalls_remedy_goes_by_the_statement_and_the_library():
     assert "SciPy" in remedy(HERE._replace(library=Frame("scipy\\optimize\\_optimize.py", 1, "f")))
 
 
+def test_a_device_is_idle_unless_it_does_a_real_share_of_a_finished_programs_work():
+    def idle(*calls, workers=(), **fields):
+        def process(calls, **fields):
+            tallies = [
+                Tally(events.Call(HERE, "step", devices, True), count=count) for devices, count in calls
+            ]
+            return Process(tallies=dict(enumerate(tallies)), complete=True, **fields)
+
+        processes = [
+            process(calls, rented_devices=4, **fields),
+            *(process([w], worker=True) for w in workers),
+        ]
+        return [finding.count for finding in find(Recording(processes)) if finding.rule == "idle-devices"]
+
+    assert idle(("gpu:0", 1000)) == idle(("gpu:0", 1000), ("gpu:0,1,2,3", 1)) == [3]
+    assert idle(("gpu:0,1", 5000), ("gpu:2", 10)) == [1]
+    assert not idle(("gpu:0,1,2,3", 1000), ("gpu:0", 1000))
+    assert not idle(("gpu:0,1", 1000), hosts=2)
+    assert not idle(workers=[("gpu:0", 1000)] * 4)  # Each sees only its own GPU.
+    assert not idle(("gpu:0", 1000), status=1)
+    assert not idle(("cpu:0", 1000))
+
+
 def test_finding_imports_no_jax():
     assert python("-c", "import sys, jaxplace._findings; print('jax' in sys.modules)").stdout == "False\n"

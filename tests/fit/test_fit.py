@@ -38,6 +38,37 @@ def test_an_endless_program_ends_and_gets_a_verdict_for_each_hardware(script):
     assert result["compiler"] == ("cuda" if has_cuda_compiler() else "cpu")
 
 
+ONE_DEVICE = """
+import sys, jax, jax.numpy as jnp
+step = jax.jit(lambda x: x @ x, donate_argnums=0)
+x = jnp.ones((2**15, 2**15), "bfloat16")
+for number in range(10_000):
+    x = step(x)
+    assert number < int(sys.argv[1]) - 1
+"""
+
+
+def test_idle_devices_come_under_the_headline_with_the_cost_without_them(script):
+    finding = command("fit", "--as", "h100x8", script(ONE_DEVICE), 10**6).stdout.split("\n\n")[1]
+    assert finding.splitlines()[0].endswith("program.py:5  idle-devices")
+    costs = re.search(r"costs \$([\d.]+) on h100x1, in place of \$([\d.]+)\.", " ".join(finding.split()))
+    assert float(costs[2]) / float(costs[1]) == pytest.approx(8, rel=0.02)
+
+
+@pytest.mark.integration
+def test_an_unfinished_run_keeps_its_times_unless_it_had_hardly_begun(script):
+    _, late = fit(script(ONE_DEVICE), 1000, flags=["--total-steps", 10**6])
+    assert (late["fits"], late["run_seconds"]) == (None, None)
+    assert late["seconds_so_far"] == pytest.approx(1000 * late["step_seconds"], rel=0.01)
+    assert late["cost_so_far"] == pytest.approx(1000 * late["step_cost"], rel=0.01)
+    text = command("fit", "--as", "h100", script(ONE_DEVICE), 1000, check=False).stdout
+    assert all(words in text for words in ("A step takes", "The part that ran takes", "At the peak"))
+    early = script("import jax\nx = jax.numpy.ones(3)\nraise KeyError")
+    text = command("fit", "--as", "h100x8", early, check=False).stdout
+    assert "raised KeyError" in text
+    assert not any(words in text for words in ("peak", "takes", "idle"))
+
+
 REPLICATED = """
 import jax, jax.numpy as jnp
 mesh = jax.sharding.Mesh(jax.devices(), "x")

@@ -20,6 +20,7 @@ _SHARE_OF_STEPS = 0.5  # What runs at this share of the steps, or more, is part 
 _WARM_UP = 10  # Steps. What begins within these may still be part of each later one.
 _NEGLIGIBLE = 0.001  # Calls with a loop of unknown length that take less of the time leave it known.
 _SHARE_OF_AN_EAGER_LOOP = 0.01  # Of the run, for its heaviest operation. One with less is only setting up.
+_MORE_THAN_SETTING_UP = 10.0  # Seconds, of a run with no jitted step.
 
 
 @dataclass
@@ -56,8 +57,13 @@ class _Load:
         return [part for part in timing.merged([*self.device, *in_turn, *exposed]) if part.seconds]
 
 
-def forecast(process: Process, hardware: Hardware, price: Price | None = None) -> Forecast:
-    """Predict a recorded run on `hardware`, which may have other chips than those it was recorded for."""
+def forecast(
+    process: Process, hardware: Hardware, price: Price | None = None, is_finished: bool = True
+) -> Forecast:
+    """Predict a recorded run on `hardware`, which may have other chips than those it was recorded for.
+
+    Unless `is_finished`, the dry run did not see the whole run, and only the part that ran has a time.
+    """
     timings = {
         number: timing.predict(program.kernels, hardware) if program.kernels else program.timing
         for number, program in process.programs.items()
@@ -88,6 +94,8 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
         else:
             _add_traffic(rest, tallies, 1, hardware)
     step_seconds = _total(step.parts())
+    so_far = steps * step_seconds + _total(rest.parts())
+    is_under_way = not is_finished and (loop is not None or so_far >= _MORE_THAN_SETTING_UP)
     given = total_steps(process) if main else None
     steps = given or steps
     whole_run = [*(part._replace(seconds=steps * part.seconds) for part in step.parts()), *rest.parts()]
@@ -97,7 +105,7 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
     is_whole = not any(process.of(events.EarlyEnd)) and all(
         tally.event.length is not None for tally in process.of(events.ShortenedLoop)
     )
-    is_whole |= given is not None
+    is_whole = is_finished and (is_whole or given is not None)
     from_data = (t.event for t in process.of(events.StepsFromData) if not given)
     rough = process.compiler == "cpu" or hardware.chip.platform == "tpu"
     batch = _batch(process, main if loop else None)
@@ -133,6 +141,7 @@ def forecast(process: Process, hardware: Hardware, price: Price | None = None) -
             (each.loop for each in from_data if loop and each.site.location == loop.location), None
         ),
         is_given=given is not None,
+        so_far=so_far if is_under_way else None,
     )
 
 

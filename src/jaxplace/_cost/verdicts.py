@@ -1,6 +1,5 @@
 """Reads the verdict from a dry run's recording."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Iterator
@@ -35,9 +34,7 @@ def judge(hardware: Hardware, trial: Trial, price: Price | None) -> Verdict:
     )
     program = process.programs.get(memory.peak_program or 0)
     stepper = _stepper(recording)
-    forecast = runs.forecast(stepper, hardware, price) if stepper else None
-    if forecast and doubt is not None:  # The dry run did not see the whole run.
-        forecast = dataclasses.replace(forecast, steps=None, run=None)
+    forecast = runs.forecast(stepper, hardware, price, is_finished=doubt is None) if stepper else None
     return Verdict(
         hardware=hardware,
         compiler=process.compiler or "cpu",

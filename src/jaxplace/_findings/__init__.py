@@ -32,6 +32,7 @@ _MODULES = (
     "growing_memory",
     "captured_constant",
     "eager_loop",
+    "idle_devices",
     "accidental_broadcast",
     "accelerator_detour",
     "incompatible_devices",

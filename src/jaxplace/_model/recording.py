@@ -91,6 +91,8 @@ class Process:
     capacity: int | None = None
     pool: Pool | None = None  # What the hardware's allocator would do.
     visible: list[int] = field(default_factory=list)  # Which of its host's GPUs it has, if not all.
+    # The named hardware's devices, or else this process's real ones. A watch of one block has none to fill.
+    rented_devices: int = 0
     hosts: int = 1  # The processes of a dry run's job. The others were not there.
     communicators: int = 0  # How many different groups of devices its large programs' collectives join.
     plans: dict[int, Planned] = field(default_factory=dict)  # By the program's key in `programs`.

@@ -130,6 +130,7 @@ class Forecast:
     waiting_lines: tuple[Line, ...] = ()  # Where it does.
     data_loop: Site | None = None  # The loop, if `steps` came of the size of a data set.
     is_given: bool = False  # Whether `steps` is from `--total-steps`.
+    so_far: float | None = None  # The seconds of an unfinished run, if it got past setting up.
     scale: float = 1.0  # `run` has been multiplied by this, to compare equal work.
 
     @property

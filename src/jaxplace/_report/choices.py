@@ -112,5 +112,7 @@ def _notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
         yield "A row of several hosts assumes its preset's network, which a list price may not buy."
     if any(verdict.projected_from for verdict in verdicts):
         yield 'A row that says "should" or "might" is projected from a dry run on another chip.'
+    if idle := [v.hardware.name for v in verdicts if any(f.rule == "idle-devices" for f in v.findings)]:
+        yield f"On {', '.join(dict.fromkeys(idle))} the program leaves devices idle, which cost as much."
     if any(verdict.condition for verdict in verdicts):
         yield "A verdict with * holds if the iterations that were skipped are like those that ran."

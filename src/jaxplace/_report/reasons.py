@@ -46,7 +46,7 @@ def explained(verdict: Verdict, trial: Trial) -> Verdict:
         condition=condition(verdict.skipped),
         unsized=list(dict.fromkeys(remarks(coverage.unsized(recording)))),
         assumptions=list(dict.fromkeys([*assumptions, *verdict.assumptions])),
-        findings=overheads.priced(find(recording), verdict.forecast),
+        findings=overheads.with_cost_of_idling(overheads.priced(find(recording), verdict.forecast), verdict),
     )
 
 

@@ -78,7 +78,8 @@ def headline(verdict: Verdict | Result, subject: str) -> Iterator[RenderableType
     sizes = f"{format_size(verdict.peak_bytes)} of {format_size(verdict.limit_bytes)}"
     if verdict.fits is None:
         yield line(*answer, f" for {subject}")
-        so_far = f" Until then the peak was {sizes}." if verdict.peak_bytes else ""
+        is_shown = wording.is_worth_breaking_down(None, verdict.peak_bytes, verdict.limit_bytes)
+        so_far = f" Until then the peak was {sizes}." if is_shown else ""
         yield paragraph(verdict.reason or "", so_far)
     else:
         margin = wording.margin(verdict.peak_bytes, verdict.limit_bytes, verdict.needed_bytes)

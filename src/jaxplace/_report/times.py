@@ -77,6 +77,8 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
         "step_cost": forecast.cost(step),
         "run_seconds": run,
         "run_cost": forecast.cost(run),
+        "seconds_so_far": forecast.so_far,
+        "cost_so_far": forecast.cost(forecast.so_far),
         "time_range": list(forecast.spread) if forecast.parts else None,
         "run_range": list(forecast.run_spread) if run else None,
         "run_steps": forecast.steps,
@@ -211,9 +213,15 @@ def _headlines(forecast: Forecast) -> Iterator[str]:
                 "run has more, give --total-steps."
             )
     else:
+        if forecast.so_far:
+            taken = _with_range(forecast.so_far, forecast.is_floor, forecast.run_spread)
+            cost = forecast.cost(forecast.so_far)
+            paid = "" if cost is None else f", and costs {dollars(cost, forecast.is_floor)}"
+            yield f"The part that ran takes {taken}{paid}."
         cost = forecast.cost(forecast.known_step and 1000 * forecast.known_step)
         each = "" if cost is None else f" 1,000 steps cost {dollars(cost)}{_at_price(forecast)}."
-        yield f"The run's length is not known.{each}" + " Give it with --total-steps." * bool(forecast.step)
+        hint = " Give it with --total-steps." if forecast.step and not forecast.so_far else ""
+        yield f"The run's length is not known.{each}{hint}"
     if forecast.price is None:
         yield "This chip has no list price. Give yours with --price."
 

@@ -121,18 +121,21 @@ def _forecast(verdict: Verdict) -> Forecast | None:
 def _details(verdict: Verdict) -> Iterator[RenderableType]:
     """Yield all that the text says of one verdict."""
     yield from _summary(verdict)
-    urgent = wording.under_headline(verdict.findings)
+    urgent = [finding for finding in verdict.findings if finding.rule in wording.UNDER_HEADLINE]
     yield from _findings(urgent)
     if unsized := [remark for remark in verdict.unsized if not verdict.reason.endswith(remark.message)]:
         yield ""
         yield line(("Not sized", "bold"))
         yield from _remarks(unsized)
-    if verdict.causes:
+    if verdict.causes and wording.is_worth_breaking_down(
+        verdict.fits, verdict.peak_bytes, verdict.limit_bytes
+    ):
         yield ""
         yield line(("At the peak", "bold"))
         rows = causes.rows([causes.stored(cause) for cause in verdict.causes], verdict.peak_bytes)
         yield from (line("  ", row) for row in rows)
-    yield from times.blocks(_forecast(verdict))
+    is_under_way = verdict.fits is None and verdict.forecast and verdict.forecast.so_far
+    yield from times.blocks(verdict.forecast if is_under_way else _forecast(verdict))
     yield from fixes.blocks(verdict)
     yield from _findings([each for each in wording.besides_verdict(verdict.findings) if each not in urgent])
     version = f", for JAX {verdict.jax}" if verdict.jax else ""

@@ -26,6 +26,9 @@ _RATES = {
 }
 _COMPILERS = {"cuda": "XLA's GPU compiler", "tpu": "XLA's TPU compiler", "cpu": "XLA's CPU compiler"}
 _MOST_COLLECTIVES = 4
+_TRIVIAL_SHARE = 0.001  # Of the limit.
+# These findings call the verdict itself into question, so they come straight after it.
+UNDER_HEADLINE = ("accidental-broadcast", "idle-devices")
 
 
 class Device(NamedTuple):
@@ -71,9 +74,9 @@ def besides_verdict(findings: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.rule != "out-of-memory"]
 
 
-def under_headline(findings: Sequence[Finding]) -> list[Finding]:
-    """Return the findings that call the verdict itself into question, and so are shown straight after it."""
-    return [finding for finding in findings if finding.rule in ("accidental-broadcast", "idle-devices")]
+def is_worth_breaking_down(fits: bool | None, peak: int, limit: int) -> bool:
+    """Return whether a peak is worth showing. That of a run which ended as it began says nothing."""
+    return fits is not None or peak >= max(_TRIVIAL_SHARE * limit, 1)
 
 
 def compiler(name: str) -> str:

@@ -22,6 +22,16 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A finding as `fit` worded it, with what it costs on that hardware."""
+
+    rule: str
+    message: str
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(frozen=True)
 class Part:
     """The predicted time that one line spends in one way."""
 
@@ -122,6 +132,7 @@ class Result:
     trials: list[Trial] = field(default_factory=list)
     assumptions: list[Remark] = field(default_factory=list)
     unsized: list[Remark] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
@@ -130,6 +141,8 @@ class Result:
     step_cost: float | None = None
     run_seconds: float | None = None
     run_cost: float | None = None
+    seconds_so_far: float | None = None
+    cost_so_far: float | None = None
     time_range: tuple[float, float] | None = None
     run_range: tuple[float, float] | None = None
     price: float | None = None

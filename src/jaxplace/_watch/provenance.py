@@ -144,6 +144,7 @@ class Provenance:
         self.fingerprint: Callable[[jax.Array], int | None] = lambda array: None  # A dry run knows better.
         self._made: dict[Origin, _Made] = {}
         self._callers: weakref.WeakKeyDictionary[Launch, _Caller] = weakref.WeakKeyDictionary()
+        self._from_model: dict[tuple[Line, tuple[int, ...]], Cause] = {}  # By calling line and shape.
         self._first_sites: dict[tuple[str, tuple[int, ...]], Site] = {}  # By an argument's path and shape.
 
     def note(
@@ -154,7 +155,7 @@ class Provenance:
         outputs: Sequence[jax.Array],
     ) -> None:
         """Record what a call's outputs are, and whether its inputs were saved for a gradient."""
-        caller = self._callers[launch] = self._in_model(_current_caller(launch), inputs)
+        caller = self._callers[launch] = self._caller_of(launch, inputs)
         self._note_uses(inputs, caller.name_stack)
         if len(self._made) > _MOST_ORIGINS:
             self._made.clear()
@@ -169,17 +170,24 @@ class Provenance:
             if old is None or old.results != new.results:
                 self._made[origin] = new
 
-    def _in_model(self, caller: _Caller, inputs: Sequence[Entry | None]) -> _Caller:
-        """Charge a library's operation to the user's model, if it works on what that has just returned.
+    def _caller_of(self, launch: Launch, inputs: Sequence[Entry | None]) -> _Caller:
+        """Return the current line or, for a library's operation on what the user's model made, that line.
 
         NumPyro, for one, computes a likelihood after the model has ended, under the line `sampler.run(...)`.
         """
-        if caller.is_eager_operation and caller.site.library:
-            for entry in sorted(filter(None, inputs), key=lambda entry: -entry.origin.shard_bytes):
-                made = self._made.get(entry.origin)
-                if made and caller.site.location in (cause := made.results[0].cause).callers:
-                    return caller._replace(site=cause.site, callers=cause.callers)
-        return caller
+        caller = _current_caller(launch)
+        if not (caller.is_eager_operation and launch.origins):
+            return caller
+        key = caller.site.location, launch.origins[0].footprint.shape
+        cause = None
+        if name_stacks.is_backward(caller.name_stack):  # A cotangent has the shape of its forward value.
+            cause = self._from_model.get(key)
+        elif caller.site.library:
+            entries = sorted(filter(None, inputs), key=lambda entry: -entry.origin.shard_bytes)
+            known = (made.results[0].cause for entry in entries if (made := self._made.get(entry.origin)))
+            if cause := next((each for each in known if caller.site.location in each.callers), None):
+                self._from_model[key] = cause
+        return caller._replace(site=cause.site, callers=cause.callers) if cause else caller
 
     def _note_uses(self, inputs: Sequence[Entry | None], name_stack: str) -> None:
         """Follow arrays across the many programs that a gradient takes outside `jit`."""

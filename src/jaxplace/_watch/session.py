@@ -66,6 +66,7 @@ class Session:
         self.recorder = Recorder(process, folder)
         self.watcher: Watcher | None = None
         self._folder = folder
+        self._is_whole_program = order is not None
         self._stopped = threading.Event()
         _open.append(self)
         _install()
@@ -125,6 +126,8 @@ class Session:
             self.recorder.measure(list(ledger.level), ledger, time.time())
             devices = {device_label(device): device for device in backends.open_accelerators()}
             process.accelerators = list(devices) or process.accelerators
+            if self._is_whole_program and (hardware or not process.simulated):
+                process.rented_devices = hardware.devices if hardware else len(process.accelerators)
             if not process.simulated:
                 self._describe_real_devices(devices)
 
