@@ -9,7 +9,7 @@ from pathlib import Path
 
 from measure import real_accelerator
 
-BENCHMARKS = ("pipelines", "scopes", "arrays", "checks", "watching", "lint", "replay", "fit", "fixes")
+BENCHMARKS = ("pipelines", "scopes", "arrays", "checks", "watching", "lint", "replay", "fit", "fixes", "mesh")
 
 
 def main(names):

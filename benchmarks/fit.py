@@ -23,7 +23,7 @@ COMPILE_ONLY = """\
 key = jax.eval_shape(jax.random.key, 0)
 jax.jit(new_state, out_shardings=layout).lower(key).compile()
 state = jax.tree.map(lambda x, where: x.update(sharding=where), jax.eval_shape(new_state, key), layout)
-tokens = jax.ShapeDtypeStruct((flags.batch, flags.context + 1), "int32", sharding=sharding("fsdp"))
+tokens = jax.ShapeDtypeStruct((flags.batch, flags.context + 1), "int32", sharding=sharding(ROWS))
 jax.jit(train_step, donate_argnums=0, out_shardings=(layout, sharding())).lower(state, tokens).compile()
 """
 ABSENT_GPUS = """\
@@ -47,7 +47,7 @@ def replaced(source, old, new):
 
 def plain(source):
     """Return the decoder as a script that compiles its two large programs for H100s, and runs nothing."""
-    source = replaced(source, "Mesh(jax.devices(),", "Mesh(gpus,")
+    source = replaced(source, "reshape(jax.devices(),", "reshape(gpus,")
     return ABSENT_GPUS + source[: source.index("state = jax.jit(new_state")] + COMPILE_ONLY
 
 

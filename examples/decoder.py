@@ -30,7 +30,8 @@ options.add_argument("--steps", type=int, default=100_000)
 flags = options.parse_args()
 size = SIZES[flags.size]
 
-mesh = jax.sharding.Mesh(jax.devices(), "fsdp")
+mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (1, -1, 1)), ("data", "fsdp", "tensor"))
+ROWS = ("data", "fsdp")  # The axes that split a batch.
 optimiser = optax.adamw(3e-4)
 
 
@@ -54,7 +55,7 @@ def normalised(x):
 
 @jax.checkpoint
 def layer(x, weights):
-    x = jax.lax.with_sharding_constraint(x, sharding("fsdp"))
+    x = jax.lax.with_sharding_constraint(x, sharding(ROWS))
     inputs = normalised(x)
     heads = [
         (inputs @ weights[name]).reshape(*x.shape[:2], size.heads, -1) for name in ("query", "key", "value")
@@ -68,8 +69,8 @@ def cross_entropy(params, tokens):
     stacked = {name: weight.astype(jnp.bfloat16) for name, weight in params.items()}
     embed, unembed = stacked.pop("embed"), stacked.pop("unembed")
     x, _ = jax.lax.scan(layer, embed.T[tokens[:, :-1]], stacked)
-    logits = jax.lax.with_sharding_constraint(normalised(x) @ unembed, sharding("fsdp")).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+    logits = jax.lax.with_sharding_constraint(normalised(x) @ unembed, sharding(ROWS, None, "tensor"))
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), tokens[:, 1:]).mean()
 
 
 def train_step(state, tokens):
@@ -78,13 +79,20 @@ def train_step(state, tokens):
     return {"params": optax.apply_updates(state["params"], updates), "optimiser": optimiser_state}, loss
 
 
-by_rank = {0: sharding(), 2: sharding("fsdp"), 3: sharding(None, "fsdp")}
-layout = jax.tree.map(lambda leaf: by_rank[leaf.ndim], jax.eval_shape(new_state, jax.random.key(0)))
+def place(path, leaf):
+    """Split a layer's first products by their columns, and the ones that follow by their rows."""
+    if not leaf.ndim:
+        return sharding()
+    axes = (("tensor", "fsdp"), None) if path[-1].key in ("mix", "down") else ("fsdp", "tensor")
+    return sharding(*[None] * (leaf.ndim - 2), *axes)
+
+
+layout = jax.tree.map_with_path(place, jax.eval_shape(new_state, jax.random.key(0)))
 state = jax.jit(new_state, out_shardings=layout)(jax.random.key(0))
 step = jax.jit(train_step, donate_argnums=0, out_shardings=(layout, sharding()))
 generator = np.random.default_rng(0)
 for index in range(1, flags.steps + 1):
     tokens = generator.integers(size.vocabulary, size=(flags.batch, flags.context + 1), dtype=np.int32)
-    state, loss = step(state, jax.device_put(tokens, sharding("fsdp")))
+    state, loss = step(state, jax.device_put(tokens, sharding(ROWS)))
     if index % 100 == 0:
         print(f"step {index}: loss {loss:.3f}")

@@ -222,6 +222,11 @@ def test_a_last_resort_is_the_gentlest_that_fits_once_all_else_has_failed(search
     assert [(fix.message, fix.chosen) for fix in fixes] == [("a", True), ("70", unsafe)][: 1 + (other > 80)]
 
 
+def test_a_fix_is_not_faster_for_making_the_batch_smaller(search):
+    _, patch = search({"a": ("a", FOR_TIME)}, lambda words: (50, 0.5, (32, 8)) if words else (50, 1))
+    assert dropped(patch) == {"a": "other-batch"}
+
+
 def test_spare_cores_try_the_next_fix_meanwhile(search):
     offered = {name: (name, FOR_TIME) for name in "abcde"}
     answers = [

@@ -23,7 +23,6 @@ _ROOM_TO_MAKE = 0.5  # The share of a device that state may fill while it is mad
 def propose(case: Case) -> Iterator[Proposal]:
     program = max(case.verdict.programs, key=lambda each: _bytes(_replicated(each)), default=None)
     if program is None or program.devices == 1:
-        yield from _unused_devices(case)
         return
     leaves = _replicated(program)
     nbytes = _bytes(leaves) - _bytes(leaves) // program.devices
@@ -106,18 +105,3 @@ def _replicated(program: Program) -> list[Argument]:
         if _bytes(whole) >= max(0.9 * _bytes(leaves), 0.05 * program.argument_bytes, 1):
             found += whole
     return found
-
-
-def _unused_devices(case: Case) -> Iterator[Proposal]:
-    program = case.verdict.peak_program
-    devices = case.verdict.hardware.devices
-    if program and devices > 1:
-        nbytes = program.argument_bytes + program.output_bytes - program.aliased_bytes
-        message = (
-            f"{program.function} uses 1 of the {devices} devices. Sharded over all, its arrays would take "
-            f"{format_size(nbytes / devices)} on each. "
-            'Make `mesh = jax.sharding.Mesh(jax.devices(), "data")`, '
-            'and pass each batch through `jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))`. '
-            "`fit` can then shard the rest."
-        )
-        yield advice(FIX, *case.original(program.site.location), case.verdict.peak_bytes // 2, message)

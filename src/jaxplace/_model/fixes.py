@@ -34,6 +34,7 @@ class Drawback(enum.StrEnum):
     UNSIZED = "unsized"
     CONSTANTS = "constants"
     MORE_ARRAYS = "more-arrays"
+    OTHER_BATCH = "other-batch"
     NO_SAVING = "no-saving"
     OVERFLOWS = "overflows"
     SLOWER = "slower"

@@ -33,7 +33,7 @@ class Argument(NamedTuple):
     parameter: str = ""  # Of the jitted function, which `path` does not start with if a library wraps it.
     position: int | None = None  # That parameter's, unless it came by keyword.
     made_at: Site | None = None  # Only if it has replicas.
-    mesh: tuple[tuple[str, int], ...] = ()  # Its axes and their sizes. Only for a large array on a mesh.
+    mesh: tuple[tuple[str, int], ...] = ()  # Its axes and their sizes. Only for an array on a mesh.
     spec: tuple[tuple[str, ...], ...] = ()  # For each dimension, the axes that split it.
 
     @property

@@ -19,6 +19,7 @@ _DRAWBACKS = {
     Drawback.UNSIZED: "the program could then not be sized. {reason}",
     Drawback.CONSTANTS: "it made large arrays into constants of a compiled program",
     Drawback.MORE_ARRAYS: "it gave a step more arrays than it had",
+    Drawback.OTHER_BATCH: "it changed the size of the batch",
     Drawback.NO_SAVING: "it saved no memory ({figures})",
     Drawback.OVERFLOWS: "the program would not fit with room to spare ({figures})",
     Drawback.SLOWER: "it made the program slower ({figures})",
@@ -36,7 +37,7 @@ def why_dropped(drawback: Drawback, verdict: Verdict | None) -> str:
     return _DRAWBACKS[drawback].format(
         failure=f"raised {failure.exception} at `{failure.site.source}`" if failure else "failed",
         reason=verdict.reason.removesuffix("."),
-        figures=_figures(verdict.peak_bytes, verdict.forecast.known_step if verdict.forecast else None),
+        figures=figures(verdict.peak_bytes, verdict.forecast.known_step if verdict.forecast else None),
     )
 
 
@@ -77,16 +78,17 @@ def blocks(verdict: Verdict) -> Iterator[RenderableType]:
         yield line(("Tried and dropped", "bold"))
         for each in verdict.patch.dropped:
             yield paragraph((each.fix, "bold"), f"  {wording.location(each.file, each.line)}  {each.reason}.")
+            yield paragraph((each.message, "dim"), indent=4)
 
 
-def _figures(peak_bytes: int, step_seconds: float | None) -> str:
+def figures(peak_bytes: int, step_seconds: float | None) -> str:
     return format_size(peak_bytes) + (f", {times.duration(step_seconds)} a step" if step_seconds else "")
 
 
 def _fix(fix: Fix) -> Iterator[RenderableType]:
     notes = []
     if fix.tried and fix.peak_bytes is not None:
-        notes.append(_figures(fix.peak_bytes, fix.step_seconds))
+        notes.append(figures(fix.peak_bytes, fix.step_seconds))
     if fix.cause_seconds:
         notes.append(f"its cause takes {times.duration(fix.cause_seconds)}")
     if fix.diff and not fix.safe:
@@ -107,7 +109,7 @@ def _patch(verdict: Verdict, patch: Patch, chosen: list[Fix]) -> Iterator[Render
             f", after {trials}.",
         )
     elif chosen[0].applied:  # The verdict above is then the patched program's.
-        before = _figures(patch.original_peak_bytes, patch.original_step_seconds)
+        before = figures(patch.original_peak_bytes, patch.original_step_seconds)
         yield line(f"Before these fixes: {before}. Finding them took {trials}.")
     else:
         answer = wording.answer(patch.fits, patch.near), _STYLES[wording.tone(patch.fits, patch.near)]

@@ -101,7 +101,8 @@ def shardings(recording: Recording) -> list[ShardingPicture]:
     alike = collections.defaultdict[object, dict[str, Argument]](dict)
     for program in (program for process in recording.processes for program in process.programs.values()):
         for leaf in program.arguments:
-            if leaf.mesh and leaf.path and all(size > 0 for _, size in leaf.mesh):
+            is_large = leaf.nbytes * program.devices >= LARGE * leaf.replicas
+            if is_large and leaf.mesh and leaf.path and all(size > 0 for _, size in leaf.mesh):
                 alike[group_of_path(leaf.path), leaf.shape, leaf.mesh, leaf.spec].setdefault(leaf.path, leaf)
     groups = sorted((list(group.values()) for group in alike.values()), key=lambda g: -g[0].nbytes * len(g))
     return [_picture(group[0], [leaf.path for leaf in group[1:]]) for group in groups[:_MOST_SHARDINGS]]

@@ -13,6 +13,8 @@ _WORTH_KEEPING = 0.1  # Of the limit: what a fix must save in some function, if 
 
 def of_adding(proposal: Proposal, before: Verdict, after: Verdict) -> Drawback | None:
     """Return why a fix that broke nothing is not worth having, or None if it is."""
+    if _changes_the_batch(before, after):
+        return Drawback.OTHER_BATCH
     if not before.has_room and saves(before, after):
         return None
     if before.fits is False:
@@ -73,6 +75,12 @@ def rank(verdict: Verdict) -> tuple[int, float]:
     forecast = verdict.forecast
     seconds = (forecast and (forecast.run or forecast.step)) or math.inf
     return risk(verdict), verdict.peak_bytes if verdict.fits is False else seconds
+
+
+def _changes_the_batch(before: Verdict, after: Verdict) -> bool:
+    """Return whether a step then does other work, as when a script takes its batch's size from its mesh."""
+    old, new = before.forecast, after.forecast
+    return bool(old and new and old.examples_from == new.examples_from and old.examples != new.examples)
 
 
 def _ending(verdict: Verdict) -> object:

@@ -11,8 +11,7 @@ from jaxplace._hardware.chips import Hardware
 from jaxplace._hardware.prices import Price
 from jaxplace._model.recording import Trial
 from jaxplace._model.verdict import Verdict
-from jaxplace._report import reasons, wording
-from jaxplace._sizes import format_size
+from jaxplace._report import fixes, reasons, wording
 from jaxplace._text import printable
 
 NUMBER = ""  # The name of the value that `--largest` searches for, which stands in for `{}`.
@@ -113,7 +112,10 @@ class DryRuns:
             self.interruption = self.interruption or trial.interruption
             sys.stderr.write(trial.output.decode(errors="replace"))
             verdict = self._judge(job.candidate, trial)
-            self.tell(f"  {wording.answer(verdict.fits, verdict.near)}: {format_size(verdict.peak_bytes)}")
+            step = verdict.forecast.known_step if verdict.fits and verdict.forecast else None
+            self.tell(
+                f"  {wording.answer(verdict.fits, verdict.near)}: {fixes.figures(verdict.peak_bytes, step)}"
+            )
             self._outcomes[job] = Outcome(job.candidate, verdict, trial)
         return self._outcomes[job]
 

@@ -159,9 +159,10 @@ class FixSearch:
         hopes = [(*plans[0], Choice(p, p.first)) for p in later if p.place != proposal.place][:1]
         ahead = plans if proposal.is_unordered else hopes
         tried = list(filter(None, [self._try(plan, ahead) for plan in plans]))
-        patched = min(tried, key=lambda each: drawbacks.rank(each.verdict), default=None)
-        if patched is None:
+        if not tried:
             return None
+        tried.sort(key=lambda each: drawbacks.rank(each.verdict))
+        patched = next((p for p in tried if not drawbacks.of_adding(proposal, before, p.verdict)), tried[0])
         drawback = drawbacks.of_adding(proposal, before, patched.verdict)
         if drawback in (Drawback.OVERFLOWS, Drawback.NO_SAVING) and not proposal.is_unordered:
             patched = self._gentlest(proposal, proposal.first, len(proposal.variants)) or patched
@@ -193,7 +194,7 @@ class FixSearch:
     def _relax(self, choice: Choice) -> None:
         """Do without a fix for memory if the program still fits, or else make it cost less time."""
         proposal = choice.proposal
-        if proposal.costs_no_time or proposal.seconds:
+        if proposal.costs_no_time or proposal.seconds or proposal.is_unordered:
             return
         before, after = self.adopted[choice]
         spare = self.best.verdict.limit_bytes - self.best.verdict.peak_bytes

@@ -179,10 +179,10 @@ def _argument(value: object) -> Argument:
         replicas=replicas,
     )
     mesh = getattr(value.sharding, "mesh", None)
-    if not mesh or where.nbytes < events.LARGE or value.sharding.num_devices == 1:
+    if not mesh or value.sharding.num_devices == 1:
         return argument
     spec = cast(jax.NamedSharding, value.sharding).spec
-    return argument._replace(  # The page draws the layout of a large, sharded array.
+    return argument._replace(
         mesh=tuple((str(name), size) for name, size in mesh.shape.items()),
         spec=tuple(tuple(map(str, jax.tree.leaves(axes))) for axes in spec),
     )
