@@ -196,7 +196,7 @@ def test_a_flag_that_matches_nothing_is_an_error(script):
         ("for n in ('a.bin', 'b.bin'): np.memmap(n, np.uint16, 'r')", "a.bin", "*.bin=uint16[N]"),
         ("sorted(glob.glob('s/*.npy'))[0]", "IndexError", "s/*.npy=N * DTYPE[SHAPE]"),
         ("os.listdir('s'), '.npy'", "No such file", "s/*.npy=N * DTYPE[SHAPE]"),
-        ("open('in.txt').read()", "in.txt", "in.txt=str[N]"),
+        ("open('in.txt').read()", "in.txt", "in.txt=str[LENGTH]"),
         ("def rows(): yield open('x.csv')\nlist(rows())", "x.csv", "train.rows=N * SHAPES"),
         ("def get(): urllib.request.urlopen('http://127.0.0.1:9/')\nget()", "URLError", "train.get=SHAPES"),
         ("import PIL_absent", "pip install PIL_absent", None),
@@ -207,6 +207,20 @@ def test_the_report_writes_the_declaration(script, source, message, suggestion):
     _, result = fit(script(f"import glob, os, urllib.request, numpy as np\n{source}", "train.py"))
     assert message in result["reason"]
     assert result["suggested_data"] == [suggestion] * bool(suggestion)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("size", ["len(set(open('in.txt').read()))", "len(open('in.txt').readline())"])
+def test_the_function_is_suggested_where_a_file_will_not_do(script, size):
+    program = script(
+        f"import jax, jax.numpy as jnp\ndef vocabulary(): return {size}\n"
+        "jax.jit(jnp.sum)(jnp.ones((vocabulary(), 2**20)))",
+        "train.py",
+    )
+    _, result = fit(program, flags=flags("in.txt=str[9000]"))
+    assert (result["fits"], result["suggested_data"]) == (None, ["train.vocabulary=SHAPES"])
+    _, result = fit(program, flags=flags("train.vocabulary=65"))
+    assert (result["fits"], result["peak_bytes"] // 2**22) == (True, 65)
 
 
 @pytest.mark.integration

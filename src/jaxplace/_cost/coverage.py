@@ -2,9 +2,10 @@
 
 import collections
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from jaxplace._cost import doubts
-from jaxplace._model import events, reasons, steps
+from jaxplace._model import declarations, events, reasons, steps
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Recording
 from jaxplace._model.sites import Line
@@ -71,7 +72,14 @@ def _unmatched(recording: Recording) -> list[events.DataDeclared]:
 
 def missing_data(recording: Recording) -> list[events.MissingData]:
     """Return what to declare so that the program goes on."""
-    return list(dict.fromkeys(t.event for _, t in recording.tallies(events.MissingData) if t.event.name))
+    found = [tally.event for _, tally in recording.tallies(events.MissingData) if tally.event.name]
+    served = {tally.site.location for _, tally in recording.tallies(events.DataServed)}
+    for _, tally in recording.tallies(reasons.ShapeFromMadeUp):  # Its function's result has real shapes.
+        site = tally.site
+        name = declarations.function_to_declare(PurePath(site.file).stem, site.function)
+        if name and site.is_users and tally.event.source.location in served:
+            found.append(events.MissingData(site, "", name, "SHAPES"))
+    return list({each.name: each for each in found}.values())
 
 
 def _no_real_work(recording: Recording) -> reasons.NoRealWork | None:
@@ -139,4 +147,6 @@ def assumed(recording: Recording) -> list[events.Event]:
     """Return what the dry run did in place of the real thing."""
     served = {tally.event.name: tally.event for _, tally in recording.tallies(events.DataServed)}
     kinds = reasons.Override, events.Assumption, events.MadeUpRead, events.Refusal
-    return [*served.values(), *_unmatched(recording), *_events(recording, *kinds)]
+    # A program that died of something else may not have come to its data.
+    has_come = missing_data(recording) or not doubts.failures(recording)
+    return [*served.values(), *(_unmatched(recording) if has_come else ()), *_events(recording, *kinds)]

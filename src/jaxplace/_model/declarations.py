@@ -15,7 +15,8 @@ EXAMPLES = (
     "data/train.bin=uint16[9e9]",
     "input_pipeline.create_split=5004 * {image: float32[256,224,224,3], label: int32[256]}",
 )
-PLACEHOLDERS = ("N", "DTYPE", "SHAPE", "SHAPES", "COLUMN", "VOCABULARY")  # A suggested flag may have these.
+# A suggested flag may have these.
+PLACEHOLDERS = ("N", "LENGTH", "DTYPE", "SHAPE", "SHAPES", "COLUMN", "VOCABULARY")
 LONGEST_TEXT = 10**8  # Characters. Unlike an array, a string takes memory.
 _LARGEST_ARRAY = 10**17  # Elements. NumPy counts an array's bytes in 63 bits.
 _DEEPEST = 20
@@ -119,6 +120,14 @@ def declare(name: str, text: str, folder: str, is_required: bool = True) -> Decl
         raise ValueError("its name has a control character. Write a Windows path with `/`.")
     _Parser(declaration.text).parse()
     return declaration
+
+
+def function_to_declare(module: str, qualified_name: str) -> str | None:
+    """Return the name by which to declare a function of the user's, unless it may be the whole program."""
+    name = qualified_name.replace("<locals>.", "").removesuffix(".__init__")
+    if re.search(r"<|^$|^(main|run)|(^|\.)train(?!\w*(data|load|batch|set|iter))", name):
+        return None
+    return f"{module}.{name}"
 
 
 def absolute(path: str, folder: str) -> str:

@@ -14,6 +14,7 @@ _LONGEST_SHAPES = 200  # Characters. A checkpoint's may run to pages.
 _QUOTES = "'\""
 _PLACEHOLDERS = {
     "N": "a count, such as 9e9",
+    "LENGTH": "the longest length",
     "DTYPE": "a type, such as float32",
     "SHAPE": "sizes, such as 256,224,224,3",
     "SHAPES": "the value, such as (float32[256,784], int32[256]), or 5004 * {x: int32[8,512]} for a loader",
@@ -51,7 +52,7 @@ def blocks(flags: Sequence[str]) -> Iterator[RenderableType]:
     """Yield the flags to add, each whole on its line, and what their placeholders stand for."""
     if not flags:
         return
-    yield paragraph("If that data is not on this machine, declare it:")
+    yield paragraph("To go on without the data, declare its shapes:")
     yield from (line("    ", (f"--data {shlex.quote(flag)}", "bold")) for flag in flags)
     words = {word for flag in flags for word in re.findall(r"\w+", flag.rpartition("=")[2])}
     if blanks := [f"{word} with {meaning}" for word, meaning in _PLACEHOLDERS.items() if word in words]:
@@ -66,7 +67,8 @@ def describe(event: events.DataServed | events.DataDeclared) -> str:
         path, function = (example.partition("=")[0] for example in declarations.EXAMPLES)
         return (
             f"--data {event.name} matched nothing that the program read or called. Name a path from this "
-            f"folder, as {path} or 'data/*.npy', or a function with its module, as {function}."
+            f"folder, as {path} or 'data/*.npy', or a function with its module, as {function}. Leave "
+            "it out if you have declared the function that would use it."
         )
     shapes = event.shapes[:_LONGEST_SHAPES] + "..." * (len(event.shapes) > _LONGEST_SHAPES)
     message = f"{event.name} is declared as {shapes}. Its values are made up, and it takes no time to load."

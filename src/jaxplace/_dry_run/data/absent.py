@@ -20,6 +20,7 @@ from jaxplace._dry_run.data import declared, known
 from jaxplace._dry_run.data.declared import DeclarationError, Function
 from jaxplace._dry_run.guards import audit, refusals
 from jaxplace._dry_run.program import syntax
+from jaxplace._model import declarations
 from jaxplace._model.events import MissingData, MissingPackage
 from jaxplace._runtime import patches, stack
 from jaxplace._runtime.patches import Patch
@@ -30,7 +31,7 @@ _SHAPES_BY_SUFFIX = {
     ".npy": "DTYPE[SHAPE]",
     ".npz": "{COLUMN: DTYPE[SHAPE]}",
     ".safetensors": "{COLUMN: DTYPE[SHAPE]}",
-    ".txt": "str[N]",
+    ".txt": "str[LENGTH]",
 }
 _STAND_INS = [f"{__package__}.{name}" for name in ("sequences", "text", "tfds")]
 _PARSERS = re.compile(r"\b(?:json|pickle)\.load\(")
@@ -103,21 +104,31 @@ def _declaration(error: BaseException, frames: list[FrameType]) -> tuple[str, st
     missing = next((cause for cause in causes if isinstance(cause, FileNotFoundError)), None)
     if missing and (found := _of_file(missing.filename or call.argument(0), call, frame)):
         return found
-    is_unserved = isinstance(error, DeclarationError) or (
-        isinstance(error, AttributeError) and type(error.obj).__module__.startswith("jaxplace.")
-    )
     if missing or any(_ABSENT.search(kind.__name__) for cause in causes for kind in type(cause).__mro__):
         parameters = stack.variables(call.frames[0]) if call.frames else {}
         if shapes := known.of_function(call.name, call.argument(0, "path"), parameters, _source(frame)):
             return call.name, shapes
         return _enclosing(frames) or (call.name, "SHAPES")
-    if is_unserved or any(each.f_globals.get("__name__") in _STAND_INS for each in call.frames):
+    if _is_unserved(error, call):
         return _enclosing(frames) or ("", "")
     for pattern, listing in list(_globs.items()):
         if not glob.glob(pattern, recursive=True):
             shapes = _SHAPES_BY_SUFFIX.get(Path(pattern).suffix, "DTYPE[SHAPE]")
             return listing.name, f"N * {shapes}"
     return None
+
+
+def _is_unserved(error: BaseException, call: "_Call") -> bool:
+    """Return whether the program asked more of declared data than its stand-in can do."""
+    first = call.argument(0)
+    given = first if isinstance(first, list) else [first]
+    if isinstance(error, AttributeError):
+        return str(type(error.obj).__module__).startswith(str(__package__))
+    return (
+        isinstance(error, DeclarationError)
+        or any(type(each).__module__ in _STAND_INS for each in given)
+        or any(frame.f_globals.get("__name__") in _STAND_INS for frame in call.frames)
+    )
 
 
 def _source(frame: FrameType) -> str:
@@ -161,12 +172,10 @@ def _enclosing(frames: list[FrameType]) -> tuple[str, str] | None:
     """Return a declaration of the innermost function of the user's, unless that is the whole program."""
     for frame in reversed(frames):
         code = frame.f_code
-        if not code.co_name.startswith("<") and not re.fullmatch(r"main|train\w*|run", code.co_name):
-            module = frame.f_globals.get("__name__")
-            module = Path(code.co_filename).stem if module == "__main__" else module
-            is_generator = code.co_flags & inspect.CO_GENERATOR
-            name = code.co_qualname.replace("<locals>.", "").removesuffix(".__init__")
-            return f"{module}.{name}", "N * SHAPES" if is_generator else "SHAPES"
+        module = frame.f_globals.get("__name__", "__main__")
+        module = Path(code.co_filename).stem if module == "__main__" else module
+        if name := declarations.function_to_declare(module, code.co_qualname):
+            return name, "N * SHAPES" if code.co_flags & inspect.CO_GENERATOR else "SHAPES"
     return None
 
 

@@ -20,7 +20,7 @@ _ANY_SIDE = 256  # For an image whose size varies. A program has to resize those
 _VOCABULARIES = {"gpt2": 50_257, "r50k_base": 50_257, "p50k_base": 50_281}
 _VOCABULARIES |= {"cl100k_base": 100_277, "o200k_base": 200_019}
 _COLUMNS = {
-    **dict.fromkeys(("text", "sentence", "content"), "str[N]"),
+    **dict.fromkeys(("text", "sentence", "content"), "str[LENGTH]"),
     **dict.fromkeys(("image", "img"), "uint8[SHAPE]"),
     **dict.fromkeys(("label", "fine_label"), "int64[]"),
 }
@@ -31,7 +31,7 @@ def of_builder(builder: Any) -> str:
     """Return the splits of a TensorFlow Datasets builder."""
     item = _of_features(builder.info.features.get_tensor_info())
     if "image" in builder.info.features:  # Any text is then a name, whose length does not matter.
-        item = item.replace("str[N]", "str[32]")
+        item = item.replace("str[LENGTH]", "str[32]")
     return _splits(_SPLITS.get(builder.name, {"train": "N"}), item)
 
 
@@ -40,7 +40,7 @@ def _of_features(info: Any) -> str:
         return _braced({key: _of_features(each) for key, each in info.items()})
     dtype = sys.modules["numpy"].dtype(info.np_dtype).name
     if dtype in ("str", "object"):
-        return "str[N]"
+        return "str[LENGTH]"
     unknown = _ANY_SIDE if len(info.shape) == 3 else "N"
     return f"{dtype}[{','.join(str(size or unknown) for size in info.shape)}]"
 
@@ -56,7 +56,7 @@ def of_function(name: str, subject: object, parameters: Mapping[str, object], so
     if name in ("datasets.load_dataset", "datasets.load_from_disk"):
         columns = {key: shapes for key, shapes in _COLUMNS.items() if re.search(rf"['\"]{key}['\"]", source)}
         if not columns and "input_ids" in source:
-            columns = {"input_ids": "int32[N]"}
+            columns = {"input_ids": "int32[LENGTH]"}
         item = _braced(columns or {"COLUMN": "DTYPE[SHAPE]"}).replace(
             "[SHAPE", f"[{_IMAGES.get(subject, 'SHAPE')}"
         )
