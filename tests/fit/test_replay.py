@@ -144,3 +144,17 @@ for i in range(10**6):
     result, told = run(script, source)
     assert (result["fits"], told[0]) == (True, 101)
     assert 20 not in [part["line"] for part in result["time"]]
+
+
+@pytest.mark.integration
+def test_a_librarys_deadline_is_the_same_in_every_thread(script):
+    source = """
+library = {"time": time}
+exec(compile("def read(): return time.monotonic()", "<a library>", "exec"), library)
+time.sleep(7200)
+readings = [library["read"]()]
+thread = threading.Thread(target=lambda: readings.append(library["read"]()))
+thread.start(), thread.join()
+tell(readings[1] >= readings[0], time.monotonic() - readings[1] > 3600)
+"""
+    assert run(script, source)[1] == [True, True]

@@ -87,7 +87,8 @@ class Reader(TimeFunction):
     """Replaces a function that reads a clock."""
 
     def __call__(self) -> float | None:
-        if not _is_predicted_for(sys._getframe().f_back):
+        frame = sys._getframe().f_back
+        if not _is_predicted_for(frame) or (self.__name__ == "monotonic" and _keeps_timeouts(frame)):
             return self._original()
         clock.tick()
         return self.predicted()
@@ -127,6 +128,18 @@ def _is_predicted_for(frame: FrameType | None) -> bool:
         return False
     return threading.get_ident() in clock.drivers or (
         threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process()
+    )
+
+
+def _keeps_timeouts(frame: FrameType | None) -> bool:
+    """Return whether a frame is of a library's module that has no use for JAX.
+
+    What that reads from `time.monotonic` is for a timeout. wandb, for one, checks it in another thread.
+    """
+    return bool(
+        frame
+        and stack.owner(frame.f_code.co_filename) is stack.Owner.LIBRARY
+        and "jax" not in frame.f_globals
     )
 
 

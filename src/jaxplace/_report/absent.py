@@ -53,7 +53,9 @@ def blocks(flags: Sequence[str]) -> Iterator[RenderableType]:
     if not flags:
         return
     yield paragraph("To go on without the data, declare its shapes:")
-    yield from (line("    ", (f"--data {shlex.quote(flag)}", "bold")) for flag in flags)
+    for flag in flags:  # Always in quotes, since what the user fills in will need them.
+        quoted = shlex.quote(flag) if "'" in flag else f"'{flag}'"
+        yield line("    ", (f"--data {quoted}", "bold"))
     words = {word for flag in flags for word in re.findall(r"\w+", flag.rpartition("=")[2])}
     if blanks := [f"{word} with {meaning}" for word, meaning in _PLACEHOLDERS.items() if word in words]:
         yield paragraph(f"Replace {'; '.join(blanks)}.")

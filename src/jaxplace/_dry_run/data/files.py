@@ -13,7 +13,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from jaxplace._dry_run.data import declared
 from jaxplace._dry_run.data.declared import DeclarationError, Function
@@ -170,10 +170,13 @@ class _File(io.IOBase):
     def read(self, size: object = -1) -> str:
         if isinstance(self.declared.shapes, Text) and size == -1 and "b" not in self.mode:
             return self.declared.read()  # type: ignore[no-any-return]
+        self._refuse()
+
+    def _refuse(self, *args: object) -> NoReturn:
         declared.note_use(self.declared.declaration)
         raise DeclarationError(f"{self.name} is declared, and has no bytes to read in this way.")
 
-    readinto = readline = fileno = read  # type: ignore[assignment]
+    readinto = readline = fileno = _refuse
 
 
 def _reader(read: Function) -> Callable[[Function], Function]:
