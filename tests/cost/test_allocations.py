@@ -6,9 +6,9 @@ import random
 import pytest
 
 from jaxplace._cost import causes, margins, remedies
-from jaxplace._cost.heap import Heap
+from jaxplace._cost.arena import Arena
 from jaxplace._hardware import allocator
-from jaxplace._hardware.allocator import Layout
+from jaxplace._hardware.allocator import PoolLayout
 from jaxplace._hardware.chips import parse
 from jaxplace._model.memory import Memory, MemoryRequest, RemedyKind, Squeeze, Tuning
 from jaxplace._model.recording import Planned, Process, Recording
@@ -20,37 +20,39 @@ FIXED = {allocator.FRACTION: "0.75"}  # 59.3 GiB.
 
 
 def test_a_request_takes_the_smallest_hole_and_splits_it_only_if_much_is_left():
-    heap = Heap(Layout.PARTITIONED, 100 * GIB)
-    large, _, small, _ = (heap.allocate(size * MIB)[0] for size in (1000, 1, 200, 1))
-    heap.release(large)
-    heap.release(small)
-    assert heap.allocate(101 * MIB)[0] == small
-    assert heap.allocate(800 * MIB - 1)[0] == (large.start, 800 * MIB)
+    arena = Arena(PoolLayout.PARTITIONED, 100 * GIB)
+    large, _, small, _ = (arena.allocate(size * MIB)[0] for size in (1000, 1, 200, 1))
+    arena.release(large)
+    arena.release(small)
+    assert arena.allocate(101 * MIB)[0] == small
+    assert arena.allocate(800 * MIB - 1)[0] == (large.start, 800 * MIB)
 
 
-@pytest.mark.parametrize(("layout", "largest_free"), [(Layout.PARTITIONED, 10), (Layout.ONE_REGION, 20)])
+@pytest.mark.parametrize(
+    ("layout", "largest_free"), [(PoolLayout.PARTITIONED, 10), (PoolLayout.ONE_REGION, 20)]
+)
 def test_only_a_partitioned_pool_keeps_its_end_for_last(layout, largest_free):
-    heap = Heap(layout, 31 * GIB)
-    first, _ = heap.allocate(20 * GIB)
-    heap.allocate(GIB)
-    heap.release(first)
-    heap.allocate(10 * GIB)
-    assert heap.largest_free == largest_free * GIB
+    arena = Arena(layout, 31 * GIB)
+    first, _ = arena.allocate(20 * GIB)
+    arena.allocate(GIB)
+    arena.release(first)
+    arena.allocate(10 * GIB)
+    assert arena.largest_free == largest_free * GIB
 
 
-@pytest.mark.parametrize("layout", [Layout.PARTITIONED, Layout.ONE_REGION, Layout.REGIONS])
+@pytest.mark.parametrize("layout", [PoolLayout.PARTITIONED, PoolLayout.ONE_REGION, PoolLayout.REGIONS])
 def test_blocks_never_overlap_and_all_merge_again(layout):
-    draw, heap, live = random.Random(0), Heap(layout, 64 * GIB, growth=8 * GIB), []
+    draw, arena, live = random.Random(0), Arena(layout, 64 * GIB, growth=8 * GIB), []
     for _ in range(2000):
         if live and draw.random() < 0.48:
-            heap.release(live.pop(draw.randrange(len(live))))
+            arena.release(live.pop(draw.randrange(len(live))))
         else:
-            live.append(heap.allocate(int(2 ** draw.uniform(0, 33)))[0])
+            live.append(arena.allocate(int(2 ** draw.uniform(0, 33)))[0])
         assert all(a.end <= b.start for a, b in itertools.pairwise(sorted(live)))
-        assert heap.in_use == sum(block.nbytes for block in live)
+        assert arena.in_use == sum(block.nbytes for block in live)
     for block in live:
-        heap.release(block)
-    assert heap.largest_free >= (64 if layout != Layout.REGIONS else 8) * GIB
+        arena.release(block)
+    assert arena.largest_free >= (64 if layout != PoolLayout.REGIONS else 8) * GIB
 
 
 class Script:

@@ -109,7 +109,7 @@ def test_a_project_describes_a_gpu_that_is_like_no_other(tmp_path):
     chip = described(tmp_path, OWN_GPU)
     assert (chip.kind, chip.memory_bandwidth, chip.float16_flops) == ("ours", 960e9, 364e12)
     assert "major: 8 minor: 9" in target_config(chip)
-    assert "device_memory_size: 1234\n" in target_config(chip, 1234)
+    assert f"device_memory_size: {chip.memory}\n" in target_config(chip)
 
 
 @pytest.mark.parametrize(

@@ -86,9 +86,9 @@ def predict(run, traces):
 def largest_free(run, hardware, recording):
     """Return the replay's largest free block, when it last had as much in use as the real run ended with."""
     allocations = margins.measure(hardware, recording).tenant.allocations(outside=0)
-    heap = allocations.heap
-    moments = [(heap.in_use, heap.largest_free) for _ in allocations.steps()]
-    moments.append((heap.in_use, heap.largest_free))
+    arena = allocations.arena
+    moments = [(arena.in_use, arena.largest_free) for _ in allocations.steps()]
+    moments.append((arena.in_use, arena.largest_free))
     return min(reversed(moments), key=lambda moment: abs(moment[0] - run.final_bytes) // 2**24)[1]
 
 

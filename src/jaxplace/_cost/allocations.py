@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxplace._cost.heap import Block, Heap
+from jaxplace._cost.arena import Arena, Block
 from jaxplace._cost.outlooks import Outlook
-from jaxplace._hardware.allocator import Layout
+from jaxplace._hardware.allocator import PoolLayout
 from jaxplace._model import labels
 from jaxplace._model.memory import Bottleneck, Holder, MemoryRequest, Squeeze
 from jaxplace._model.recording import Planned, Process
@@ -17,10 +17,10 @@ _GUARD = 16 * 2**20  # Around each of the autotuner's arrays, to catch a kernel 
 
 
 class Space(NamedTuple):
-    """One device's own memory, or its pinned memory on the host, with the arguments of a `Heap`."""
+    """One device's own memory, or its pinned memory on the host, with the arguments of an `Arena`."""
 
     device: str
-    layout: Layout
+    layout: PoolLayout
     size: int
     growth: int = 0
     is_pinned: bool = False
@@ -30,7 +30,7 @@ class Allocations:
     """One pass over a process's requests."""
 
     def __init__(self, process: Process, space: Space, outlook: Outlook = Outlook.LIKELY) -> None:
-        self.heap = Heap(space.layout, space.size, space.growth)
+        self.arena = Arena(space.layout, space.size, space.growth)
         self._process = process
         self._space = space
         self._outlook = outlook
@@ -66,7 +66,7 @@ class Allocations:
             if number >= 0 or tuning is None:
                 held[site] += block.nbytes
         holders = tuple(itertools.starmap(Holder, held.most_common()))
-        free = self.heap.largest_free
+        free = self.arena.largest_free
         if self._space.is_pinned:
             return Bottleneck(Squeeze.PINNED, request.site, needed, nbytes, holders, free)
         if tuning:
@@ -74,7 +74,7 @@ class Allocations:
             source = tuning.site if tuning.site.file else request.site
             return Bottleneck(Squeeze.AUTOTUNING, request.site, needed, copies, holders, free, source, tuning)
         # The array beyond a hole keeps it from the other free memory. A region's end has none.
-        hole = self.heap.largest_hole
+        hole = self.arena.largest_hole
         beyond = (site for block, site in self._live.values() if block.start == hole.end)
         source = next(beyond, self._first_at.get(hole.start, UNKNOWN))
         return Bottleneck(Squeeze.FRAGMENTATION, request.site, needed, nbytes, holders, free, source)
@@ -93,19 +93,19 @@ class Allocations:
             for number, nbytes in [*passing[:1], *kept, *passing[1:]]:
                 if nbytes:
                     yield request, nbytes
-                    block, needed = self.heap.allocate(nbytes, number == -2 and self._is_collective(request))
+                    block, needed = self.arena.allocate(nbytes, number == -2 and self._is_collective(request))
                     self._live[number] = block, request.site
                     self._first_at.setdefault(block.start, request.site)
                     self._needs.append((needed, request.site))
             if request.tuning and after and not self._space.is_pinned:
                 # It takes a second result if it can, to compare them. The pool keeps what it claims for that.
-                self.heap.make_room(after[-1])
+                self.arena.make_room(after[-1])
             self._release(tuple(number for number, _ in passing))
 
     def _release(self, numbers: tuple[int, ...]) -> None:
         for number in numbers:
             if number in self._live:
-                self.heap.release(self._live.pop(number)[0])
+                self.arena.release(self._live.pop(number)[0])
 
     def _passing(self, request: MemoryRequest) -> tuple[int, list[int]]:
         """Return what a request holds only while it lasts: from before it makes its arrays, and after."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxplace._cost.allocations import Allocations, Space
 from jaxplace._cost.outlooks import Outlook
 from jaxplace._hardware import allocator
-from jaxplace._hardware.allocator import Layout, Pool
+from jaxplace._hardware.allocator import Pool, PoolLayout
 from jaxplace._hardware.chips import Hardware
 from jaxplace._model import labels
 from jaxplace._model.memory import Bottleneck, Memory, Squeeze
@@ -33,13 +33,15 @@ class Tenant(NamedTuple):
         limit = self.pool.limit(outside)
         size = limit
         # How a pool grows is known only from XLA's source, so at best it is all of one piece.
-        if self.pool.layout == Layout.PARTITIONED and outlook != Outlook.LEAST:
+        if self.pool.layout == PoolLayout.PARTITIONED and outlook != Outlook.LEAST:
             size = min(self.pool.reserved, limit)
         return Allocations(self.process, Space(self.label, self.pool.layout, size, limit - size), outlook)
 
     def pinned_allocations(self) -> Allocations:
         """Return its requests for the device's pinned memory on the host."""
-        return Allocations(self.process, Space(self.label, Layout.REGIONS, self.pool.pinned, is_pinned=True))
+        return Allocations(
+            self.process, Space(self.label, PoolLayout.REGIONS, self.pool.pinned, is_pinned=True)
+        )
 
     def peak(self, outlook: Outlook) -> int:
         """Return the most that its arrays and temporaries take together."""
@@ -193,7 +195,7 @@ def _margin(hardware: Hardware, tenant: Tenant, neighbours: list[Tenant]) -> Mar
 def _cannot_grow(tenant: Tenant, outside: int) -> bool:
     """Return whether a pool that may grow is of no more use to this program than one that may not."""
     pool = tenant.pool
-    if pool.layout != Layout.PARTITIONED or pool.reserved >= pool.limit(outside):
+    if pool.layout != PoolLayout.PARTITIONED or pool.reserved >= pool.limit(outside):
         return False
     if tenant.memory.peak > pool.limit(outside):
         return False  # Even the whole is too small, which is the plainer thing to say.

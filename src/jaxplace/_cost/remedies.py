@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from jaxplace._cost.margins import Margin, Tenant
 from jaxplace._cost.outlooks import Outlook
 from jaxplace._hardware import allocator
-from jaxplace._hardware.allocator import Layout
+from jaxplace._hardware.allocator import PoolLayout
 from jaxplace._hardware.chips import Chip
 from jaxplace._model.memory import Remedy, RemedyKind, Squeeze
 
@@ -41,7 +41,7 @@ def of(chip: Chip, margin: Margin) -> Iterator[Remedy]:
 
     share = shares[min(bisect.bisect_left(shares, True, key=is_enough), len(shares) - 1)] if shares else ""
     if share and (fixed := under({allocator.FRACTION: share})).has_room(margin.outside):
-        kind = RemedyKind.PREALLOCATE if tenant.pool.layout == Layout.REGIONS else RemedyKind.FRACTION
+        kind = RemedyKind.PREALLOCATE if tenant.pool.layout == PoolLayout.REGIONS else RemedyKind.FRACTION
         yield Remedy(kind, share, fixed.pool.cap)
     elif squeeze == Squeeze.FRAGMENTATION:
         unpooled = under({allocator.KIND: "cuda_async"})

@@ -38,7 +38,7 @@ class Accelerator(Protocol):
     def memory(self) -> int: ...
 
 
-class Layout(enum.StrEnum):
+class PoolLayout(enum.StrEnum):
     """Where an allocator turns when none of its holes is large enough."""
 
     NO_POOL = "none"  # It has no holes. CUDA maps pages for each request, and a TPU's runtime compacts.
@@ -54,7 +54,7 @@ class Pool(NamedTuple):
     reserved: int  # What it takes as it starts.
     cap: int  # The most that it hands out.
     context: int = 0  # What the process takes of the device besides.
-    layout: Layout = Layout.NO_POOL
+    layout: PoolLayout = PoolLayout.NO_POOL
     pinned: int = 0  # The limit on the device's pinned memory on the host, if there is one.
     stated: int = 0  # What it gives as `bytes_limit`, if that is not its cap.
 
@@ -111,13 +111,13 @@ def pool(chip: Accelerator, environment: Mapping[str, str], grows: bool | None =
         start, end = _policy(policies[-1])
     share = int(memory * min(start, 1))
     if not preallocates:
-        return whole._replace(cap=share, layout=Layout.REGIONS)
+        return whole._replace(cap=share, layout=PoolLayout.REGIONS)
     is_off = re.search(r"--xla_gpu_enable_allocator_spatial_partitioning=(false|0)", flags)
     if is_off or not (grows or _release() >= _FIRST_PARTITIONED):
-        return whole._replace(reserved=share, cap=share, layout=Layout.ONE_REGION)
+        return whole._replace(reserved=share, cap=share, layout=PoolLayout.ONE_REGION)
     if re.search(r"--xla_gpu_enable_nccl_user_buffers_in_default_space(=true|=1|\s|$)", flags):
         end = start
-    return whole._replace(reserved=share, cap=int(memory * min(end, 1)), layout=Layout.PARTITIONED)
+    return whole._replace(reserved=share, cap=int(memory * min(end, 1)), layout=PoolLayout.PARTITIONED)
 
 
 def _pinned_limit(environment: Mapping[str, str]) -> int:

@@ -13,13 +13,8 @@ def compiled_capability(chip: Chip) -> str:
     return max(chip.capability, _OLDEST, key=float)
 
 
-def target_config(chip: Chip, memory: int | None = None) -> str:
-    """Return XLA's `GpuTargetConfigProto` for a GPU, as text that JAX 0.10 and later accept.
-
-    XLA rematerialises to stay within a share of the memory in it, which is the chip's own unless given.
-    """
-    if memory is None:
-        memory = chip.memory
+def target_config(chip: Chip) -> str:
+    """Return XLA's `GpuTargetConfigProto` for a GPU, as text that JAX 0.10 and later accept."""
     capability = compiled_capability(chip)
     major, minor = map(int, capability.split("."))
     limits = ARCHITECTURES[capability]
@@ -41,7 +36,7 @@ def target_config(chip: Chip, memory: int | None = None) -> str:
           memory_bandwidth: {chip.memory_bandwidth}
           l2_cache_size: {chip.l2_cache}
           clock_rate_ghz: {chip.clock_ghz}
-          device_memory_size: {memory}
+          device_memory_size: {chip.memory}
           registers_per_core_limit: 65536
           registers_per_block_limit: 65536
           cuda_compute_capability {{ major: {major} minor: {minor} {features} }}

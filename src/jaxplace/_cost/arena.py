@@ -2,13 +2,13 @@
 
 A request takes the smallest hole that is large enough, and a released block merges with the holes beside it.
 Nothing is ever moved, so a request can fail with most of the pool free. The rules are those of XLA's
-`bfc_allocator.cc` and `docs/gpu_bfc_growth.md`. What happens when no hole will do depends on the `Layout`.
+`bfc_allocator.cc` and `docs/gpu_bfc_growth.md`. The `PoolLayout` says what happens when no hole will do.
 """
 
 import bisect
 from typing import NamedTuple
 
-from jaxplace._hardware.allocator import Layout
+from jaxplace._hardware.allocator import PoolLayout
 
 _UNIT = 256
 _MOST_PADDING = 128 * 2**20  # A hole is split if it is twice the request, or if this much would be left.
@@ -25,7 +25,7 @@ class Block(NamedTuple):
         return self.start + self.nbytes
 
 
-class Heap:
+class Arena:
     """One pool. Beyond its blocks lies a gap that never ends, so that a replay can go on after a failure.
 
     Args:
@@ -33,12 +33,12 @@ class Heap:
         growth: What a `PARTITIONED` pool may add. That lies beyond its oldest blocks, and not beside the gap.
     """
 
-    def __init__(self, layout: Layout, size: int, growth: int = 0) -> None:
+    def __init__(self, layout: PoolLayout, size: int, growth: int = 0) -> None:
         self.in_use = 0
         self._layout = layout
         self._size = size
-        self._unclaimed = size if layout != Layout.PARTITIONED else growth
-        self._region = _FIRST_REGION if layout == Layout.REGIONS else size
+        self._unclaimed = size if layout != PoolLayout.PARTITIONED else growth
+        self._region = _FIRST_REGION if layout == PoolLayout.REGIONS else size
         self._regions = 0
         self._gap = 0  # Where it starts.
         self._holes: list[tuple[int, int]] = []  # Their sizes and starts, in order.
@@ -54,9 +54,9 @@ class Heap:
     @property
     def largest_free(self) -> int:
         """The largest free block, as `memory_stats()` gives it."""
-        if self._layout == Layout.NO_POOL:
+        if self._layout == PoolLayout.NO_POOL:
             return max(0, self._size - self.in_use)
-        gap = self._size - self._gap if self._layout == Layout.PARTITIONED else 0
+        gap = self._size - self._gap if self._layout == PoolLayout.PARTITIONED else 0
         return max(gap, self.largest_hole.nbytes)
 
     def allocate(self, nbytes: int, is_collective: bool = False) -> tuple[Block, int]:
@@ -65,10 +65,10 @@ class Heap:
         A `PARTITIONED` pool serves collectives' memory from the far end of its gap, and never from a hole.
         """
         nbytes = -(-nbytes // _UNIT) * _UNIT
-        if self._layout == Layout.NO_POOL or not nbytes:
+        if self._layout == PoolLayout.NO_POOL or not nbytes:
             self.in_use += nbytes
             return Block(0, nbytes), self.in_use
-        if is_collective and self._layout == Layout.PARTITIONED:
+        if is_collective and self._layout == PoolLayout.PARTITIONED:
             return self._from_gap(nbytes)
         self.make_room(nbytes)
         if self.largest_hole.nbytes < nbytes:
@@ -79,16 +79,16 @@ class Heap:
             self._add(Block(hole.start + nbytes, hole.nbytes - nbytes))
             hole = Block(hole.start, nbytes)
         self.in_use += hole.nbytes
-        return hole, 0 if self._layout == Layout.PARTITIONED else min(self.in_use, self._size)
+        return hole, 0 if self._layout == PoolLayout.PARTITIONED else min(self.in_use, self._size)
 
     def release(self, block: Block) -> None:
         """Give a block back."""
         self.in_use -= block.nbytes
-        if self._layout != Layout.NO_POOL and block.nbytes:
+        if self._layout != PoolLayout.NO_POOL and block.nbytes:
             self._merge(block)
 
     def _from_gap(self, nbytes: int) -> tuple[Block, int]:
-        if self._layout == Layout.PARTITIONED:
+        if self._layout == PoolLayout.PARTITIONED:
             needed = self._gap + nbytes
         else:  # Such a pool has no gap, so this is a failure.
             needed = nbytes + max(self.in_use, self._size - max(self.largest_hole.nbytes, self._unclaimed))
@@ -99,9 +99,9 @@ class Heap:
 
     def make_room(self, nbytes: int) -> None:
         """Claim more of the device, if no free block has so many bytes and the layout allows it."""
-        if self._layout == Layout.NO_POOL or self.largest_free >= nbytes:
+        if self._layout == PoolLayout.NO_POOL or self.largest_free >= nbytes:
             return
-        if self._layout == Layout.PARTITIONED:
+        if self._layout == PoolLayout.PARTITIONED:
             if self._unclaimed:
                 self._merge(Block(-self._unclaimed, self._unclaimed))
                 self._unclaimed = 0
