@@ -2,6 +2,7 @@ import contextlib
 import functools
 import gc
 import os
+import shutil
 import tempfile
 import textwrap
 
@@ -73,6 +74,27 @@ def four_devices():
     """Four accelerators, or four of the host's devices on a machine with fewer real GPUs."""
     found = jax.local_devices()
     return found[:4] if len(found) >= 4 else jax.local_devices(backend="cpu")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+        # Chromium would load pages of its own for each window, which take as long as all of ours.
+        "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,SpareRendererForSitePerProcess",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=[*quiet, "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
 
 
 @pytest.fixture

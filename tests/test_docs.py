@@ -168,7 +168,8 @@ def test_the_gpu_that_the_contributors_guide_adds_is_valid():
 
 
 def test_every_key_of_fits_json_is_documented():
-    verdict = Verdict(parse("h100"), "cuda", True, "", 1, 2, search=Search(8, 8, {8: 1}, 0, 0, 8))
+    trial = Verdict(parse("h100"), "cuda", True, "", 1, 2)
+    verdict = Verdict(parse("h100"), "cuda", True, "", 1, 2, search=Search(8, 8, {8: trial}, 0, 0, 8))
     (result,) = json.loads(verdicts.as_json([verdict]))["results"]
     assert [key for key in result if f"`{key}`" not in PAGES["docs/fit-json.md"].read_text()] == []
 

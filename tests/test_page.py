@@ -12,19 +12,21 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from search.models import training
 
 from jaxplace._cli import main
 from jaxplace._config import hardware
 from jaxplace._model import causes, events
 from jaxplace._model.causes import Cause
+from jaxplace._model.findings import Finding
 from jaxplace._model.fixes import Fix, Patch
 from jaxplace._model.memory import Holder, Memory, Named
 from jaxplace._model.programs import Argument, Collective, Program, Temporary
-from jaxplace._model.recording import Process, Recording, Tally
+from jaxplace._model.recording import FileChange, Process, Recording, Tally, Trial
 from jaxplace._model.sites import Site
-from jaxplace._model.verdict import Verdict
-from jaxplace._report import diffs, text, times, verdicts
+from jaxplace._model.verdict import Remark, ShortLoop, Verdict
 from jaxplace._report import html as page
+from jaxplace._report import reasons, text, times, verdicts
 from jaxplace._sizes import format_size, parse_size
 from jaxplace._trace import answers, folder
 
@@ -174,7 +176,7 @@ def test_the_page_and_both_texts_of_a_fit_agree_on_its_verdict_and_causes(verdic
     again = text.render(recording, results[0])
     headline = report.splitlines()[0]
     assert again.startswith(headline)
-    assert headline.rpartition(": ")[2] in shown
+    assert all(part in shown for part in headline.rpartition(": ")[2].split(" a device, "))
     rest_of_page = shown.partition("Why it needs")[2]
     for row in table_of_causes(report):
         assert row.strip() in again
@@ -199,8 +201,9 @@ def test_the_page_and_the_text_of_a_fit_agree_on_its_fixes(verdict):
 
     report = printed(verdict).partition("At the peak\n")[2].partition("\n\n")[2].partition("Assumptions")[0]
     shown = Shown(page.render(Recording([]), stored(verdict))).text
-    shown = shown.partition("compiling and checkpoints.")[2].partition("Why it needs")[0]
-    assert figures(report) <= figures(shown)
+    assert figures(report).keys() <= figures(shown).keys()
+    shown = shown.partition("on that hardware.")[2].partition("Why it needs")[0]
+    shown = re.sub(r"Tried after .*?:", "Tried:", shown)
     assert re.findall(r"kind-\d", report) == re.findall(r"kind-\d", shown)
     for fix, section in zip(re.findall(r"kind-(\d)", shown), re.split(r"kind-\d", shown)[1:], strict=True):
         fix = verdict.fixes[int(fix)]
@@ -237,34 +240,43 @@ def test_the_table_of_causes_names_the_largest_lines_and_sums_the_small_ones():
     ]
 
 
-def test_a_diff_is_split_at_its_headers_and_not_at_code_that_looks_like_one():
-    first = "--- a/a.py\n+++ b/a.py\n@@ -3,2 +3,2 @@\n \tx\r\n--- y\n+++ y\n\\ No newline at end of file\n"
-    second = "diff --git a/b.py b/b.py\n--- a/b.py\n+++ b/b.py\n@@ -7 +7 @@\n-z\n"
-    assert list(diffs.rows(first + second)) == [
-        ("place", "a.py:3"),
-        ("context", "     x"),
-        ("removed", "--- y"),
-        ("added", "+++ y"),
-        ("place", "b.py:7"),
-        ("removed", "-z"),
-    ]
+def test_the_text_tells_a_cut_loop_once_and_each_assumption_once():
+    remarks = [Remark("train.py", line, "Made up.") for line in (3, 4)]
+    loop = ShortLoop("train.py", 2, 1000, 10, 0)
+    verdict = Verdict(
+        hardware("l4"), "cuda", True, "", 1, 2, condition="if so", loops=[loop], assumptions=remarks
+    )
+    assert printed(verdict).partition("compiler)\n")[2] == "  train.py:3, train.py:4  Made up.\n"
+    growing = dataclasses.replace(verdict, loops=[loop._replace(growth_bytes=2**30)])
+    assert "They would keep 1.0 GiB" in " ".join(printed(growing).split())
+
+
+def test_a_dry_run_has_no_times_of_its_own_and_no_notices_about_caches(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = [f"{tmp_path}/cache/a.npy", "/out/b.npy", "/home/me/.keras/keras.json", "/var/cache/fonts"]
+    trial = Trial(Recording([training(1)]), [FileChange("write", path, "", 0) for path in paths])
+    verdict = reasons.explained(Verdict(hardware("l4"), "cuda", True, "", 1, 2), trial)
+    stall = Finding("sync-in-loop", "train.py", 3, "It waits.", "", "Do not.", seconds=0.25)
+    verdict = dataclasses.replace(verdict, findings=[stall])
+    assert re.findall(r"(\S+) was not written", printed(verdict)) == ["cache/a.npy", "/out/b.npy"]
+    for report in (printed(verdict), text.render(trial.recording, stored(verdict)[0])):
+        assert "It waits." in report
+        assert not re.search(r"stand-in|\d ms", report)
+
+
+@pytest.mark.parametrize("was_given", [False, True])
+def test_the_text_advises_only_flags_that_were_not_given(was_given):
+    fix = Fix("chunk", "train.py", 1, "Do it.", DIFF)
+    patch = Patch("", False, 9, None, None, None, 1, False, 9, None, unsafe_allowed=was_given)
+    verdict = Verdict(hardware("l4"), "cuda", False, "", 9, 2, fixes=[fix], patch=patch)
+    output = io.StringIO()
+    text.print_blocks(verdicts.blocks([verdict], is_choice=was_given), output)
+    advised = set(re.findall(r"--[\w-]+", output.getvalue()))
+    assert advised == (set() if was_given else {"--cheapest", "--unsafe-fixes"})
 
 
 def result(name, fits, peak):
     return {"hardware": name, "compiler": "cuda", "fits": fits, "peak_bytes": peak, "limit_bytes": 2**30}
-
-
-@pytest.mark.parametrize(("cheapest_first", "detailed"), [(True, "l4x2"), (False, "t4x1")])
-def test_the_page_of_cheapest_is_about_the_winner(tmp_path, cheapest_first, detailed):
-    results = [result("l4x2", True, 5), result("h100x1", True, 9), result("t4x1", False, 2**31)]
-    results = [each | {"best": each is results[0]} for each in results]
-    results[0] |= {"step_seconds": 2.0, "step_cost": 0.004, "price": 3.6}
-    traces = [tmp_path / each["hardware"] for each in results]
-    answers.save(tmp_path, json.dumps({"results": results}), traces, cheapest_first)
-    shown = Shown(page.render(Recording([]), answers.load(tmp_path))).text
-    assert f"The rest of this page is about {detailed}." in shown
-    assert ("fits l4x2, the cheapest of those tried" in shown) == cheapest_first
-    assert "1,000 steps cost $4.00 at $3.60 a device-hour" in shown
 
 
 def test_a_verdict_lasts_only_as_long_as_its_trace_and_a_damaged_one_is_named(tmp_path, capsys):
@@ -295,9 +307,9 @@ def test_the_page_of_a_fit_has_the_figures_that_the_command_printed(script, tmp_
     flags = ["--as", "h100,l4", "--output", "answer"]
     report = command("fit", *flags, program, 6, cwd=tmp_path, check=False).stdout
     shown = Shown(command("report", "answer", "--format", "html", cwd=tmp_path).stdout).text
-    assert re.search(f"l4x1: ({SIZE} of {SIZE} a device, {SIZE} too much)", report)[1] in shown
-    assert "h100x1: fits" in shown
+    assert re.search(f"l4x1: ({SIZE}) of", report)[1] in shown
+    assert "fits 1 H100 GPU" in shown
     fitting = answers.load(tmp_path / "answer")[0]
-    assert f"The run takes about {times.duration(fitting.run_seconds)} (" in shown
-    assert f"It costs {times.dollars(fitting.run_cost)}" in shown
+    assert f"Predicted time {times.duration(fitting.run_seconds)}" in shown
+    assert f"Predicted cost {times.dollars(fitting.run_cost)}" in shown
     assert "This is l4x1" in command("report", "answer", cwd=tmp_path).stdout

@@ -3,7 +3,6 @@
 import io
 import itertools
 import json
-import os
 import re
 import shutil
 import sys
@@ -83,27 +82,6 @@ def test_a_notebook_shows_the_report_and_blames_the_cell(tmp_path, monkeypatch):
     assert "Cell In[1]:4  sync-in-loop\n    float(jax.numpy.ones(()) + 1)" in bundle["text/plain"]
     assert bundle["text/html"].startswith("<iframe")
     assert "Cell In[1]:4" in bundle["text/html"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--disable-quic",
-        # Chromium would load pages of its own for each window, which take as long as all of ours.
-        "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,SpareRendererForSitePerProcess",
-    ]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=chromium, args=[*quiet, "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        )
 
 
 def luminance(colour):
@@ -292,89 +270,30 @@ def open_page(browser, content, width):
     return page
 
 
-@pytest.mark.parametrize("width", [375, 1200])
-def test_the_page_of_a_fit_leads_with_each_verdict(browser, stalling, tmp_path, width):
-    cases = {"h100x8": (True, 20), "a100-40x8": (False, 50), "l4x1": (None, 1)}
-    results = [
-        {
-            "hardware": name,
-            "compiler": "cuda",
-            "fits": fits,
-            "peak_bytes": peak * 2**30,
-            "limit_bytes": 30 * 2**30,
-        }
-        for name, (fits, peak) in cases.items()
-    ]
-    results[2] |= {
-        "reason": "<b>It crashed.</b>",
-        "unsized": [{"file": "", "line": 0, "message": "evaluate"}],
-    }
-    results[0] |= {"steps": 5, "step_seconds": 0.5, "time_range": [0.5, 2], "run_cost": 123.4}
-    traces = [shutil.copytree(stalling, tmp_path / name) for name in cases]
-    answers.save(tmp_path, json.dumps({"version": 1, "results": results}), traces)
-
-    def opened(folder):
-        assert main(["report", str(folder), "--format", "html", "--output", str(tmp_path / "page.html")]) == 0
-        return open_page(browser, (tmp_path / "page.html").read_text(), width)
-
-    page = opened(tmp_path)
-    assert page.locator("body > :first-child").get_attribute("id") == "verdict"
-    assert page.locator(".figures").all_inner_texts()[:2] == [
-        "20.0 GiB of 30.0 GiB a device, 10.0 GiB to spare",
-        "50.0 GiB of 30.0 GiB a device, 20.0 GiB too much",
-    ]
-    assert page.inner_text(".result h3") == "h100x8: fits for its first 5 steps"
-    assert page.locator(".result .forecast p").all_inner_texts() == [
-        "A step takes about 0.50 s (0.25 s to 1.0 s).",
-        "It costs $120.",
-    ]
-    bars = page.locator(".gauge i").all()
-    assert [bar.get_attribute("class") for bar in bars] == ["good", "bad", "warn"]
-    limit = page.locator(".gauge b").first.bounding_box()["x"] - bars[0].bounding_box()["x"]
-    assert [round(30 * bar.bounding_box()["width"] / limit) for bar in bars] == [20, 50, 1]
-    assert "about a100-40x8" in page.inner_text(".part")
-    assert "of its limit of 30.0 GiB" in page.inner_text("#peak")
-    alone = opened(tmp_path / "l4x1")
-    assert alone.inner_text("h1").lower() == "could not tell for l4x1"
-    assert all(words in alone.inner_text("#verdict") for words in ("<b>It crashed.</b>", "evaluate"))
-    assert alone.locator("#verdict .good").count() == 0
-
-
-DIFF = "--- a/train.py\n+++ b/train.py\n@@ -3,2 +3,2 @@\n import jax\n-step = jit(f)\n+step = jit(f, {})\n"
-
-
 @pytest.mark.parametrize("width", [375, 1280])
 def test_the_page_of_a_fit_has_its_fixes_as_diffs_and_then_its_causes(browser, stalling, tmp_path, width):
-    edit = DIFF.format("donate_argnums=0)  # <img src=x onerror=alert(1)> " + "x" * 200)
-    fix = {"file": "train.py", "line": 4, "message": "Donate `state`.", "diff": edit, "safe": True}
-    tried = {"tried": True, "chosen": True, "peak_bytes": 20 * 2**30, "step_seconds": 0.5}
-    patch = {"diff": edit, "fits": True, "peak_bytes": 20 * 2**30, "run_cost": 31.0, "trials": 3}
+    added = "+step = jit(f, donate_argnums=0)  # <img src=x onerror=alert(1)> " + "x" * 200
+    diff = f"--- a/train.py\n+++ b/train.py\n@@ -3,2 +3,2 @@\n import jax\n-step = jit(f)\n{added}\n"
     result = {
         "hardware": "a100-40x8",
         "compiler": "cuda",
         "fits": False,
         "peak_bytes": 50 * 2**30,
         "limit_bytes": 30 * 2**30,
-        "fixes": [{"fix": "donate", **fix, **tried}, {"fix": "fused-attention", **fix, "safe": False}],
-        "patch": patch,
+        "fixes": [{"fix": "donate", "file": "train.py", "line": 4, "message": "Donate it.", "diff": diff}],
         "causes": [{"cause": "logits", "file": "train.py", "line": n, "bytes": 10 * 2**30} for n in range(5)],
     }
-    answers.save(tmp_path, json.dumps({"results": [result]}), [tmp_path])
-    page = open_page(browser, html.render(folder.load(stalling), answers.load(tmp_path)), width)
-    tops = [page.locator(part).bounding_box()["y"] for part in ("#verdict", "#fixes", "#patch", "#causes")]
+    trace = shutil.copytree(stalling, tmp_path / "a100-40x8")
+    answers.save(tmp_path, json.dumps({"results": [result]}), [trace])
+    assert main(["report", str(tmp_path), "--format", "html", "--output", str(tmp_path / "page.html")]) == 0
+    page = open_page(browser, (tmp_path / "page.html").read_text(), width)
+    tops = [page.locator(part).bounding_box()["y"] for part in ("#verdict", "#fixes", "#causes")]
     assert tops == sorted(tops)
-    assert page.inner_text(".after") == "With the fixes below: fits, at 20.0 GiB, for $31."
-    assert page.locator(".trial").all_inner_texts() == [
-        "Tried: the peak is 20.0 GiB, and a step takes about 0.50 s.",
-        "Not tried.",
-    ]
-    assert page.locator(".tag").all_inner_texts() == ["may change results"]
-    assert "<img src=x" in page.inner_text(".fix .added")
+    assert page.locator(".fix .added").all_inner_texts() == [f"{added}\n"]
     colours = page.eval_on_selector_all(
         ".fix .diff span", "rows => rows.map(row => getComputedStyle(row).backgroundColor)"
     )
     assert len(set(colours)) == 3
-    assert page.inner_text("#patch .figures") == "20.0 GiB of 30.0 GiB a device, 10.0 GiB to spare"
     assert page.locator("#causes .leaf:visible").count() == 3
     page.click("text=in 2 more")
     assert page.locator("#causes .leaf:visible").count() == 5

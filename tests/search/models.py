@@ -31,6 +31,7 @@ def training(gib, seconds=1.0, batch=(64, 8), dtype="float32", steps=1000, is_cu
         accelerators=["gpu:0"],
         compiler="cuda",
         complete=True,
+        dry=True,
         tallies=dict(enumerate(tallies)),
         programs={1: Program("step", SITE, arguments, timing=timing, **program)},
         memory={"gpu:0": Memory(peak=int(gib * GIB))},

@@ -1,6 +1,5 @@
 """The search for the cheapest hardware, over a model program whose dry runs are written out by hand."""
 
-import json
 import math
 
 import pytest
@@ -82,9 +81,8 @@ def test_a_chip_that_was_ruled_out_is_kept_with_the_stored_answer(tmp_path):
     results = search(machine, ["l4", "h100"])
     assert "l4x1" not in tried(machine)
     answers.save(tmp_path, verdicts.as_json(results), [tmp_path], is_choice=True)
-    (small,) = json.loads((tmp_path / answers.NAME).read_text())["projected"]
-    assert (small["hardware"], small["fits"], small["ruled_out"]) == ("l4x1", None, True)
-    assert [(result.hardware, result.is_cheapest) for result in answers.load(tmp_path)] == [("h100x1", True)]
+    stored = [(each.hardware, each.fits, each.ruled_out, each.is_cheapest) for each in answers.load(tmp_path)]
+    assert stored == [("h100x1", True, False, True), ("l4x1", None, True, False)]
 
 
 def test_a_projection_that_its_dry_run_refutes_gives_way_to_the_next():

@@ -44,7 +44,7 @@ def _follow(args: argparse.Namespace) -> int:
     return 0
 
 
-def _render(form: str, recording: Recording, results: list[answers.Result]) -> str:
+def _render(form: str, recording: Recording, results: list[answers.Answer]) -> str:
     if form == "html":
         from jaxplace._report import html  # Only this format needs Jinja, which is slow to import.
 
@@ -59,11 +59,12 @@ def execute(args: argparse.Namespace) -> int:
         return _follow(args)
     place = Path(args.folder)
     results = answers.load(place)
-    shown = answers.detailed(results)
+    is_page = args.format == "html" and not args.steps
+    shown = answers.chosen(results) if is_page else answers.detailed(results)
     if shown:
         place /= shown.trace
     recording = folder.load(place)
-    if shown and len(results) > 1 and (args.format != "html" or args.steps):
+    if shown and len(results) > 1 and not is_page:
         recording.notes.append(
             f"This is {shown.hardware}. Each other hardware has a folder in {args.folder}."
         )

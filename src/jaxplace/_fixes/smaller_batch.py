@@ -59,10 +59,9 @@ def propose(case: Case) -> Iterator[Proposal]:
             )
             return
     multiple = f", in multiples of {parts}" if parts > 1 else ""
-    message = (
-        f"Use fewer than {rows * parts:,} rows in a batch{multiple}. Once that number is an argument of the "
-        "program, `--largest` finds the largest that fits."
-    )
+    message = f"Use fewer than {rows * parts:,} rows in a batch{multiple}."
+    if verdict.search is None:
+        message += " Once that number is an argument of the program, `--largest` finds the largest that fits."
     yield replace(advice(FIX, *where, nbytes, message), is_last_resort=True)
 
 

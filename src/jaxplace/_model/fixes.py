@@ -20,9 +20,8 @@ class Fix(NamedTuple):
     step_seconds: float | None = None
     chosen: bool = False  # It is part of the patch.
     code: str = ""  # What to write, for advice.
-    cause_seconds: float | None = (
-        None  # For an untried fix for time: what its cause takes of a step, or a run.
-    )
+    cause_seconds: float | None = None  # Of an untried fix for time: what its cause takes of a step or a run.
+    fits: bool | None = None  # The verdict of that dry run, if it was tried.
 
 
 class Drawback(enum.StrEnum):
@@ -78,3 +77,7 @@ class Patch(NamedTuple):
     cheaper_share: float | None = None  # What the same work costs there, as a share of its cost here.
     original_run_seconds: float | None = None
     dropped: Sequence[Dropped] = ()
+    original_fits: bool | None = None
+    condition: str | None = None  # What `fits` rests on, if a loop was cut short.
+    run_steps: int | None = None
+    unsafe_allowed: bool = False  # By `--unsafe-fixes`.

@@ -48,17 +48,25 @@ def cause(recording: Recording) -> str:
     return ""
 
 
-def blocks(flags: Sequence[str]) -> Iterator[RenderableType]:
+def blocks(declared: Sequence[str]) -> Iterator[RenderableType]:
     """Yield the flags to add, each whole on its line, and what their placeholders stand for."""
-    if not flags:
-        return
-    yield paragraph("To go on without the data, declare its shapes:")
-    for flag in flags:  # Always in quotes, since what the user fills in will need them.
-        quoted = shlex.quote(flag) if "'" in flag else f"'{flag}'"
-        yield line("    ", (f"--data {quoted}", "bold"))
-    words = {word for flag in flags for word in re.findall(r"\w+", flag.rpartition("=")[2])}
-    if blanks := [f"{word} with {meaning}" for word, meaning in _PLACEHOLDERS.items() if word in words]:
-        yield paragraph(f"Replace {'; '.join(blanks)}.")
+    if declared:
+        yield paragraph("To go on without the data, declare its shapes:")
+    yield from (line("    ", (flag, "bold")) for flag in flags(declared))
+    if sentence := blanks(declared):
+        yield paragraph(sentence)
+
+
+def flags(declared: Sequence[str]) -> list[str]:
+    """Return the flag for each declaration. It is always in quotes, for what the user fills in."""
+    return ["--data " + (shlex.quote(each) if "'" in each else f"'{each}'") for each in declared]
+
+
+def blanks(declared: Sequence[str]) -> str:
+    """Return a sentence on what to put in place of the declarations' placeholders, if they have any."""
+    words = {word for each in declared for word in re.findall(r"\w+", each.rpartition("=")[2])}
+    found = [f"{word} with {meaning}" for word, meaning in _PLACEHOLDERS.items() if word in words]
+    return f"Replace {'; '.join(found)}." if found else ""
 
 
 def describe(event: events.DataServed | events.DataDeclared) -> str:

@@ -2,10 +2,9 @@
 
 from jaxplace._model.memory import Bottleneck, Squeeze
 from jaxplace._model.sites import Site
-from jaxplace._model.verdict import Verdict
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
-from jaxplace._trace.answers import Result
+from jaxplace._trace.answers import Answer
 
 _WORTH_SAYING = 0.05  # Of the limit, in a program that fits.
 
@@ -25,13 +24,11 @@ def as_json(bottleneck: Bottleneck | None) -> dict[str, object] | None:
     }
 
 
-def is_worth_saying(verdict: Verdict | Result) -> bool:
+def is_worth_saying(answer: Answer) -> bool:
     """Return whether a bottleneck decides the verdict, or takes much of the room that seems to be left."""
-    if verdict.bottleneck is None or verdict.fits is None:
-        return False
-    if verdict.fits:
-        return verdict.needed_bytes - verdict.peak_bytes > _WORTH_SAYING * verdict.limit_bytes
-    return verdict.needed_bytes == verdict.peak_bytes or verdict.near
+    if answer.fits:
+        return answer.needed_bytes - answer.peak_bytes > _WORTH_SAYING * answer.limit_bytes
+    return answer.fits is False and (answer.needed_bytes == answer.peak_bytes or answer.near)
 
 
 def describe(bottleneck: Bottleneck) -> str:

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxplace._model import causes
-from jaxplace._model.sites import Line
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
-from jaxplace._trace import answers
+from jaxplace._trace.answers import LineBytes
 
 REST = "the rest"
 # Each cause's title, and what it means, for a reader who does not train models.
@@ -52,31 +51,26 @@ _SMALLEST_LINE = 0.02  # Of the peak. A smaller line is shown only if it is its 
 _MOST_LINES = 3  # Of each cause. The page folds the others away.
 
 
-class Group(NamedTuple):
+class CauseGroup(NamedTuple):
     """All that is held for one cause, with its lines, largest first."""
 
     title: str
     meaning: str
     nbytes: int
-    members: list[answers.Cause]
+    members: list[LineBytes]
 
 
-def stored(cause: causes.Cause) -> answers.Cause:
+def as_json(cause: causes.Cause) -> dict[str, object]:
     """Return a cause as `fit --format json` gives it."""
-    return answers.Cause(
-        cause=cause.cause,
-        file=cause.site.file,
-        line=cause.site.line,
-        bytes=cause.nbytes,
-        name=cause.name,
-        shape=cause.shape,
-        arrays=cause.arrays,
-    )
+    site = cause.site
+    return LineBytes(
+        cause.cause, *site.location, cause.nbytes, cause.name, cause.shape, cause.arrays
+    )._asdict()
 
 
-def summarise(found: Sequence[answers.Cause], peak: int) -> list[Group]:
-    """Group `found` by cause, largest first. A last group has the rest, so that all add up to `peak`."""
-    by_cause = collections.defaultdict[str, list[answers.Cause]](list)
+def summarise(found: Sequence[LineBytes], peak: int) -> list[CauseGroup]:
+    """CauseGroup `found` by cause, largest first. A last group has the rest, so that all add up to `peak`."""
+    by_cause = collections.defaultdict[str, list[LineBytes]](list)
     for member in sorted(found, key=lambda each: -each.bytes):
         by_cause[member.cause].append(member)
     groups = []
@@ -85,25 +79,17 @@ def summarise(found: Sequence[answers.Cause], peak: int) -> list[Group]:
         nbytes = sum(member.bytes for member in members)
         if nbytes >= _SMALLEST_GROUP * peak:
             title, meaning = _WORDS.get(cause, (cause, ""))
-            groups.append(Group(title, meaning, nbytes, members))
+            groups.append(CauseGroup(title, meaning, nbytes, members))
         else:
             small += members
     groups.sort(key=lambda group: -group.nbytes)
     rest = peak - sum(group.nbytes for group in groups)
     if rest > 0:
-        groups.append(Group(REST, "", rest, sorted(small, key=lambda each: -each.bytes)))
+        groups.append(CauseGroup(REST, "", rest, sorted(small, key=lambda each: -each.bytes)))
     return groups
 
 
-def by_line(found: Sequence[answers.Cause]) -> collections.Counter[Line]:
-    """Return what each line holds, for all its causes together."""
-    held = collections.Counter[Line]()
-    for member in found:
-        held[member.file, member.line] += member.bytes
-    return held
-
-
-def describe(member: answers.Cause) -> str:
+def describe(member: LineBytes) -> str:
     """Say which arrays a line holds, as in `params, 18 arrays up to f32[512,512]`."""
     if member.arrays <= 1:  # 0 if they were not counted.
         arrays = member.shape
@@ -114,7 +100,7 @@ def describe(member: answers.Cause) -> str:
     return ", ".join(filter(None, [member.name, arrays]))
 
 
-def largest_members(group: Group, peak: int) -> list[answers.Cause]:
+def largest_members(group: CauseGroup, peak: int) -> list[LineBytes]:
     """Return the members of `group` that are worth a row of their own."""
     if group.title == REST:
         return []
@@ -122,7 +108,7 @@ def largest_members(group: Group, peak: int) -> list[answers.Cause]:
     return [largest, *(member for member in others if member.bytes >= _SMALLEST_LINE * peak)]
 
 
-def rows(found: Sequence[answers.Cause], peak: int) -> Iterator[str]:
+def rows(found: Sequence[LineBytes], peak: int) -> Iterator[str]:
     """Yield a row of text for each cause, and below it one for each of its largest lines."""
     for group in summarise(found, peak):
         size = format_size(group.nbytes)
@@ -136,6 +122,6 @@ def rows(found: Sequence[answers.Cause], peak: int) -> Iterator[str]:
             yield f"{'':10}  {format_size(member.bytes):>10}  {_place_and_arrays(member)}".rstrip()
 
 
-def _place_and_arrays(member: answers.Cause) -> str:
+def _place_and_arrays(member: LineBytes) -> str:
     place = wording.location(member.file, member.line) if member.file else ""
     return "  ".join(filter(None, [place, describe(member)]))

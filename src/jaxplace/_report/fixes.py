@@ -1,5 +1,6 @@
 """Shows a verdict's fixes, and the patch that they make, in the terminal and as JSON."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -7,11 +8,11 @@ from rich.console import RenderableType
 from jaxplace._model.fixes import Drawback, Fix, Patch
 from jaxplace._model.verdict import Verdict
 from jaxplace._report import times, wording
-from jaxplace._report.text import line, paragraph
+from jaxplace._report.text import STYLES, line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
+from jaxplace._trace.answers import Answer
 
-_STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 _DRAWBACKS = {
     Drawback.CLASH: "another fix edits the same code",
     Drawback.CRASH: "the program {failure}",
@@ -51,32 +52,79 @@ def as_json(verdict: Verdict) -> dict[str, object]:
     }
 
 
-def blocks(verdict: Verdict) -> Iterator[RenderableType]:
+def decisive(answer: Answer) -> Fix | None:
+    """Return the fix with which a program that did not fit first fitted, in the patch or not."""
+    overflowed = answer.patch and answer.patch.original_fits is False
+    return next((fix for fix in answer.fixes if fix.fits), None) if overflowed else None
+
+
+def with_patch(answer: Answer, patch: Patch) -> Answer:
+    """Return the answer with the verdict and the figures of the patched program."""
+    return dataclasses.replace(
+        answer,
+        fits=patch.fits,
+        near=patch.near,
+        condition=patch.condition,
+        peak_bytes=patch.peak_bytes,
+        limit_bytes=patch.limit_bytes or answer.limit_bytes,
+        needed_bytes=0,
+        step_seconds=patch.step_seconds,
+        run_seconds=patch.run_seconds,
+        run_cost=patch.run_cost,
+        run_steps=patch.run_steps or answer.run_steps,
+        run_scale=1.0,
+        least_step_seconds=None,
+        least_run_seconds=None,
+        seconds_so_far=None,
+    )
+
+
+def other_advice(answer: Answer) -> list[str]:
+    """Return the advice that no fix repeats. There is none once the patch makes the program fit."""
+    if answer.patch and answer.patch.fits:
+        return []
+    return [advice for advice in answer.advice if all(advice != fix.message for fix in answer.fixes)]
+
+
+def hardware_advice(patch: Patch) -> Iterator[str]:
+    """Yield a sentence on other hardware for the patched program, if the search found any."""
+    if patch.cheapest:
+        fits = "then fits" if patch.diff else "fits with as many devices"
+        yield f"The cheapest hardware that it {fits} is {patch.cheapest}."
+    if patch.cheaper:
+        yield f"It then also fits {patch.cheaper}, at about {patch.cheaper_share:.0%} of the cost."
+
+
+def blocks(answer: Answer, is_choice: bool) -> Iterator[RenderableType]:
     """Yield the chosen fixes and what they give together, and then whatever else would help."""
-    chosen = [fix for fix in verdict.fixes if fix.chosen]
-    others = [fix for fix in verdict.fixes if not fix.chosen]
+    patch = answer.patch
+    chosen = [fix for fix in answer.fixes if fix.chosen]
+    others = [fix for fix in answer.fixes if not fix.chosen]
     if chosen:
         yield ""
         heading = "Fixes written" if chosen[0].applied else "Fixes"
         yield line((heading, "bold"), " (each with the figures of the dry run that added it)")
         for fix in chosen:
-            yield from _fix(fix)
-    if verdict.patch:
+            yield from _fix(fix, patch)
+    if patch:
         yield ""
-        yield from _patch(verdict, verdict.patch, chosen)
-    advice = [] if verdict.patch and verdict.patch.fits else verdict.advice
+        yield from _patch(answer, patch)
+        yield from map(paragraph, hardware_advice(patch))
+        if patch.fits is False and not (chosen or patch.cheapest or is_choice):
+            yield paragraph("`--cheapest` also tries other numbers of devices.")
+    advice = other_advice(answer)
     if others or advice:
         yield ""
-        has_untried_edits = not verdict.patch and any(fix.diff for fix in others)
+        has_untried_edits = not patch and any(fix.diff for fix in others)
         hint = " (not tried: `--diff` tries the edits, and `--fix` writes them)" if has_untried_edits else ""
         yield line(("What else would help" if chosen else "What would help", "bold"), hint)
         for fix in others:
-            yield from _fix(fix)
+            yield from _fix(fix, patch)
         yield from map(paragraph, advice)
-    if verdict.patch and verdict.patch.dropped:
+    if patch and patch.dropped:
         yield ""
         yield line(("Tried and dropped", "bold"))
-        for each in verdict.patch.dropped:
+        for each in patch.dropped:
             yield paragraph((each.fix, "bold"), f"  {wording.location(each.file, each.line)}  {each.reason}.")
             yield paragraph((each.message, "dim"), indent=4)
 
@@ -85,14 +133,14 @@ def figures(peak_bytes: int, step_seconds: float | None) -> str:
     return format_size(peak_bytes) + (f", {times.duration(step_seconds)} a step" if step_seconds else "")
 
 
-def _fix(fix: Fix) -> Iterator[RenderableType]:
+def _fix(fix: Fix, patch: Patch | None) -> Iterator[RenderableType]:
     notes = []
     if fix.tried and fix.peak_bytes is not None:
         notes.append(figures(fix.peak_bytes, fix.step_seconds))
     if fix.cause_seconds:
         notes.append(f"its cause takes {times.duration(fix.cause_seconds)}")
     if fix.diff and not fix.safe:
-        notes.append("unsafe" if fix.chosen else "needs --unsafe-fixes")
+        notes.append("unsafe" if fix.chosen or (patch and patch.unsafe_allowed) else "needs --unsafe-fixes")
     elif not fix.diff and not fix.tried:
         notes.append("advice")
     place = f"  {wording.location(fix.file, fix.line)}" if fix.file else ""
@@ -101,31 +149,23 @@ def _fix(fix: Fix) -> Iterator[RenderableType]:
     yield from (line((f"      {row}", "cyan")) for row in fix.code.splitlines())
 
 
-def _patch(verdict: Verdict, patch: Patch, chosen: list[Fix]) -> Iterator[RenderableType]:
+def _patch(answer: Answer, patch: Patch) -> Iterator[RenderableType]:
     trials = plural(patch.trials, "more dry run")
-    if not chosen:
+    if not patch.diff:
         yield line(
-            ("Nothing to change", "bold") if patch.fits else ("No edit was chosen", "bold"),
-            f", after {trials}.",
+            ("Nothing to change" if patch.fits else "No edit was chosen", "bold"), f", after {trials}."
         )
-    elif chosen[0].applied:  # The verdict above is then the patched program's.
+    elif answer.is_patched:  # The verdict above is then the patched program's.
         before = figures(patch.original_peak_bytes, patch.original_step_seconds)
         yield line(f"Before these fixes: {before}. Finding them took {trials}.")
     else:
-        answer = wording.answer(patch.fits, patch.near), _STYLES[wording.tone(patch.fits, patch.near)]
-        limit = patch.limit_bytes or verdict.limit_bytes
+        verdict = wording.answer(patch.fits, patch.near), STYLES[wording.tone(patch.fits, patch.near)]
+        limit = patch.limit_bytes or answer.limit_bytes
         standing = f"{format_size(patch.peak_bytes)} of {format_size(limit)} a device"
         margin = "" if patch.fits is None else f", {wording.margin(patch.peak_bytes, limit)}"
-        yield line(("With the patch: ", "bold"), answer, f": {standing}{margin}")
+        condition = f", {patch.condition}" if patch.condition else ""
+        yield line(("With the patch: ", "bold"), verdict, f": {standing}{margin}{condition}")
         yield paragraph(_forecast(patch), f"Finding it took {trials}. `--fix` writes it.")
-    if patch.cheapest:
-        fits = "then fits" if chosen else "fits"
-        among = "" if chosen else " with as many devices"
-        yield paragraph(f"The cheapest hardware that it {fits}{among} is {patch.cheapest}.")
-    elif patch.fits is False and not chosen:
-        yield paragraph("`--cheapest` also tries other numbers of devices.")
-    if patch.cheaper:
-        yield paragraph(f"It then also fits {patch.cheaper}, at about {patch.cheaper_share:.0%} of the cost.")
 
 
 def _forecast(patch: Patch) -> str:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from jaxplace._model.memory import Memory, Named, group_of_path
 from jaxplace._model.programs import Program
-from jaxplace._model.sites import Line
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
 
@@ -25,7 +24,7 @@ class Member(NamedTuple):
     copies: str = ""  # As "2 copies of 3.5 GiB", if a step holds both the old and the new value.
 
 
-class Group(NamedTuple):
+class HolderGroup(NamedTuple):
     name: str
     nbytes: int
     members: list[Member]  # Largest first. Temporaries need not add up, as not all are alive at once.
@@ -43,21 +42,13 @@ def holders_of(memory: Memory) -> list[Named]:
     return [Named("", *holder) for holder in memory.holders]
 
 
-def by_line(holders: Sequence[Named]) -> collections.Counter[Line]:
-    """Return the bytes that each line holds."""
-    held = collections.Counter[Line]()
-    for holder in holders:
-        held[holder.site.location] += holder.nbytes
-    return held
-
-
-def groups(holders: Sequence[Named], program: Program | None) -> list[Group]:
+def groups(holders: Sequence[Named], program: Program | None) -> list[HolderGroup]:
     """Return the groups, largest first. `program` is the one that was running."""
     by_name: dict[str, list[Named]] = collections.defaultdict(list)
     for holder in holders:
         by_name[_heading(holder, program)].append(holder)
     found = [
-        Group(name, sum(holder.nbytes for holder in members), _members(members, program))
+        HolderGroup(name, sum(holder.nbytes for holder in members), _members(members, program))
         for name, members in by_name.items()
     ]
     return sorted(found, key=lambda group: -group.nbytes)

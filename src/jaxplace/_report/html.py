@@ -1,9 +1,9 @@
 """The report as one HTML file that loads nothing."""
 
-import collections
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Sequence
 
 import jinja2
@@ -13,14 +13,14 @@ from jaxplace._cost.doubts import doubts
 from jaxplace._findings import RULES, find
 from jaxplace._model.events import Event
 from jaxplace._model.recording import Recording
-from jaxplace._report import bottlenecks, causes, diffs, holdings, pictures, times, wording
-from jaxplace._report.charts import Charts
+from jaxplace._report import absent, causes, choices, fixes, pictures, summary, times, wording
+from jaxplace._report.charts import Charts, scatter
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
-from jaxplace._trace import answers
-from jaxplace._trace.totals import by_line
+from jaxplace._trace.answers import Answer, chosen
 
 _MOST_LINES = 500
+_DIFF_STYLES = {"--- a/": "header", "+++ b/": "header", "@": "header", "+": "added", "-": "removed"}
 _FRAME = Markup(
     '<iframe class="jaxplace" title="jaxplace report" sandbox="allow-scripts" '
     'style="width:100%;height:40em;border:0" srcdoc="{}"></iframe>'
@@ -33,49 +33,30 @@ _THEMES = Markup(
 )
 
 
-def render(recording: Recording, results: Sequence[answers.Result] = ()) -> str:
-    """Return the page. It leads with the `results` of `fit`, if any; `recording` is the detailed one's."""
-    findings = find(recording)
-    shown = answers.detailed(results)
+def render(recording: Recording, answers: Sequence[Answer] = ()) -> str:
+    """Return the page. It leads with the `answers` of `fit`, if any; `recording` is the chosen one's."""
+    shown = chosen(answers)
     if shown:
-        findings = wording.besides_verdict(findings)
+        urgent, others = wording.by_urgency(shown.findings)
         # The verdict's limit also allows for what the trace's cannot know beforehand, such as NCCL's buffers.
         processes = [
             dataclasses.replace(process, capacity=shown.limit_bytes) for process in recording.processes
         ]
         recording = dataclasses.replace(recording, processes=processes)
-    lines = by_line(recording)
-    fullest = wording.fullest(recording)
-    if shown and shown.causes:
-        held = causes.by_line(shown.causes)
-    elif fullest:
-        held = holdings.by_line(holdings.holders_of(fullest.memory))
-    else:
-        held = collections.Counter()
+    lines = pictures.lines(recording, shown.causes if shown else [])
     return _template().render(
         recording=recording,
-        results=results,
+        answers=answers,
         shown=shown,
-        findings=findings,
+        edited=next((answer for answer in answers if answer.patch), shown),
+        findings=urgent + others if shown else find(recording),
         doubts=doubts(recording),
-        fullest=fullest,
-        held=held,
-        scale=_scale(results),
+        fullest=wording.fullest(recording),
         lines=lines[:_MOST_LINES],
         lines_left_out=max(0, len(lines) - _MOST_LINES),
         charts=Charts(recording),
         roots=_roots(recording),
     )
-
-
-def _scale(results: Sequence[answers.Result]) -> float:
-    """Return the bytes that the whole width of a gauge stands for. All gauges share it."""
-    sizes = [1]
-    for result in results:
-        sizes += [result.peak_bytes, result.limit_bytes, *(fix.peak_bytes or 0 for fix in result.fixes)]
-        if result.patch:
-            sizes.append(result.patch.original_peak_bytes or 0)
-    return 1.04 * max(sizes)  # The line of the largest limit needs some room.
 
 
 def _roots(recording: Recording) -> list[str]:
@@ -90,11 +71,11 @@ def _roots(recording: Recording) -> list[str]:
 @jinja2.pass_context
 def _finalise(context: jinja2.runtime.Context, value: object) -> object:
     """Return a value as the template prints it: text loses its roots, and has its controls escaped."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or isinstance(value, Markup):
         return value
     for root in context["roots"]:
         value = value.replace(root, "")
-    return value if isinstance(value, Markup) else printable(value)
+    return printable(value)
 
 
 def render_embedded(recording: Recording) -> str:
@@ -102,11 +83,26 @@ def render_embedded(recording: Recording) -> str:
     return _FRAME.format(render(recording)) + _THEMES
 
 
-def _prose(text: str) -> Markup:
+@jinja2.pass_context
+def _prose(context: jinja2.runtime.Context, text: str) -> Markup:
     """Escape `text`, and set what is between backticks as code."""
-    parts = [escape(part) for part in printable(text).split("`")]
+    parts = [escape(part) for part in str(_finalise(context, text)).split("`")]
     parts[1::2] = map(Markup("<code>{}</code>").format, parts[1::2])
     return Markup().join(parts)
+
+
+def _verbatim(text: str) -> Markup:
+    """Escape code so that it can be copied exactly. A browser would drop a bare carriage return."""
+    return Markup(re.sub(r"[\x00-\x08\x0b-\x1f]", lambda control: f"&#{ord(control[0])};", escape(text)))
+
+
+def _diff(text: str) -> Markup:
+    """Colour the lines of a unified diff."""
+    rows = []
+    for row in re.findall(r"[^\n]*\n", text):
+        style = next((style for start, style in _DIFF_STYLES.items() if row.startswith(start)), "")
+        rows.append(Markup('<span class="{}">{}</span>').format(style, _verbatim(row)))
+    return Markup().join(rows)
 
 
 @functools.cache
@@ -120,14 +116,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(size=format_size, duration=wording.duration, prose=_prose, plural=plural)
-    environment.filters.update(compiler=wording.compiler)
-    environment.globals.update(
-        bottlenecks=bottlenecks,
-        causes=causes,
-        diffs=diffs,
-        wording=wording,
-        pictures=pictures,
-        times=times,
-        rules=RULES,
-    )
+    environment.filters.update(compiler=wording.compiler, diff=_diff, verbatim=_verbatim)
+    environment.globals.update(absent=absent, causes=causes, choices=choices, fixes=fixes, pictures=pictures)
+    environment.globals.update(summary=summary, times=times, wording=wording, rules=RULES, scatter=scatter)
     return environment.get_template("report.html")

@@ -1,4 +1,4 @@
-"""What the HTML report draws besides time: the peak as a tree, shardings, programs, and source."""
+"""What the HTML report draws besides time: the peak as a tree, shardings, programs, lines and source."""
 
 import collections
 import itertools
@@ -6,16 +6,19 @@ import linecache
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxplace._model.events import LARGE, Call, Compile
+from jaxplace._model.findings import Finding
 from jaxplace._model.memory import Memory, group_of_path
 from jaxplace._model.programs import Argument, Program
 from jaxplace._model.recording import Process, Recording
-from jaxplace._model.sites import Site
-from jaxplace._report import holdings
+from jaxplace._model.sites import Line, Site
+from jaxplace._report import holdings, wording
+from jaxplace._trace.answers import LineBytes
+from jaxplace._trace.totals import Totals, by_line
 
 _MOST_SHARDINGS = 24
 _MOST_DEVICES = 256  # Drawn for one array.
@@ -157,13 +160,35 @@ def _size(program: Program) -> int:
     return program.argument_bytes + program.output_bytes + program.temporary_bytes
 
 
-def source_around(site: Site) -> list[tuple[int, str]]:
-    """Return the numbered lines around `site`, or only its own if the file is gone or has changed."""
-    if not site.source:
+def lines(recording: Recording, causes: Sequence[LineBytes]) -> list[tuple[Site, Totals, int]]:
+    """Return each line with its totals and what it holds at the peak, by a dry run's `causes` if it has any.
+
+    Those blame the lines inside a jitted function, which have no totals, and they then come first.
+    """
+    rows = {site.location: (site, sums) for site, sums in by_line(recording)}
+    held = collections.Counter[Line]()
+    fullest = wording.fullest(recording)
+    for cause in causes:
+        held[cause.file, cause.line] += cause.bytes
+    for holder in holdings.holders_of(fullest.memory) if fullest and not causes else ():
+        held[holder.site.location] += holder.nbytes
+    sites = {cause.site.location: cause.site for cause in fullest.memory.causes} if fullest else {}
+    for line in held:
+        rows.setdefault(line, (sites.get(line, Site(*line)), Totals()))
+    found = [(site, sums, held[line]) for line, (site, sums) in rows.items()]
+    return sorted(found, key=lambda row: -row[2]) if causes else found
+
+
+def source_around(finding: Finding) -> list[tuple[int, str]]:
+    """Return the numbered lines around a finding's, or only its own if the file is gone or has changed."""
+    if not finding.source:
         return []
-    is_source = site.file.endswith(".py") and os.path.isfile(site.file)
-    lines = linecache.getlines(site.file) if is_source else []
-    if not 0 < site.line <= len(lines) or lines[site.line - 1].strip()[:_LONGEST_LINE] != site.source:
-        return [(site.line, site.source)]
-    numbers = range(max(1, site.line - _LINES_AROUND), min(len(lines), site.line + _LINES_AROUND) + 1)
+    is_source = finding.file.endswith(".py") and os.path.isfile(finding.file)
+    lines = linecache.getlines(finding.file) if is_source else []
+    if (
+        not 0 < finding.line <= len(lines)
+        or lines[finding.line - 1].strip()[:_LONGEST_LINE] != finding.source
+    ):
+        return [(finding.line, finding.source)]
+    numbers = range(max(1, finding.line - _LINES_AROUND), min(len(lines), finding.line + _LINES_AROUND) + 1)
     return [(number, lines[number - 1].rstrip().expandtabs()[:_LONGEST_LINE]) for number in numbers]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from jaxplace._cost import causes, coverage, doubts
 from jaxplace._findings import find
@@ -32,6 +33,8 @@ def explained(verdict: Verdict, trial: Trial) -> Verdict:
     caveats = [Remark("", 0, caveat) for process in recording.processes for caveat in process.caveats]
     assumptions = [*caveats, *remarks(coverage.assumed(recording))]
     for change in trial.changes:
+        if _is_cache(Path(change.path)):
+            continue
         verb = "written" if change.action == "write" else "removed"
         message = f"{change.path} was not {verb}, though the program saw it so."
         assumptions.append(Remark(change.file, change.line, message))
@@ -48,6 +51,13 @@ def explained(verdict: Verdict, trial: Trial) -> Verdict:
         assumptions=list(dict.fromkeys([*assumptions, *verdict.assumptions])),
         findings=overheads.with_cost_of_idling(overheads.priced(find(recording), verdict.forecast), verdict),
     )
+
+
+def _is_cache(path: Path) -> bool:
+    """Return whether a path is among a library's caches and settings, such as ~/.cache and ~/.keras."""
+    if path.is_relative_to(Path.cwd()) and Path.cwd() != Path.home():
+        return "__pycache__" in path.parts
+    return any(part.startswith(".") or "cache" in part.lower() for part in path.parts)
 
 
 def why_unsure(reason: reasons.Reason, recording: Recording) -> str:

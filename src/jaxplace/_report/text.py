@@ -12,25 +12,24 @@ from jaxplace._cost.doubts import doubts
 from jaxplace._findings import RULES, find
 from jaxplace._model.findings import Finding
 from jaxplace._model.recording import Recording
-from jaxplace._model.verdict import Verdict
 from jaxplace._report import causes, holdings, wording
 from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
-from jaxplace._trace.answers import Result
+from jaxplace._trace.answers import Answer
 
-_STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
+STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 _SHOWN_IN_FULL = 5
 _SHOWN_BY_NAME = 8
 
 
-def render(recording: Recording, result: Result | None = None) -> str:
+def render(recording: Recording, result: Answer | None = None) -> str:
     output = io.StringIO()
     show(recording, output, result=result)
     return output.getvalue()
 
 
 def show(
-    recording: Recording, file: IO[str], *, folder: str | None = None, result: Result | None = None
+    recording: Recording, file: IO[str], *, folder: str | None = None, result: Answer | None = None
 ) -> None:
     """Write the report to `file`.
 
@@ -71,27 +70,27 @@ def paragraph(*parts: str | tuple[str, str], indent: int = 2) -> Padding:
     return Padding(line(*parts), (0, 0, 0, indent))
 
 
-def headline(verdict: Verdict | Result, subject: str) -> Iterator[RenderableType]:
-    """Yield the verdict of `fit` on `subject`, which names the hardware, with its peak and its limit."""
-    style = _STYLES[wording.tone(verdict.fits, verdict.near)]
-    answer = ("jaxplace: ", "bold"), (wording.answer(verdict.fits, verdict.near), style)
-    sizes = f"{format_size(verdict.peak_bytes)} of {format_size(verdict.limit_bytes)}"
-    if verdict.fits is None:
+def headline(result: Answer) -> Iterator[RenderableType]:
+    """Yield the verdict of `fit`, with its peak and its limit."""
+    style = STYLES[wording.tone(result.fits, result.near)]
+    answer = ("jaxplace: ", "bold"), (wording.answer(result.fits, result.near), style)
+    subject = result.hardware + wording.scope(result)
+    sizes = f"{format_size(result.peak_bytes)} of {format_size(result.limit_bytes)}"
+    if result.fits is None:
         yield line(*answer, f" for {subject}")
-        is_shown = wording.is_worth_breaking_down(None, verdict.peak_bytes, verdict.limit_bytes)
-        so_far = f" Until then the peak was {sizes}." if is_shown else ""
-        yield paragraph(verdict.reason or "", so_far)
+        so_far = f" Until then the peak was {sizes}." if wording.is_worth_breaking_down(result) else ""
+        yield paragraph(result.reason or "", so_far)
     else:
-        margin = wording.margin(verdict.peak_bytes, verdict.limit_bytes, verdict.needed_bytes)
-        condition = f", {verdict.condition}" if verdict.condition else ""
+        margin = wording.margin(result.peak_bytes, result.limit_bytes, result.needed_bytes)
+        condition = f", {result.condition}" if result.condition else ""
         yield line(*answer, f" {subject}: {sizes} a device, {margin}{condition}")
 
 
-def _blocks(recording: Recording, folder: str | None, result: Result | None) -> Iterator[RenderableType]:
-    findings = find(recording)
+def _blocks(recording: Recording, folder: str | None, result: Answer | None) -> Iterator[RenderableType]:
     if result:
-        yield from headline(result, result.hardware + wording.scope(result.fits, result.number, result.steps))
-        findings = wording.besides_verdict(findings)
+        yield from headline(result)
+        urgent, others = wording.by_urgency(result.findings)
+    findings = urgent + others if result else find(recording)
     reasons = doubts(recording)
     for reason in reasons:
         yield line(("jaxplace: ", "bold"), (reason, "yellow"))
@@ -105,7 +104,7 @@ def _blocks(recording: Recording, folder: str | None, result: Result | None) -> 
     in_full = _SHOWN_IN_FULL if folder else len(findings)
     for finding in findings[:in_full]:
         yield ""
-        yield from finding_blocks(finding, recording.simulated)
+        yield from finding_blocks(finding, recording)
     if rest := findings[in_full:]:
         yield ""
         yield from map(_heading, rest[:_SHOWN_BY_NAME])
@@ -130,14 +129,14 @@ def clipped(source: str) -> str:
     return source if len(source) <= 160 else source[:157] + "..."
 
 
-def finding_blocks(finding: Finding, simulated: bool) -> Iterator[RenderableType]:
-    """Yield a finding in full: its line, what was seen, the related lines and the remedy."""
+def finding_blocks(finding: Finding, recording: Recording | None = None) -> Iterator[RenderableType]:
+    """Yield a finding in full: its line, what was seen, what that took in `recording`, and the remedy."""
     yield _heading(finding)
     if finding.source:
         yield line("    ", (clipped(finding.source), "cyan"))
     waited = ""
-    if RULES[finding.rule].is_timed:
-        where = " on the stand-in" if simulated else ""
+    if recording and wording.is_timed(recording) and RULES[finding.rule].is_timed:
+        where = " on the stand-in" if recording.simulated else ""
         waited = f" That took {wording.duration(finding.seconds)}{where}."
     yield paragraph(finding.message, waited)
     if finding.library:
@@ -148,8 +147,10 @@ def finding_blocks(finding: Finding, simulated: bool) -> Iterator[RenderableType
     yield paragraph(("Fix: ", "bold green"), finding.remedy)
 
 
-def _totals(recording: Recording, result: Result | None) -> Iterator[RenderableType]:
+def _totals(recording: Recording, result: Answer | None) -> Iterator[RenderableType]:
     caveat = " (simulated: times are not an accelerator's)" if recording.simulated else ""
+    if not wording.is_timed(recording):
+        caveat = " (of the steps that the dry run took)"
     yield line(("Totals", "bold"), caveat)
     for name, (first, *others) in wording.figures(recording).items():
         yield line((f"  {name:<14}", "dim"), first)
@@ -157,7 +158,7 @@ def _totals(recording: Recording, result: Result | None) -> Iterator[RenderableT
     yield from (line((f"{'':14}{row}", "dim")) for row in _peak_rows(recording, result))
 
 
-def _peak_rows(recording: Recording, result: Result | None) -> Iterator[str]:
+def _peak_rows(recording: Recording, result: Answer | None) -> Iterator[str]:
     """Yield what held the peak: by cause after `fit`, or else by name, or else by line."""
     fullest = wording.fullest(recording)
     if result and result.causes:

@@ -42,12 +42,16 @@ def rounded(number: float) -> str:
     return f"{round(number, digits):,.{max(digits, 0)}f}"
 
 
+def time_unit(seconds: float) -> tuple[str, float]:
+    """Return the name and the length of the unit that suits a time."""
+    suitable = ((unit, length) for unit, length, least in _UNITS if seconds >= least * length)
+    return next(suitable, ("us", 1e-6))
+
+
 def duration(seconds: float) -> str:
     """Format a predicted time, to two figures in a suitable unit."""
-    for unit, length, least in _UNITS:
-        if seconds >= least * length:
-            return f"{rounded(seconds / length)} {unit}"
-    return f"{rounded(seconds * 1e6)} us"
+    unit, length = time_unit(seconds)
+    return f"{rounded(seconds / length)} {unit}"
 
 
 def dollars(amount: float, is_floor: bool = False) -> str:
@@ -79,6 +83,9 @@ def as_json(forecast: Forecast | None) -> dict[str, object]:
         "run_cost": forecast.cost(run),
         "seconds_so_far": forecast.so_far,
         "cost_so_far": forecast.cost(forecast.so_far),
+        "least_step_seconds": None if step else forecast.step,
+        "least_run_seconds": None if run else forecast.run,
+        "run_scale": forecast.scale,
         "time_range": list(forecast.spread) if forecast.parts else None,
         "run_range": list(forecast.run_spread) if run else None,
         "run_steps": forecast.steps,

@@ -1,6 +1,5 @@
 """The answer of `jaxplace fit`, for a terminal and as JSON."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
@@ -8,14 +7,16 @@ from rich.console import RenderableType
 from jaxplace._model.events import LARGE
 from jaxplace._model.findings import Finding
 from jaxplace._model.sites import Site
-from jaxplace._model.times import Forecast
 from jaxplace._model.verdict import Remark, Search, ShortLoop, Verdict
-from jaxplace._report import absent, bottlenecks, causes, choices, data, fixes, text, times, wording
+from jaxplace._report import absent, bottlenecks, causes, choices, data, fixes, summary, text, times, wording
 from jaxplace._report.text import line, paragraph
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
+from jaxplace._trace import answers
+from jaxplace._trace.answers import Answer
 
 _MOST_REMARKS = 12
+_TIMES_OF_A_TRIAL = ("step_seconds", "least_step_seconds", "examples_per_second", "tokens_per_second")
 
 
 def as_json(verdicts: Sequence[Verdict]) -> str:
@@ -28,6 +29,9 @@ def _result(verdict: Verdict) -> dict[str, object]:
     site = verdict.failure_site or verdict.peak_site
     return {
         "hardware": verdict.hardware.name,
+        "hardware_description": choices.in_words(verdict.hardware),
+        "devices": verdict.hardware.devices,
+        "several_hosts": verdict.hardware.devices > verdict.hardware.linked_devices,
         **({"variant": verdict.variant} if verdict.variant else {}),
         "compiler": verdict.compiler,
         "fits": verdict.fits,
@@ -51,7 +55,7 @@ def _result(verdict: Verdict) -> dict[str, object]:
         "ruled_out": verdict.is_ruled_out,
         "programs": [data.describe_program(program) for program in verdict.programs],
         "holders": [data.describe_holder(holder) for holder in verdict.holders],
-        "causes": [dataclasses.asdict(causes.stored(cause)) for cause in verdict.causes],
+        "causes": [causes.as_json(cause) for cause in verdict.causes],
         "jax": verdict.jax or None,
         "steps": verdict.steps,
         "loops": [loop._asdict() for loop in verdict.loops],
@@ -69,6 +73,7 @@ def _search_keys(search: Search | None) -> dict[str, object]:
     if search is None:
         return {}
     return {
+        "number": search.shown,
         "largest": search.largest,
         "safe": search.safe,
         "fixed_bytes": search.fixed_bytes,
@@ -78,12 +83,15 @@ def _search_keys(search: Search | None) -> dict[str, object]:
 
 
 def _trial_keys(number: int, verdict: Verdict) -> dict[str, object]:
-    timed = times.as_json(_forecast(verdict))
+    timed = times.as_json(verdict.forecast if verdict.fits else None)
     return {
         "number": number,
         "fits": verdict.fits,
+        "near": verdict.near,
+        "condition": verdict.condition or None,
         "peak_bytes": verdict.peak_bytes,
-        **{key: timed[key] for key in ("step_seconds", "examples_per_second", "tokens_per_second")},
+        "limit_bytes": verdict.limit_bytes,
+        **{key: timed[key] for key in _TIMES_OF_A_TRIAL},
         **choices.as_json(verdict),
     }
 
@@ -97,59 +105,51 @@ def _why_projected(verdict: Verdict) -> str:
 
 
 def blocks(verdicts: Sequence[Verdict], is_choice: bool = False) -> Iterator[RenderableType]:
-    """Yield the text of `fit`: a table of the verdicts, if there is more than one, and the details of one.
-
-    That is the one with a patch. Otherwise it is the best if the user has a choice, and if not, the first
-    that does not fit.
-    """
-    tried = [verdict for verdict in verdicts if not verdict.projected_from]
-    shown = min(tried, key=lambda v: (not v.patch, not v.is_best if is_choice else bool(v.fits)))
-    if len(verdicts) > 1 or is_choice:
-        yield from choices.of_results(verdicts)
-        yield ""
-    elif shown.search and len(shown.search.trials) > 1:
-        yield from choices.of_numbers(shown.search.trials)
-        yield ""
-    yield from _details(shown)
+    """Yield the text of `fit`: a table of the verdicts, if there is more than one, and the details of one."""
+    found = answers.parse(as_json(verdicts), is_choice)
+    if compared := choices.rows(found, is_choice):
+        yield from choices.blocks(compared)
+    shown = answers.detailed(found)
+    assert shown
+    yield from _details(shown, verdicts[found.index(shown)], is_choice)
 
 
-def _forecast(verdict: Verdict) -> Forecast | None:
-    """Return the forecast to show. A program that does not fit has no time."""
-    return verdict.forecast if verdict.fits else None
-
-
-def _details(verdict: Verdict) -> Iterator[RenderableType]:
-    """Yield all that the text says of one verdict."""
-    yield from _summary(verdict)
-    urgent = [finding for finding in verdict.findings if finding.rule in wording.UNDER_HEADLINE]
+def _details(answer: Answer, verdict: Verdict, is_choice: bool) -> Iterator[RenderableType]:
+    """Yield all that the text says of one answer. Its `verdict` has the lines' source, and more on time."""
+    yield from text.headline(answer)
+    yield from absent.blocks(answer.suggested_data)
+    yield from map(paragraph, summary.caveats(answer))
+    failure, peak = verdict.failure_site, verdict.peak_site
+    if answer.fits is not None and failure and failure.file:
+        yield _noted_line("runs out at", failure)
+    if answer.fits is not None and peak and peak.file and not (failure and failure.location == peak.location):
+        yield _noted_line("peaks at", peak)
+    urgent, others = wording.by_urgency(answer.findings)
     yield from _findings(urgent)
-    if unsized := [remark for remark in verdict.unsized if not verdict.reason.endswith(remark.message)]:
+    if unsized := summary.unsized(answer):
         yield ""
         yield line(("Not sized", "bold"))
         yield from _remarks(unsized)
-    if verdict.causes and wording.is_worth_breaking_down(
-        verdict.fits, verdict.peak_bytes, verdict.limit_bytes
-    ):
+    if answer.causes and wording.is_worth_breaking_down(answer):
         yield ""
         yield line(("At the peak", "bold"))
-        rows = causes.rows([causes.stored(cause) for cause in verdict.causes], verdict.peak_bytes)
-        yield from (line("  ", row) for row in rows)
-    is_under_way = verdict.fits is None and verdict.forecast and verdict.forecast.so_far
-    yield from times.blocks(verdict.forecast if is_under_way else _forecast(verdict))
-    yield from fixes.blocks(verdict)
-    yield from _findings([each for each in wording.besides_verdict(verdict.findings) if each not in urgent])
+        yield from (line("  ", row) for row in causes.rows(answer.causes, answer.peak_bytes))
+    if answer.fits or (answer.fits is None and answer.seconds_so_far):
+        yield from times.blocks(verdict.forecast)
+    yield from fixes.blocks(answer, is_choice)
+    yield from _findings(others)
     version = f", for JAX {verdict.jax}" if verdict.jax else ""
     yield ""
     yield line(
-        ("Assumptions", "bold"), f" (simulated, and sized by {wording.compiler(verdict.compiler)}{version})"
+        ("Assumptions", "bold"), f" (simulated, and sized by {wording.compiler(answer.compiler)}{version})"
     )
-    yield from _remarks(_assumptions(verdict))
+    yield from _remarks(summary.assumptions(answer))
 
 
 def _findings(findings: Sequence[Finding]) -> Iterator[RenderableType]:
     for finding in findings:
         yield ""
-        yield from text.finding_blocks(finding, simulated=True)
+        yield from text.finding_blocks(finding)
 
 
 def _assumptions(verdict: Verdict) -> list[Remark]:
@@ -173,60 +173,13 @@ def _describe_loop(loop: ShortLoop) -> str:
 
 
 def _remarks(remarks: Sequence[Remark]) -> Iterator[RenderableType]:
-    yield from map(_remark, remarks[:_MOST_REMARKS])
-    if len(remarks) > _MOST_REMARKS:
-        yield paragraph(f"`--format json` has {len(remarks) - _MOST_REMARKS} more.")
-
-
-def _summary(verdict: Verdict) -> Iterator[RenderableType]:
-    """Yield the headline, how sure it is, what a search found, and the lines of the failure and the peak."""
-    search = verdict.search
-    number = search.shown if search else None
-    scope = wording.scope(verdict.fits, number, verdict.steps)
-    variant = " ".join(f"{name}={value}" for name, value in verdict.variant.items())
-    yield from text.headline(verdict, verdict.hardware.name + (variant and f" with {variant}") + scope)
-    if verdict.fits is None:
-        yield from absent.blocks(verdict.declarations)
-        return
-    if verdict.bottleneck and bottlenecks.is_worth_saying(verdict):
-        yield paragraph(bottlenecks.describe(verdict.bottleneck))
-    if verdict.near and verdict.least_bytes <= verdict.limit_bytes:
-        yield paragraph(
-            f"That is too near the limit to call: a real run may take {format_size(verdict.least_bytes)} to "
-            f"{format_size(verdict.most_bytes)}."
-        )
-    if search:
-        yield paragraph(" ".join(_search_sentences(search)))
-    failure = verdict.failure_site
-    peak = verdict.peak_site
-    if failure and failure.file:
-        yield _noted_line("runs out at", failure)
-    if peak and peak.file and not (failure and failure.location == peak.location):
-        yield _noted_line("peaks at", peak)
-
-
-def _search_sentences(search: Search) -> Iterator[str]:
-    """Yield the sentences that say what `--largest` found."""
-    if search.largest is None:
-        yield "None of the numbers fits."
-    else:
-        yield f"The largest that fits is {search.largest}."
-    if search.safe is not None and search.safe != search.largest:
-        yield f"{search.safe} is safe."
-    if search.largest is not None and search.largest == max(search.trials):
-        yield "That is the top of the range, so a larger one may fit too."
-    if search.fixed_bytes is not None and search.item_bytes is not None:
-        yield (
-            f"It takes about {format_size(search.fixed_bytes)}, and {format_size(search.item_bytes)} "
-            "more each time the number goes up by one."
-        )
+    merged = summary.merged(remarks)
+    for places, message in merged[:_MOST_REMARKS]:
+        yield paragraph((places and f"{places}  ", "dim"), message)
+    if len(merged) > _MOST_REMARKS:
+        yield paragraph(f"`--format json` has {len(merged) - _MOST_REMARKS} more.")
 
 
 def _noted_line(note: str, site: Site) -> RenderableType:
     place = wording.location(*site.location)
     return line((f"  {note} ", "dim"), place, "  ", (text.clipped(site.source), "cyan"))
-
-
-def _remark(remark: Remark) -> RenderableType:
-    place = f"{wording.location(remark.file, remark.line)}  " if remark.file else ""
-    return paragraph((place, "dim"), wording.shorten(remark.message))

@@ -14,6 +14,7 @@ from jaxplace._model.sites import installed_path
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
 from jaxplace._trace import windows
+from jaxplace._trace.answers import Answer
 from jaxplace._trace.totals import Totals, totals, traffic_inside
 
 _RATES = {
@@ -27,11 +28,10 @@ _RATES = {
 _COMPILERS = {"cuda": "XLA's GPU compiler", "tpu": "XLA's TPU compiler", "cpu": "XLA's CPU compiler"}
 _MOST_COLLECTIVES = 4
 _TRIVIAL_SHARE = 0.001  # Of the limit.
-# These findings call the verdict itself into question, so they come straight after it.
-UNDER_HEADLINE = ("accidental-broadcast", "idle-devices")
+_URGENT = ("accidental-broadcast", "idle-devices")  # These findings call the verdict itself into question.
 
 
-class Device(NamedTuple):
+class DeviceMemory(NamedTuple):
     """One process's view of one device."""
 
     name: str
@@ -54,11 +54,14 @@ def tone(fits: bool | None, near: bool) -> str:
     return "good" if fits else "bad"
 
 
-def scope(fits: bool | None, number: int | None, steps: int | None) -> str:
-    """Return what narrows a verdict: the number that `--largest` tried, and the steps of `--steps`."""
-    words = "" if number is None else f" at {number}"
-    if fits and steps:
-        words += f" for its first {plural(steps, 'step')}"
+def scope(result: Answer) -> str:
+    """Return what narrows a verdict: the values of `--vary` and `--largest`, and the steps of `--steps`."""
+    variant = " ".join(f"{name}={value}" for name, value in result.variant.items())
+    words = variant and f" with {variant}"
+    if result.number is not None:
+        words += f" at {result.number}"
+    if result.fits and result.steps:
+        words += f" for its first {plural(result.steps, 'step')}"
     return words
 
 
@@ -69,14 +72,15 @@ def margin(peak: int, limit: int, needed: int = 0) -> str:
     return f"{format_size(peak - limit)} too much"
 
 
-def besides_verdict(findings: Sequence[Finding]) -> list[Finding]:
-    """Return the findings that a verdict does not state already, which are all but `out-of-memory`."""
-    return [finding for finding in findings if finding.rule != "out-of-memory"]
+def by_urgency(findings: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
+    """Return the findings that go straight after a verdict, and the others that it does not state already."""
+    urgent = [finding for finding in findings if finding.rule in _URGENT]
+    return urgent, [finding for finding in findings if finding.rule not in (*_URGENT, "out-of-memory")]
 
 
-def is_worth_breaking_down(fits: bool | None, peak: int, limit: int) -> bool:
+def is_worth_breaking_down(result: Answer) -> bool:
     """Return whether a peak is worth showing. That of a run which ended as it began says nothing."""
-    return fits is not None or peak >= max(_TRIVIAL_SHARE * limit, 1)
+    return result.fits is not None or result.peak_bytes >= max(_TRIVIAL_SHARE * result.limit_bytes, 1)
 
 
 def compiler(name: str) -> str:
@@ -107,6 +111,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.{decimals}f} ms"
 
 
+def is_timed(recording: Recording) -> bool:
+    """Return whether a run's own times mean anything. Those of a dry run do not."""
+    return not any(process.dry for process in recording.processes)
+
+
 def hardware(recording: Recording) -> str:
     """Say what the run was on, as in `a simulated gpu (2 devices), 2 workers`."""
     devices = max((process.accelerators for process in recording.processes), key=len, default=[])
@@ -114,7 +123,7 @@ def hardware(recording: Recording) -> str:
         return "no accelerator"
     if named := next((process.hardware for process in recording.processes if process.hardware), ""):
         parts = [f"a simulated {named}"]
-        if any(process.dry for process in recording.processes):
+        if not is_timed(recording):
             parts.append("in a dry run")
     else:
         kind = "simulated" if recording.simulated else "real"
@@ -150,14 +159,14 @@ def source_and_target(event: Event) -> tuple[str, str]:
     return "", ""
 
 
-def fullest(recording: Recording) -> Device | None:
+def fullest(recording: Recording) -> DeviceMemory | None:
     """Return the accelerator with the highest peak."""
     devices = []
     for process in recording.processes:
         owner = f" of {process.label}" if len(recording.processes) > 1 and process.label != "main" else ""
         for name, memory in process.memory.items():
             if on_accelerator(name):
-                devices.append(Device(name + owner, memory, process))
+                devices.append(DeviceMemory(name + owner, memory, process))
     return max(devices, key=lambda device: device.memory.peak, default=None)
 
 
@@ -168,7 +177,7 @@ def _phases(recording: Recording) -> dict[str, str]:
         return {}
     start_up = [f"to step {steady.first - 1}", *_rates(totals(steady.start_up), 1)]
     each_step = list(_rates(totals(steady.recording), steady.steps))
-    if not any(process.dry for process in recording.processes):
+    if is_timed(recording):
         each_step.insert(0, duration(steady.seconds / steady.steps))
     return {"start-up": ", ".join(start_up), "then a step": ", ".join(each_step) or "no traffic"}
 
@@ -194,13 +203,15 @@ def figures(recording: Recording) -> dict[str, list[str]]:
     if sums.between_devices_bytes:
         moved += f", {format_size(sums.between_devices_bytes)} between devices"
     rows = {
-        "syncs": f"{sums.syncs:,}, waiting {duration(sums.sync_seconds)}",
+        "syncs": f"{sums.syncs:,}" + f", waiting {duration(sums.sync_seconds)}" * is_timed(recording),
         "transfers": moved,
         "computations": f"{sums.accelerator_computations:,} on the accelerator, "
         f"{sums.host_computations:,} on the CPU",
     }
     if sums.compiles:
-        rows["compiles"] = f"{sums.compiles:,}, taking {duration(sums.compile_seconds)}"
+        rows["compiles"] = f"{sums.compiles:,}" + f", taking {duration(sums.compile_seconds)}" * is_timed(
+            recording
+        )
     if sums.steps:
         rows |= {"steps": f"{sums.steps:,}", **_phases(recording)}
     found = {name: [row] for name, row in rows.items()}

@@ -25,6 +25,8 @@ def untried(outcome: Outcome, project: Project) -> Outcome:
     if verdict.fits is None or verdict.patch:
         return outcome
     proposals = _fixes.propose(Case(verdict, project, outcome.candidate.command, {}))
+    if verdict.fits is False:  # Those that could be enough by themselves come first.
+        proposals.sort(key=lambda proposal: proposal.nbytes < verdict.peak_bytes - verdict.limit_bytes)
     fixes = [_in_cell(fix, project, {}) for fix in _listed(proposals, project)]
     return outcome._replace(verdict=dataclasses.replace(verdict, fixes=fixes))
 
@@ -40,7 +42,7 @@ def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix]
     helped = {choice.proposal.place for each in [best, *search.not_chosen] for choice in each.choices}
     dropped = [each for each in search.dropped.values() if each.choice.proposal.place not in helped]
     rest = [p for p in search.proposals() if p.place not in helped and p.identity not in search.dropped]
-    fixes += _listed(rest, project)
+    fixes += _listed([p for p in rest if not p.untried], project)  # That text would advise `--diff`.
     for (proposal, _), drawback, _ in dropped if not best.verdict.has_room else ():
         has_helped = any(fix.fix == proposal.fix and fix.tried for fix in fixes)
         if drawback.is_breakage and proposal.if_dropped and not has_helped:
@@ -61,6 +63,9 @@ def tried(search: FixSearch, project: Project, applied: bool) -> tuple[list[Fix]
         trials=len(search.trials),
         near=best.verdict.near,
         limit_bytes=best.verdict.limit_bytes,
+        condition=best.verdict.condition or None,
+        run_steps=best.verdict.forecast.steps if best.verdict.forecast else None,
+        original_fits=original.fits,
         original_peak_bytes=original.peak_bytes,
         original_step_seconds=_step_seconds(original),
         original_run_seconds=_run(original)[0],
@@ -113,7 +118,7 @@ def _fix(choice: Choice, project: Project) -> Fix:
 
 def _measured(choice: Choice, verdict: Verdict, project: Project) -> Fix:
     return _fix(choice, project)._replace(
-        tried=True, peak_bytes=verdict.peak_bytes, step_seconds=_step_seconds(verdict)
+        tried=True, fits=verdict.fits, peak_bytes=verdict.peak_bytes, step_seconds=_step_seconds(verdict)
     )
 
 

@@ -1,5 +1,6 @@
 """Checks JSON against the model's own type annotations as it is read."""
 
+import collections.abc
 import dataclasses
 import enum
 import functools
@@ -13,8 +14,9 @@ from jaxplace._model.events import KINDS, Event
 
 T = TypeVar("T")
 
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, ArithmeticError)
 
+_LARGEST = 2**128  # A loop of `sys.maxsize` steps, times a step's tokens, stays below it.
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -37,21 +39,23 @@ def _convert(kind: Any, data: Any) -> object:
     if kind in (str, int, bool, float):
         if type(data) is not kind and (type(data), kind) != (int, float):
             raise TypeError(data)
-        if kind is not str and not (math.isfinite(data) and abs(data) < 2**80):
+        if kind is not str and not (math.isfinite(data) and abs(data) < _LARGEST):
             raise ValueError(data)
         return kind(data)
     if isinstance(kind, enum.EnumType):
         return kind(data)
     if origin is dict:
         return {parts[0](key): _convert(parts[1], value) for key, value in data.items()}
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(kind) or (hasattr(kind, "_fields") and isinstance(data, dict)):
         kind = KINDS[data["kind"]] if kind is Event else kind
-        names = [field.name for field in dataclasses.fields(kind) if field.name in data]
-        return kind(**{name: _convert(_hints(kind)[name], data[name]) for name in names})
+        names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+        return kind(**{name: _convert(_hints(kind)[name], data[name]) for name in names if name in data})
     if not isinstance(data, list):
         raise TypeError(data)
-    if origin is list or parts[1:] == (...,):
-        return origin(_convert(parts[0], item) for item in data)
+    if origin in (list, collections.abc.Sequence):
+        return [_convert(parts[0], item) for item in data]
+    if parts[1:] == (...,):
+        return tuple(_convert(parts[0], item) for item in data)
     if origin is tuple:
         return tuple(_convert(part, item) for part, item in zip(parts, data, strict=True))
     # A NamedTuple. An older trace lacks its last fields, and a newer one has more.

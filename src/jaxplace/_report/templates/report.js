@@ -1,8 +1,8 @@
-// Sorts and filters the page's tables, and zooms its charts.
+// Sorts and filters the page's tables, copies its patch, and zooms its charts.
 
 const all = selector => [...document.querySelectorAll(selector)];
 
-for (const table of all("table")) {
+for (const table of all("table.sortable")) {
   const body = table.tBodies[0];
   const headers = [...table.tHead.rows[0].cells];
   for (const header of headers) {
@@ -23,6 +23,18 @@ for (const table of all("table")) {
     for (const row of body.rows) row.hidden = !row.textContent.toLowerCase().includes(wanted);
   });
 }
+
+document.querySelector("#copy")?.addEventListener("click", async ({target}) => {
+  const patch = document.querySelector("#patch pre");
+  try {
+    await navigator.clipboard.writeText(patch.textContent);
+    target.textContent = "Copied";
+  } catch {  // A page that is served over plain HTTP has no clipboard.
+    patch.parentElement.open = true;
+    getSelection().selectAllChildren(patch);
+    target.textContent = "Selected, for you to copy";
+  }
+});
 
 // Every chart shows the same part of the run, from `start` for `width`, as shares of its whole length.
 const seconds = Number(document.body.dataset.seconds);
