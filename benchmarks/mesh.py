@@ -1,6 +1,6 @@
 """Whether the search for a mesh finds the split that trying all of them finds, and how long it takes.
 
-It needs XLA's GPU compiler, and no GPU. Trying all of them takes about a quarter of an hour of one core.
+It needs XLA's GPU compiler, and no GPU. Trying all of them takes about twelve minutes of one core.
 """
 
 import itertools
@@ -20,6 +20,7 @@ DECODER = Path(__file__).parent.parent / "examples/decoder.py"
 MESH = '(1, -1, 1)), ("data", "fsdp", "tensor"))'
 AXES = ("data", "fsdp", "tensor")
 DEVICES = 64
+MOST_COPIES = 4  # Along `data`. Eight copies of the state would be 100 GiB on each device.
 ARGUMENTS = ["--size", "70b", "--batch", "64"]
 
 
@@ -29,7 +30,7 @@ def every_split():
     for sizes in itertools.product([2**power for power in range(7)], repeat=len(AXES)):
         for split in itertools.permutations(zip(AXES, sizes, strict=True)):
             layout = tuple(pair for pair in split if pair[1] > 1)
-            if math.prod(sizes) == DEVICES and layout not in seen:
+            if math.prod(sizes) == DEVICES and sizes[0] <= MOST_COPIES and layout not in seen:
                 seen.add(layout)
                 yield dict(split)
 

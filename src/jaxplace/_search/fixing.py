@@ -22,7 +22,6 @@ from jaxplace._source.project import Edited, Project
 from jaxplace._source.source import SourceError
 
 MOST_TRIALS = 24  # After so many, no other fix is begun.
-_OVERLAP = 2  # Fixes may save the same bytes. One is surely needed if it saved this many times the room left.
 _MUCH_FASTER = 0.1  # A fix that cost this share of the time is worth a trial of a rival in its place.
 
 
@@ -197,8 +196,7 @@ class FixSearch:
         if proposal.costs_no_time or proposal.seconds or proposal.is_unordered:
             return
         before, after = self.adopted[choice]
-        spare = self.best.verdict.limit_bytes - self.best.verdict.peak_bytes
-        if before.peak_bytes - after.peak_bytes <= _OVERLAP * spare and len(self.best.choices) > 1:
+        if len(self.best.choices) > 1:
             patched = self._try(self.best.without(proposal), label=f"without {proposal.fix}")
             if (
                 patched
