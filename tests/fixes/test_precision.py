@@ -53,8 +53,9 @@ class Model(eqx.Module):
     def __call__(self, x):
         for layer in self.layers[:-1]:
             x = jnp.tanh(jax.vmap(layer)(x))  #product
-        return self.layers[-1](x[0])  #product
-params = Model([eqx.nn.Linear(16, 16, key=jax.random.key(i)) for i in range(2)])
+        hidden, _ = self.layers[-1](x[0], (x[1], x[2]))  #product
+        return hidden
+params = Model([layer(16, 16, key=jax.random.key(0)) for layer in (eqx.nn.Linear, eqx.nn.LSTMCell)])
 apply = lambda model, x: model(x)
 """,
 }

@@ -70,6 +70,10 @@ def _eager_seconds(case: Case) -> dict[Frame, float]:
     for frame, part in timed.parts(case):
         if frame in eager:
             eager[frame] += part.seconds
+    forecast = case.verdict.forecast
+    for line, most in forecast.overheads.items() if forecast else ():  # A line may also call a jitted step.
+        if (home := case.frame(line)) in eager:
+            eager[home] = min(eager[home], most)
     return eager
 
 

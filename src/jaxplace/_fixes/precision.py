@@ -18,17 +18,19 @@ from jaxplace._source.tree import argument, end, last_name, start
 FIX = "precision"
 
 COMPUTED_IN = '''def computed_in(dtype, function):
-    """Return a function or layer that computes in `dtype`, and gives its result in the usual type."""
+    """Return a function or layer that computes in `dtype`, and gives its results in the usual type."""
 
-    def cast(*args, **options):
-        leaves, tree = $jax.tree.flatten((function, args))
-        usual = $jax.numpy.result_type(*(x for x in leaves if hasattr(x, "dtype")))
-        floats = "float32", "bfloat16", "float16"
-        leaves = [x.astype(dtype) if getattr(x, "dtype", "") in floats else x for x in leaves]
-        call, args = tree.unflatten(leaves)
-        return call(*args, **options).astype(usual)
+    def is_float(x):
+        return getattr(x, "dtype", "") in ("float32", "bfloat16", "float16")
 
-    return cast
+    def cast(tree, dtype):
+        return $jax.tree.map(lambda x: x.astype(dtype) if is_float(x) else x, tree)
+
+    def computed(*args, **options):
+        usual = $jax.numpy.result_type(float, *filter(is_float, $jax.tree.leaves((function, args))))
+        return cast(cast(function, dtype)(*cast(args, dtype), **options), usual)
+
+    return computed
 '''
 _PRODUCT = re.compile(
     r"jax\.(numpy\.(dot|matmul|einsum|tensordot|inner)"
