@@ -89,3 +89,14 @@ def test_a_kernel_is_not_timed_by_its_name(loaded):
     renamed = text.replace("input_reduce_fusion", "a").replace("%fused_", "%b").replace("%loop_", "%c")
     assert renamed != text
     assert schedule.of(hlo.read(renamed)) == schedule.of(hlo.read(text))
+
+
+@pytest.mark.parametrize(
+    "pair", ["deep_nnx deep_nnx_fixed", "wave_solver wave_solver_fixed", "llama_scan llama_scan-dots"]
+)
+def test_an_edit_changes_the_time_by_the_ratio_that_was_measured(loaded, pair):
+    predicted, measured = [], []
+    for record in map(loaded.get, pair.split()):
+        predicted.append(max(timing.predict(s, H200).seconds for s in records.schedules(record).values()))
+        measured.append([seconds for seconds, count in record["rounds"] if count][-1])
+    assert predicted[1] / predicted[0] == pytest.approx(measured[1] / measured[0], rel=0.1)
