@@ -89,7 +89,7 @@ def largest_free(run, hardware, recording):
     arena = allocations.arena
     moments = [(arena.in_use, arena.largest_free) for _ in allocations.steps()]
     moments.append((arena.in_use, arena.largest_free))
-    return min(reversed(moments), key=lambda moment: abs(moment[0] - run.final_bytes) // 2**24)[1]
+    return min(reversed(moments), key=lambda moment: abs(moment[0] - run.final_bytes))[1]
 
 
 def describe(pair):
