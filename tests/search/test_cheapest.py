@@ -124,7 +124,7 @@ def test_the_exit_status(options, status):
     assert results[0].hardware.name in shown(machine)
 
 
-@pytest.mark.parametrize(("price", "expected"), [(1, "a100-80x2"), (1.3, None)])
+@pytest.mark.parametrize(("price", "expected"), [(1, "a100-80x2"), (1.3, "")])
 def test_other_hardware_is_called_cheaper_only_beyond_the_error(monkeypatch, price, expected):
     machine = sharded(state=100)
     here, there = machine.answer("h100x2,a100-80x2", "train.py")
@@ -133,5 +133,5 @@ def test_other_hardware_is_called_cheaper_only_beyond_the_error(monkeypatch, pri
     machine = sharded(state=100)
     machine.answer("h100x2", "train.py")
     found = cheapest.cheaper(machine.runs, machine.rows[0], [PRESETS["a100-80"]], at_any_count=False)
-    assert (found and found.hardware.name) == expected
+    assert found[0] == expected
     assert tried(machine) == ["h100x2", "a100-80x2"]

@@ -10,6 +10,7 @@ from jaxplace import _fixes
 from jaxplace._fixes.proposal import Proposal, Variant
 from jaxplace._hardware.chips import PRESETS
 from jaxplace._model.findings import Edit
+from jaxplace._model.recording import Recording, Trial
 from jaxplace._report import verdicts
 from jaxplace._search import question
 from jaxplace._source.editor import Change
@@ -255,6 +256,24 @@ def test_a_winner_that_overflows_late_in_its_run_is_not_offered(search):
 
     fixes, patch = search({name: (name, FOR_TIME) for name in ("hoards", "helps")}, predict)
     assert (chosen(fixes), patch.fits, dropped(patch)) == (["helps"], True, {"hoards": "overflows"})
+
+
+def test_after_a_timeout_the_best_so_far_is_kept_with_its_brief_verdict(search, monkeypatch):
+    search.cuts = True
+    launch = Machine.launch
+
+    def until_the_deadline(machine, jobs):
+        if len(machine.waves) < 3:
+            return launch(machine, jobs)
+        return {next(jobs): Trial(Recording([]), interruption="--timeout")}
+
+    monkeypatch.setattr(Machine, "launch", until_the_deadline)
+    offered = {name: (name, FOR_TIME) for name in "ab"}
+    fixes, patch = search(offered, lambda words: (50, 0.5 ** len(words - {"whole"})), applies=True)
+    assert [(fix.fix, fix.applied, fix.tried) for fix in fixes] == [("a", True, True), ("b", False, False)]
+    verdict = search.machine.rows[0].verdict
+    assert (verdict.fits, bool(verdict.condition), patch.dropped) == (True, True, [])
+    assert "stopped by --timeout" in verdict.assumptions[0].message
 
 
 def test_with_several_hardware_the_patch_is_for_the_tightest_and_all_are_judged_again(search):

@@ -64,7 +64,7 @@ def propose(case: Case) -> Iterator[Proposal]:
         tuple(_variant(case, spelling, present, split) for split in splits),
         seconds=seconds,
         is_unordered=True,
-        untried=f"{others} `--diff` tries {len(splits)} of them.",
+        untried=f"{others} `--diff` compares {len(splits)}.",
     ).safe_unless(_doubt(case, spelling))
 
 

@@ -108,5 +108,10 @@ class Verdict:
         return self.fits is not False and not self.near
 
     @property
+    def fullness(self) -> float:
+        """The peak as a share of the limit. NCCL can leave a small GPU no limit at all."""
+        return self.peak_bytes / max(self.limit_bytes, 1)
+
+    @property
     def has_crashed(self) -> bool:
         return bool(self.process and (self.process.failure or self.process.status))

@@ -7,7 +7,6 @@ act on get dry runs of their own, and only those are said to fit.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from jaxplace._hardware.chips import Chip, Hardware
 from jaxplace._model.verdict import Remark, Verdict
@@ -23,13 +22,6 @@ _FEW = 4  # If no more chips than this may fit, each of them gets a dry run.
 _MOST_CONFIRMATIONS = 8
 
 
-class Cheaper(NamedTuple):
-    """Other hardware that a program fits."""
-
-    hardware: Hardware
-    share: float | None = None  # Of the cost on the present hardware, if it fits that too.
-
-
 def search(runs: DryRuns, program: Candidate, chips: Sequence[Chip]) -> list[Outcome]:
     """Return each chip at its cheapest count, the fastest hardware, and the chips that do not fit."""
     found = _Survey(runs, program)
@@ -39,9 +31,12 @@ def search(runs: DryRuns, program: Candidate, chips: Sequence[Chip]) -> list[Out
     return found.table()
 
 
-def cheaper(runs: DryRuns, outcome: Outcome, chips: Sequence[Chip], at_any_count: bool) -> Cheaper | None:
-    """Return the cheapest other hardware that a program fits, unless its own could be as cheap.
+def cheaper(
+    runs: DryRuns, outcome: Outcome, chips: Sequence[Chip], at_any_count: bool
+) -> tuple[str, float | None]:
+    """Name the cheapest other hardware that a program fits, with the share of the present cost if it has one.
 
+    The name is empty if the present hardware could be as cheap.
     Unless `at_any_count`, only as many of another chip are tried, which takes a dry run or two.
     """
     own = outcome.verdict.hardware
@@ -54,11 +49,11 @@ def cheaper(runs: DryRuns, outcome: Outcome, chips: Sequence[Chip], at_any_count
     present, *others = found.rows()
     best = min((row for row in others if row.fits), key=ranking.cost, default=None)
     if best is None or not present.fits:
-        return Cheaper(best.hardware) if best else None
+        return best.hardware.name if best else "", None
     if not (best.forecast and best.work and best.work.cost and present.work and present.work.cost):
-        return None
+        return "", None
     share = best.work.cost / present.work.cost
-    return Cheaper(best.hardware, share) if share * max(best.forecast.spread) < 1 else None
+    return (best.hardware.name, share) if share * max(best.forecast.spread) < 1 else ("", None)
 
 
 class _Survey:
@@ -135,7 +130,7 @@ class _Survey:
         shown += [row for row in rows if row.is_fastest and row not in shown]
         shown.sort(key=ranking.cost)
         # A chip that never fits is shown at the count that came nearest.
-        rows.sort(key=lambda v: (v.fits is None and not v.projected_from, v.peak_bytes / v.limit_bytes))
+        rows.sort(key=lambda v: (v.fits is None and not v.projected_from, v.fullness))
         for row in rows:
             if all(row.hardware.chip != other.hardware.chip for other in shown):
                 shown.append(row)

@@ -86,7 +86,7 @@ class DryRuns:
         brief = self._outcomes.get(Job(candidate, True))
         if brief is None:
             return self._outcome(Job(candidate, False), ahead, label)
-        if not brief.verdict.loops or self.interruption:
+        if not brief.verdict.loops:
             return brief
         outcome = self._outcome(Job(candidate, False), (), f"{label}, to its end")
         return brief if outcome.trial.interruption else outcome

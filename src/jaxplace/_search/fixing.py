@@ -17,6 +17,7 @@ from jaxplace._model.fixes import Drawback
 from jaxplace._model.verdict import Verdict
 from jaxplace._report import fixes as wording
 from jaxplace._search import drawbacks
+from jaxplace._search.drawbacks import is_faster
 from jaxplace._search.dry_runs import Candidate, DryRuns, Outcome
 from jaxplace._source.project import Edited, Project
 from jaxplace._source.source import SourceError
@@ -196,29 +197,22 @@ class FixSearch:
         if proposal.costs_no_time or proposal.seconds or proposal.is_unordered:
             return
         before, after = self.adopted[choice]
-        if len(self.best.choices) > 1:
-            patched = self._try(self.best.without(proposal), label=f"without {proposal.fix}")
-            if (
-                patched
-                and patched.verdict.has_room
-                and not drawbacks.is_faster(self.best.verdict, patched.verdict)
-            ):
-                self._drop(Rejection(choice, Drawback.NEEDLESS, after))
-                self.best = patched
-                return
+        others = self.best.without(proposal)
+        patched = self._try(others, without=proposal.fix) if others else None
+        if patched and patched.verdict.has_room and not is_faster(self.best.verdict, patched.verdict):
+            self._drop(Rejection(choice, Drawback.NEEDLESS, after))
+            self.best = patched
+            return
         self._adopt_if_faster(self._gentlest(proposal, -1, choice.position))
-        if drawbacks.is_faster(before, after, _MUCH_FASTER):
-            excess = before.peak_bytes - before.limit_bytes
-            chosen = {each.proposal.place for each in self.best.choices}
-            rivals = [each for each in self._rivals.get(proposal, []) if each.place not in chosen]
-            for rival in [each for each in rivals if each.nbytes > excess and not each.fallback][:1]:
-                if self._adopt_if_faster(
-                    self._try((*self.best.without(proposal), Choice(rival, rival.first)))
-                ):
-                    self._drop(Rejection(choice, Drawback.NEEDLESS, after))
+        chosen = {each.proposal.place for each in self.best.choices}
+        rivals = (r for r in self._rivals.get(proposal, []) if r.place not in chosen and not r.fallback)
+        rival = next((each for each in rivals if each.nbytes > before.peak_bytes - before.limit_bytes), None)
+        is_costly = is_faster(before, after, _MUCH_FASTER)
+        if rival and is_costly and self._adopt_if_faster(self._try((*others, Choice(rival, rival.first)))):
+            self._drop(Rejection(choice, Drawback.NEEDLESS, after))
 
     def _adopt_if_faster(self, patched: Patched | None) -> bool:
-        if patched and patched.verdict.has_room and drawbacks.is_faster(patched.verdict, self.best.verdict):
+        if patched and patched.verdict.has_room and is_faster(patched.verdict, self.best.verdict):
             self._adopt(patched)
             return True
         return False
@@ -238,9 +232,12 @@ class FixSearch:
         self.dropped[rejection.choice.proposal.identity] = rejection
 
     def _try(
-        self, choices: tuple[Choice, ...], ahead: Iterable[tuple[Choice, ...]] = (), label: str = ""
+        self, choices: tuple[Choice, ...], ahead: Iterable[tuple[Choice, ...]] = (), without: str = ""
     ) -> Patched | None:
-        """Return a dry run with these fixes, or None if they clash or break the program."""
+        """Return a dry run with these fixes, or None if they clash or break the program.
+
+        The last is the one on trial, unless that is the kind of fix that they are `without`.
+        """
         if self._runs.interruption:
             return None
         last = choices[-1]
@@ -249,12 +246,13 @@ class FixSearch:
             self._drop(Rejection(last, Drawback.CLASH))
             return None
         self.trials.add(candidate)
-        label = label or f"{last.proposal.fix}: {last.variant.message}"
+        label = f"without {without}" if without else f"{last.proposal.fix}: {last.variant.message}"
         outcome = self._evaluate(candidate, self._candidates(ahead), label)
         if outcome.trial.interruption:
             return None
         if breakage := drawbacks.breakage(self.original.verdict, outcome.verdict):
-            self._drop(Rejection(last, breakage, outcome.verdict))
+            if not without:
+                self._drop(Rejection(last, breakage, outcome.verdict))
             return None
         return Patched(choices, outcome, self._files(choices))
 

@@ -63,10 +63,11 @@ def status(question: Question, rows: Sequence[Outcome]) -> int:
     """Return 0 if the answer is that it fits, 1 if it is that it does not, and 2 if that is not known."""
     # A projection that is past the limit counts as not fitting, but none counts as fitting.
     fits = {v.fits if v.may_fit or not v.projected_from else False for v in (row.verdict for row in rows)}
-    decisive = question.is_choice
-    if decisive in fits:
-        return int(not decisive)
-    return 2 if None in fits else int(decisive)
+    if question.is_choice and True in fits:
+        return 0
+    if not question.is_choice and False in fits:
+        return 1
+    return 2 if None in fits else int(False in fits)
 
 
 def patch(
@@ -86,7 +87,7 @@ def patch(
     if not sized:
         runs.tell("no fix was tried, as the program could not be sized.")
         return rows, {}
-    sized.sort(key=lambda row: row.verdict.peak_bytes / row.verdict.limit_bytes)
+    sized.sort(key=lambda row: row.verdict.fullness)
     target = (
         next((row for row in sized if row.verdict.is_best), sized[0]) if question.is_choice else sized[-1]
     )
@@ -102,13 +103,8 @@ def patch(
     elif best.choices or best.verdict.fits is False:
         goes_far = bool(best.choices) and (question.is_cheapest or not best.verdict.fits)
         chips = question.chips if question.is_cheapest else chips
-        if other := cheapest.cheaper(runs, best.outcome, chips, at_any_count=goes_far):
-            name = other.hardware.name
-            found = (
-                found._replace(cheaper=name, cheaper_share=other.share)
-                if other.share
-                else found._replace(cheapest=name)
-            )
+        name, share = cheapest.cheaper(runs, best.outcome, chips, at_any_count=goes_far)
+        found = found._replace(cheaper=name, cheaper_share=share) if share else found._replace(cheapest=name)
     if applies:
         rows = answer(runs, question, best.outcome.candidate.sources)
         alike = (row for row in rows if _is_same_row(row, target) and not row.verdict.projected_from)
