@@ -48,11 +48,10 @@ STAGES = {
     "launch": "step",
     "compile": "compile",
 }
-SINGLE_WEIGHT = 0.25  # Of a single operation, which ran once on an idle GPU, beside a whole program.
-TABLE_WEIGHT = 40  # Of all of a chip's rows together.
+TABLE_WEIGHT = 200  # Of all of a table's rows together, where a program has 1.
 ROWS = 1500  # Of each chip's products, which is plenty for a dozen constants.
-PULL = 0.02  # Of each constant towards its start.
-OUTLYING = 0.1  # Beyond this, an error counts by its size and not by its square.
+PULL = 0.1  # Of each constant towards its start.
+OUTLYING = 0.05  # Beyond this, an error counts by its size and not by its square.
 
 
 class Sample(NamedTuple):
@@ -81,7 +80,7 @@ def samples_of_records():
     for name, record in loaded.items():
         source = program_of(record.get("program", name))
         is_single = name == records.SINGLES
-        weight = SINGLE_WEIGHT if is_single else 1 / runs_of[source]
+        weight = 1 / runs_of[source]  # A single operation counts as much as a program.
         for each in records.measurements(name, record):
             if each.share >= 0.002:
                 yield _of_kernels(each, source, weight * each.share**0.9)
@@ -165,7 +164,7 @@ def fit_tables(rows):
         rates.TABLES[kind] = {key: statistics.geometric_mean(each[key] for each in hosts) for key in hosts[0]}
     linked = [sample for name, found in samples.items() if name.startswith("NVLink") for sample in found]
     rates.TABLES["error"]["collectives"] = math.exp(quantile(linked, 0.9))
-    return samples["product h200"]
+    return [sample._replace(weight=sample.weight / 5) for sample in samples["product h200"]]
 
 
 def fit_corrections(rows):
@@ -226,20 +225,28 @@ def judge_programs(samples, traces):
     """Print each run's predicted step, from constants that were fitted without its program."""
     fitted = copy.deepcopy(rates.TABLES)
     timed = [run for run in table.read(table.H200) if run.step_seconds and "untimed" not in run.tags]
-    errors, inside = [], 0
+    forecasts = {}
     for source in dict.fromkeys(program_of(run.arguments[0]) for run in timed):
         kinds = {sample.kind for sample in samples if sample.source == source}
         fit_records([sample for sample in samples if sample.source != source], kinds - {"compile"})
         for run in (run for run in timed if program_of(run.arguments[0]) == source):
             process = max(folder.load(traces / run.name).processes, key=lambda each: len(each.programs))
-            forecast = runs.forecast(process, H200)
-            ratio = forecast.step / run.step_seconds
-            low, high = forecast.spread
-            errors.append(max(ratio, 1 / ratio) - 1)
-            inside += low * ratio <= 1 <= high * ratio
-            real = f"{1000 * run.step_seconds:10.3f} ms"
-            print(f"{run.name:26}{real}, predicted x {ratio:.2f} ({low:.2f} to {high:.2f})", flush=True)
+            forecasts[run.name] = source, run.step_seconds, runs.forecast(process, H200)
         rates.TABLES.update(copy.deepcopy(fitted))
+    # The speed of the host's Python rests on the programs that it holds up, so each gets that of the others.
+    speeds = [
+        (source, 1 + (real - forecast.step) / forecast.python_seconds)
+        for source, real, forecast in forecasts.values()
+        if forecast.python_seconds > forecast.step / 4
+    ]
+    errors, inside = [], 0
+    for name, (source, real, forecast) in forecasts.items():
+        speed = statistics.median([speed for other, speed in speeds if other != source] or [1])
+        ratio = (forecast.step + (speed - 1) * forecast.python_seconds) / real
+        low, high = forecast.spread
+        errors.append(max(ratio, 1 / ratio) - 1)
+        inside += low * ratio <= 1 <= high * ratio
+        print(f"{name:26}{1000 * real:10.3f} ms, predicted x {ratio:.2f} ({low:.2f} to {high:.2f})")
     print(f"The median error is {statistics.median(errors):.1%}, and the worst {max(errors):.0%}.")
     print(f"{inside} of {len(errors)} are inside their range.")
 

@@ -98,7 +98,7 @@ def measurements(name, record):
             scale = case["seconds"] / total  # A library's kernels may overlap, or wait for the host.
         calls = 1 if case else record["profiled"][1]
         paired = list(_paired(hlo.read(program["hlo"]), ran, calls))
-        footprint = sum(work.read + work.written for _, works, _ in paired for work in works)
+        footprint = 0 if case else sum(work.read + work.written for _, works, _ in paired for work in works)
         for label, works, seconds in paired:
             share = seconds / (total if case else record["busy_seconds"])
             yield Measurement(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.ad_checkpoint import checkpoint_name
 
 
 class Model(NamedTuple):
@@ -17,38 +18,45 @@ class Model(NamedTuple):
     length: int
     classes: int
     kind: str  # "llama" has a gated MLP and rotary positions, and "vit" takes patches and is not causal.
+    head_width: int = 0  # Where that is not the width over the heads.
+    key_heads: int = 0  # Where there are fewer.
 
 
 MODELS = {
     "llama-7b": Model(32, 4096, 11008, 32, 4096, 32000, "llama"),
+    "llama-70b": Model(80, 8192, 28672, 64, 8192, 128256, "llama", key_heads=8),
     "gpt-126m": Model(12, 768, 3072, 12, 2048, 50304, "gpt"),
     "gpt-5b": Model(24, 4096, 16384, 32, 2048, 50304, "gpt"),
     "gpt-175b": Model(96, 12288, 49152, 96, 2048, 50304, "gpt"),
     "vit-b16": Model(12, 768, 3072, 12, 197, 1000, "vit"),
 }
-KEPT = {
-    "all": "everything_saveable",
-    "products": "dots_with_no_batch_dims_saveable",
-    "none": "nothing_saveable",
-}
+SMALL = {"100m": (7, 9), "200m": (10, 13), "500m": (16, 20), "1b": (22, 28), "2b": (28, 35), "3b": (32, 41)}
+for size, (depth, count) in SMALL.items():
+    MODELS[f"llama-{size}"] = Model(depth, 64 * count, 224 * count, count, 4096, 128256, "llama", 128)
+SAVED = ["qkv", "context", "mix", "gate", "up", "down"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", choices=MODELS)
 parser.add_argument("--batch", type=int, required=True, help="on each device")
-parser.add_argument("--keep", choices=KEPT, default="all", help="what a layer saves for its gradient")
+parser.add_argument("--keep", choices=SAVED, nargs="*", help="all that a layer saves for its gradient")
+parser.add_argument("--weights", default="float32")
+parser.add_argument("--fp8", action="store_true", help="multiply a layer's matrices in 8 bits")
 parser.add_argument("--attention", choices=["cudnn", "xla"], default="cudnn")
-parser.add_argument("--shard", action="store_true", help="split the weights over the devices")
+parser.add_argument("--shard", type=int, default=1, help="the devices that share one copy of the weights")
 parser.add_argument("--unroll", action="store_true")
 flags = parser.parse_args()
 model = MODELS[flags.model]
-mesh = jax.sharding.Mesh(np.array(jax.devices()), "data")
-rows = jax.NamedSharding(mesh, jax.P("data"))
+head_width = model.head_width or model.width // model.heads
+key_heads = model.key_heads or model.heads
+mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, flags.shard)), ("copies", "shards"))
+rows = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
 optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
 PATCH = 16 * 16 * 3
 
 
 def new_state():
     width, hidden = model.width, model.hidden
-    layer = {"qkv": (width, 3 * width), "mix": (width, width), "up": (width, hidden), "down": (hidden, width)}
+    layer = {"up": (width, hidden), "down": (hidden, width), "mix": (model.heads * head_width, width)}
+    layer["qkv"] = (width, (model.heads + 2 * key_heads) * head_width)
     if model.kind == "llama":
         layer["gate"] = (width, hidden)
     if flags.unroll:
@@ -58,7 +66,31 @@ def new_state():
     params = {"layers": layers, "head": jnp.zeros((width, model.classes))}
     if model.kind != "gpt":  # That shares its embedding with its head.
         params["embed"] = jnp.zeros((PATCH if model.kind == "vit" else model.classes, width))
+    params = optax.tree.cast(params, flags.weights)
     return params, optimiser.init(params)
+
+
+def contracted(a, b, *axes):
+    return jax.lax.dot_general(a, b, (axes, ((), ())), preferred_element_type=jnp.bfloat16)
+
+
+@jax.custom_vjp
+def fp8_product(x, weight):
+    return fp8_forward(x, weight)[0]
+
+
+def fp8_forward(x, weight):
+    x, weight = x.astype(jnp.float8_e4m3fn), weight.astype(jnp.float8_e4m3fn)
+    return contracted(x, weight, (2,), (0,)), (x, weight)
+
+
+def fp8_backward(saved, gradient):
+    x, weight = saved
+    gradient = gradient.astype(jnp.float8_e5m2)
+    return contracted(gradient, weight, (2,), (1,)), contracted(x, gradient, (0, 1), (0, 1))
+
+
+fp8_product.defvjp(fp8_forward, fp8_backward)
 
 
 def normalised(x):
@@ -76,21 +108,30 @@ def rotated(x):
 
 
 def layer(x, weights):
-    weights = {name: weight.astype(x.dtype) for name, weight in weights.items()}
+    def times(inputs, name):
+        product = (fp8_product if flags.fp8 else jnp.matmul)(inputs, weights[name].astype(x.dtype))
+        return checkpoint_name(jax.lax.with_sharding_constraint(product, rows), name)
+
     x = jax.lax.with_sharding_constraint(x, rows)
-    query, key, value = jnp.split(
-        (normalised(x) @ weights["qkv"]).reshape(*x.shape[:2], -1, x.shape[2] // model.heads), 3, 2
-    )
+    heads = times(normalised(x), "qkv").reshape(*x.shape[:2], -1, head_width)
+    query, key, value = jnp.split(heads, [model.heads, model.heads + key_heads], 2)
     if model.kind == "llama":
         query, key = rotated(query), rotated(key)
     mixed = jax.nn.dot_product_attention(
         query, key, value, is_causal=model.kind != "vit", implementation=flags.attention
     )
-    x = x + mixed.reshape(x.shape) @ weights["mix"]
+    x = x + times(checkpoint_name(mixed, "context").reshape(*x.shape[:2], -1), "mix")
     inputs = normalised(x)
-    hidden = inputs @ weights["up"]
-    hidden = jax.nn.silu(inputs @ weights["gate"]) * hidden if "gate" in weights else jax.nn.gelu(hidden)
-    return x + hidden @ weights["down"], None
+    hidden = times(inputs, "up")
+    hidden = jax.nn.silu(times(inputs, "gate")) * hidden if "gate" in weights else jax.nn.gelu(hidden)
+    return x + times(hidden, "down"), None
+
+
+def is_saved(primitive, *_, **params):
+    """Tell what a layer saves. The context of cuDNN's attention comes with its softmax's sums."""
+    if primitive.name.startswith("dot_product_attention_fwd"):
+        return "context" in flags.keep
+    return primitive.name == "name" and params["name"] in flags.keep
 
 
 def cross_entropy(params, batch):
@@ -98,9 +139,8 @@ def cross_entropy(params, batch):
     embed = params["embed"].astype(jnp.bfloat16) if "embed" in params else head.T
     x = batch.astype(jnp.bfloat16) @ embed if model.kind == "vit" else embed[batch]
     block = layer
-    if flags.keep != "all":
-        policy = getattr(jax.checkpoint_policies, KEPT[flags.keep])
-        block = jax.checkpoint(layer, policy=policy, prevent_cse=flags.unroll)
+    if flags.keep is not None:
+        block = jax.checkpoint(layer, policy=is_saved, prevent_cse=flags.unroll)
     if flags.unroll:
         for weights in params["layers"]:
             x, _ = block(x, weights)
@@ -122,8 +162,7 @@ def train_step(state, batch):
 
 
 def layout_of(leaf):
-    split = flags.shard and leaf.ndim >= 2
-    return jax.NamedSharding(mesh, jax.P(*[None] * (leaf.ndim - 2), "data") if split else jax.P())
+    return jax.NamedSharding(mesh, jax.P(*[None] * (leaf.ndim - 2), "shards") if leaf.ndim >= 2 else jax.P())
 
 
 layout = jax.tree.map(layout_of, jax.eval_shape(new_state))

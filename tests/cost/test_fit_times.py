@@ -1,13 +1,14 @@
 """Times and costs, as `jaxplace fit` gives them."""
 
 import json
+import re
 
 import pytest
 
 from support import command, fit
 
 SERVING = """
-import sys, time
+import sys, threading
 import jax, jax.numpy as jnp, numpy as np
 weights = jnp.ones((4, 8192, 8192), "bfloat16")
 
@@ -17,18 +18,45 @@ def forward(weights, x):
 prefill = jax.jit(lambda weights, prompt: forward(weights, prompt)[:, -1])
 decode = jax.jit(lambda weights, x: forward(weights, x))
 x = prefill(weights, jnp.ones((4, 1024, 8192), "bfloat16"))
-for _ in range(5000):
-    time.sleep(float(sys.argv[1]))
+for _ in range(int(sys.argv[1])):
+    threading.Event().wait(float(sys.argv[2]))
     x = decode(weights, x)
 """
 
 STALLED = """
 import jax, jax.numpy as jnp
 step = jax.jit(lambda x: jnp.tanh(x @ x), donate_argnums=0)
-x = jnp.ones((32768, 32768), "bfloat16")
+x = jnp.ones((8192, 8192), "bfloat16")
 for _ in range(300):
     x = step(x)
     x.block_until_ready()
+"""
+
+BUSY = """
+import sys, time
+import jax, jax.numpy as jnp
+step = jax.jit(lambda x: x @ x)
+x = jnp.ones((2048, 2048), "bfloat16")
+begun = time.time()
+for _ in range(20):
+    sum(range(10**6))
+    x = step(x)
+x.block_until_ready()
+print(f"CLOCK {time.time() - begun:.1f}", file=sys.stderr)
+"""
+
+CHAIN = """
+import jax, jax.numpy as jnp
+
+def move(x, key):
+    proposal, accept = jax.random.split(key)
+    y = x + 0.1 * jax.random.normal(proposal, x.shape)
+    return jnp.where(jnp.log(jax.random.uniform(accept)) < x @ x - y @ y, y, x), None
+
+chain = jax.jit(lambda x, keys: jax.lax.scan(move, x, keys)[0])
+x, keys = jnp.ones(10), jax.random.split(jax.random.key(0), 1000)
+for _ in range(3):
+    x = chain(x, keys)
 """
 
 SHARDED = """
@@ -49,7 +77,7 @@ for _ in range(1000):
 
 
 def test_prefill_and_decoding_get_their_own_times_and_the_run_its_cost(script):
-    _, result = fit(script(SERVING), 0, flags=["--price", "h100=3.60"])
+    _, result = fit(script(SERVING), 5000, 0, flags=["--price", "h100=3.60"])
     calls = sorted(result["calls"], key=lambda call: call["line"])
     assert [call["count"] for call in calls] == [1, 5000]
     assert calls[0]["seconds"] > 4 * 2 * 4096 * 8192**2 / 989e12
@@ -62,17 +90,31 @@ def test_prefill_and_decoding_get_their_own_times_and_the_run_its_cost(script):
 
 @pytest.mark.integration
 def test_a_slow_input_pipeline_is_noticed(script):
-    answer = " ".join(command("fit", "--as", "h100", script(SERVING), 0.1).stdout.split())
+    answer = " ".join(command("fit", "--as", "h100", script(SERVING), 12, 0.1).stdout.split())
     assert "The input pipeline could not keep up" in answer
     assert "indicative" in answer
 
 
 @pytest.mark.integration
-def test_a_stall_says_how_little_it_costs(script):
+def test_the_python_between_calls_is_in_a_step_but_not_in_the_programs_clock(script):
+    process, result = fit(script(BUSY))
+    assert "CLOCK 0.0" in process.stderr
+    assert result["python_seconds"] > 0.9 * result["step_seconds"]
+
+
+@pytest.mark.compilers
+def test_a_small_program_with_a_long_loop_is_timed_from_the_gpus_kernels(script):
+    _, result = fit(script(CHAIN), hardware="h200")
+    # A trip of a small scan took 7 to 14 µs on an H200. The CPU's kernels would make it hundreds.
+    assert 4e-6 < result["step_seconds"] / 1000 < 20e-6
+
+
+@pytest.mark.integration
+def test_a_stall_says_what_it_costs(script):
     _, result = fit(script(STALLED))
     (finding,) = result["findings"]
     assert finding["rule"] == "sync-in-loop"
-    assert "under 0.1% of a step" in finding["message"]
+    assert re.search(r"costs up to [\d.]+ (us|ms) a step, or \d+% of it", finding["message"])
 
 
 @pytest.mark.compilers
@@ -83,7 +125,7 @@ def test_a_fully_sharded_step_waits_on_pcie_and_not_on_nvlink(script):
         for result, link in zip(json.loads(process.stdout)["results"], ("PCIe", "NVLink"), strict=True)
     )
     assert pcie > 0.35
-    assert nvlink < 0.2
+    assert nvlink < pcie / 2.5
 
 
 @pytest.mark.integration

@@ -96,6 +96,21 @@ def test_an_upload_is_hidden_until_it_is_the_slower_or_the_host_waits():
     assert step_with(0.8, during=(2, 3)) == pytest.approx(0.5), "that was the weights, before the loop"
 
 
+def test_python_between_calls_is_hidden_until_it_is_the_slower_or_the_host_waits():
+    def with_python(seconds, *more):
+        early = Tally(
+            events.PythonWork(at(5), "step", 3), seconds=9.0, count=1
+        )  # Fewer samples are less true.
+        later = Tally(events.PythonWork(at(5), "step", 8), seconds=seconds, count=1)
+        found = runs.forecast(recorded(early, later, *more), H100)
+        return found.step, found.python_seconds
+
+    read = Tally(events.Read(at(6), "gpu:0", "host"), 10, 40, syncs=10, first=10, last=21)
+    assert with_python(0.2) == pytest.approx((0.5, 0))
+    assert with_python(0.8) == pytest.approx((0.8, 0.3), rel=0.001)
+    assert with_python(0.2, read) == pytest.approx((0.7, 0.2), rel=0.001)
+
+
 def test_the_same_recording_is_timed_for_another_chip():
     process = recorded()
     process.programs[1] = copying(10**10)

@@ -290,6 +290,4 @@ def test_an_offload_goes_at_the_hosts_bandwidth(module):
         f"%start = (u8[{GB}]{{0:S(5)}}, u8[{GB}]{{0}}, u32[]) copy-start(%x), @1",
         f"ROOT %done = u8[{GB}]{{0:S(5)}} copy-done(%start)",
     )
-    assert predicted(module, text).seconds == pytest.approx(
-        1 / 52, rel=0.07
-    )  # The H200's reached 48 to 55 GB/s.
+    assert 48 < 1 / predicted(module, text).seconds < 55, "GB/s, as on the H200"

@@ -74,6 +74,11 @@ def test_given_trips_are_for_loops_that_are_not_known():
     assert loops_of(endless, GivenTrips(50, "other.py", 1))[1] == [(None, False)]
 
 
+def test_the_cpus_loop_for_random_bits_is_one_kernel():
+    assert loops_of(lambda x: x + jax.random.normal(jax.random.key(0), x.shape))[1] == []
+    assert loops_of(lambda x: lax.fori_loop(0, 5, lambda _, x: jnp.tanh(x @ x), x))[1] == [(5, False)]
+
+
 POWER_METHOD = """
 import jax, jax.numpy as jnp
 @jax.jit

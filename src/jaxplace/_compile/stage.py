@@ -4,6 +4,7 @@ In a dry run the program is lowered and compiled once, for the hardware, and JAX
 cannot be run. Otherwise it is compiled for the CPU as well, and only its temporaries are the hardware's.
 """
 
+import contextlib
 import functools
 import re
 import weakref
@@ -36,6 +37,7 @@ from jaxplace._types import Device
 
 _COLLECTIVE = re.compile(r" (all-\w+|reduce-scatter|collective-\w+|ragged-all-to-all)[\w-]*\(")
 _MOST_FRAMES = 100
+_LONG_LOOP = 16  # Trips, from which a small program is worth a second compile for its time.
 hide_frames(__file__)
 
 OnTuning = Callable[[Tuning, Sequence[Device]], None]  # Is told when a dry run's compile would time a kernel.
@@ -69,6 +71,11 @@ def _record_plan(executable: Executable, plan: Plan) -> None:
     plans[executable.number] = sizing.planned(plan)
 
 
+def _is_long_loop(equation: jaxprs.Equation) -> bool:
+    name = equation.primitive.name
+    return name == "while" or (name == "scan" and equation.params["length"] >= _LONG_LOOP)
+
+
 def install(hardware: Hardware, dry: bool, on_tuning: OnTuning) -> None:
     """Hook JAX's lowering and compiling, so that large programs are sized for `hardware`."""
     stage = _Stage(hardware, dry, on_tuning)
@@ -89,6 +96,7 @@ class _Stage:
         self._platform = plugins.COMPILERS[hardware.chip.platform]
         self._dry = dry
         self._large: weakref.WeakKeyDictionary[Module, _LargeProgram] = weakref.WeakKeyDictionary()
+        self._looped: weakref.WeakKeyDictionary[Module, Module] = weakref.WeakKeyDictionary()
         self._seen: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._unrunnable: weakref.WeakSet[Executable] = weakref.WeakSet()
 
@@ -120,6 +128,9 @@ class _Stage:
             if lowered is None:
                 is_large = True
                 lowered = self._lower_to_size(program, large)
+            elif self._compiler == "cuda" and any(map(_is_long_loop, jaxprs.equations(program.jaxpr))):
+                with contextlib.suppress(Exception):  # Its time is then from the CPU's kernels.
+                    self._looped[lowering.module_of(lowered)] = lowering.module_of(program.lower("cuda"))
         else:
             lowered = program.lower("cpu")
             if is_large and self._compiler != "cpu":
@@ -207,6 +218,12 @@ class _Stage:
     def _compile_small(self, computation: LoweredProgram, proceed: Callable[[], Compiled]) -> Compiled:
         """Compile a small program for the CPU, and mark it as unrunnable if it needs absent hosts."""
         compiled = proceed()
+        if (module := self._looped.pop(computation.module, None)) is not None:
+            # A loop's time is in its launches, and the CPU's compiler makes many times as many kernels.
+            with contextlib.suppress(CompilerError):
+                plan = self._size(sizing.capture(computation, "cuda", module), "cuda")
+                executable = xla.executable_of(compiled)
+                executable.resize(executable.sizes.temporaries, plan.text)
         if backends.choice.hosts > 1 and computation.device_count > 1:
             executable = xla.executable_of(compiled)
             if executable not in self._seen:

@@ -38,6 +38,8 @@ def of(parts: Sequence[TimeShare], chip: Chip, rough: bool) -> tuple[float, floa
 def error(part: TimeShare, chip: Chip | None = None, rough: bool = False) -> float:
     """Return the factor by which one part may be off, either way. Without a chip, it is the model's alone."""
     measured = rates.of("error")
+    if part.work == times.SLEEP:
+        return 1.0
     if part.kind == times.HOST and part.work != kernels.OFFLOAD:
         return _OTHER_HOST
     factors = [measured.get(part.work or part.kind, measured["other"])]

@@ -14,11 +14,13 @@ from jaxplace._model.labels import direction, on_accelerator
 from jaxplace._model.recording import Process, Tally
 from jaxplace._model.sites import Line, Site
 from jaxplace._model.steps import Loop, main_loop, total_steps
-from jaxplace._model.times import Forecast, Gap, TimedCalls, TimeShare, Timing
+from jaxplace._model.times import Forecast, TimedCalls, TimeGap, TimeShare, Timing
 
 _SHARE_OF_STEPS = 0.5  # What runs at this share of the steps, or more, is part of a step.
 _WARM_UP = 10  # Steps. What begins within these may still be part of each later one.
 _NEGLIGIBLE = 0.001  # Calls with a loop of unknown length that take less of the time leave it known.
+_LEAST_PYTHON = 1e-4  # Seconds. A dry run's own work between two calls comes near this.
+_NOTABLE_PYTHON = 0.03  # Of a step.
 _SHARE_OF_AN_EAGER_LOOP = 0.01  # Of the run, for its heaviest operation. One with less is only setting up.
 _MORE_THAN_SETTING_UP = 10.0  # Seconds, of a run with no jitted step.
 
@@ -44,9 +46,10 @@ class _Load:
     launching: list[TimeShare] = field(default_factory=list)  # The host's, while the devices work.
     overheads: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
     waits: dict[Line, float] = field(default_factory=lambda: collections.defaultdict(float))
+    eager_calls: float = 0.0
     flops: float = 0.0
     peak_seconds: float = 0.0
-    gaps: list[Gap] = field(default_factory=list)
+    gaps: list[TimeGap] = field(default_factory=list)
     unbounded_seconds: float = 0.0  # Of the calls that could take any time at all.
 
     def parts(self) -> list[TimeShare]:
@@ -82,17 +85,16 @@ def forecast(
             stage = _add_calls(rest, calls, 1, process, timings)
         if calls.jitted:
             stages.append(stage)
-    for tallies in _traffic(process):  # Skipped iterations have no traffic, so divide by the steps that ran.
-        each_step = sum(tally.count for tally in tallies) / loop.steps if loop else 0
-        if (
-            loop
-            and main
-            and _is_in_step(tallies, each_step, main)
-            and not _begins_late(tallies, process, loop)
-        ):
-            _add_traffic(step, tallies, loop.steps, hardware)
+    steps_run = sum(tally.count for tally in main.tallies) if main else 1  # Skipped ones have no traffic.
+    for tallies in _traffic(process):
+        is_regular = main and _is_in_step(tallies, sum(tally.count for tally in tallies) / steps_run, main)
+        if is_regular and not (loop and _begins_late(tallies, process, loop)):
+            _add_traffic(step, tallies, steps_run, hardware)
         else:
             _add_traffic(rest, tallies, 1, hardware)
+    python = (
+        _add_python(step, main.site, _between_steps(process, events.PythonWork, main) or 0) if main else 0
+    )
     step_seconds = _total(step.parts())
     so_far = steps * step_seconds + _total(rest.parts())
     is_under_way = not is_finished and (loop is not None or so_far >= _MORE_THAN_SETTING_UP)
@@ -126,7 +128,8 @@ def forecast(
         examples=batch and batch.rows,
         tokens=batch and batch.tokens,
         examples_from=batch.parameter if batch else "",
-        host_seconds=_host_seconds(process, loop),
+        host_seconds=_between_steps(process, events.HostWork, main) if main else None,
+        python_seconds=python,
         compile_seconds=None if rough else sum(map(compiling.seconds, schedules)),
         price=price,
         devices=hardware.devices,
@@ -252,8 +255,9 @@ def _add_calls(
             loops = known.loops
         elif calls.jitted or program:
             work.unbounded_seconds = math.inf
-            work.gaps.append(Gap(site, times.UNREAD_PROGRAM, detail=calls.function))
+            work.gaps.append(TimeGap(site, times.UNREAD_PROGRAM, detail=calls.function))
         if not calls.jitted:
+            work.eager_calls += share
             work.overheads[site.location] += max(dispatch, share * each)
     total = calls.counts.total()
     return TimedCalls(calls.function, site, total, seconds / total, loops)
@@ -265,7 +269,7 @@ def _add_traffic(work: _Load, tallies: list[Tally[events.Event]], steps: int, ha
     for tally in tallies:
         site = tally.site
         if not isinstance(tally.event, events.Traffic):
-            work.host.append(TimeShare(times.HOST, site, tally.seconds / steps))
+            work.host.append(TimeShare(times.HOST, site, tally.seconds / steps, work=times.SLEEP))
             continue
         way = direction(tally.event.source, tally.event.target)
         if way == "between_devices":  # Each of the devices that it goes to takes its part at once.
@@ -281,14 +285,26 @@ def _add_traffic(work: _Load, tallies: list[Tally[events.Event]], steps: int, ha
             work.waits[site.location] += tally.syncs / steps
 
 
-def _host_seconds(process: Process, loop: Loop | None) -> float | None:
-    """Return the usual time that this machine spent outside JAX between two steps."""
-    gaps = collections.defaultdict(list)
-    for step in process.steps:
-        for change in step.changes:
-            tally = process.tallies.get(change.tally)
-            if tally and isinstance(tally.event, events.HostWork) and change.count:
-                gaps[tally.site.location].append(change.seconds / change.count)
-    if loop is None or len(gaps[loop.location]) < 3:
-        return None
-    return statistics.median_low(gaps[loop.location])
+def _between_steps(
+    process: Process, kind: type[events.HostWork | events.PythonWork], step: _Calls
+) -> float | None:
+    """Return the usual seconds of one kind between two steps, from the most samples that there are."""
+    key = step.function, step.site.location
+    found = (tally for tally in process.of(kind) if (tally.event.function, tally.site.location) == key)
+    best = max(found, key=lambda tally: tally.event.samples, default=None)
+    return best.seconds / best.count if best else None
+
+
+def _add_python(step: _Load, site: Site, seconds: float) -> float:
+    """Add the Python between calls to a step, and return by how much that makes it longer.
+
+    It is measured, so it differs a little from run to run. Where it hardly matters, it is left out.
+    """
+    seconds -= step.eager_calls * (host.dispatch(jitted=False) - host.dispatch())  # That is their Python.
+    before = _total(step.parts())
+    step.host.append(TimeShare(times.HOST, site, seconds, work=times.PYTHON))
+    added = _total(step.parts()) - before
+    if seconds < _LEAST_PYTHON or added < _NOTABLE_PYTHON * before:
+        step.host.pop()
+        return 0.0
+    return added

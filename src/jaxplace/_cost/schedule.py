@@ -12,6 +12,7 @@ from jaxplace._model.sites import Site
 
 NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 NO_KERNEL |= {"add-dependency", "partition-id", "replica-id"}
+_THREEFRY = 120  # Operations, in its twenty rounds.
 
 T = TypeVar("T")
 
@@ -26,6 +27,11 @@ def of(module: HloModule, order: Sequence[int] = (0,), given: Sequence[trips.Giv
 
 def _number(numbers: dict[T, int], item: T) -> int:
     return numbers.setdefault(item, len(numbers))
+
+
+def _makes_random_bits(instruction: Instruction) -> bool:
+    """Tell whether this is Threefry's loop, which has five trips and carries two sets of four rotations."""
+    return instruction.trips == 5 and [array[:2] for array in instruction.arrays].count(("u32", (4,))) == 2
 
 
 class _ScheduleBuilder:
@@ -54,6 +60,8 @@ class _ScheduleBuilder:
                     entry = ScheduleEntry(kernels.WAIT, entries[position].site, (position,))
             elif instruction.name in payloads:
                 entry = self._collective(instruction, computation, payloads[instruction.name])
+            elif self._module.for_cpu and _makes_random_bits(instruction):
+                entry = self._random_bits(instruction)
             elif opcode in ("while", "conditional", "call", "call-start", "async-start"):
                 entry = self._control_flow(instruction, scalars)
             elif opcode not in NO_KERNEL:
@@ -68,10 +76,11 @@ class _ScheduleBuilder:
     def _control_flow(self, instruction: Instruction, scalars: trips.Scalars) -> ScheduleEntry:
         """Return the entry of a loop or a conditional. A call counts as a loop of one trip."""
         site = _number(self.sites, instruction.site)
-        callees = instruction.callees
-        if (
-            instruction.trips is not None
-        ):  # The runtime counts the trips itself, and never runs the condition.
+        callees = (
+            scalars.branches(instruction) if instruction.opcode == "conditional" else instruction.callees
+        )
+        if instruction.trips is not None:
+            # The runtime counts the trips itself, and never runs the condition.
             callees = (instruction.find(r"body=%([\w.-]+)"),)
         given = self._given
         if instruction.opcode == "while" and instruction.trips is None:
@@ -86,6 +95,12 @@ class _ScheduleBuilder:
         if instruction.trips is not None:
             return ScheduleEntry(kernels.COUNTED_LOOP, site, blocks, instruction.trips)
         return ScheduleEntry(kernels.WHILE_LOOP, site, blocks, *trips.of(instruction, scalars, self._given))
+
+    def _random_bits(self, loop: Instruction) -> ScheduleEntry:
+        """Return one kernel for the loop in which the CPU makes random bits. An accelerator unrolls it."""
+        size = max(array.size for array in loop.arrays)
+        work = Work(kernels.ELEMENTWISE, "", (size,), "u32", operations=(("logic", _THREEFRY * size),))
+        return ScheduleEntry(kernels.RUN, _number(self.sites, loop.site), (_number(self.works, work),))
 
     def _collective(self, instruction: Instruction, computation: Computation, nbytes: int) -> ScheduleEntry:
         if widening.widened_from(self._module, computation, instruction.operands):

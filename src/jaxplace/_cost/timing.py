@@ -18,7 +18,7 @@ from jaxplace._hardware import rates
 from jaxplace._hardware.chips import Hardware
 from jaxplace._model import hlo, kernels, times
 from jaxplace._model.kernels import Schedule, ScheduleEntry
-from jaxplace._model.times import CompiledLoop, Gap, TimeShare, Timing
+from jaxplace._model.times import CompiledLoop, TimeGap, TimeShare, Timing
 
 _NOTABLE = 0.01  # Of a program's time.
 _SMALLEST_GRAPH = 5  # XLA's `xla_gpu_graph_min_graph_size`.
@@ -58,7 +58,7 @@ class _Spent:
 
 def predict(schedule: Schedule, hardware: Hardware) -> Timing:
     """Return the time of one call on `hardware`, which need not be what the program was compiled for."""
-    walk = _Walk(schedule, hardware)
+    walk = _Timeline(schedule, hardware)
     whole = walk.blocks[-1]
     _throttle(whole, hardware)
     parts = (TimeShare(kind, schedule.sites[at], s, *rest) for (kind, at, *rest), s in whole.parts.items())
@@ -66,7 +66,7 @@ def predict(schedule: Schedule, hardware: Hardware) -> Timing:
     gaps = list(walk.gaps(len(walk.blocks) - 1, 1))
     for (_, site, _, work), spent in whole.parts.items():
         if work == kernels.SCATTER and spent >= _NOTABLE * whole.seconds:
-            gaps.append(Gap(schedule.sites[site], times.DEPENDS_ON_INDICES))
+            gaps.append(TimeGap(schedule.sites[site], times.DEPENDS_ON_INDICES))
     return Timing(
         whole.seconds,
         whole.flops,
@@ -117,7 +117,7 @@ def _throttle(spent: _Spent, hardware: Hardware) -> None:
         spent.add(kind, site, lost * part / total, link, work)
 
 
-class _Walk:
+class _Timeline:
     """The time of each block of a schedule on some hardware."""
 
     def __init__(self, schedule: Schedule, hardware: Hardware) -> None:
@@ -236,7 +236,7 @@ class _Walk:
         else:
             spent.loops.append(CompiledLoop(self._schedule.sites[entry.site], entry.trips, trip.seconds))
 
-    def gaps(self, index: int, runs: int) -> Iterable[Gap]:
+    def gaps(self, index: int, runs: int) -> Iterable[TimeGap]:
         """Yield what the prediction leaves out of a block that is run so many times."""
         notable = _NOTABLE * self.blocks[-1].seconds
         for entry in self._schedule.blocks[index]:
@@ -246,14 +246,14 @@ class _Walk:
                     entry.kind != kernels.WAIT
                     and (work := self._schedule.works[entry.links[0]]).kind == kernels.OPAQUE
                 ):
-                    yield Gap(site, times.UNKNOWN_WORK, detail=work.form)
+                    yield TimeGap(site, times.UNKNOWN_WORK, detail=work.form)
                 continue
             lengths = [runs * self.blocks[block].seconds for block in entry.links]
             if entry.trips is None:
-                yield Gap(site, times.UNKNOWN_TRIPS, unbounded=sum(lengths) >= notable)
+                yield TimeGap(site, times.UNKNOWN_TRIPS, unbounded=sum(lengths) >= notable)
             elif entry.may_stop_early and entry.trips * sum(lengths) >= notable:
-                yield Gap(site, times.BOUNDED_TRIPS, detail=str(entry.trips))
+                yield TimeGap(site, times.BOUNDED_TRIPS, detail=str(entry.trips))
             elif entry.kind == kernels.BRANCH and max(lengths) - min(lengths) >= notable:
-                yield Gap(site, times.UNEVEN_BRANCHES)
+                yield TimeGap(site, times.UNEVEN_BRANCHES)
             for block in entry.links:
                 yield from self.gaps(block, runs * (entry.trips or 1))

@@ -85,24 +85,32 @@ class Scalars:
         self._inner: dict[str, Scalars] = {}
 
     def inside(self, instruction: Instruction, callee: str) -> "Scalars":
-        """Return the values in a computation that an instruction calls, but for those that a loop changes."""
+        """Return the values in a computation that an instruction calls, or in a usual trip of a loop."""
         operands = instruction.operands
         if instruction.opcode == "conditional":
             operands = (operands[1 + instruction.callees.index(callee)],)
+        first = Scalars(self._module, callee, lambda number, element: self.value(operands[number], element))
+        if instruction.opcode != "while":
+            return first
+        body = instruction.find(r"body=%([\w.-]+)")
+        first = Scalars(self._module, body, first._parameter)
+        second = Scalars(self._module, body, lambda _, element: first.result(element))
 
-        def parameter(number: int, element: int) -> _Value:
-            if instruction.opcode == "while" and not self._is_invariant(instruction, element):
-                return None
-            return self.value(operands[number], element)
+        def settled(_: int, element: int) -> _Value:
+            return first.result(element) if first.result(element) == second.result(element) else None
 
-        return Scalars(self._module, callee, parameter)
+        return Scalars(self._module, callee, settled)
 
-    def _is_invariant(self, loop: Instruction, element: int) -> bool:
-        body = self._module.computations[loop.find(r"body=%([\w.-]+)")]
-        root = body.instructions[body.root]
-        passed = body.instructions[root.operands[element]] if root.opcode == "tuple" else root
-        source = body.instructions[passed.operands[0]].opcode if passed.operands else ""
-        return source == "parameter" and passed.find(r"\bindex=(\d+)") == str(element)
+    def branches(self, conditional: Instruction) -> tuple[str, ...]:
+        """Return the branches that a conditional may take."""
+        choice = None
+        with contextlib.suppress(RecursionError):
+            choice = self.value(conditional.operands[0])
+        if choice is None:
+            return conditional.callees
+        if "true_computation" in conditional.attributes:
+            choice = not choice
+        return conditional.callees[int(choice) :][:1] or conditional.callees[-1:]
 
     def count(self, loop: Instruction) -> tuple[int | None, bool]:
         """Run a loop of this computation. Return its trips, and whether any condition was not known."""

@@ -5,7 +5,7 @@ import sys
 import threading
 
 from jaxplace._cost import host, timing
-from jaxplace._dry_run import execution, meter
+from jaxplace._dry_run import execution, meter, pace
 from jaxplace._dry_run.clock import clock
 from jaxplace._hardware.chips import Chip
 from jaxplace._ledger.launches import Launch
@@ -66,6 +66,8 @@ class Accounting:
             thread.sample = None
         meter.meter.spent += work + self._python.get(producer, 0.0)
         clock.call(host_seconds, accelerator_seconds)
+        if producer.runs <= pace.TIMED_CALLS:
+            pace.note(producer)
         if producer.runs in _SAMPLED_CALLS and sys.getprofile() is None:
             is_first = not _SAMPLED_CALLS[producer.runs]
             thread.sample = meter.PythonSample(functools.partial(self._note_python, producer, is_first))

@@ -28,16 +28,7 @@ from jaxplace._dry_run.state import dry_run
 from jaxplace._jax import backends, internals
 from jaxplace._ledger.launches import Launch
 from jaxplace._model import steps
-from jaxplace._model.events import (
-    Call,
-    EarlyEnd,
-    Event,
-    HostWork,
-    SkippedCall,
-    Sleep,
-    StepsFromData,
-    TotalSteps,
-)
+from jaxplace._model.events import Call, EarlyEnd, Event, SkippedCall, Sleep, StepsFromData, TotalSteps
 from jaxplace._model.labels import on_accelerator
 from jaxplace._model.reasons import ShapeFromSkipped
 from jaxplace._model.sites import Line, Site
@@ -92,7 +83,7 @@ class Monitor:
         self.held = self._holdings.by_line
         self.hold = self._holdings.add
         clock.on_sleep = lambda seconds: self._emit_time(Sleep(stack.here()), seconds)
-        pace.install(lambda site, seconds: self._emit_time(HostWork(site), seconds))
+        pace.install(self._emit_time)
         atexit.register(self._conclude)
         if settings.total_steps:
             session.record_once(TotalSteps(Site(), settings.total_steps))

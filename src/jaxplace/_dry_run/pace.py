@@ -1,68 +1,120 @@
-"""Times what the program does outside JAX between its calls, such as waiting for its input pipeline."""
+"""Times what the program does between its calls: its Python and its libraries', and waiting for input.
+
+The thread's clocks stop during each call, transfer and read, which is where a dry run does its own work. They
+are read only around the first few dozen calls from a line, so a replayed call costs next to nothing more.
+"""
 
 import functools
+import itertools
+import operator
+import statistics
 import threading
 import time
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
-from jaxplace._jax import executables, points
-from jaxplace._jax.internals import hide_frames
-from jaxplace._model.sites import Line, Site
-from jaxplace._runtime import stack
+from jaxplace._jax import points
+from jaxplace._jax.backends import ArrayImpl
+from jaxplace._jax.execution import intercept_calls
+from jaxplace._jax.internals import at_top_level, hide_frames
+from jaxplace._ledger.ledger import Producer
+from jaxplace._model.events import Event, HostWork, PythonWork
+from jaxplace._model.sites import Line
+from jaxplace._runtime import patches
+from jaxplace._runtime.patches import Patch
 
+TIMED_CALLS = 39  # From each line. After these the meter profiles a few, which makes Python slower.
+_REPORTED_AT = (3, 8, 18, 38)  # Samples. A short loop gives only the first.
+_LONGEST_STEP = 20_000  # Calls. The clocks run for this many after one that is timed.
+_AFTER_THE_LAST = 200  # And for this many after a line's last, within which another line may want them.
+_READS = ("__float__", "__int__", "__bool__", "__index__", "__array__", "item", "tolist", "block_until_ready")
+# What `_reference` would take on the host that `_cost.host` is for. Two programs that Python holds up, an NNX
+# tutorial and an eager gradient descent, took their measured steps with this.
+_REFERENCE_SECONDS = 8e-5
 hide_frames(__file__)
 
 
-class _Thread(threading.local):
+class _Reading(NamedTuple):
+    """Seconds outside JAX: in all, and those for which the thread was running."""
+
+    elapsed: float
+    running: float
+
+
+class _Stopwatch(threading.local):
     def __init__(self) -> None:
-        self.is_inside = False
-        self.left_at = time.perf_counter()
-        self.outside = 0.0  # Seconds, in all.
-        self.at_last_call: dict[Line, float] = {}
+        self.calls_left = 0
+        self.is_stopped = False
+        self.total = _Reading(0, 0)
+        self.started = _Reading(0, 0)
+        self.readings: dict[tuple[str, Line], list[_Reading]] = {}  # At each call from a line.
 
 
-_thread = _Thread()
+_watch = _Stopwatch()
+_listeners: list[Callable[[Event, float], None]] = []
 
 
-def install(listener: Callable[[Site, float], None]) -> None:
-    """Tell `listener`, at each jitted call, the seconds spent outside JAX since that line's last one."""
-    wraps = {points.PYTHON_CALL: functools.partial(_wrap, functools.partial(_report, listener))}
-    for point in (points.EXECUTE, points.SHARD_ARGUMENTS, points.PUT_SHARDS, points.READ):
-        wraps[point] = functools.partial(_wrap, None)
-    points.hook(points.Stage.PACE, wraps)
+def install(listener: Callable[[Event, float], None]) -> None:
+    """Tell `listener` the usual seconds between two calls from each line."""
+    _listeners.append(listener)
+    moving = (points.PYTHON_CALL, points.EXECUTE, points.SHARD_ARGUMENTS, points.PUT_SHARDS, points.READ)
+    points.hook(points.Stage.PACE, dict.fromkeys(moving, _wrap_member))
+    reads = (Patch(ArrayImpl, name, _wrap_member) for name in _READS)
+    patches.apply([*reads, *intercept_calls(functools.partial(_wrap, is_call=True))])
 
 
-def _wrap(report: Callable[[], None] | None, original: property | Callable[..., object]) -> object:
-    """Return a function or property of JAX's that stops this thread's clock while it runs."""
+def note(producer: Producer) -> None:
+    """Note one of the first `TIMED_CALLS` calls from a line."""
+    if not _watch.calls_left:  # The clocks have not been running.
+        _watch.readings.clear()
+        _watch.started = _now()
+    _watch.calls_left = _LONGEST_STEP if producer.runs < TIMED_CALLS else _AFTER_THE_LAST
+    readings = _watch.readings.setdefault((producer.name, producer.site.location), [])
+    readings.append(_watch.total)
+    if (samples := len(readings) - 1) in _REPORTED_AT:
+        elapsed, running = (
+            [b - a for a, b in itertools.pairwise(each)] for each in zip(*readings, strict=True)
+        )
+        # Other processes only ever make Python slower, so its quickest steps are the truest.
+        python = sorted(running)[samples // 4] * _REFERENCE_SECONDS / min(_reference() for _ in range(5))
+        for listener in _listeners:
+            listener(HostWork(producer.site, producer.name, samples), statistics.median_low(elapsed))
+            listener(PythonWork(producer.site, producer.name, samples), python)
+
+
+def _reference() -> float:
+    """Return the seconds of a fixed piece of Python, to tell how quick this machine is."""
+    begun = time.thread_time()
+    table = {number: (str(number), [number]) for number in range(300)}
+    sorted(table.items(), key=lambda item: isinstance(item[1], tuple) and item[1][0])
+    return max(time.thread_time() - begun, 1e-6)
+
+
+def _now() -> _Reading:
+    return _Reading(time.clock_gettime(time.CLOCK_MONOTONIC), time.thread_time())
+
+
+def _wrap_member(original: property | Callable[..., object]) -> object:
     if isinstance(original, property):
-        return property(_timed(report, cast(Callable[..., object], original.fget)))
-    return _timed(report, original)
+        return property(_wrap(cast(Callable[..., object], original.fget)))
+    return _wrap(original)
 
 
-def _timed(report: Callable[[], None] | None, original: Callable[..., object]) -> Callable[..., object]:
+def _wrap(original: Callable[..., object], is_call: bool = False) -> Callable[..., object]:
+    """Return a function of JAX's that stops this thread's clocks while it runs."""
+
     def timed(*args: object, **kwargs: object) -> object:
-        if _thread.is_inside:
+        watch = _watch
+        # Under an eager `grad` or `vmap`, a call is first JAX's own Python, which a real run has too.
+        if not watch.calls_left or watch.is_stopped or (is_call and not at_top_level()):
             return original(*args, **kwargs)
-        _thread.outside += time.perf_counter() - _thread.left_at
-        _thread.is_inside = True
+        watch.total = _Reading(*map(operator.add, watch.total, map(operator.sub, _now(), watch.started)))
+        watch.calls_left -= 1
+        watch.is_stopped = True
         try:
-            if report:
-                report()
             return original(*args, **kwargs)
         finally:
-            _thread.is_inside = False
-            _thread.left_at = time.perf_counter()
+            watch.is_stopped = False
+            watch.started = _now()
 
     return timed
-
-
-def _report(listener: Callable[[Site, float], None]) -> None:
-    miss = executables.thread.miss
-    if miss is None or not miss.function.jitted:
-        return
-    site = stack.here()
-    before = _thread.at_last_call.get(site.location)
-    _thread.at_last_call[site.location] = _thread.outside
-    if before is not None:
-        listener(site, _thread.outside - before)

@@ -458,9 +458,20 @@ class ShortenedLoop(Event):
 
 @event
 class HostWork(Event):
-    """In a dry run, the seconds that this line's thread spent outside JAX since its last jitted call."""
+    """In a dry run, the seconds that usually passed outside JAX between two of this line's calls."""
 
     kind = "host"
+    function: str = ""
+    samples: int = 0
+
+
+@event
+class PythonWork(Event):
+    """The part of those for which the thread was running, scaled to the speed of a cloud's host."""
+
+    kind = "python"
+    function: str
+    samples: int
 
 
 @event

@@ -18,9 +18,10 @@ HOST = "host"
 
 # Kinds of work that are no kernel's.
 PYTHON = "python"  # The program's own, between its calls.
+SLEEP = "sleep"
 POSSIBLE_TRIPS = "possible trips"  # Those after the first, of a loop that may stop before its bound.
 
-# Reasons for a `Gap`.
+# Reasons for a `TimeGap`.
 UNKNOWN_WORK = "unknown work"  # The detail is the operation's name.
 UNKNOWN_TRIPS = "unknown trips"
 BOUNDED_TRIPS = "bounded trips"  # The detail is the bound.
@@ -41,7 +42,7 @@ class TimeShare(NamedTuple):
     work: str = ""  # The kind of work, which decides how far off the time may be. By default, `kind`.
 
 
-class Gap(NamedTuple):
+class TimeGap(NamedTuple):
     """Something that a prediction leaves out, or has to assume."""
 
     site: Site
@@ -65,7 +66,7 @@ class Timing(NamedTuple):
     flops: int  # On each device.
     peak_seconds: float  # What the useful ones would take at the peak of the chip's quick type.
     parts: tuple[TimeShare, ...]
-    gaps: tuple[Gap, ...]
+    gaps: tuple[TimeGap, ...]
     loops: tuple[CompiledLoop, ...]
     rough: bool
     model: int = 1  # The `MODEL` that made it. The first did not say.
@@ -123,7 +124,7 @@ class Forecast:
     parts: list[TimeShare] = field(default_factory=list)
     run_parts: list[TimeShare] = field(default_factory=list)
     stages: list[TimedCalls] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
+    gaps: list[TimeGap] = field(default_factory=list)
     # The most that each line's waits, transfers and eager operations add to a step.
     overheads: dict[Line, float] = field(default_factory=dict)
     waits: bool = False  # Whether the host waits for the accelerator at every step.

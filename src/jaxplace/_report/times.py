@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from jaxplace._cost import timing
 from jaxplace._model import times
 from jaxplace._model.sites import Site
-from jaxplace._model.times import CompiledLoop, Forecast, Gap, TimedCalls, TimeShare
+from jaxplace._model.times import CompiledLoop, Forecast, TimedCalls, TimeGap, TimeShare
 from jaxplace._report import wording
 from jaxplace._report.data import place_keys
 from jaxplace._report.text import clipped, line, paragraph
@@ -121,7 +121,7 @@ def _by_line(forecast: Forecast) -> tuple[TimeShare, ...]:
     return timing.merged(part._replace(work="") for part in forecast.parts)
 
 
-def _describe_gap(gap: Gap) -> str:
+def _describe_gap(gap: TimeGap) -> str:
     name = "a host callback" if "callback" in gap.detail else gap.detail
     return _GAPS[gap.reason].format("a Pallas kernel" if name == "pallas" else name)
 

@@ -123,10 +123,12 @@ def _main_work(instruction: Instruction, computation: Computation) -> Work | Non
 
 def time(work: Work, chip: Chip, footprint: int = 0) -> KernelTime:
     """Return a kernel's time. `footprint` is the bytes that are touched between two runs of it, if more."""
+    footprint = max(footprint, work.read + work.written)
     sharpness = rates.of("fusion")["sharpness"]
     if work.kind == kernels.PRODUCT:
-        footprint = max(footprint, work.read + work.written)
         latency, computing, moving, sharpness = products.seconds(work, chip, footprint)
+    elif work.kind in _MODELS:
+        latency, computing, moving = _MODELS[work.kind](work, chip)
     else:
-        latency, computing, moving = _MODELS.get(work.kind, fused.seconds)(work, chip)
+        latency, computing, moving = fused.seconds(work, chip, footprint)
     return KernelTime(latency, limits.overlapped(computing, moving, sharpness), moving > computing)

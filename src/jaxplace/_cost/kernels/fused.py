@@ -17,10 +17,11 @@ _LANES = 128  # The instructions that a multiprocessor issues in a cycle, and th
 _SECTOR = 32  # Bytes.
 _LINE = 128
 _WARP = 32
+_LONGEST_ROW = 2**14  # That a block keeps in its registers.
 _L1_CACHE = 2**17
 
 
-def seconds(work: Work, chip: Chip) -> tuple[float, float, float]:
+def seconds(work: Work, chip: Chip, footprint: int) -> tuple[float, float, float]:
     """Return a kernel's latency, and the seconds of its instructions and of its memory traffic."""
     fitted = rates.of("fusion")
     issuing = instructions(work, chip)
@@ -39,6 +40,10 @@ def seconds(work: Work, chip: Chip) -> tuple[float, float, float]:
         threads = results * min(length, fitted["reducers"])
         latency += fitted[f"{work.form} latency"]
         efficiency = fitted[f"{work.form} memory"]
+        if (
+            work.form == "row"
+        ):  # Its threads share the indices of a row, but run out of registers for a long one.
+            issuing *= fitted["row instructions"] + min(length, _LONGEST_ROW) / fitted["long row"]
         issuing += results * fitted["result"] / limits.cycles(chip)
     elif work.kind == kernels.TRANSPOSE:
         elements, *sides = work.shape
@@ -57,7 +62,12 @@ def seconds(work: Work, chip: Chip) -> tuple[float, float, float]:
     latency += fitted["serial"] * instructions(work, chip) * chip.multiprocessors * _LANES / max(threads, 1)
     from_memory = chip.memory_bandwidth * efficiency
     from_cache = max(fitted["cache feed"] * limits.cycles(chip), from_memory)
-    cached = limits.cached(work.read + work.written, chip, fitted["cache"])
+    # About half of its arrays come from the kernel before it, and the rest from its own last run.
+    cached = (
+        sum(limits.cached(nbytes, chip, fitted["cache"]) for nbytes in (work.read + work.written, footprint))
+        / 2
+    )
+    latency += (1 - cached) * min(traffic / from_memory, fitted["filling"])
     return latency, issuing, traffic * (cached / from_cache + (1 - cached) / from_memory)
 
 
@@ -87,7 +97,7 @@ def _scatter(work: Work, chip: Chip) -> tuple[float, float]:
     if work.form != "set":
         each += sectors * fitted["crowding"] / max(table_bytes / _LINE, 1) ** fitted["spreading"]
         if element < 4 and width > 1:  # A thread has to try again if its neighbour in the word came first.
-            each *= fitted["retry"]
+            each += width * (fitted["retry"] + fitted["crowded retry"] * _LINE / table_bytes)
         if width == 1:  # As in a segment sum, the indices are in order, so neighbouring threads collide.
             each = max(each, fitted["collision"] * min(updates / max(slots, 1), _WARP))
         elif work.form == "gradient" and 1 < updates < slots:  # Of a vocabulary, whose ids follow Zipf's law.

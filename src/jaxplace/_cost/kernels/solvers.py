@@ -27,9 +27,8 @@ _ROUTINES = {
 }
 _SMALL = 32  # The largest order for which an SVD is batched, and one warp takes a whole matrix.
 _LONG_COLUMN = 64
-_ROWS_FOR_EACH = (
-    128  # JAX takes the matrices of an LU or QR one by one, if they have more rows than this each.
-)
+# JAX takes the matrices of an LU or QR one by one, if they have more rows than this for each.
+_ROWS_FOR_EACH = 128
 
 
 def describe(instruction: Instruction, inputs: list[Array], target: str) -> Work | None:
@@ -69,4 +68,6 @@ def seconds(work: Work, chip: Chip) -> tuple[float, float, float]:
         )
     elif work.form == "trsm" and columns == 1:
         steps = order * fitted["vector column"]
+    if work.form == "gesvdj" and work.dtype == "float64":  # It sweeps until twice the digits are right.
+        steps *= 2
     return steps / limits.clock(chip), computing, (work.read + work.written) / chip.memory_bandwidth
