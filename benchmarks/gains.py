@@ -90,9 +90,8 @@ def main(words):
     print()
     for name, group in groups.items():
         if group:
-            print(
-                f"The median gain is {statistics.median(e.gain for e in group):.2f} for the {len(group)} {name}."
-            )
+            median = statistics.median(each.gain for each in group)
+            print(f"The median gain is {median:.2f} for the {len(group)} {name}.")
     print(f"The most trials were {max(each.trials for each in searches)}.")
 
 
