@@ -4,7 +4,7 @@ It needs XLA's GPU compiler, and no GPU. Arguments pick the programs whose comma
 """
 
 import json
-import os
+import re
 import resource
 import shlex
 import statistics
@@ -73,9 +73,7 @@ def main(words):
         if not words or any(word in program for word in words):
             found = searched(program, hardware)
             searches.append(found)
-            name = os.path.relpath(
-                program.split()[0], "examples" if "examples" in program else Path(program).parent
-            )
+            name = re.sub(r"^(examples|.*/(measured|programs))/| .*", "", program)
             gain = f"{found.gain:.2f}" if found.gain else "did not fit"
             cells = f"`{name}`", f"`{hardware}`", gain, listed(found.chosen), listed(found.dropped)
             print(f"| {' | '.join(cells)} | {found.trials} | {found.seconds:.0f} |", flush=True)
