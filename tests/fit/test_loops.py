@@ -121,6 +121,77 @@ def test_a_rare_branch_is_found_behind_a_flag_or_a_wrapper(rewritten, body):
     assert (accelerator.total("step"), accelerator.is_unsure) == (10**6, False)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "i % 50_000 == 49_999 and evaluate()",
+        "(i + 1) % 50_000 or evaluate()",
+        "match i // 50_000:\n    case 0: pass\n    case 1: pass\n    case _: evaluate()",
+        "for callback in callbacks: callback(i + 1)",
+    ],
+    ids=["and", "or", "wildcard", "callbacks of one class"],
+)
+def test_a_rare_branch_is_found_however_it_is_spelt(rewritten, body):
+    accelerator, _ = rewritten(
+        "def every(n, action):\n  def call(i):\n    if i % n == 0: action()\n  return call\n"
+        "callbacks, i = [every(2, int), every(50_000, evaluate)], 0\n"
+        f"while i < 10**6:\n  step()\n  {body}\n  i += 1"
+    )
+    assert accelerator.ran("evaluate")
+    assert (accelerator.total("step"), accelerator.is_unsure) == (10**6, False)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "n = 0\nfor _ in range(10**6):\n  step()\n  n += 1\nif n >= 10**6: evaluate()",
+        "data = iter(range(10**6))\n"
+        "try:\n  while True: step(0 * next(data))\nexcept StopIteration: evaluate()",
+        "best, kept = 1, []\nfor _ in range(9):\n  if (loss := made_up(0.5)) < best:\n"
+        "    best = loss\n    kept.append(step())",
+        "for _ in itertools.takewhile(lambda _: made_up(0.5) > 0.9, range(99)): step()",
+        "made_up(0.5) < 0.1 and evaluate()",
+    ],
+    ids=["count after the loop", "handler", "every best is kept", "takewhile", "and"],
+)
+def test_work_that_may_have_been_missed_leaves_the_verdict_open(rewritten, source):
+    assert rewritten(source)[0].is_unsure
+
+
+@pytest.mark.parametrize("leave", ["return", "done = True; break"])
+def test_a_limit_that_is_tested_in_short_inner_loops_ends_the_outer(rewritten, leave):
+    accelerator, _ = rewritten(f"""
+        def train(n=0, done=False):
+            for epoch in range(10**7):
+                for _ in range(10):
+                    step()
+                    n += 1
+                    if n >= 10**6: {leave}
+                if done: break
+        train()
+    """)
+    assert accelerator.total("step") == pytest.approx(10**6, abs=10)
+
+
+def test_a_loop_that_serves_training_and_validation_keeps_their_lengths_apart(rewritten):
+    accelerator, _ = rewritten("""
+        def epoch(call, batches, seen=0):
+            for _ in range(batches):
+                if seen >= batches: break
+                seen += 1
+                call()
+        for _ in range(3):
+            epoch(step, 10**6)
+            epoch(evaluate, 10)
+    """)
+    assert (accelerator.total("step"), accelerator.total("evaluate")) == (3 * 10**6, 30)
+
+
+def test_rewriting_adds_no_variable(rewritten):
+    source = "def f():\n  for i in range(2): pass\n  while not i: pass\n  return locals()\nfound = f()"
+    assert rewritten(source)[1]["found"] == {"i": 1}
+
+
 def test_an_assertion_about_what_a_cut_loop_changes_is_waived(rewritten):
     accelerator, _ = rewritten(
         "seen = []\nfor i in range(10**6): seen.append(step())\nassert len(seen) == 10**6"

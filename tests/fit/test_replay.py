@@ -74,6 +74,30 @@ tell(answers.get(timeout=30))
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "threading.Timer(20, due.set).start()",
+        "threading.Thread(target=lambda: (time.sleep(20), due.set())).start()",
+    ],
+    ids=["timer", "thread"],
+)
+def test_a_schedule_in_another_thread_keeps_up_with_the_predicted_clock(script, schedule):
+    source = f"due, begun = threading.Event(), time.time()\n{schedule}\nwhile not due.is_set(): w = step(w)\n"
+    _, (seconds,) = run(script, source + "tell(time.time() - begun)", env={"JAXPLACE_EFFORT": "1"})
+    assert 20 <= seconds < 60
+
+
+@pytest.mark.integration
+def test_a_limit_in_dates_gives_a_run_its_length(script):
+    source = """
+end = datetime.datetime.now() + datetime.timedelta(hours=12)
+while datetime.datetime.now() < end: w = step(w)
+"""
+    assert run(script, source)[0]["run_seconds"] == pytest.approx(12 * 3600, rel=0.02)
+
+
+@pytest.mark.integration
 def test_a_progress_bar_shows_the_predicted_rate(script):
     source = "import tqdm\nfor _ in (bar := tqdm.trange(5000)): w = step(w)\ntell(bar.format_dict['elapsed'])"
     result, (elapsed,) = run(script, source)

@@ -7,7 +7,9 @@ one, and so do the standard library, JAX and jaxplace, whose timeouts wait for t
 
 import ctypes
 import datetime
+import functools
 import gc
+import heapq
 import multiprocessing
 import sys
 import threading
@@ -20,6 +22,7 @@ from jaxplace._runtime.patches import Patch
 
 _TICK = 1e-6  # Seconds that a reading takes. So two readings differ, and a wait that spins on them ends.
 _LONGEST_POLL = 0.1  # Seconds that a sleep between two looks at another thread or process really takes.
+_SCHEDULED = 5.0  # Seconds. Another thread that sleeps this long is keeping a schedule, and not polling.
 _CLOCKS = ("time", "monotonic", "perf_counter")
 
 # What each of `time`'s clocks showed as the program started.
@@ -34,6 +37,8 @@ class _Clock:
         self.accelerator = 0.0
         self.drivers: set[int] = set()  # The threads that have called a jitted function.
         self.on_sleep: Callable[[float], None] | None = None  # It is set once the program has imported JAX.
+        self._busy = 0.0
+        self._alarms: list[tuple[float, int, Callable[[], None]]] = []
         self._has_called = True  # Since the last sleep.
         self._least_host = (
             0.0  # The host cannot be behind this: its latest reading, or its latest call's start.
@@ -49,6 +54,13 @@ class _Clock:
         self.host += host_seconds
         self._least_host = max(self.host, self.accelerator)
         self.accelerator = self._least_host + accelerator_seconds
+        self._busy += max(host_seconds, accelerator_seconds)
+        while self._alarms and self._alarms[0][0] <= self._busy:
+            heapq.heappop(self._alarms)[-1]()
+
+    def set_alarm(self, seconds: float, ring: Callable[[], None]) -> None:
+        """Call `ring` once calls have taken this long. Skipped time would set off a watchdog."""
+        heapq.heappush(self._alarms, (self._busy + seconds, id(ring), ring))
 
     def tick(self) -> None:
         self.host += _TICK
@@ -106,13 +118,23 @@ class _Sleep(TimeFunction):
             seconds = clock.sleep(asked)
             if not seconds:  # How often a program polls depends on this machine.
                 clock.on_sleep(asked)
+        elif seconds >= _SCHEDULED and _is_users(sys._getframe().f_back):
+            is_due = threading.Event()
+            clock.set_alarm(seconds, functools.partial(_wake, is_due.set))
+            is_due.wait(seconds)
+            return
         self._original(seconds)
+
+
+def timestamp() -> float:
+    """Return what `time.time` would give the program now."""
+    return _origins["time"] + clock.now
 
 
 def install() -> None:
     """Patch `time` and `datetime`. This has to come before the program imports names from them."""
     wrapped = [Patch(time, name + unit, Reader) for name in _CLOCKS for unit in ("", "_ns")]
-    wrapped.append(Patch(time, "sleep", _Sleep))
+    wrapped += [Patch(time, "sleep", _Sleep), Patch(threading.Timer, "start", _wrap_timer)]
     for kind, name in ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")):
         # A class written in C refuses `setattr`. A subclass in its place would break pickles and extensions.
         (namespace,) = gc.get_referents(vars(kind))
@@ -120,6 +142,34 @@ def install() -> None:
     patches.apply(wrapped)
     for kind in (datetime.datetime, datetime.date):
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+
+def _wrap_timer(original: Callable[[threading.Timer], None]) -> Callable[[threading.Timer], None]:
+    """Wrap `Timer.start`, so that a timer of the user's goes off by whichever clock gets there first."""
+
+    def start(timer: threading.Timer) -> None:
+        def ring() -> None:
+            if not timer.finished.is_set():
+                timer.cancel()
+                _wake(
+                    threading.Thread(None, timer.function, None, timer.args, timer.kwargs, daemon=True).start
+                )
+
+        original(timer)
+        if timer.interval >= _SCHEDULED and _is_users(sys._getframe().f_back):
+            clock.set_alarm(timer.interval, ring)
+
+    return start
+
+
+def _wake(start: Callable[[], None]) -> None:
+    """Let another thread go, and give it a moment in which to act before the next step."""
+    start()
+    threading.Event().wait(0.01)
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    return frame is not None and stack.owner(frame.f_code.co_filename) is stack.Owner.USER
 
 
 def _is_predicted_for(frame: FrameType | None) -> bool:
@@ -151,7 +201,7 @@ def _wrap_date(original: Callable[..., datetime.date]) -> object:
         if not _is_predicted_for(sys._getframe().f_back):
             return original(cls, *zone)
         clock.tick()
-        moment = _origins["time"] + clock.now
+        moment = timestamp()
         if original.__name__ == "utcnow":
             return cls.fromtimestamp(moment, datetime.UTC).replace(tzinfo=None)
         return cls.fromtimestamp(moment, *zone)

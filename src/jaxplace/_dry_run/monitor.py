@@ -53,7 +53,7 @@ def activate_runtime() -> None:
     for module, names in {
         doubtful_calls: ("callee", "item", "decided", "storing"),
         branches: ("test", "flag", "under", "is_waived"),
-        runs: ("Run",),
+        runs: ("Run", "run_of"),
     }.items():
         vars(runtime).update({name: getattr(module, name) for name in names})
 

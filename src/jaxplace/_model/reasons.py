@@ -32,6 +32,14 @@ class BranchNotTaken(Obstacle):
 
 
 @event
+class LoopEndedByMadeUp(Obstacle):
+    """This loop's iterator ran out because of a value that was made up at `source`."""
+
+    kind = "made-up-end"
+    source: Site
+
+
+@event
 class ShapeFromSkipped(Obstacle):
     """A size here followed the number of iterations that ran of the loop at `loop`, and not its length."""
 

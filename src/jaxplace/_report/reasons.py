@@ -71,7 +71,7 @@ def why_unsure(reason: reasons.Reason, recording: Recording) -> str:
             return "The program never used the accelerator."
         case reasons.Unfinished():
             failure = doubts.failures(recording, "sized")[reason.excused]
-            return failure + absent.cause(recording) + _guards_part(recording)
+            return failure + absent.cause(recording) + _our_part(recording)
         case reasons.WorkerDied():
             return f"{_place(reason.site)}: {describe(reason)}{absent.cause(recording)}"
         case reasons.OffTheAccelerator():
@@ -83,13 +83,15 @@ def why_unsure(reason: reasons.Reason, recording: Recording) -> str:
     return f"{_place(reason.site)}: {describe(reason)}" if reason.site.file else describe(reason)
 
 
-def _guards_part(recording: Recording) -> str:
-    """Return a sentence to follow a crash's reason, if a refused write or connection may be its cause."""
+def _our_part(recording: Recording) -> str:
+    """Return a sentence to follow a crash's reason, if a guard or a cut loop may be its cause."""
     for _, crash in recording.tallies(events.CrashAtGuard):
         noun, flag = _GUARDED[crash.event.action]
         if crash.event.target:
             return f" jaxplace refused its {noun} to {crash.event.target}; {flag} allows it."
         return f" jaxplace may have refused a {noun}; {flag} allows it."
+    for _, loop in recording.tallies(events.ShortenedLoop):
+        return f" The cause may be that the loop at {_place(loop.site)} was cut short. {_TO_GO_ON}"
     return ""
 
 
@@ -114,6 +116,10 @@ def describe(event: events.Event) -> str:
             )
         case reasons.BranchNotTaken():
             return f"Work on the accelerator here did not run before its loop was cut short. {_TO_TAKE}"
+        case reasons.LoopEndedByMadeUp(source=source):
+            return (
+                f"A value made up at {_place(source)} ended this loop. Test it with `if` and `break` instead."
+            )
         case reasons.ShapeFromSkipped(loop=loop):
             return f"A shape here follows the loop at {_place(loop)}, which was cut short. {_TO_GO_ON}"
         case reasons.GrowsWithoutEnd(rate=rate, full_at=full_at):

@@ -133,8 +133,8 @@ def _collect(kind: Function, /, *args: object, **kwargs: object) -> object:
 
 def _wrappers() -> dict[int, Function]:
     """Return what to call in place of some functions, by their ids."""
-    computing: list[object] = [*_NUMERIC_BUILTINS]
-    for module in (math, statistics, np, np.linalg):
+    computing: list[object] = [*_NUMERIC_BUILTINS, *map(vars(statistics).get, statistics.__all__)]
+    for module in (math, np, np.linalg):
         computing += (member for name, member in vars(module).items() if not name.startswith("_"))
     for unaffected in numbers.OF_SHAPES:
         computing.remove(unaffected)

@@ -15,6 +15,6 @@ def listen(events: Iterable[str], listener: Listener) -> None:
     _listeners.update(dict.fromkeys(events, listener))
 
 
-def _hook(event: str, args: tuple[object, ...]) -> None:
-    if event in _listeners:
-        _listeners[event](event, args)
+def _hook(event: str, args: tuple[object, ...], listeners: dict[str, Listener] = _listeners) -> None:
+    if event in listeners:  # It is an argument, since Python clears a module's globals as it exits.
+        listeners[event](event, args)

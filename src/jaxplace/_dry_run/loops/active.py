@@ -45,6 +45,7 @@ class TermSample(NamedTuple):
     """What a term of a test depended on, in one iteration of a run."""
 
     ran: int
+    evaluations: int
     fingerprint: Hashable
     gaps: dict[bool, Gap | None]  # For each outcome.
 

@@ -12,7 +12,7 @@ from jaxplace._dry_run.loops import active
 from jaxplace._dry_run.loops.active import TermSample
 from jaxplace._dry_run.loops.conditions import Condition, Side, conditions
 from jaxplace._dry_run.program import peeking, syntax
-from jaxplace._dry_run.program.harmless import is_harmless
+from jaxplace._dry_run.program.harmless import collects, is_harmless
 from jaxplace._dry_run.program.syntax import Key
 from jaxplace._dry_run.state import dry_run
 from jaxplace._jax.internals import at_top_level, hide_frames
@@ -31,9 +31,8 @@ class _Branches:
     def __init__(self) -> None:
         self.generation = 0  # It is raised to have every term sampled again.
         self.doubtful: dict[Key, Site] = {}  # The tests whose latest outcome a made-up value decided.
-        self.sides_to_run: dict[
-            tuple[Condition, bool], BranchNotTaken
-        ] = {}  # Sides that must run, by a term.
+        self.sides_to_run: dict[tuple[Condition, bool], BranchNotTaken] = {}
+        self.keeping: set[tuple[Condition, bool]] = set()  # Those that keep more memory each time.
         self.left_short: set[str] = set()  # The variables and attributes that loops cut short change.
         self.reported: set[Condition] = set()
 
@@ -97,13 +96,27 @@ def _sample(condition: Condition, outcome: bool, frame: FrameType, is_doubtful: 
     condition.generation = state.generation
     if not is_doubtful:
         _note_sample(condition, frame)
+        if state.left_short and not any(run.loop.was_cut or run.is_ending for run in active.thread.runs):
+            _note_short_count(condition, outcome, frame)
     if condition.forced is not None:
         outcome = condition.forced
-        if condition.stays_forced:
+        condition.times_to_force -= 1
+        if condition.times_to_force > 0:
             condition.generation = -1
         else:
-            condition.forced = None
+            condition.stop_forcing()
     return outcome
+
+
+def _note_short_count(condition: Condition, outcome: bool, frame: FrameType) -> None:
+    """Note the other side of a test after a cut loop, if it compares a count that the loop left short."""
+    if stack.owner(frame.f_code.co_filename) is not stack.Owner.USER:
+        return
+    if not state.left_short.isdisjoint(map(last_name, ast.walk(condition.syntax.term.node))):
+        visible = peeking.names(frame)
+        side = not condition.outcome_for(outcome)
+        if condition.gap(not outcome, visible) and not is_harmless(condition.code(side), visible):
+            state.sides_to_run.setdefault((condition, side), BranchNotTaken(condition.site))
 
 
 def _note_sample(condition: Condition, frame: FrameType) -> None:
@@ -117,7 +130,7 @@ def _note_sample(condition: Condition, frame: FrameType) -> None:
         gaps = {outcome: condition.gap(outcome, visible) for outcome in (True, False)}
         recomputed = condition.recomputed_in(run.loop.key)
         fingerprint = tuple(peeking.fingerprint(condition.syntax.term.node, visible, recomputed))
-        sample = TermSample(run.ran, fingerprint, gaps)
+        sample = TermSample(run.ran, sum(condition.counts), fingerprint, gaps)
         # Two equal samples mark a setting. So does one in a function that is traced, as that runs only once.
         first = sample if at_top_level() else TermSample(*sample)
         run.samples[condition] = run.samples.get(condition, (first,))[0], sample
@@ -175,10 +188,13 @@ def _note_sides_to_run(condition: Condition, source: Site, frame: FrameType) -> 
         for side in (True, False):
             if not condition.raises(side) and not is_harmless(condition.code(side), visible):
                 state.sides_to_run[condition, side] = BranchNotTaken(condition.site, source)
+                if collects(condition.code(side), visible):
+                    state.keeping.add((condition, side))
 
 
 def conclude() -> None:
-    """Record the sides that had still not run when the program ended."""
+    """Record the sides that never ran, and those that would have kept more by running more often."""
     for (condition, side), reason in state.sides_to_run.items():
-        if not condition.times_taken(side):
+        could_keep_more = (condition, side) in state.keeping and condition.times_taken(not side)
+        if could_keep_more or not condition.times_taken(side):
             dry_run.record(reason)

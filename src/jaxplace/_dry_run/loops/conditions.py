@@ -39,6 +39,7 @@ class Gap(NamedTuple):
 
     amount: float
     is_strict: bool  # Whether it is not enough that they meet.
+    operands: frozenset[float]
 
 
 class Condition:
@@ -51,7 +52,7 @@ class Condition:
         self.counts = [0, 0]
         self.generation = -1  # That of `branches.state` when it was last sampled.
         self.forced: bool | None = None  # Its next outcome.
-        self.stays_forced = False
+        self.times_to_force = 0.0
         # These take a running frame to work out, and are set when they are first needed.
         self.sides: dict[bool, Side] = {}
         self.fatal_sides: set[bool] = set()
@@ -82,6 +83,15 @@ class Condition:
     def is_a_flag(self) -> bool:
         """Whether it is no branch's test, but a value that any code may test later."""
         return self.syntax.branch is self.syntax.term.node
+
+    def stop_forcing(self) -> None:
+        self.forced = None
+        self.times_to_force = 0
+
+    def is_inside(self, loop: Key) -> bool:
+        """Return whether it is written in a loop, and not in a function that the loop calls."""
+        file, position = syntax.find(loop)
+        return file is self.syntax.file and file.contains(file.statements[position], self.syntax.branch)
 
     def siblings(self) -> Iterator["Condition"]:
         """Yield all the terms of its test."""
@@ -140,10 +150,7 @@ class Condition:
     def recomputed_in(self, loop: Key) -> set[str]:
         """Return the variables of its function that are worked out afresh in each iteration of a loop."""
         file, branch, *_ = self.syntax
-        other, position = syntax.find(loop)
-        scope: ast.AST = other.statements[position]
-        if other is not file or not file.contains(scope, branch):
-            scope = file.function(branch)
+        scope = file.statements[syntax.find(loop)[1]] if self.is_inside(loop) else file.function(branch)
         return {
             name
             for node in run_by(getattr(scope, "body", ()) if isinstance(scope, ast.stmt) else ())
@@ -163,12 +170,13 @@ class Condition:
                 second = 0
         if first is None or second is None:
             return None
+        operands = frozenset((first, second))
         if type(operator) in _ORDERS:
             sign, is_strict = _ORDERS[type(operator)]
             amount = sign * (first - second)
-            return Gap(amount, is_strict) if outcome else Gap(-amount, not is_strict)
+            return Gap(amount, is_strict, operands) if outcome else Gap(-amount, not is_strict, operands)
         is_met = isinstance(operator, ast.Eq) if outcome else isinstance(operator, ast.NotEq)
-        return Gap(abs(first - second), False) if is_met else None
+        return Gap(abs(first - second), False, operands) if is_met else None
 
     @functools.cached_property
     def is_tested_first(self) -> bool:
@@ -196,7 +204,10 @@ def changed_by(loop: Key) -> set[str]:
     """Return the variables and attributes that a loop assigns to, or calls a method of."""
     file, position = syntax.find(loop)
     nodes = list(ast.walk(file.statements[position]))
-    changed = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    targets = {node for each in nodes if isinstance(each, ast.For) for node in ast.walk(each.target)}
+    changed = [
+        node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store) and node not in targets
+    ]
     changed += [
         node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
     ]
@@ -207,11 +218,11 @@ def changed_by(loop: Key) -> set[str]:
 
 
 @functools.cache
-def in_loop(loop: Key) -> list[Condition]:
-    """Return the terms of the tests that are directly in a loop, with its own test."""
+def in_loop(loop: Key, nested: bool = False) -> list[Condition]:
+    """Return the terms of a loop's own test and `if`s, or else those of the `if`s in the loops inside it."""
     file, position = syntax.find(loop)
     node = file.statements[position]
-    branches = (each for each in run_by([node]) if each is node or file.loop_around(each) is node)
+    branches = (each for each in run_by([node]) if (each is node or file.loop_around(each) is node) != nested)
     name = loop.split("|", 2)[2]
     return [
         conditions[f"{index}|{syntax.key(name, test)}"]

@@ -21,7 +21,7 @@ class _Deadline:
     run: RunState  # The one that it ends.
     counted_in: SourceLoop
     iterations: int  # Of that loop, over all its runs.
-    gap: float  # When this was worked out.
+    gap: Gap  # When this was worked out.
     side: bool
     is_lasting: bool = False  # Whether its counter goes on from one run of its loop to the next.
 
@@ -33,7 +33,11 @@ def _exits() -> Iterator[tuple[RunState, Condition, bool, peeking.Names]]:
     """Yield each term that ends one of this thread's loops, with that run, its side, and what it can see."""
     for run in active.thread.runs:
         visible = peeking.names(run.frame)
-        for condition in conditions.in_loop(run.loop.key):
+        tests = conditions.in_loop(run.loop.key)
+        if run is active.innermost(run.frame):  # An inner loop that ran in full has worked out no deadline.
+            nested = conditions.in_loop(run.loop.key, nested=True)
+            tests = tests + [each for each in nested if each not in deadlines or deadlines[each].run is run]
+        for condition in tests:
             for side in (True, False):
                 ends = side is condition.exit_side or condition.ends_program(side, visible)
                 if ends and side in condition.syntax.term.settles:
@@ -46,14 +50,15 @@ def gaps() -> dict[Condition, Gap]:
     for run, condition, side, visible in _exits():
         if gap := condition.gap(condition.outcome_for(side), visible):
             found[condition] = gap
-            if (known := deadlines.get(condition)) and known.run is not run:
+            if (known := deadlines.get(condition)) and known.run not in active.thread.runs:
                 _carry_over(condition, known, run, gap)
     return found
 
 
 def _carry_over(condition: Condition, known: _Deadline, run: RunState, gap: Gap) -> None:
     """Keep a deadline for a new run of its loop if the counter has gone on, and otherwise drop it."""
-    if gap.amount < known.gap:
+    has_the_same_limit = not gap.operands.isdisjoint(known.gap.operands)
+    if has_the_same_limit and gap.amount < known.gap.amount:
         known.run = run
         known.is_lasting = True
         force_those_due()
@@ -78,7 +83,7 @@ def estimate(run: RunState) -> list[Condition]:
             left = math.floor(exactly) + 1 if gap.is_strict else math.ceil(exactly)
             left -= owner is run and condition.is_tested_first
             iterations = run.loop.iterations + last.ran + left
-            deadlines[condition] = _Deadline(owner, run.loop, iterations, gap.amount, side)
+            deadlines[condition] = _Deadline(owner, run.loop, iterations, gap, side)
             estimated.append(condition)
     return estimated
 
@@ -126,7 +131,7 @@ def force_those_due() -> None:
     for condition, deadline in deadlines.items():
         if deadline.counted_in.iterations >= deadline.iterations and deadline.run in active.thread.runs:
             condition.forced = condition.outcome_for(deadline.side)
-            condition.stays_forced = True
+            condition.times_to_force = math.inf
             branches.state.generation += 1
 
 
@@ -134,14 +139,12 @@ def release(run: RunState) -> None:
     """Stop forcing the tests of a run that has ended, unless their counters go on into its next."""
     for condition, deadline in deadlines.items():
         if deadline.run is run and not deadline.is_lasting:
-            condition.forced = None
-            condition.stays_forced = False
+            condition.stop_forcing()
 
 
 def forget_if_outermost() -> None:
     """Drop every deadline once no loop is running, since a later call may start its counters again."""
     if not active.thread.runs:
         for condition in deadlines:
-            condition.forced = None
-            condition.stays_forced = False
+            condition.stop_forcing()
         deadlines.clear()

@@ -5,11 +5,12 @@ Every threshold counts iterations or the meter's work. None is a time, so a slow
 
 import math
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from types import GeneratorType
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
+from types import FrameType, GeneratorType
 from typing import Self, cast
 
 from jaxplace._dry_run.clock import clock
+from jaxplace._dry_run.doubt import uses
 from jaxplace._dry_run.loops import (
     active,
     branches,
@@ -21,17 +22,16 @@ from jaxplace._dry_run.loops import (
 )
 from jaxplace._dry_run.loops.active import RunState, Snapshot, SourceLoop
 from jaxplace._dry_run.meter import meter
-from jaxplace._dry_run.program import lengths
+from jaxplace._dry_run.program import lengths, runtime, syntax
 from jaxplace._dry_run.program.syntax import Key
 from jaxplace._dry_run.state import Accelerator, dry_run
 from jaxplace._jax.internals import hide_frames
+from jaxplace._model.reasons import LoopEndedByMadeUp
 
 # The shares of the whole budget that one run may spend before it is cut short.
 _SHARE_IF_TOO_LONG = 1 / 6
 _SHARE_IF_ENDLESS = 1 / 2
-_SHARE_IF_CUT_BEFORE = (
-    1 / 3000
-)  # As in the later epochs of a run. A run is not looked at until it has spent this.
+_SHARE_IF_CUT_BEFORE = 1 / 3000  # As in later epochs. No run is looked at until it has spent this.
 _SHARE_FOR_LATER_ITEMS = 1 / 30  # For items from the rest of a range or a list.
 _MOST_LATER_ITEMS = 16
 _FEW = 100  # Iterations. A shorter loop is more likely a sweep, or a model's layers, than its steps.
@@ -46,13 +46,19 @@ class _Loops(dict[Key, SourceLoop]):
 
 
 loops = _Loops()
+_running: dict[tuple[FrameType, Key], "Run"] = {}
+
+
+def run_of(key: Key) -> "Run | runtime.Run":
+    """Return the run of the caller's loop. One that began before JAX was imported has none."""
+    return _running.get((sys._getframe(1), key), runtime.IDLE)
 
 
 class Run(RunState):
     """One run of a loop. Rewritten code enters it, and asks it before each iteration."""
 
     _policy: Iterator[None] | None = None  # It is resumed at each look, and ends when the loop should.
-    _iterable: object = None
+    _iterable: Sequence[object] | None = None
     _iterator = _NOTHING
     _items: "GeneratorType[object, None, None] | None" = None
     _delegates = False  # Whether the loops of the generator that feeds it may cut themselves short.
@@ -70,6 +76,7 @@ class Run(RunState):
     def __enter__(self) -> Self:
         self._runs = active.thread.runs
         self._runs.append(self)
+        _running[self.frame, self.loop.key] = self
         dry_run.running_loops += 1
         return self
 
@@ -81,7 +88,7 @@ class Run(RunState):
             self.loop.iterations += self.ran
         dry_run.running_loops -= 1
         self.loop.work += meter.spent - self._started
-        del self.frame  # These would keep the program's arrays alive.
+        del _running[self.frame, self.loop.key], self.frame  # These would keep the program's arrays alive.
         self._iterable = self._items = None
         self._iterator = _NOTHING
 
@@ -95,8 +102,7 @@ class Run(RunState):
     def over(self, iterable: Iterable[object]) -> Iterator[object]:
         """Stand in for the iterable of a `for` loop."""
         self.length = lengths.of(iterable)
-        if type(iterable) in (range, list, tuple):
-            self._iterable = iterable
+        self._iterable = lengths.sequence_in(iterable)
         self._iterator = iter(iterable)
         self._items = cast("GeneratorType[object, None, None]", self._take_items())
         return self._items
@@ -107,6 +113,8 @@ class Run(RunState):
                 yield next(self._iterator)  # No variable may keep the item alive.
         except StopIteration:
             self.ran -= 1
+            if source := uses.decided_in(self.frame):  # As in `takewhile`. It cannot be held open.
+                dry_run.record(LoopEndedByMadeUp(syntax.site(self.loop.key), source))
 
     async def over_async(self, iterable: AsyncIterable[object]) -> AsyncIterator[object]:
         """Stand in for the iterable of an `async for` loop."""
@@ -232,7 +240,7 @@ class Run(RunState):
             if not wanted:
                 break
             unseen = forcing.never_taken(wanted)
-            forcing.force(wanted)
+            forcing.force(wanted, self)
             yield
             forcing.report(unseen)
             forcing.release(wanted)
@@ -244,7 +252,7 @@ class Run(RunState):
 
     def _run_later_items(self) -> Iterator[None]:
         """Yield for a few items from the rest of a range or a list, evenly spread, up to its last."""
-        if not isinstance(self._iterable, range | list | tuple) or self._true_length is None:
+        if self._iterable is None or self._true_length is None:
             return
         left = int(self._true_length) - self.ran
         count = (
@@ -263,13 +271,16 @@ class Run(RunState):
         wanted = forcing.exits_with_work(self, remaining)
         unseen = forcing.never_taken(wanted)
         if not wanted and (self.length is None or self._true_length != self.length):
-            exits = ((each, each.exit_side) for each in conditions.in_loop(self.loop.key) if each.is_an_if)
+            ifs = (each for each in conditions.in_loop(self.loop.key) if each.is_an_if)
+            exits = ((each, each.exit_side) for each in ifs)
             wanted = [*deadlines.ending(self)][:1] or [
                 (each, side) for each, side in exits if side is not None
             ]
+        if self._true_length is None and not wanted:
+            forcing.report_handlers(self)
         if wanted or self.is_held_open:
             self.is_leaving = True
-            forcing.force(wanted)
+            forcing.force(wanted, self)
             try:
                 yield
             finally:

@@ -57,6 +57,21 @@ def is_harmless(code: Iterable[ast.AST], visible: Names) -> bool:
     return True
 
 
+def collects(code: Iterable[ast.AST], visible: Names) -> bool:
+    """Return whether this code adds to a list, or under a new key, something that may be a large array."""
+    for node in run_by(code):
+        match node:
+            case ast.Call(func=ast.Attribute(value=owner, attr="append" | "extend" | "insert"), args=added):
+                pass
+            case ast.Assign(targets=[ast.Subscript(value=owner, slice=ast.Name())], value=value):
+                added = [value]
+            case _:
+                continue
+        if isinstance(peeking.value(owner, visible), list | dict) and not is_harmless(added, visible):
+            return True
+    return False
+
+
 def _only_passes_on(statement: ast.Assign | ast.Return, visible: Names) -> bool:
     """Return whether a statement only returns variables, or puts them in place of others as large."""
     given = statement.value

@@ -4,7 +4,7 @@ import itertools
 import operator
 import sys
 import threading
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import cast
 
 # Iterators that hide the length of their input.
@@ -34,6 +34,13 @@ def of(iterable: object) -> int | None:
     if kind.__module__.startswith("grain."):
         return _length_in_grain(iterable)
     return _length(iterable)
+
+
+def sequence_in(iterable: object) -> Sequence[object] | None:
+    """Return the range, list or tuple that an iterable is, or that a progress bar goes over."""
+    if type(iterable).__module__.startswith("tqdm"):
+        iterable = getattr(iterable, "iterable", None)
+    return cast(Sequence[object], iterable) if type(iterable) in (range, list, tuple) else None
 
 
 def build(kind: Callable[..., object], /, *args: object, **kwargs: object) -> object:

@@ -5,6 +5,7 @@ import builtins
 import collections
 import contextlib
 import ctypes
+import datetime
 import operator
 import os
 import sys
@@ -79,7 +80,11 @@ def number(node: ast.AST, visible: Names) -> float | None:
                 return None if first is None or second is None else _ARITHMETIC[type(op)](first, second)
         case ast.Call(func=function, args=[]) if isinstance(reader := value(function, visible), clock.Reader):
             return reader.predicted()
-        case ast.Call(func=ast.Attribute(value=inner, attr="item"), args=[]):
+        case ast.Call(func=ast.Attribute(value=inner, attr="now")) if (
+            value(inner, visible) is datetime.datetime
+        ):
+            return clock.timestamp()
+        case ast.Call(func=ast.Attribute(value=inner, attr="item" | "total_seconds"), args=[]):
             return number(inner, visible)
         case ast.Call(func=function, args=[inner]) if any(
             value(function, visible) is kind for kind in (int, float)
@@ -87,6 +92,12 @@ def number(node: ast.AST, visible: Names) -> float | None:
             return number(inner, visible)
         case ast.Call(func=function, args=[inner]) if value(function, visible) is len:
             return len(found) if isinstance(found := value(inner, visible), list | tuple | dict) else None
+        case ast.Call(func=function, args=[], keywords=units) if (
+            value(function, visible) is datetime.timedelta
+        ):
+            with contextlib.suppress(TypeError):
+                given: dict[Any, Any] = {unit.arg: number(unit.value, visible) for unit in units}
+                return datetime.timedelta(**given).total_seconds()
         case ast.Attribute(value=inner, attr=name) if _is_property(owner := value(inner, visible), name):
             with contextlib.suppress(Exception):  # The test reads it too, so it is no work of ours.
                 return None if isinstance(owner, jax.Array) else _as_number(getattr(owner, name))
@@ -94,6 +105,8 @@ def number(node: ast.AST, visible: Names) -> float | None:
 
 
 def _as_number(found: object) -> float | None:
+    if isinstance(found, datetime.datetime | datetime.timedelta):
+        return found.total_seconds() if isinstance(found, datetime.timedelta) else found.timestamp()
     if isinstance(found, jax.Array) and not found.shape:
         recipe = hollow.recipe_of(found)
         found = recipe.value if recipe else hollow.unwatched_value(found)

@@ -83,9 +83,7 @@ class _Rewriter:
         for test, branch in tests.items():
             self._rewrite_test(test, terms[test], branch)
         for loop, is_generator in pauses.items():
-            # In a class's body, the run's variable would become an attribute.
-            if not isinstance(self._tree.scope(loop), ast.ClassDef):
-                self._rewrite_loop(loop, is_generator)
+            self._rewrite_loop(loop, is_generator)
         for lookup in self._all(ast.Subscript):
             if isinstance(lookup.ctx, ast.Load) and not isinstance(lookup.slice, ast.Constant):
                 _rewrite_lookup(lookup)
@@ -100,9 +98,7 @@ class _Rewriter:
                 if isinstance(owner, ast.FunctionDef | ast.ClassDef)
             ]
             if name := dry_run.declared_name(self._file, ".".join([*reversed(outer), node.name])):
-                node.decorator_list.insert(
-                    0, _call(RUNTIME, "replacing", [*node.decorator_list, node][0], name)
-                )
+                node.decorator_list.insert(0, _call("replacing", [*node.decorator_list, node][0], name))
 
     def _rewrite_expressions(self, tested: set[ast.expr]) -> None:
         """Rewrite `f(x)` as `callee(f)(x)`, and `not x` as `decided(not x)`."""
@@ -150,35 +146,36 @@ class _Rewriter:
             name = f"_jaxplace_{test.lineno}"
             branch.pattern = _at(branch.pattern, ast.MatchAs(None, name))
             comparison = _at(test, ast.Compare(_at(test, ast.Name(name, ast.Load())), [ast.Eq()], [test]))
-            branch.guard = _call(RUNTIME, "test", test, f"0|{key}", comparison)
+            branch.guard = _call("test", test, f"0|{key}", comparison)
         elif not isinstance(test, ast.Constant):
             for position, term in enumerate(terms):
                 self._wrap(term.node, "test", f"{position}|{key}")
             is_handled = any(isinstance(owner, ast.Try) for owner, _ in self._tree.around(branch))
             if isinstance(branch, ast.Assert) and not is_handled:
-                waiver = _call(RUNTIME, "is_waived", test, key)
+                waiver = _call("is_waived", test, key)
                 branch.test = _at(test, ast.BoolOp(ast.Or(), [branch.test, waiver]))
 
     def _rewrite_loop(self, loop: ast.For | ast.AsyncFor | ast.While, is_generator: bool) -> None:
-        """Put a loop inside `with Run(key) as run`, and have it ask `run` before each iteration."""
-        name = f"_jaxplace_{loop.lineno}"
+        """Put a loop inside `with Run(key)`, and have it ask that run before each iteration."""
+        key = self._key(loop)
+        header = loop.test if isinstance(loop, ast.While) else loop.iter
+        run = _call("run_of", header, key)  # A variable would show in the program's `locals()`.
         if isinstance(loop, ast.While):
-            loop.test = _at(loop.test, ast.BoolOp(ast.And(), [_call(name, "goes_on", loop.test), loop.test]))
+            loop.test = _at(header, ast.BoolOp(ast.And(), [_call("goes_on", header, owner=run), header]))
         else:
             loop.iter = _call(
-                name, "over" if isinstance(loop, ast.For) else "over_async", loop.iter, loop.iter
+                "over" if isinstance(loop, ast.For) else "over_async", header, header, owner=run
             )
-        header = loop.test if isinstance(loop, ast.While) else loop.iter
-        run = _call(RUNTIME, "Run", header, self._key(loop), is_generator)
-        item = ast.withitem(run, _at(header, ast.Name(name, ast.Store())))
-        self._replace(loop, _at(loop, ast.With([item], [loop])))
+        self._replace(
+            loop, _at(loop, ast.With([ast.withitem(_call("Run", header, key, is_generator))], [loop]))
+        )
 
     def _key(self, node: ast.AST) -> syntax.Key:
         return syntax.key(self._file, node)
 
     def _wrap(self, node: ast.expr, function: str, *constants: object) -> None:
         first = self._wrapped.get(node, node)
-        call = _call(RUNTIME, function, node, *constants, self._replaced.get(first, first))
+        call = _call(function, node, *constants, self._replaced.get(first, first))
         self._wrapped[call] = first
         self._replace(first, call)
 
@@ -199,7 +196,7 @@ def _rewrite_lookup(lookup: ast.Subscript) -> None:
     if isinstance(index, ast.Slice | ast.Tuple):  # A slice can only be written in brackets.
         slices = _at(index, ast.Attribute(_at(index, ast.Name(RUNTIME, ast.Load())), "slices", ast.Load()))
         index = _at(index, ast.Subscript(slices, index, ast.Load()))
-    vars(lookup).update(vars(_call(RUNTIME, "item", lookup, lookup.value, index)))
+    vars(lookup).update(vars(_call("item", lookup, lookup.value, index)))
     lookup.__class__ = ast.Call  # type: ignore[assignment]
 
 
@@ -208,9 +205,10 @@ def _pauses(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in run_by(loop.body))
 
 
-def _call(owner: str, function: str, position: ast.AST, *arguments: object) -> ast.expr:
-    """Return the call `owner.function(*arguments)`, located at `position`. An argument may be a constant."""
-    callee = _at(position, ast.Attribute(_at(position, ast.Name(owner, ast.Load())), function, ast.Load()))
+def _call(function: str, position: ast.AST, *arguments: object, owner: ast.expr | None = None) -> ast.expr:
+    """Return a call of one of `runtime`'s functions, or `owner`'s. An argument may be a constant."""
+    owner = owner or _at(position, ast.Name(RUNTIME, ast.Load()))
+    callee = _at(position, ast.Attribute(owner, function, ast.Load()))
     given = [x if isinstance(x, ast.expr) else _at(position, ast.Constant(x)) for x in arguments]  # type: ignore[arg-type]
     return _at(position, ast.Call(callee, given, []))
 

@@ -33,6 +33,10 @@ class Run:
     over_async = over
 
 
+def run_of(key: str) -> Run:
+    return IDLE
+
+
 def callee(function: T) -> T:
     return function
 
@@ -49,6 +53,7 @@ def item(container: object, index: object) -> object:
     return container[index]  # type: ignore[index]
 
 
+IDLE = Run("", False)
 slices = _Slices()
 decided = callee
 flag = under = storing = test

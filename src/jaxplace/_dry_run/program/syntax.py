@@ -62,10 +62,23 @@ def tests_of(node: ast.AST) -> list[ast.expr]:
     return node.ifs if isinstance(node, ast.comprehension) else []
 
 
+def _spell_out_ifs(root: ast.Module) -> None:
+    """Turn each statement `a and b()`, or `a or b()`, into the `if` that it stands for."""
+    for node in [node for node in ast.walk(root) if isinstance(node, ast.Expr)]:
+        if isinstance(logic := node.value, ast.BoolOp):
+            last: ast.stmt = ast.copy_location(ast.Expr(logic.values.pop()), node)
+            test = logic if len(logic.values) > 1 else logic.values[0]
+            nothing: list[ast.stmt] = [ast.copy_location(ast.Pass(), node)]
+            body, orelse = ([last], []) if isinstance(logic.op, ast.And) else (nothing, [last])
+            vars(node).update(test=test, body=body, orelse=orelse)
+            node.__class__ = ast.If  # type: ignore[assignment]
+
+
 class File(Tree):
     """A file's syntax tree, with the nodes that keys name."""
 
     def __init__(self, root: ast.Module) -> None:
+        _spell_out_ifs(root)
         super().__init__(root)
         branches: list[ast.AST] = self.all(*Branch.__args__)
         self.tests = {start(test): test for branch in branches for test in tests_of(branch)}
@@ -80,6 +93,9 @@ class File(Tree):
         """Return the code that runs only if a branch takes this side."""
         if isinstance(branch, ast.IfExp):
             return [branch.body if side else branch.orelse]
+        if isinstance(branch, ast.match_case) and not side:
+            cases = getattr(*self.slot(branch))
+            return [statement for case in cases[cases.index(branch) + 1 :] for statement in case.body]
         own: list[ast.AST] = list(getattr(branch, "body" if side else "orelse", ()))
         other = getattr(branch, "orelse" if side else "body", ())
         if isinstance(branch, ast.If) and other and isinstance(other[-1], ast.Continue | ast.Return):
