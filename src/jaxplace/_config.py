@@ -173,13 +173,14 @@ def prices(flags: Iterable[str] = ()) -> dict[str, Price]:
 def data(flags: Iterable[str] = ()) -> list[Declaration]:
     """Return the declarations of `--data NAME=SHAPES`, and then those of pyproject.toml."""
     found: list[Declaration] = []
-    config = _nearest() or Config(Path.cwd())
+    config = _nearest()
+    root, table = (config.root, config.data) if config else (Path.cwd(), ())
     try:
-        for name, shapes in config.data:
-            where = f"{config.root / 'pyproject.toml'}: data.{name!r}"
+        for name, shapes in table:
+            where = f"{root / 'pyproject.toml'}: data.{name!r}"
             if not isinstance(shapes, str):
                 raise ValueError("its shapes must be in quotes.")
-            found.append(declarations.declare(name, shapes, str(config.root), is_required=False))
+            found.append(declarations.declare(name, shapes, str(root), is_required=False))
         for flag in flags:
             where = f"--data {flag[:80]!r}"
             found.append(declarations.from_flag(flag, str(Path.cwd())))

@@ -38,6 +38,8 @@ from jaxplace._watch import session, watcher
 from jaxplace._watch.call_records import CallRecord
 
 _MOST_HOST_MEMORY = 0.7  # Of this machine's memory.
+_MANY_STEPS = 100  # Calls from one line. Fewer are not worth starting again for.
+_MANY_OPERATIONS = 3_000  # Likewise. Brax makes hundreds at each epoch, one for each leaf of its state.
 _BETWEEN_SEARCHES = 1 / 12  # Of the budget: how often to look for a library's loop that was not rewritten.
 
 
@@ -141,7 +143,7 @@ class Monitor:
             self._counted_steps.add((event.site.location, event.function))
             if count >= self._settings.steps:
                 self._end(EarlyEnd(event.site, EarlyEnd.STEPS, count))
-        elif meter.spent > self._next_search and count > 100:
+        elif meter.spent > self._next_search and count > (_MANY_STEPS if event.jitted else _MANY_OPERATIONS):
             self._next_search = meter.spent + _BETWEEN_SEARCHES * meter.budget
             self._look_for_a_library_loop()
 
