@@ -1,11 +1,13 @@
 """Declared data has its real shapes at no cost, and decides no shape unnoticed."""
 
+import importlib.util
 import operator
 import pickle
 import re
 import shutil
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
@@ -42,6 +44,8 @@ OPERATIONS = [
     lambda x: x[2, 3],
     lambda x: x != 0,
     lambda x: np.split(x, 2)[1],
+    lambda x: np.where(x > 0, x, 0.5),
+    lambda x: np.pad(x, ((0, 0), (2, 3))),
     lambda x: np.clip(x, 0, 1),
 ]
 
@@ -69,6 +73,8 @@ def test_values_are_believable_at_any_size():
     images = build("f32[1e6,224,224,3]")
     assert 0 < float(images.min()) < float(images.mean()) < float(images.max()) < 1
     assert float(images.std()) > 0.1
+    assert np.isfinite(images).all()
+    assert not np.isnan(images).any()
 
 
 @pytest.mark.parametrize(
@@ -80,6 +86,9 @@ def test_values_are_believable_at_any_size():
         ("u16[9e9]", "len(np.unique(data))", True),
         ("u16[9e9]", "len(data[data > 0]) // 2**30", True),
         ("u16[9e9]", "data[:256][2] + 1", True),
+        ("{y: i32[100]}", "int(jax.tree.map(np.asarray, data)['y'].max())", True),
+        ("u16[9e9]", "int(np.array(data[:8]).max())", True),
+        ("u16[9e9]", "len(np.array(data, np.int64))", False),
         ("i32[100]", "len(set(data))", True),
         ("i32[100]", "len(data[data > 0])", True),
         ("str[1000]", "len(data)", False),
@@ -90,6 +99,7 @@ def test_values_are_believable_at_any_size():
 )
 def test_values_decide_no_shape_unnoticed(rewritten, shapes, size, is_unsure):
     accelerator, _ = rewritten(f"""
+        import jax
         from jaxplace._dry_run.data import declared
         from jaxplace._model.declarations import from_flag
         data = declared.build(from_flag("x={shapes}", "/").shapes)
@@ -108,6 +118,12 @@ def test_a_sequence_keeps_its_length_through_a_pipeline():
     next(iterator)
     assert operator.length_hint(iterator) == len(list(iterator)) == 5
     assert operator.length_hint(iter(rows.repeat()), -1) == -1
+
+
+def test_arrays_are_numpys_unless_they_are_declared_on_the_device():
+    on_host, (on_device, number), batches = build("i32[8], device(i32[8], 65), device(2 * i32[8])")
+    assert [isinstance(each, jax.Array) for each in (on_host, on_device, batches[1])] == [False, True, True]
+    assert number == 65
 
 
 def test_hugging_faces_usual_preparation():
@@ -221,6 +237,35 @@ def test_the_function_is_suggested_where_a_file_will_not_do(script, size):
     assert (result["fits"], result["suggested_data"]) == (None, ["train.vocabulary=SHAPES"])
     _, result = fit(program, flags=flags("train.vocabulary=65"))
     assert (result["fits"], result["peak_bytes"] // 2**22) == (True, 65)
+
+
+LOADERS = {
+    "tensorflow_datasets": """
+import tensorflow as tf, tensorflow_datasets as tfds
+rows, info = tfds.load("mnist", split="train[:10%]", as_supervised=True, with_info=True)
+assert info.splits["test"].num_examples == 10_000
+rows = rows.map(lambda image, label: tf.cast(image, tf.float32) / 255)
+batches = tfds.as_numpy(rows.batch(100).prefetch(tf.data.AUTOTUNE))
+""",
+    "datasets": """
+from datasets import load_dataset
+rows = load_dataset("ylecun/mnist", split="train[:10%]").with_format("numpy")
+batches = (batch["image"] / 255 for batch in rows.iter(100))
+""",
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("library", LOADERS)
+def test_a_librarys_data_set_is_served_by_the_flag_that_is_suggested(script, library):
+    if importlib.util.find_spec(library) is None:
+        pytest.skip(f"{library} is not installed")
+    steps = "step = jax.jit(lambda w, x: w + x.sum())\nw = jax.numpy.ones(2**20)\nfor x in batches: w = step(w, x)"
+    program = script(f"import jax{LOADERS[library]}{steps}")
+    process, result = fit(program, flags=flags(*fit(program)[1]["suggested_data"]))
+    assert (result["fits"], result["run_steps"], result["run_steps_from"]) == (True, 60, "data"), (
+        process.stderr
+    )
 
 
 @pytest.mark.integration

@@ -63,6 +63,13 @@ class Like:
 
 
 @dataclass(frozen=True)
+class OnDevice:
+    """JAX's arrays in place of NumPy's."""
+
+    shapes: "Shapes"
+
+
+@dataclass(frozen=True)
 class Repeated:
     """A sequence of items that are alike."""
 
@@ -197,6 +204,9 @@ class _Parser:
             return _CONSTANTS[word]
         if len(token) > 1 and token[0] in "'\"":
             return token[1:-1]
+        if word == "device" and self._tokens[-1] == "(":
+            inside = self._value(depth - 1)
+            return OnDevice(inside[0] if isinstance(inside, tuple) and len(inside) == 1 else inside)
         if word == "like":
             self._expect("(")
             argument = self._take()

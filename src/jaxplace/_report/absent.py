@@ -37,7 +37,7 @@ def cause(recording: Recording) -> str:
     for _, missing in recording.tallies(events.MissingPackage):
         module = missing.event.module
         if "." in module:
-            return f" It needs {module}, which this release of {module.partition('.')[0]} does not have."
+            return f" It needs {module}. Install the package or the release that has that module."
         return (
             f" It needs the package {module}. Install that beside jaxplace, probably with `pip install "
             f"{_PACKAGES.get(module, module)}`, or put it on PYTHONPATH if it is your own."

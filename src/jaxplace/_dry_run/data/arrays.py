@@ -74,12 +74,17 @@ def _reduction(name: str) -> Function:
 class Large(unread.Unread, Small):
     """A declared array that lies on the mapping of zeros. What comes of it is made up, and not computed."""
 
+    element: bool | None = None  # What all its elements are, if that is known.
+
     def __array_finalize__(self, parent: object) -> None:
         self.is_made_up = True
         self.source = getattr(parent, "source", self.source)
 
     def stand_in(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-        return make(shape, dtype, self.source)
+        array = make(shape, dtype, self.source)
+        if self.element is not None:
+            array.fill(self.element)
+        return array
 
     def sample(self) -> Array:
         """Return a small array with as many axes."""
@@ -97,6 +102,8 @@ class Large(unread.Unread, Small):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
         result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        if ufunc in (np.isnan, np.isinf, np.isfinite) and isinstance(result, Large):
+            result.element = ufunc is np.isfinite
         return numbers.doubt(result, self.source)
 
     def __array_function__(
@@ -104,6 +111,12 @@ class Large(unread.Unread, Small):
     ) -> object:
         if function in numbers.SELECTING or (function is np.where and len(args) == 1):
             return function(*(each.sample() if each is self else each for each in args), **kwargs)
+        if function is np.where:
+            dtype = np.result_type(*numbers.plain(args[1:]))
+            return self.stand_in(np.broadcast_shapes(*map(np.shape, args)), dtype)
+        if function is np.pad and len(args) > 1:
+            widths = np.broadcast_to(args[1], (self.ndim, 2)).sum(axis=1)
+            return self.stand_in(tuple((widths + self.shape).tolist()), self.dtype)
         if function in (np.concatenate, np.copy):
             return super().__array_function__(function, types, args, kwargs)
         # NumPy's own code mostly comes back to the methods above.

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxplace._dry_run.data import arrays, text
 from jaxplace._dry_run.doubt import numbers, uses
-from jaxplace._model.declarations import Array, Repeated, Shapes, Text, Tokenizer
+from jaxplace._model.declarations import Array, OnDevice, Repeated, Shapes, Text, Tokenizer
 from jaxplace._model.sites import Site
 
 Function = Callable[..., Any]
@@ -93,6 +93,8 @@ class Maker:
                 if self.format is None and len(shape) == 1:
                     return [numbers.doubt(array.dtype.type(1).item(), self.source)] * shape[0]
                 return array if shape else array[()]
+            case OnDevice(inside):
+                return replace(self, format="jax").make(inside)
             case Text(length):
                 return text.make(length, self.source)
             case Tokenizer(vocabulary):

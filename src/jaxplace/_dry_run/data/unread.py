@@ -25,6 +25,7 @@ _ArrayFunction = Callable[..., Array]
 
 # Arrays of this type have a shape and no data, so NumPy can work out a result's shape for free.
 _NO_BYTES: np.dtype[np.void] = np.dtype([])
+_PASSES_CALLS_ON = "jaxplace._dry_run.doubt.calls"
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _SELECTIONS = {np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero, np.unique}
 
@@ -231,7 +232,10 @@ def _patch_conversions() -> None:
         def convert(*args: object, **kwargs: object) -> object:
             if not args or not isinstance(array := args[0], Unread) or kwargs.get("ndmin"):
                 return original(*args, **kwargs)
-            caller = sys._getframe(1).f_globals.get("__name__", "")
+            frame = sys._getframe(1)
+            while frame.f_globals.get("__name__") == _PASSES_CALLS_ON and frame.f_back:
+                frame = frame.f_back
+            caller = frame.f_globals.get("__name__", "")
             if caller.startswith(("numpy.", "jaxplace.")):  # They need a plain array.
                 return original(*args, **kwargs)
             asked = args[1] if len(args) > 1 else kwargs.get("dtype")
@@ -249,3 +253,7 @@ def _patch_conversions() -> None:
             yield patches.Patch(np, name, functools.partial(wrap, name))
 
     patches.apply(conversions())
+    if can_make_up():
+        from jaxplace._dry_run.doubt import calls
+
+        calls.notice_patches()

@@ -131,6 +131,11 @@ def _collect(kind: Function, /, *args: object, **kwargs: object) -> object:
     return kind(*args, **kwargs)
 
 
+def _map_tree(f: object, *trees: object, **kwargs: Any) -> object:
+    """Do `jax.tree.map`, so that the function is called on each leaf as rewritten code would call it."""
+    return jax.tree.map(cast(Function, callee(f)), *trees, **kwargs)
+
+
 def _wrappers() -> dict[int, Function]:
     """Return what to call in place of some functions, by their ids."""
     computing: list[object] = [*_NUMERIC_BUILTINS, *map(vars(statistics).get, statistics.__all__)]
@@ -142,10 +147,16 @@ def _wrappers() -> dict[int, Function]:
         id(function): functools.partial(_call, function) for function in computing if callable(function)
     }
     found |= {id(kind): functools.partial(_collect, kind) for kind in (set, frozenset, collections.Counter)}
+    found |= {id(jax.tree.map): _map_tree, id(jax.tree_util.tree_map): _map_tree}
     return found | {id(kind): functools.partial(lengths.build, kind) for kind in lengths.WRAPPERS}
 
 
 _in_place_of = _wrappers()
+
+
+def notice_patches() -> None:
+    """Give the doubt back also to the results of functions that have since taken the place of NumPy's."""
+    _in_place_of.update(_wrappers())
 
 
 def callee(function: object) -> object:
