@@ -334,7 +334,7 @@ def test_the_fix_that_makes_it_fit_comes_first_and_the_verdict_names_its_lines(o
 
 def test_a_fix_that_would_make_it_fit_comes_first_also_if_it_is_unsafe_or_untried(opened, patched):
     page = opened(patched(is_safe=False))
-    assert "It would fit with large at train.py:13, which may change results." in page.inner_text("#verdict")
+    assert "It would fit with large at train.py:13, which may change results" in page.inner_text("#verdict")
     assert page.inner_text(".fix h3") == "large train.py:13 makes it fit may change results not in the patch"
     page = opened(patched(tries=False))
     assert "has not been tried: large at train.py:13, small at train.py:3." in page.inner_text("#verdict")

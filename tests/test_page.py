@@ -251,6 +251,12 @@ def test_the_text_tells_a_cut_loop_once_and_each_assumption_once():
     assert "They would keep 1.0 GiB" in " ".join(printed(growing).split())
 
 
+def test_what_was_not_sized_does_not_repeat_the_reason():
+    unsized = [Remark("train.py", 3, "A thread died."), Remark("train.py", 4, "Never called.")]
+    verdict = Verdict(hardware("l4"), "cuda", None, "A thread died. No such file.", 1, 2, unsized=unsized)
+    assert [printed(verdict).count(remark.message) for remark in unsized] == [1, 1]
+
+
 def test_a_dry_run_has_no_times_of_its_own_and_no_notices_about_caches(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paths = [f"{tmp_path}/cache/a.npy", "/out/b.npy", "/home/me/.keras/keras.json", "/var/cache/fonts"]

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from jaxplace._model.fixes import Drawback, Fix, Patch
 from jaxplace._model.verdict import Verdict
 from jaxplace._report import times, wording
-from jaxplace._report.text import STYLES, line, paragraph
+from jaxplace._report.text import line, paragraph, styled_answer
 from jaxplace._sizes import format_size
 from jaxplace._text import plural
 from jaxplace._trace.answers import Answer
@@ -159,12 +159,8 @@ def _patch(answer: Answer, patch: Patch) -> Iterator[RenderableType]:
         before = figures(patch.original_peak_bytes, patch.original_step_seconds)
         yield line(f"Before these fixes: {before}. Finding them took {trials}.")
     else:
-        verdict = wording.answer(patch.fits, patch.near), STYLES[wording.tone(patch.fits, patch.near)]
-        limit = patch.limit_bytes or answer.limit_bytes
-        standing = f"{format_size(patch.peak_bytes)} of {format_size(limit)} a device"
-        margin = "" if patch.fits is None else f", {wording.margin(patch.peak_bytes, limit)}"
-        condition = f", {patch.condition}" if patch.condition else ""
-        yield line(("With the patch: ", "bold"), verdict, f": {standing}{margin}{condition}")
+        patched = with_patch(answer, patch)
+        yield line(("With the patch: ", "bold"), styled_answer(patched), f": {wording.standing(patched)}")
         yield paragraph(_forecast(patch), f"Finding it took {trials}. `--fix` writes it.")
 
 

@@ -70,15 +70,6 @@ def peak_tree(memory: Memory, process: Process) -> list[Node]:
     return trees
 
 
-def argument_tree(program: Program) -> list[Node]:
-    """Return a tree for each argument of `program`, which branches as its pytree does."""
-    root = Node("")
-    for leaf in program.arguments:
-        if leaf.path:
-            root.add(holdings.Member(leaf.path, leaf.nbytes, is_path=True))
-    return list(root.branches())
-
-
 def layouts(process: Process) -> dict[str, str]:
     """Return the type, shape and sharding of each named array, as the largest program takes it."""
     programs = sorted(process.programs.values(), key=_size)

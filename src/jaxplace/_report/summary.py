@@ -93,7 +93,7 @@ def _search_sentences(answer: Answer) -> Iterator[str]:
 
 def unsized(answer: Answer) -> list[Remark]:
     """Return what was not sized, but for what the reason says already."""
-    return [remark for remark in answer.unsized if not (answer.reason or "").endswith(remark.message)]
+    return [remark for remark in answer.unsized if remark.message not in (answer.reason or "")]
 
 
 def assumptions(answer: Answer) -> list[Remark]:

@@ -17,7 +17,7 @@ from jaxplace._sizes import format_size
 from jaxplace._text import plural, printable
 from jaxplace._trace.answers import Answer
 
-STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
+_STYLES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 _SHOWN_IN_FULL = 5
 _SHOWN_BY_NAME = 8
 
@@ -70,20 +70,20 @@ def paragraph(*parts: str | tuple[str, str], indent: int = 2) -> Padding:
     return Padding(line(*parts), (0, 0, 0, indent))
 
 
+def styled_answer(result: Answer) -> tuple[str, str]:
+    """Return a verdict's words, such as "probably fits", and their style."""
+    return wording.answer(result.fits, result.near), _STYLES[wording.tone(result.fits, result.near)]
+
+
 def headline(result: Answer) -> Iterator[RenderableType]:
     """Yield the verdict of `fit`, with its peak and its limit."""
-    style = STYLES[wording.tone(result.fits, result.near)]
-    answer = ("jaxplace: ", "bold"), (wording.answer(result.fits, result.near), style)
+    answer = ("jaxplace: ", "bold"), styled_answer(result)
     subject = result.hardware + wording.scope(result)
-    sizes = f"{format_size(result.peak_bytes)} of {format_size(result.limit_bytes)}"
     if result.fits is None:
         yield line(*answer, f" for {subject}")
-        so_far = f" Until then the peak was {sizes}." if wording.is_worth_breaking_down(result) else ""
-        yield paragraph(result.reason or "", so_far)
+        yield paragraph(wording.doubt(result))
     else:
-        margin = wording.margin(result.peak_bytes, result.limit_bytes, result.needed_bytes)
-        condition = f", {result.condition}" if result.condition else ""
-        yield line(*answer, f" {subject}: {sizes} a device, {margin}{condition}")
+        yield line(*answer, f" {subject}: {wording.standing(result)}")
 
 
 def _blocks(recording: Recording, folder: str | None, result: Answer | None) -> Iterator[RenderableType]:

@@ -1,5 +1,6 @@
 """The answer of `jaxplace fit`, for a terminal and as JSON."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
@@ -16,7 +17,8 @@ from jaxplace._trace import answers
 from jaxplace._trace.answers import Answer
 
 _MOST_REMARKS = 12
-_TIMES_OF_A_TRIAL = ("step_seconds", "least_step_seconds", "examples_per_second", "tokens_per_second")
+_TRIAL_KEYS = ["fits", "near", "condition", "peak_bytes", "limit_bytes"]
+_TRIAL_KEYS += ["step_seconds", "least_step_seconds", "examples_per_second", "tokens_per_second"]
 
 
 def as_json(verdicts: Sequence[Verdict]) -> str:
@@ -83,17 +85,8 @@ def _search_keys(search: Search | None) -> dict[str, object]:
 
 
 def _trial_keys(number: int, verdict: Verdict) -> dict[str, object]:
-    timed = times.as_json(verdict.forecast if verdict.fits else None)
-    return {
-        "number": number,
-        "fits": verdict.fits,
-        "near": verdict.near,
-        "condition": verdict.condition or None,
-        "peak_bytes": verdict.peak_bytes,
-        "limit_bytes": verdict.limit_bytes,
-        **{key: timed[key] for key in _TIMES_OF_A_TRIAL},
-        **choices.as_json(verdict),
-    }
+    whole = _result(verdict if verdict.fits else dataclasses.replace(verdict, forecast=None))
+    return {"number": number, **{key: whole[key] for key in _TRIAL_KEYS}, **choices.as_json(verdict)}
 
 
 def _why_projected(verdict: Verdict) -> str:

@@ -72,6 +72,19 @@ def margin(peak: int, limit: int, needed: int = 0) -> str:
     return f"{format_size(peak - limit)} too much"
 
 
+def standing(result: Answer) -> str:
+    """Return a peak against its limit, with the margin and the condition if there is a verdict."""
+    sizes = f"{format_size(result.peak_bytes)} of {format_size(result.limit_bytes)} a device"
+    spare = result.fits is not None and margin(result.peak_bytes, result.limit_bytes, result.needed_bytes)
+    return ", ".join(part for part in (sizes, spare, result.condition) if part)
+
+
+def doubt(result: Answer) -> str:
+    """Return the sentences that follow "could not tell"."""
+    sizes = f"{format_size(result.peak_bytes)} of {format_size(result.limit_bytes)}"
+    return (result.reason or "") + f" Until then the peak was {sizes}." * is_worth_breaking_down(result)
+
+
 def by_urgency(findings: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
     """Return the findings that go straight after a verdict, and the others that it does not state already."""
     urgent = [finding for finding in findings if finding.rule in _URGENT]
