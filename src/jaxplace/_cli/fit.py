@@ -178,7 +178,8 @@ def _save_trace(root: Path, asked: Question, row: Outcome) -> Path:
     for name, value in verdict.variant.items():  # A value may be a path, or any other text.
         place /= f"{name}-{asked.varied[name].index(value) + 1}"
     place /= str(verdict.search.shown) if verdict.search else ""
-    folder.prepare(place)
+    if place != root:  # That was cleared before the dry run, and so no longer looks like a trace.
+        folder.prepare(place)
     for name, content in row.trial.trace.items():
         (place / name).write_bytes(content)
     return place
