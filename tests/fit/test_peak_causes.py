@@ -138,3 +138,19 @@ def test_the_line_of_a_model_is_blamed_and_not_the_sampler(outputs, targets, scr
     assert [f["line"] for f in verdict["findings"] if f["rule"] == "accidental-broadcast"] == [
         3
     ] * is_accident
+
+
+STACKED = """\
+import jax, jax.numpy as jnp
+@jax.jit
+def forward(weights, x):
+    stacked = jnp.stack(weights)
+    return jax.lax.scan(lambda x, weight: (jnp.tanh(x @ weight), None), x, stacked)[0]
+forward([jnp.ones((8192, 8192)) for _ in range(4)], jnp.ones((8, 8192)))
+"""
+
+
+@pytest.mark.compilers
+def test_a_steps_own_copy_of_the_weights_is_named(tmp_path):
+    (copy,) = (cause for cause in causes_of(tmp_path, STACKED) if cause["cause"] == "weights-copy")
+    assert (copy["line"], copy["bytes"]) == (4, GIB)

@@ -42,7 +42,7 @@ def of(module: HloModule, temporary_bytes: int, expert_copies: Set[int] = frozen
     known = softmaxes.find(program)
     results = set(program.results)
 
-    weights = _sizes_of_weights(module)
+    weights = set() if module.for_cpu else _sizes_of_weights(module)  # The CPU's own casts are no guide.
 
     def describe(buffer: Buffer) -> Cause:
         is_result = buffer in results
