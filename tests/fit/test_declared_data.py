@@ -239,6 +239,11 @@ def test_the_function_is_suggested_where_a_file_will_not_do(script, size):
     assert (result["fits"], result["peak_bytes"] // 2**22) == (True, 65)
 
 
+STEPS = """step = jax.jit(lambda w, x: w + x.sum())
+w = jax.numpy.ones(2**20)
+for x in batches:
+    w = step(w, x)
+"""
 LOADERS = {
     "tensorflow_datasets": """
 import tensorflow as tf, tensorflow_datasets as tfds
@@ -260,8 +265,7 @@ batches = (batch["image"] / 255 for batch in rows.iter(100))
 def test_a_librarys_data_set_is_served_by_the_flag_that_is_suggested(script, library):
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"{library} is not installed")
-    steps = "step = jax.jit(lambda w, x: w + x.sum())\nw = jax.numpy.ones(2**20)\nfor x in batches: w = step(w, x)"
-    program = script(f"import jax{LOADERS[library]}{steps}")
+    program = script(f"import jax{LOADERS[library]}{STEPS}")
     process, result = fit(program, flags=flags(*fit(program)[1]["suggested_data"]))
     assert (result["fits"], result["run_steps"], result["run_steps_from"]) == (True, 60, "data"), (
         process.stderr
