@@ -136,10 +136,20 @@ def test_without_real_work_it_cannot_tell(script, source, says):
     assert says in result["reason"]
 
 
-@pytest.mark.parametrize(("weights", "fits"), [("1.0", True), ("jax.numpy.ones(1024)", None)])
-def test_work_on_the_cpu_fits_if_the_program_committed_all_of_it_there(script, weights, fits):
+@pytest.mark.parametrize(
+    ("setting", "weights", "fits"),
+    [
+        ("", "1.0", True),
+        pytest.param("", "jax.numpy.ones(1024)", None, marks=pytest.mark.integration),
+        pytest.param(
+            "jax.config.update('jax_platform_name', 'cpu')", "1.0", None, marks=pytest.mark.integration
+        ),
+    ],
+)
+def test_work_on_the_cpu_fits_if_the_program_committed_all_of_it_there(script, setting, weights, fits):
     source = f"""
         import jax, numpy as np
+        {setting}
         orbit = jax.jit(lambda x, w: jax.lax.scan(lambda x, _: (x * w, x), x, length=9)[1])
         for _ in range(3):
             orbit(jax.device_put(np.ones(1024, "f4"), jax.devices("cpu")[0]), {weights})

@@ -187,6 +187,12 @@ def test_a_loop_that_serves_training_and_validation_keeps_their_lengths_apart(re
     assert (accelerator.total("step"), accelerator.total("evaluate")) == (3 * 10**6, 30)
 
 
+def test_a_loop_over_layers_runs_in_full_however_costly_it_is(rewritten):
+    source = "from jaxplace._dry_run.meter import meter\n"
+    source += "for layer in range(60):\n  meter.spent += 500\n  other(layer)"
+    assert len(rewritten(source)[0].ran("other")) == 60
+
+
 def test_rewriting_adds_no_variable(rewritten):
     source = "def f():\n  for i in range(2): pass\n  while not i: pass\n  return locals()\nfound = f()"
     assert rewritten(source)[1]["found"] == {"i": 1}

@@ -198,7 +198,7 @@ def step_on_cpu(call: events.Call, dispatch: Dispatch, entries: Sequence[Entry |
     committed = [
         (x, entry) for x, entry in inputs if x.committed and not entry.footprint.location.accelerator
     ]
-    if not committed:
+    if not committed or not backends.is_accelerator(jax.devices()[0]):  # Then a setting is the cause.
         return events.StepOnCpu(call.site, call.function)
     array, entry = max(committed, key=lambda pair: pair[1].details().from_dlpack)
     fetched = max((e.footprint.nbytes for _, e in inputs if e.footprint.location.accelerator), default=0)

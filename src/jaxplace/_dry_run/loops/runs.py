@@ -35,6 +35,7 @@ _SHARE_IF_CUT_BEFORE = 1 / 3000  # As in later epochs. No run is looked at until
 _SHARE_FOR_LATER_ITEMS = 1 / 30  # For items from the rest of a range or a list.
 _MOST_LATER_ITEMS = 16
 _FEW = 100  # Iterations. A shorter loop is more likely a sweep, or a model's layers, than its steps.
+_WARM = 100  # Iterations. The first ones compile and are not replayed, so they overstate the work.
 _FORCED_ROUNDS = 2  # The second shows whether a branch keeps memory each time.
 _NOTHING: Iterator[object] = iter(())
 hide_frames(__file__)
@@ -194,7 +195,13 @@ class Run(RunState):
 
     def _is_hopeless(self, remaining: float | None, spent: float, has_no_allowance: bool) -> bool:
         """Return whether a run that has used up its allowance should still not be finished."""
-        if (self.ran if remaining is None else remaining) < _FEW and spent < meter.budget:
+        first, last = self.snapshots[0], self.snapshots[-1]
+        most_calls = max((last.calls - first.calls).values(), default=0)
+        is_over_epochs = most_calls > _FEW + 10 * (last.ran - first.ran)  # And not over steps, or layers.
+        if (self.ran if remaining is None else remaining) < _FEW:
+            if spent < meter.budget or not (is_over_epochs or remaining is None):
+                return False
+        elif self.ran < _WARM and not (is_over_epochs or has_no_allowance or spent > meter.budget):
             return False
         if remaining is not None:
             return meter.spent + remaining * self._work_per_iteration() > meter.budget
@@ -204,7 +211,7 @@ class Run(RunState):
         return not waits_longer or spent >= _SHARE_IF_ENDLESS * meter.budget
 
     def _work_per_iteration(self) -> float:
-        first, last = self.snapshots[0], self.snapshots[-1]
+        first, last = self.snapshots[-3:][0], self.snapshots[-1]
         return (last.work - first.work) / (last.ran - first.ran)
 
     def _may_end(self) -> bool:

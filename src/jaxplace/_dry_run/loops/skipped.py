@@ -43,7 +43,8 @@ def account(accelerator: Accelerator, run: RunState, end: Snapshot, length: floa
     halfway = snapshots[-2]
     if last.programs > halfway.programs > first.programs and last.peak > _NOTABLE_RISE * halfway.peak:
         accelerator.record(reasons.ShapesKeepGrowing(site))
-    accelerator.record(ShortenedLoop(site, None if length is None else round(length), end.ran, held))
+    if length is None or length > end.ran:
+        accelerator.record(ShortenedLoop(site, None if length is None else round(length), end.ran, held))
 
 
 def _rates(run: RunState, first: Snapshot, last: Snapshot) -> Mapping[SkippedCall, float]:
