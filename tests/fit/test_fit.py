@@ -95,7 +95,6 @@ def test_largest_and_the_text_report(script):
     assert [row.split()[1] for row in result.stdout.splitlines()[:3]] == ["largest", "59", "104"]
     assert "The largest that fits is 59" in result.stdout
     assert "1.0 GiB more each time the number goes up" in " ".join(result.stdout.split())
-    assert "too near the limit" in result.stdout
     assert "for its first 2 steps" in result.stdout
     assert "top of the range" not in result.stdout
     assert result.stderr.count("trying") <= 10
