@@ -215,6 +215,12 @@ def test_a_flag_that_matches_nothing_is_an_error(script):
         ("open('in.txt').read()", "in.txt", "in.txt=str[LENGTH]"),
         ("def rows(): yield open('x.csv')\nlist(rows())", "x.csv", "train.rows=N * SHAPES"),
         ("def get(): urllib.request.urlopen('http://127.0.0.1:9/')\nget()", "URLError", "train.get=SHAPES"),
+        (
+            "import urllib3\ndef get(): urllib3.request('GET', 'http://127.0.0.1:9/', retries=RETRIES)\n"
+            "RETRIES = urllib3.Retry(20, backoff_factor=9)\nget()",
+            "MaxRetryError",
+            "train.get=SHAPES",
+        ),
         ("import PIL_absent", "pip install PIL_absent", None),
         ("1 / 0", "ZeroDivisionError", None),
     ],

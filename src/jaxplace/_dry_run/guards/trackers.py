@@ -7,8 +7,9 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from jaxplace._dry_run.guards.refusals import RefusedConnection
+from jaxplace._dry_run.guards.refusals import RefusedConnection, refusal_behind
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
 
@@ -49,6 +50,18 @@ def install(scratch: Path) -> None:
     _patch("mlflow.tracking._tracking_service.utils", "_resolve_tracking_uri", local_store)
     _patch("mlflow.tracking._model_registry.utils", "_resolve_registry_uri", local_store)
     patches.apply_when_imported("huggingface_hub.errors", _hub)
+    patches.apply_when_imported(
+        "urllib3.util.retry", lambda retry: [Patch(retry.Retry, "increment", _give_up)]
+    )
+
+
+def _give_up(original: Function) -> Function:
+    """Wrap urllib3's count of retries, so that a refusal is not retried. tfds would back off for minutes."""
+
+    def increment(retry: Any, *args: object, **kwargs: Any) -> object:
+        return original(retry.new(total=0) if refusal_behind(kwargs.get("error")) else retry, *args, **kwargs)
+
+    return increment
 
 
 def _hub(errors: ModuleType) -> Iterator[Patch]:
