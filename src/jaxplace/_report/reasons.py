@@ -146,7 +146,7 @@ def describe(event: events.Event) -> str:
             who = "A task in a pool" if is_task else "A thread"
             return (
                 f"{who} raised {exception}{path and f' for {path}'}, so the work that depends on it was not "
-                "sized. Fix that, or give the program data that is on this machine."
+                "sized. Fix that, or declare the data that it lacked with --data."
             )
         case reasons.ChildFailed(status=status):
             return f"A child process from this line exited with status {status}, before its work was done."
