@@ -41,41 +41,28 @@ nav:
   - Before you rent:
       - docs/fit.md
       - docs/data.md
+      - docs/programs.md
       - docs/fixes.md
       - docs/time.md
       - docs/cheapest.md
-      - docs/notebooks.md
-      - docs/estimate.md
   - Can I trust it?:
-      - docs/checked.md
-      - docs/fit-accuracy.md
-      - docs/fit-loops.md
-      - docs/fit-safety.md
-      - docs/limits.md
-  - With your library:
-      - docs/maxtext.md
-      - docs/keras.md
-      - docs/numpyro.md
-      - docs/jax-md.md
-  - Stop wasting the accelerator:
+      - docs/accuracy.md
+      - docs/dry-runs.md
       - docs/memory.md
-      - docs/stalls.md
-      - docs/checks.md
-      - docs/workers.md
-      - docs/creating-arrays.md
-      - docs/copies.md
-      - docs/hosts.md
-      - docs/repair.md
+  - Find waste:
+      - docs/reports.md
       - docs/ci.md
       - docs/lint.md
-  - Reference:
+  - The library:
+      - docs/workers.md
+      - docs/arrays.md
+      - docs/checks.md
       - docs/api.md
+  - Reference:
       - docs/commands.md
       - docs/hardware.md
       - docs/findings.md
-      - docs/reports.md
-      - docs/fit-json.md
-      - docs/trace-format.md
+      - docs/formats.md
       - docs/benchmarks.md
   - Project:
       - CHANGELOG.md

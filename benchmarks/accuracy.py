@@ -1,4 +1,4 @@
-"""Prints the published figures of docs/fit-accuracy.md. It needs XLA's GPU compiler, and no GPU."""
+"""Prints `fit` beside published figures, for docs/accuracy.md. It needs XLA's GPU compiler, and no GPU."""
 
 import json
 import subprocess

@@ -171,7 +171,7 @@ def test_every_key_of_fits_json_is_documented():
     trial = Verdict(parse("h100"), "cuda", True, "", 1, 2)
     verdict = Verdict(parse("h100"), "cuda", True, "", 1, 2, search=Search(8, 8, {8: trial}, 0, 0, 8))
     (result,) = json.loads(verdicts.as_json([verdict]))["results"]
-    assert [key for key in result if f"`{key}`" not in PAGES["docs/fit-json.md"].read_text()] == []
+    assert [key for key in result if f"`{key}`" not in PAGES["docs/formats.md"].read_text()] == []
 
 
 def test_the_changelog_has_this_version_as_its_latest_release():

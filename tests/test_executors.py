@@ -1,4 +1,4 @@
-"""Every executor and loader, with plain JAX and with jaxplace. docs/workers.md carries this matrix."""
+"""Every executor and loader, with plain JAX and with jaxplace."""
 
 import asyncio
 import json
@@ -166,11 +166,6 @@ def test_joblib_processes_and_their_reuse():
             assert set(in_joblib("loky")) == {("host", False)}
     finally:
         loky.get_reusable_executor(reuse=True).shutdown()
-
-
-def test_the_docs_carry_the_matrix():
-    page = (ROOT / "docs/workers.md").read_text().replace("`", "")
-    assert [name for name in THREADS | PROCESSES | LOADERS if f"| {name} |" not in page] == []
 
 
 def test_a_worker_keeps_what_it_was_born_with(accelerator):

@@ -1,6 +1,7 @@
 """Counts the memory that NVIDIA's libraries take, which a compile with no device leaves out.
 
-The rules are from single operations on an H200, with cuDNN 9.19. docs/memory.md lists the measurements.
+The rules are from single operations on an H200, with cuDNN 9.19: about ten FFTs, seven sorts, four
+sizes of each solver (up to 1,865, or 7,401 for Cholesky and LU), and about fifteen convolutions.
 """
 
 import math

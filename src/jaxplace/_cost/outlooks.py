@@ -1,4 +1,4 @@
-"""Says how far a real run's temporaries may be from a plan's. docs/fit-accuracy.md has the measurements."""
+"""Says how far a real run's temporaries may be from a plan's. docs/accuracy.md has the measurements."""
 
 import enum
 
@@ -8,6 +8,7 @@ from jaxplace._model.recording import Planned
 _BY_COMPILER = {"cuda": (0.89, 1.02), "tpu": (0.95, 1.05), "cpu": (0.5, 2.0)}
 _WITHOUT_CUBLAS = (0.89, 1.13)
 # Where XLA rematerialises, a small difference in its input changes what it chooses to recompute.
+# The worse of two such runs on an H200 was 2% off, or 48% when planned with Triton.
 _REMATERIALISED = (0.89, 1.1)
 _REMATERIALISED_WITHOUT_CUBLAS = (0.89, 1.5)
 _CUBLAS_WORKSPACE = 32 * 2**20  # Whether any product has one is up to the autotuner.

@@ -52,7 +52,7 @@ class Explanation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Answer:
-    """The keys of an entry of `fit --format json` that a report shows. docs/fit-json.md explains each."""
+    """The keys of an entry of `fit --format json` that a report shows. docs/formats.md explains each."""
 
     hardware: str
     compiler: str

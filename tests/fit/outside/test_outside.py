@@ -1,6 +1,6 @@
 """Programs written for other people's libraries run unchanged, and their peaks agree with arithmetic.
 
-These are the small forms of the programs in examples/libraries, each of which has a page in the manual.
+These are the small forms of the programs in examples/libraries, which docs/programs.md lists.
 """
 
 import json
