@@ -4,8 +4,10 @@ import asyncio
 import json
 import multiprocessing
 import os
+import shlex
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
@@ -59,6 +61,14 @@ def in_subprocess():
     return [tuple(json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "tests")))]
 
 
+def in_shell():
+    code = "import json, probes; print(json.dumps(probes.probe()))"
+    with tempfile.NamedTemporaryFile() as output:
+        command = shlex.join([sys.executable, "-c", code])
+        assert os.system(f"cd {shlex.quote(str(ROOT / 'tests'))} && {command} > {output.name}") == 0
+        return [tuple(json.load(output))]
+
+
 async def in_task():
     async def task():
         await asyncio.sleep(0)
@@ -104,6 +114,7 @@ PROCESSES = {
     "ProcessPoolExecutor": lambda: in_pool(ProcessPoolExecutor(1, SPAWN)),
     "loky": lambda: in_pool(loky.ProcessPoolExecutor(1)),
     "subprocess": in_subprocess,
+    "os.system": in_shell,
 }
 LOADERS = {
     "Grain MapDataset": (grain_probes, False),

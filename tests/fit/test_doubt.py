@@ -39,6 +39,10 @@ DERIVED = [
     "np.concatenate([np.zeros(1), made_up(np.ones(1))]).mean()",
     "np.asarray(made_up(np.ones(2)))[0] / 2",
     "stored()",
+    "(made_up(True) is True) / 2",
+    "0.5 if made_up(False) is not True else 0.6",
+    "np.random.permutation(made_up(np.ones(2)))[0] / 2",
+    "np.random.default_rng(0).choice(made_up(np.ones(2))) / 2",
 ]
 STORED = "def stored():\n    values = np.zeros(2)\n    values[0] = made_up(1.0)\n    return values.mean()\n"
 
@@ -64,6 +68,8 @@ def test_doubt_survives(rewritten, value):
         ("def score():\n    return made_up(0.5), 3\nloss, n = score()\nif n > 9:\n    evaluate()", False),
         ("def log():\n    evaluate()\nif made_up(False):\n    log()", True),
         ("class A:\n  def log(self): evaluate()\na = A()\nif made_up(False):\n    a.log()", True),
+        ("if made_up(False) is True:\n    evaluate()", True),
+        ("if made_up(0.5) is True:\n    evaluate()", False),
         ("def evaluate():\n    print(1)\nif made_up(False):\n    evaluate()", False),
         ("if made_up(0.5) < 0.9:\n    evaluate()\n    sys.exit(0)", True),
         ("if made_up(0.5) < 0.1:\n    print('low', file=sys.stderr)", False),

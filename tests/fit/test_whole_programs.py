@@ -117,6 +117,7 @@ loader.join()
                     "RefusedConnection",
                 ),
                 ("import subprocess, sys\nsubprocess.run([sys.executable, '-c', '1 / 0'])", "status 1"),
+                ("import os, sys\nos.system(sys.executable + ' -c 1/0')", "status 1"),
                 (
                     "from concurrent.futures import ThreadPoolExecutor\n"
                     "with ThreadPoolExecutor() as pool:\n    pool.submit(lambda: large(w[0][0][0]))",
@@ -125,7 +126,7 @@ loader.join()
             ]
         ),
     ],
-    ids=["thread", "mask", "branch", "download", "child", "task"],
+    ids=["thread", "mask", "branch", "download", "child", "shell", "task"],
 )
 def test_what_was_not_sized_rules_out_fits(script, source, says):
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -53,7 +53,7 @@ def start(settings: Settings) -> None:
 def activate_runtime() -> None:
     """Have rewritten code call the real functions, which need JAX."""
     for module, names in {
-        doubtful_calls: ("callee", "item", "decided", "storing"),
+        doubtful_calls: ("callee", "item", "decided", "truth", "storing"),
         branches: ("test", "flag", "under", "is_waived"),
         runs: ("Run", "run_of"),
     }.items():

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import multiprocessing.process
+import os
 import signal
 import subprocess
 import sys
@@ -47,6 +48,7 @@ class Unseen:
                 Patch(sys, "excepthook", self._wrap_main_hook),
                 Patch(multiprocessing.process.BaseProcess, "start", self._wrap_start),
                 Patch(subprocess.Popen, "wait", self._wrap_wait),
+                Patch(os, "system", self._wrap_system),
                 Patch(Future, "set_exception", self._wrap_failure),
                 *(Patch(Future, name, self._wrap_retrieval) for name in ("result", "exception")),
             ]
@@ -111,6 +113,16 @@ class Unseen:
             return status
 
         return wait
+
+    def _wrap_system(self, original: Callable[[str], int]) -> Method:
+        def system(command: str) -> int:
+            status = original(command)
+            site = stack.here()
+            if site.is_users and not site.library and "python" in str(command):
+                self._note_status(os.waitstatus_to_exitcode(status), site)
+            return status
+
+        return system
 
     def _note_status(self, status: int | None, site: Site) -> None:
         """Record that a child process failed, unless its parent stopped it."""

@@ -8,6 +8,7 @@ import functools
 import importlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -98,9 +99,11 @@ class Task:
 
 @once
 def install() -> None:
-    """Patch `subprocess` and `multiprocessing` to hand each new child its parts."""
+    """Patch `subprocess`, `os.system` and `multiprocessing` to hand each new child its parts."""
     _sources[__name__] = _describe_request
     apply([Patch(subprocess.Popen, "__init__", _wrap_popen)])
+    if os.name == "posix":
+        apply([Patch(os, "system", _wrap_system)])
     for spawn in ("multiprocessing.spawn", *(f"{loky}.backend.spawn" for loky in LOKY)):
         apply_when_imported(spawn, lambda module: [Patch(module, "get_preparation_data", _wrap_preparation)])
 
@@ -178,3 +181,20 @@ def _wrap_popen(original: Method) -> Method:
         original(process, args, *rest, **kwargs)
 
     return init
+
+
+def _wrap_system(original: Callable[[str], int]) -> Method:
+    """Have the shell of `os.system` export the child's parts before it runs the command."""
+
+    def system(command: str) -> int:
+        try:
+            parts = _parts_for_child()
+        except PlaceError:
+            parts = EMPTY.run(_parts_for_child)
+        if not parts:
+            return original(command)
+        added = environment(os.environ, parts).items() - os.environ.items()
+        exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in added)
+        return original(exports + os.fsdecode(command))
+
+    return system

@@ -8,7 +8,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from traceback import walk_stack
-from types import FrameType, FunctionType, MethodType
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType
 from typing import Any, cast
 
 import jax
@@ -28,6 +28,8 @@ from jaxplace._runtime.patches import Patch
 Function = Callable[..., Any]
 
 _NUMERIC_BUILTINS = (float, int, bool, round, abs, any, all, min, max, sum)
+_METHODS = (MethodType, BuiltinMethodType)
+_GENERATORS = (np.random.Generator, np.random.RandomState)
 _MOST_METRICS = 32  # Of the values in a dict that are looked at.
 _thread = uses.thread
 hide_frames(__file__)
@@ -164,6 +166,8 @@ def callee(function: object) -> object:
     if wrapper := _in_place_of.get(id(function)):
         return wrapper
     if numbers.KINDS:
+        if type(function) in _METHODS and type(cast(MethodType, function).__self__) in _GENERATORS:
+            return functools.partial(_call, cast(Function, function))  # Such as `np.random.permutation`.
         # A wrapper keeps the arguments alive, which would matter for a method that runs all the training.
         inner = function.__func__ if type(function) is MethodType and dry_run.running_loops else function
         if type(inner) is FunctionType and _is_installed(inner.__code__.co_filename):
@@ -219,6 +223,11 @@ def decided(value: object) -> object:
     if _thread.decision is not None and (source := uses.decided_in(sys._getframe(1))):
         return doubt_number(value, source)
     return value
+
+
+def truth(value: object) -> object:
+    """Return a doubtful boolean as the True or False that `is` can match, and note that it was tested."""
+    return bool(value) if type(value) in numbers.KINDS and type(numbers.plain(value)) is bool else value
 
 
 def doubt_number(value: object, source: Site) -> object:

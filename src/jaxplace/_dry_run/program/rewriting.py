@@ -7,7 +7,7 @@ were, so tracebacks and findings point at the user's own text.
 import ast
 import warnings
 from types import CodeType
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 from jaxplace._dry_run.program import syntax
 from jaxplace._dry_run.state import dry_run
@@ -101,7 +101,7 @@ class _Rewriter:
                 node.decorator_list.insert(0, _call("replacing", [*node.decorator_list, node][0], name))
 
     def _rewrite_expressions(self, tested: set[ast.expr]) -> None:
-        """Rewrite `f(x)` as `callee(f)(x)`, and `not x` as `decided(not x)`."""
+        """Rewrite `f(x)` as `callee(f)(x)`, `not x` as `decided(not x)`, and `x is True` with `truth(x)`."""
         for call in self._all(ast.Call):
             if isinstance(call.func, ast.Name | ast.Attribute) and getattr(call.func, "id", "") != "super":
                 self._wrap(call.func, "callee")
@@ -109,6 +109,9 @@ class _Rewriter:
             is_logic = isinstance(node, ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not)
             operators = getattr(node, "ops", [])
             is_search = len(operators) > 1 or any(isinstance(op, ast.In | ast.NotIn) for op in operators)
+            if _is_compared_with_a_boolean(node):
+                self._wrap(node.left, "truth")
+                is_logic = True
             if (is_logic or is_search) and node not in tested and not self._is_in_a_test(node, tested):
                 self._wrap(node, "decided")
 
@@ -188,6 +191,14 @@ class _Rewriter:
             held[held.index(old)] = new
         else:
             setattr(owner, field, new)
+
+
+def _is_compared_with_a_boolean(node: ast.AST) -> TypeGuard[ast.Compare]:
+    """Return whether a node is like `x is True` or `x is not False`."""
+    match node:
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=bool())]):
+            return True
+    return False
 
 
 def _rewrite_lookup(lookup: ast.Subscript) -> None:

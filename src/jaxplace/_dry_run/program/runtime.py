@@ -55,5 +55,5 @@ def item(container: object, index: object) -> object:
 
 IDLE = Run("", False)
 slices = _Slices()
-decided = callee
+decided = truth = callee
 flag = under = storing = test
