@@ -59,6 +59,14 @@ for _ in range(3):
     x = chain(x, keys)
 """
 
+NARROW = """
+import jax, jax.numpy as jnp
+product = jax.jit(lambda a, b: jnp.matmul(a, b.T, preferred_element_type="bfloat16"))
+a, b = jnp.ones((6400, 10240), "float8_e4m3fn"), jnp.ones((1536, 10240), "float8_e4m3fn")
+for _ in range(5):
+    product(a, b)
+"""
+
 SHARDED = """
 import jax, jax.numpy as jnp
 mesh = jax.sharding.Mesh(jax.devices(), "x")
@@ -107,6 +115,12 @@ def test_a_small_program_with_a_long_loop_is_timed_from_the_gpus_kernels(script)
     _, result = fit(script(CHAIN), hardware="h200")
     # A trip of a small scan took 7 to 14 µs on an H200. The CPU's kernels would make it hundreds.
     assert 4e-6 < result["step_seconds"] / 1000 < 20e-6
+
+
+@pytest.mark.compilers
+def test_an_fp8_product_stays_in_8_bits(script):
+    _, result = fit(script(NARROW), hardware="h200")
+    assert result["step_seconds"] == pytest.approx(138e-6, rel=0.15)  # As measured on an H200.
 
 
 @pytest.mark.integration

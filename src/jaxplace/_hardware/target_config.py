@@ -6,6 +6,7 @@ from jaxplace._hardware.architectures import ARCHITECTURES
 from jaxplace._hardware.chips import Chip
 
 _OLDEST = "7.5"  # CUDA 13's assembler refuses anything older.
+_CUDA = 13  # Told of no version, XLA widens fp8 products to 16 bits.
 
 
 def compiled_capability(chip: Chip) -> str:
@@ -42,5 +43,6 @@ def target_config(chip: Chip) -> str:
           cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
         }}
         platform_name: "CUDA"
+        runtime_version {{ major: {_CUDA} }}
         device_description_str: {json.dumps(chip.kind, ensure_ascii=False)}
     """
