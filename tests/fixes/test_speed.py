@@ -4,6 +4,7 @@ import jax
 import pytest
 from fixes.cases import GIB, assert_same, edited, proposals, run, slow_case, write
 
+from jaxplace._fixes.scans import CHECKPOINTED_SCAN
 from jaxplace._model.programs import Argument
 
 TICK = "def tick(h, _=None):\n    return jnp.sin(h), h  #tiny\n"
@@ -23,6 +24,12 @@ LOOPS = {
     "a bound that may be an array": (
         TICK + "f = lambda h, n=20: jax.lax.fori_loop(0, n, lambda _, h: tick(h)[0], h)  #loop",
         False,
+    ),
+    "what `checkpoint` wrote": (
+        CHECKPOINTED_SCAN.replace("$", "").replace("size, unroll=unroll)", "size, unroll=unroll)  #loop")
+        + TICK
+        + "f = lambda h: checkpointed_scan(tick, h, None, 400)",
+        True,
     ),
     "nn.RNN": (CELL.format("return nn.RNN(nn.GRUCell(2))(x)  #loop #tiny"), True),
     "nn.scan": (

@@ -31,7 +31,7 @@ def propose(case: Case) -> Iterator[Proposal]:
             products = [each for each in inside if each.work.kind == kernels.PRODUCT]
             policy = argument(node, "policy") if isinstance(node, ast.Call) else None
             # What is computed again would be kept instead.
-            needs = {_KEEP_ALL: inside, remat.KEEP_PRODUCTS: [] if policy else products}
+            needs = {remat.KEEP_PRODUCTS: [] if policy else products, _KEEP_ALL: inside}
             variants = tuple(
                 _variant(module, node, name)
                 for name, kept in needs.items()
@@ -39,7 +39,9 @@ def propose(case: Case) -> Iterator[Proposal]:
             )
             if variants:
                 seconds = sum(each.seconds for each in inside)
-                yield Proposal(FIX, str(module.path), node.lineno, 0, variants, safe=True, seconds=seconds)
+                # To store and load every value may take longer than to compute the cheap ones again.
+                place = str(module.path), node.lineno
+                yield Proposal(FIX, *place, 0, variants, safe=True, seconds=seconds, is_unordered=True)
 
 
 def _checkpoints(module: Module) -> Iterator[tuple[ast.expr, ast.AST]]:

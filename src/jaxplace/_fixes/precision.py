@@ -44,6 +44,7 @@ _FLAX_CELL = re.compile(r"flax\.(linen|nnx)\.\w*(LSTM|GRU)Cell")
 _OWN_PRECISION = ("precision", "preferred_element_type", None)  # None stands for `**options`.
 _WORTH_ROUNDING = 0.8  # A kernel must take at most this share of its time in the other type.
 _MINOR = 0.02  # Of the products' time. A line with less, such as a small last layer, keeps its digits.
+_IN_A_GRADIENT = "A lookup's gradient is such a scatter: write `x.astype(jnp.float32)[ids].astype(x.dtype)`."
 _CAUTIONS = {
     "bfloat16": "They then have about three digits.",
     "float16": "They then have about three digits, overflow at 65,504, and lose gradients under 0.00006 "
@@ -65,6 +66,9 @@ def _for_products(case: Case, found: list[TimedKernel]) -> Iterator[Proposal]:
         each
         for each in found
         if each.work.kind in (kernels.PRODUCT, kernels.CONVOLUTION)
+        and (
+            each.work.kind == kernels.CONVOLUTION or min(each.work.shape[1:4]) > 1
+        )  # A vector gains nothing.
         and each.work.dtype in ("tf32", "bfloat16")
         and limits.peak(chip, each.work.dtype) < _WORTH_ROUNDING * limits.peak(chip, quick)
     ]
@@ -195,5 +199,5 @@ def _for_scatters(case: Case, found: list[TimedKernel]) -> Iterator[Proposal]:
                     editor.wrap(call, "", f".astype({table.id}.dtype)")
         change = editor.change()
         message = "Add up this 16-bit scatter in float32, and cast the sums back. Rounding differs."
-        variant = Variant(message, (change,) if change.edits else ())
+        variant = Variant(message, (change,)) if change.edits else Variant(f"{message} {_IN_A_GRADIENT}")
         yield Proposal(FIX, change.file, frame.line, 0, (variant,), seconds=spent)
