@@ -1,4 +1,4 @@
-"""Reads other people's measurements of other GPUs. docs/time.md says where each table is from.
+"""Reads other people's measurements of other GPUs. CONTRIBUTING.md says where each table is from.
 
 Every fifth row is left out of the fit, to judge it by.
 """

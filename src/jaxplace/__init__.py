@@ -8,7 +8,7 @@ PYTEST_DONT_REWRITE: a child process imports this before pytest starts, which py
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Exports load on first use, so that importing jaxplace neither imports JAX nor patches anything.
 _EXPORTS = {
