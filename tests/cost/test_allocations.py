@@ -13,6 +13,7 @@ from jaxplace._hardware.chips import parse
 from jaxplace._model.memory import Memory, MemoryRequest, RemedyKind, Squeeze, Tuning
 from jaxplace._model.recording import Planned, Process, Recording
 from jaxplace._model.sites import Site
+from jaxplace._report import bottlenecks
 
 MIB, GIB = 2**20, 2**30
 H100 = parse("h100x8")
@@ -121,6 +122,33 @@ def test_holes_fail_a_request_that_the_sum_has_room_for():
         20.5 * GIB,
     )
     assert fits(cast_then_cache(15))
+
+
+@pytest.mark.parametrize(
+    ("temporaries", "is_collective", "why"),
+    [
+        (8, False, "8.0 GiB in one piece, with 1.0 GiB in use and no hole larger than 6.0 GiB"),
+        (55, False, "55.0 GiB in one piece, with 1.0 GiB in use and no hole larger than 6.0 GiB"),
+        (4, True, "4.0 GiB of temporaries, with 1.0 GiB in use. A program on all the GPUs cannot"),
+    ],
+)
+def test_a_bottleneck_says_why_no_hole_will_do(temporaries, is_collective, why):
+    script = Script(is_collective=is_collective)
+    first = script.make(1, 6)
+    script.make(2, 1)
+    script.free(first)
+    script.make(3, temporaries=temporaries)
+    assert why in bottlenecks.describe(script.margin().bottleneck)
+
+
+def test_padding_is_not_blamed_on_holes():
+    script = Script(FIXED | {"XLA_FLAGS": "--xla_gpu_enable_allocator_spatial_partitioning=false"})
+    for _ in range(20):
+        larger = script.make(1, 1)
+        script.make(2, 0.01)
+        script.free(larger)
+        script.make(3, 0.9)  # It gets the whole hole.
+    assert "rounds blocks up" in bottlenecks.describe(script.margin().bottleneck)
 
 
 def test_a_remedy_for_holes_is_one_under_which_it_fits():

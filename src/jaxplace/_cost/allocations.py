@@ -14,6 +14,7 @@ from jaxplace._model.recording import Planned, Process
 from jaxplace._model.sites import UNKNOWN, Site
 
 _GUARD = 16 * 2**20  # Around each of the autotuner's arrays, to catch a kernel that writes out of bounds.
+_TEMPORARIES = -2  # The number of a call's block of temporaries. That of the inputs that it copied is -1.
 
 
 class Space(NamedTuple):
@@ -56,10 +57,10 @@ class Allocations:
             return None
         position = [nbytes for nbytes, _ in self._needs].index(needed)
         again = Allocations(self._process, self._space, self._outlook)
-        request, nbytes = next(itertools.islice(again.steps(), position, None))
-        return again._describe(request, nbytes, needed)
+        return again._describe(needed, *next(itertools.islice(again.steps(), position, None)))
 
-    def _describe(self, request: MemoryRequest, nbytes: int, needed: int) -> Bottleneck:
+    def _describe(self, needed: int, request: MemoryRequest, nbytes: int, is_collective: bool) -> Bottleneck:
+        """Describe the allocation that is about to be made, which takes a pool of `needed` bytes."""
         tuning = request.tuning
         held = collections.Counter[Site]()
         for number, (block, site) in self._live.items():
@@ -77,10 +78,11 @@ class Allocations:
         hole = self.arena.largest_hole
         beyond = (site for block, site in self._live.values() if block.start == hole.end)
         source = next(beyond, self._first_at.get(hole.start, UNKNOWN))
-        return Bottleneck(Squeeze.FRAGMENTATION, request.site, needed, nbytes, holders, free, source)
+        found = Bottleneck(Squeeze.FRAGMENTATION, request.site, needed, nbytes, holders, free, source)
+        return found._replace(largest_hole=hole.nbytes, is_collective=is_collective)
 
-    def steps(self) -> Iterator[tuple[MemoryRequest, int]]:
-        """Make each allocation, just after yielding its request and its bytes."""
+    def steps(self) -> Iterator[tuple[MemoryRequest, int, bool]]:
+        """Make the allocations. Before each, yield its request, its bytes and whether it is collective."""
         numbers = itertools.count()
         for request in self._process.requests:
             self._release(request.freed)
@@ -92,8 +94,9 @@ class Allocations:
             kept = arrays if request.is_pinned == self._space.is_pinned else []
             for number, nbytes in [*passing[:1], *kept, *passing[1:]]:
                 if nbytes:
-                    yield request, nbytes
-                    block, needed = self.arena.allocate(nbytes, number == -2 and self._is_collective(request))
+                    is_collective = number == _TEMPORARIES and self._is_collective(request)
+                    yield request, nbytes, is_collective
+                    block, needed = self.arena.allocate(nbytes, is_collective)
                     self._live[number] = block, request.site
                     self._first_at.setdefault(block.start, request.site)
                     self._needs.append((needed, request.site))
@@ -119,4 +122,5 @@ class Allocations:
 
     def _is_collective(self, request: MemoryRequest) -> bool:
         plan = self._process.plans.get(request.program, Planned())
-        return plan.is_collective and not self._space.is_pinned and self._outlook != Outlook.LEAST
+        is_partitioned = self._space.layout == PoolLayout.PARTITIONED
+        return plan.is_collective and is_partitioned and self._outlook != Outlook.LEAST

@@ -68,7 +68,7 @@ class Arena:
         if self._layout == PoolLayout.NO_POOL or not nbytes:
             self.in_use += nbytes
             return Block(0, nbytes), self.in_use
-        if is_collective and self._layout == PoolLayout.PARTITIONED:
+        if is_collective:
             return self._from_gap(nbytes)
         self.make_room(nbytes)
         if self.largest_hole.nbytes < nbytes:

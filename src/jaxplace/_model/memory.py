@@ -94,9 +94,11 @@ class Bottleneck(NamedTuple):
     needed: int  # That pool.
     nbytes: int  # The request, or all the autotuner's copies.
     holders: tuple[Holder, ...]  # Of all that was in use before it.
-    largest_free: int
+    largest_free: int  # In one piece, which may be the unused end of the pool.
     source: Site = UNKNOWN  # The line that left the holes, or that of the kernel that is timed.
     tuning: Tuning | None = None
+    largest_hole: int = 0  # Between arrays, or at the end of a region.
+    is_collective: bool = False  # Whether the request is for collectives' memory, which no hole can serve.
 
     @property
     def in_use(self) -> int:

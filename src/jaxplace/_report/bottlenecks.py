@@ -49,10 +49,20 @@ def describe(bottleneck: Bottleneck) -> str:
             f"It needs {needed} while it compiles: XLA {verb} kernels for {_place(bottleneck.source)} on "
             f"{wanted} of copies of their arrays, beside the {in_use} in use."
         )
+    request = f"{_place(bottleneck.site)} asks for {wanted}"
+    if bottleneck.is_collective and bottleneck.largest_hole:
+        why = (
+            f"of temporaries, with {in_use} in use. A program on all the GPUs cannot put those in a hole, "
+            "but only in the unused end of the pool"
+        )
+    elif 0 < bottleneck.largest_hole < bottleneck.nbytes:
+        hole = format_size(bottleneck.largest_hole)
+        why = f"in one piece, with {in_use} in use and no hole larger than {hole}"
+    else:
+        return f"It needs a pool of {needed}, as the allocator rounds blocks up: {request} beside {in_use}."
     return (
-        f"It needs a pool of {needed}, as the free memory is in pieces: {_place(bottleneck.site)} asks for "
-        f"{wanted} in one piece, with {in_use} in use and at most {format_size(bottleneck.largest_free)} "
-        f"free in one place. The arrays of {_place(bottleneck.source)} left the holes."
+        f"It needs a pool of {needed}, as the free memory is in pieces: {request} {why}. "
+        f"The arrays of {_place(bottleneck.source)} left the holes."
     )
 
 
