@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxplace._ledger import bookkeeper
+from jaxplace._ledger import bookkeeper, footprint, request_log
 from jaxplace._ledger.request_log import RequestLog
+from jaxplace._model.memory import Tuning
+from jaxplace._model.sites import UNKNOWN
 from jaxplace._trace import folder
 
 from support import fit
@@ -68,6 +70,15 @@ def test_a_long_loop_adds_nothing_after_its_first_calls(books):
     kept = loop(2000)
     assert agrees(books)
     assert len(books.log.requests) - before < 10 < len(kept)
+
+
+def test_a_full_log_still_has_the_autotuners_copies_beside_the_live_arrays(books, monkeypatch):
+    monkeypatch.setattr(request_log, "_MOST_REQUESTS", 0)
+    x = jnp.zeros(MIB)
+    tuning = Tuning(UNKNOWN, "dot_general", "", (MIB,) * 3, is_certain=True)
+    books.log.tuning(tuning, UNKNOWN, footprint.of_array(x).location)
+    assert books.log.requests[-1].tuning == tuning
+    assert x.nbytes in live_blocks(books.log.requests)
 
 
 def test_it_catches_up_with_calls_that_it_never_heard_of(books):

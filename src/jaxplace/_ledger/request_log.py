@@ -89,20 +89,18 @@ class RequestLog:
         self._free(donated)
 
     def tuning(self, tuning: Tuning, site: Site, location: Location) -> None:
-        """Log that XLA times a kernel now, beside whatever arrays are alive."""
-        if not self._is_full:
-            self._catch_up()
-            self._request(MemoryRequest(site, location.label, tuning=tuning))
+        """Log that XLA times a kernel now, beside whatever arrays are alive.
 
-    @property
-    def _is_full(self) -> bool:
-        return len(self.requests) >= _MOST_REQUESTS or len(self._users) >= _MOST_BLOCKS
+        A full log takes this too, as the autotuner's copies are counted nowhere else.
+        """
+        self._catch_up()
+        self._request(MemoryRequest(site, location.label, tuning=tuning))
 
     def _is_novel(self, kind: Hashable, location: Location, arrays: int, nbytes: int) -> bool:
         """Return whether to log a request. If not, the log has fallen behind."""
         if not location.accelerator or not location.memories:
             return False
-        if not self._is_full:
+        if len(self.requests) < _MOST_REQUESTS and len(self._users) < _MOST_BLOCKS:
             memory = location.memories[0]
             level = self._ledger.level[memory]
             count = self._counts[kind]
