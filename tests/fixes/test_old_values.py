@@ -107,6 +107,11 @@ NEEDED = {
         "kept[i % 2].append(w)\n" + STEP, "kept = collections.defaultdict(list)", "show(kept)"
     ),
     "an attribute": loop("setattr(box, 'w', w)\n" + STEP, "box = types.SimpleNamespace()", "show(box.w)"),
+    "an inherited field": "import dataclasses\n@dataclasses.dataclass\nclass Base:\n    step: int\n"
+    "@dataclasses.dataclass\nclass Best(Base):\n    weights: dict\n"
+    + loop("best = Best(i, w)\n" + STEP, after="show(best.weights)"),
+    "a library's field": "class Best(types.SimpleNamespace):\n    note: str\n"
+    + loop("best = Best(weights=w)\n" + STEP, after="show(best.weights)"),
     "a closure": "def keep(w):\n    return lambda: show(w)\n"
     + loop("later = keep(w)\n" + STEP, after="later()"),
     "a class in another file": loop(

@@ -511,9 +511,14 @@ class Paths:
         if constructors := self._member(kinds, "__init__"):
             self.call(self._bound(constructors, thing, node), arguments, node)
             return instance
+        # It takes its fields in order, as a dataclass or a named tuple does.
         names = [last_name(each.target) for each in run_by([kind.node]) if isinstance(each, ast.AnnAssign)]
-        for index, name in enumerate(reversed(names)):  # As a dataclass or a named tuple takes them.
+        for index, name in enumerate(reversed(names)):
             self.heap.set(thing, name, arguments.passed(name, index))
+        if len(arguments.positional) > len(names) or arguments.named.keys() - names:
+            # A base class has fields too, and they come first, so any argument may be in any field.
+            for key in (*names, SHARES):
+                self.heap.add(thing, key, self.heap.sharing(arguments.all))
         return instance
 
     def _inherited(self, name: str, node: ast.AST) -> Value:
