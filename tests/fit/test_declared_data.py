@@ -95,6 +95,10 @@ def test_values_are_believable_at_any_size():
         ("str[1000]", "len(sorted(set(data)))", True),
         ("str[1000]", "len(data.split())", True),
         ("tokenizer[99]", "len(np.array(data.encode('text'))) + data.vocab_size", False),
+        ("tokenizer[99]", "len(data('text', truncation=True).input_ids)", False),
+        ("tokenizer[99]", "len(data('text' * 4000, truncation=True, max_length=2048).input_ids)", False),
+        ("tokenizer[99]", "len(data('text' * 4000, truncation=True).input_ids)", True),
+        ("tokenizer[99]", "len(data('text', padding='max_length').input_ids)", True),
     ],
 )
 def test_values_decide_no_shape_unnoticed(rewritten, shapes, size, is_unsure):
@@ -118,6 +122,26 @@ def test_a_sequence_keeps_its_length_through_a_pipeline():
     next(iterator)
     assert operator.length_hint(iterator) == len(list(iterator)) == 5
     assert operator.length_hint(iter(rows.repeat()), -1) == -1
+
+
+def test_each_epoch_of_a_repeated_sequence_ends_with_its_short_batch():
+    batches = build("10 * f32[2]").batch(4)
+    assert [len(batch) for batch in batches.repeat(2)] == [4, 4, 2] * 2
+    assert [len(batch) for batch in batches.repeat().skip(1).take(6)] == [4, 2, 4] * 2
+
+
+def test_grains_batch_function_decides_a_batchs_shapes():
+    batches = build("10 * i32[5]", "grain").batch(4, batch_fn=lambda rows: np.pad(np.stack(rows), (0, 3)))
+    assert [batch.shape for batch in batches] == [(7, 8), (7, 8), (5, 8)]
+
+
+def test_a_tokeniser_counts_the_second_text_of_a_pair_and_pads_to_a_multiple():
+    tokenizer = build("tokenizer[99]")
+    assert len(tokenizer("a" * 40, "b" * 400).input_ids) == 110
+    assert tokenizer(["a" * 40], text_pair=["b" * 400], return_tensors="np").input_ids.shape == (1, 110)
+    assert len(tokenizer(["a" * 40], padding=True, pad_to_multiple_of=64).input_ids[0]) == 64
+    tokenizer.model_max_length = 4096
+    assert len(tokenizer("a", padding="max_length").input_ids) == 4096
 
 
 def test_arrays_are_numpys_unless_they_are_declared_on_the_device():

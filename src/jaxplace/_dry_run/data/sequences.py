@@ -133,7 +133,8 @@ class Rows:
     count: int | None  # None if it is endless.
     item: Any  # Its shapes.
     maker: Maker
-    last: Shapes = None  # The shapes of the last item, if that is a smaller batch.
+    last: Shapes = None  # The shapes of an epoch's last item, if that is a smaller batch.
+    last_at: range = range(0)  # Its positions, however often the sequence is repeated.
 
     def __len__(self) -> int:
         if self.count is None:
@@ -165,11 +166,12 @@ class Rows:
             return self._make_batch(count) if is_batch else replace(self, count=count, last=None)
         if hasattr(index, "__len__") and np.ndim(index):
             return self._make_batch(len(index))
-        if self.count is not None and not -self.count <= (index := numbers.plain(index)) < self.count:
+        index = int(numbers.plain(index))
+        if self.count is not None and not -self.count <= index < self.count:
             raise IndexError(f"{index} is past the {self.count:,} items that were declared.")
         if self.maker.transform:
             return {key: column[0] for key, column in self._make_batch(1).items()}
-        is_last = self.last is not None and index in (-1, len(self) - 1)
+        is_last = self.last is not None and (index + len(self) if index < 0 else index) in self.last_at
         return self.maker.make(self.last if is_last else self.item)
 
     def _make_batch(self, size: int) -> Any:
@@ -217,7 +219,7 @@ class Rows:
         kept = self.remove_columns(options.get("remove_columns") or ())
         return replace(self, count=count, item=kept.item | new)
 
-    def batch(self, batch_size: int, drop_remainder: bool = False, **options: object) -> Self:
+    def batch(self, batch_size: int, drop_remainder: bool = False, **options: Any) -> Self:
         if transform := self.maker.transform:
             plain = replace(self, maker=replace(self.maker, transform=None))
             batches = plain.batch(batch_size, drop_remainder, **options)
@@ -226,10 +228,18 @@ class Rows:
             )
         count, rest = (None, 0) if self.count is None else divmod(self.count, batch_size)
         maker = replace(self.maker, format=self.maker.format or "numpy")
-        batches = replace(self, count=count, item=stacked(self.item, batch_size), maker=maker, last=None)
+
+        def shapes_of(size: int) -> Shapes:
+            if collate := options.get("batch_fn"):  # Grain's, which may pad.
+                return maker.describe(collate([maker.make(self.item)] * size))
+            return stacked(self.item, size)
+
+        batches = replace(self, count=count, item=shapes_of(batch_size), maker=maker, last=None)
         if count is None or not rest or drop_remainder or options.get("drop_last_batch"):
             return batches
-        return replace(batches, count=count + 1, last=stacked(self.item, rest))
+        return replace(
+            batches, count=count + 1, last=shapes_of(rest), last_at=range(count, sys.maxsize, count + 1)
+        )
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> "_Iterator":
         return iter(self.batch(batch_size, drop_last_batch))
@@ -246,12 +256,13 @@ class Rows:
         return replace(self, count=self.count * times if self.count and times and times > 0 else None)
 
     def take(self, count: int) -> Self:
-        return (
-            self if count < 0 or count >= (self.count or count + 1) else replace(self, count=count, last=None)
-        )
+        if count < 0 or (self.count is not None and count >= self.count):
+            return self
+        return replace(self, count=count, last=self.last if count > self.last_at.start else None)
 
     def skip(self, count: int) -> Self:
-        return replace(self, count=self.count and max(0, self.count - count))
+        last_at = range(self.last_at.start - count, self.last_at.stop, self.last_at.step)
+        return replace(self, count=self.count and max(0, self.count - count), last_at=last_at)
 
     def select(self, indices: Sequence[int], **options: object) -> Self:
         return replace(self, count=len(indices))

@@ -1,6 +1,7 @@
 """Made-up text, and a stand-in for the tokenisers of tiktoken, Hugging Face and SentencePiece."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class _Size(int):
 class Tokenizer:
     """Gives a token for every few characters, and pads and truncates as it is asked to."""
 
-    model_max_length = 1024  # GPT-2's. A call's own `max_length` comes first.
+    model_max_length = 1024  # GPT-2's. It is a guess, unless the program sets it.
     eos_token = bos_token = pad_token = unk_token = "<|endoftext|>"
 
     def __init__(self, vocabulary: int, source: Site) -> None:
@@ -81,20 +82,27 @@ class Tokenizer:
             return lambda *args, **kwargs: 0
         raise AttributeError(f"A declared tokeniser has no `{name}`.")
 
-    def encode(self, text: str, *args: object, **options: Any) -> _Tokens:
-        length = -(-len(text) // CHARACTERS_A_TOKEN)
+    def encode(self, text: str, text_pair: object = None, *args: object, **options: Any) -> _Tokens:
+        characters = len(text) + (len(text_pair) if isinstance(text_pair, str) else 0)
+        natural = length = -(-characters // CHARACTERS_A_TOKEN)
         limit = options.get("max_length") or self.model_max_length
         if options.get("truncation", "max_length" in options):
             length = min(length, limit)
         if options.get("padding") == "max_length":
             length = max(length, limit)
+        if length != natural and not (options.get("max_length") or "model_max_length" in vars(self)):
+            uses.size(self._source)
+        if options.get("padding"):
+            length += -length % (options.get("pad_to_multiple_of") or 1)
         return _Tokens([self._token] * length)
 
     def encode_batch(self, texts: Sequence[str], *args: object, **options: Any) -> list[_Tokens]:
         return [self.encode(text, **options) for text in texts]
 
-    def __call__(self, text: str | Sequence[str], *args: object, **options: Any) -> _Batch:
-        rows = self.encode_batch([text] if isinstance(text, str) else text, **options)
+    def __call__(self, text: Any, text_pair: Any = None, *args: object, **options: Any) -> _Batch:
+        """Tokenise a text or a list of texts, as Hugging Face does. `text_pair` is a second text for each."""
+        pairs = [(text, text_pair)] if isinstance(text, str) else zip_longest(text, text_pair or ())
+        rows = [self.encode(*pair, **options) for pair in pairs]
         if options.get("padding"):
             rows = [max(rows, key=len)] * len(rows)
         tokens: object = rows[0].ids if isinstance(text, str) else [row.ids for row in rows]
