@@ -10,7 +10,7 @@ from jaxplace._cost.arena import Arena
 from jaxplace._hardware import allocator
 from jaxplace._hardware.allocator import PoolLayout
 from jaxplace._hardware.chips import parse
-from jaxplace._model.memory import Memory, MemoryRequest, RemedyKind, Squeeze, Tuning
+from jaxplace._model.memory import BottleneckKind, Memory, MemoryRequest, RemedyKind, Tuning
 from jaxplace._model.recording import Planned, Process, Recording
 from jaxplace._model.sites import Site
 from jaxplace._report import bottlenecks
@@ -114,7 +114,7 @@ def test_holes_fail_a_request_that_the_sum_has_room_for():
         False,
         False,
         50 * GIB,
-        Squeeze.FRAGMENTATION,
+        BottleneckKind.FRAGMENTATION,
     )
     assert (hole.site.line, hole.source.line, hole.in_use, hole.largest_free) == (3, 2, 20 * GIB, 20.5 * GIB)
     assert {c.cause: (c.site.line, c.nbytes) for c in causes.of_peak(margin)}["fragmentation"] == (
@@ -217,7 +217,7 @@ def test_what_a_pool_adds_is_a_separate_piece(arrays, temporaries, is_collective
     margin = script.margin()
     assert (fits(margin), margin.near) == verdict
     if verdict == (False, True):
-        assert (margin.bottleneck.kind, margin.limit) == (Squeeze.GROWTH, script.process.pool.reserved)
+        assert (margin.bottleneck.kind, margin.limit) == (BottleneckKind.GROWTH, script.process.pool.reserved)
         assert kinds_of_remedy(margin) == [RemedyKind.FRACTION]
 
 
@@ -232,7 +232,11 @@ def test_pinned_memory_has_a_limit(parked, offloaded, has_room):
     assert fits(margin) == has_room
     if not has_room:
         (remedy,) = remedies.of(H100.chip, margin)
-        assert (margin.bottleneck.kind, margin.limit, remedy.value) == (Squeeze.PINNED, 64 * GIB, "128")
+        assert (margin.bottleneck.kind, margin.limit, remedy.value) == (
+            BottleneckKind.PINNED,
+            64 * GIB,
+            "128",
+        )
 
 
 def test_a_request_for_other_devices_takes_nothing_here():

@@ -90,8 +90,8 @@ def test_the_context_and_nccl_need_room_outside_the_pool():
     alone, two_axes = margin(process(79.0)), margin(process(70, communicators=3))
     assert alone.peak > alone.limit == WHOLE - GIB // 2
     assert two_axes.limit == alone.limit - 6 * 10**9
-    assert two_axes.shown == 70.5 * GIB + 6 * 10**9
-    assert margin(process(1)).shown == int(0.75 * WHOLE) + GIB // 2
+    assert two_axes.nvidia_smi == 70.5 * GIB + 6 * 10**9
+    assert margin(process(1)).nvidia_smi == int(0.75 * WHOLE) + GIB // 2
     assert margin(process(1, environment={FRACTION: "0.99"}, communicators=1)).near
 
 

@@ -85,7 +85,7 @@ def predict(run, traces):
 
 def largest_free(run, hardware, recording):
     """Return the replay's largest free block, when it last had as much in use as the real run ended with."""
-    allocations = margins.measure(hardware, recording).tenant.allocations(outside=0)
+    allocations = margins.measure(hardware, recording).use.allocations(outside=0)
     arena = allocations.arena
     moments = [(arena.in_use, arena.largest_free) for _ in allocations.steps()]
     moments.append((arena.in_use, arena.largest_free))

@@ -82,9 +82,8 @@ def create(fn: Callable[..., Result], *args: PyTree, to: PyTree) -> Result:
         targets[number] = target
 
     made = builder.build_on_cpu(inputs, targets)
-    groups: dict[
-        tuple[Device, ...], dict[int, Sharding]
-    ] = {}  # One computation cannot span two sets of devices.
+    # One computation cannot span two sets of devices.
+    groups: dict[tuple[Device, ...], dict[int, Sharding]] = {}
     for number, target in targets.items():
         if number not in made:
             groups.setdefault(internals.device_order(target), {})[number] = target

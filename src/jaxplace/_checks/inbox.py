@@ -32,7 +32,7 @@ def _arrived(entry: _Entry) -> bool:
     """Return whether an entry's outcome can be read without waiting."""
     if isinstance(entry, str):
         return True
-    return entry.messenger is not None and entry.messenger.is_ready()  # type: ignore[attr-defined]
+    return entry.summary is not None and entry.summary.is_ready()  # type: ignore[attr-defined]
 
 
 def _read(words: jax.Array) -> HostArray:
@@ -47,9 +47,9 @@ def _failure(entry: _Entry) -> str | None:
     if isinstance(entry, str):
         return entry
     record = entry.record
-    if entry.messenger is not None and entry.messenger is not record.words:
+    if entry.summary is not None and entry.summary is not record.words:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # The error may be another record's.
-            if not _read(entry.messenger).item(0):
+            if not _read(entry.summary).item(0):
                 return None
     try:
         words = _read(record.words)
@@ -115,7 +115,7 @@ class Inbox:
                 if _has_own_memory():
                     self._outbox.add(pending)
                 else:
-                    pending.messenger = record.words
+                    pending.summary = record.words
             return
         if _has_own_memory():
             sending.start_copy(record.words)

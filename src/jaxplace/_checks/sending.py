@@ -30,8 +30,8 @@ class Pending:
     record: Record
     function: str | None
     call: int  # Its number among the calls of that function.
-    # What the host reads first: the record's own words, or a summary. A first word of 0 means that it passed.
-    messenger: jax.Array | None = None  # None until it is sent.
+    # What the host reads first: the record's own words, or the maximum of several. A pass starts with 0.
+    summary: jax.Array | None = None  # None until it is sent.
 
 
 class Outbox:
@@ -52,10 +52,10 @@ class Outbox:
         for pending in self._unsent:
             kinds.setdefault((pending.record.words.shape, pending.record.words.sharding), []).append(pending)
         for group in kinds.values():
-            messenger = _summary([pending.record.words for pending in group])
-            start_copy(messenger)
+            summary = _summary([pending.record.words for pending in group])
+            start_copy(summary)
             for pending in group:
-                pending.messenger = messenger
+                pending.summary = summary
         self._unsent.clear()
         self._due = time.monotonic() + INTERVAL
 

@@ -112,7 +112,9 @@ class Compiler:
 
         timer = threading.Timer(seconds, expire)
         timer.daemon = True
-        with contextlib.suppress(RuntimeError):  # Python 3.12.1 starts no thread once the main one has ended.
+        # Python 3.12.0 to 3.12.2 start no thread once the main one has ended:
+        # https://github.com/python/cpython/issues/113964
+        with contextlib.suppress(RuntimeError):
             timer.start()
         try:
             pickle.dump((call, target, os.environ.get("XLA_FLAGS", "")), process.stdin)

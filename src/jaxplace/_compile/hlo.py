@@ -116,7 +116,7 @@ class _Frames:
             self._sources[number] = _Source()  # So that a table with a cycle ends the loop.
             inner_frames.append(number)
             parent = _field("parent_frame_id", self._row("StackFrames", number))
-            number = str(int(parent) - 1) if parent else ""  # The text has it one too high.
+            number = str(int(parent) - 1) if parent else ""  # XLA prints a parent's id plus 1.
         source = self._sources[number]
         for inner in reversed(inner_frames):
             source = self._sources[inner] = self._enter(source, inner)

@@ -36,7 +36,7 @@ class Workspace(NamedTuple):
 
 
 def workspace(text: str, temporary_bytes: int) -> Workspace:
-    """Return the most that a library adds to an optimised program. Each frees its memory before the next."""
+    """Return the largest workspace of an optimised program's library calls. They never overlap in time."""
     if not _MAY_USE_ONE.search(text):
         return Workspace()
     program = buffers.lifetimes(hlo.read(text))
@@ -51,7 +51,7 @@ def workspace(text: str, temporary_bytes: int) -> Workspace:
 
 
 def communicators(text: str, devices: int) -> frozenset[tuple[int, ...]]:
-    """Return the groups of devices, each with the first device in it, that a program's collectives join."""
+    """Return the groups of devices that a program's collectives join, of those that include the first."""
     if devices == 1:
         return frozenset()
     found = set()

@@ -139,7 +139,7 @@ def planned(plan: Plan) -> Planned:
         return Planned(plan.compiler, Scratch(*plan.scratch), on_host)
     arguments, outputs, aliased, temporaries = (plan.statistics[f"{part}_size_in_bytes"] for part in _PARTS)
     # From JAX 0.12 on, a program on all the devices has its temporaries in the memory space of collectives.
-    # Only this shows it: XLA's total is of the default space.
+    # No field says so, but `total_allocation_bytes` counts only the default space, and then lacks them.
     default_space = plan.statistics.get("total_allocation_bytes", math.inf)
     is_collective = temporaries >= LARGE and default_space < arguments + outputs - aliased + temporaries / 2
     is_rematerialised = re.search(r"\.remat\w* = ", plan.text) is not None

@@ -9,11 +9,11 @@ from jaxplace._cost.arena import Arena, Block
 from jaxplace._cost.outlooks import Outlook
 from jaxplace._hardware.allocator import PoolLayout
 from jaxplace._model import labels
-from jaxplace._model.memory import Bottleneck, Holder, MemoryRequest, Squeeze
+from jaxplace._model.memory import Bottleneck, BottleneckKind, Holder, MemoryRequest
 from jaxplace._model.recording import Planned, Process
 from jaxplace._model.sites import UNKNOWN, Site
 
-_GUARD = 16 * 2**20  # Around each of the autotuner's arrays, to catch a kernel that writes out of bounds.
+_GUARD = 16 * 2**20  # The autotuner pads each array by this, to catch a kernel that writes out of bounds.
 _TEMPORARIES = -2  # The number of a call's block of temporaries. That of the inputs that it copied is -1.
 
 
@@ -37,7 +37,7 @@ class Allocations:
         self._outlook = outlook
         self._needs: list[tuple[int, Site]] = []  # The size of pool that each allocation took.
         self._live: dict[int, tuple[Block, Site]] = {}  # What lasts only for a request is numbered below 0.
-        self._first_at: dict[int, Site] = {}  # By address.
+        self._first_at: dict[int, Site] = {}  # The line that first allocated at each address.
 
     def needed(self) -> int:
         """Return the size of pool that the requests take. It is more than there is if one fails."""
@@ -51,7 +51,7 @@ class Allocations:
         return next((site for nbytes, site in self._needs if nbytes > self._space.size), None)
 
     def bottleneck(self) -> Bottleneck | None:
-        """Describe the request that needs most, by going over the others again as far as that one."""
+        """Describe the request that needs the largest pool. The requests are replayed up to that one."""
         needed = self.needed()
         if not needed:
             return None
@@ -69,16 +69,18 @@ class Allocations:
         holders = tuple(itertools.starmap(Holder, held.most_common()))
         free = self.arena.largest_free
         if self._space.is_pinned:
-            return Bottleneck(Squeeze.PINNED, request.site, needed, nbytes, holders, free)
+            return Bottleneck(BottleneckKind.PINNED, request.site, needed, nbytes, holders, free)
         if tuning:
-            copies = sum(self._passing(request)[1])
+            copies = sum(self._transient(request)[1])
             source = tuning.site if tuning.site.file else request.site
-            return Bottleneck(Squeeze.AUTOTUNING, request.site, needed, copies, holders, free, source, tuning)
-        # The array beyond a hole keeps it from the other free memory. A region's end has none.
+            return Bottleneck(
+                BottleneckKind.AUTOTUNING, request.site, needed, copies, holders, free, source, tuning
+            )
+        # Blame the array just after the largest hole or, at a region's end, the first that lay in the hole.
         hole = self.arena.largest_hole
         beyond = (site for block, site in self._live.values() if block.start == hole.end)
         source = next(beyond, self._first_at.get(hole.start, UNKNOWN))
-        found = Bottleneck(Squeeze.FRAGMENTATION, request.site, needed, nbytes, holders, free, source)
+        found = Bottleneck(BottleneckKind.FRAGMENTATION, request.site, needed, nbytes, holders, free, source)
         return found._replace(largest_hole=hole.nbytes, is_collective=is_collective)
 
     def steps(self) -> Iterator[tuple[MemoryRequest, int, bool]]:
@@ -89,10 +91,10 @@ class Allocations:
             arrays = [(next(numbers), nbytes) for nbytes in request.arrays]
             if not labels.includes(request.memory, self._space.device):
                 continue
-            before, after = self._passing(request)
-            passing = [(-index, nbytes) for index, nbytes in enumerate([before, *after], 1)]
+            before, after = self._transient(request)
+            transient = [(-index, nbytes) for index, nbytes in enumerate([before, *after], 1)]
             kept = arrays if request.is_pinned == self._space.is_pinned else []
-            for number, nbytes in [*passing[:1], *kept, *passing[1:]]:
+            for number, nbytes in [*transient[:1], *kept, *transient[1:]]:
                 if nbytes:
                     is_collective = number == _TEMPORARIES and self._is_collective(request)
                     yield request, nbytes, is_collective
@@ -101,17 +103,17 @@ class Allocations:
                     self._first_at.setdefault(block.start, request.site)
                     self._needs.append((needed, request.site))
             if request.tuning and after and not self._space.is_pinned:
-                # It takes a second result if it can, to compare them. The pool keeps what it claims for that.
+                # The autotuner takes a second result if there is room, and the pool keeps any new region.
                 self.arena.make_room(after[-1])
-            self._release(tuple(number for number, _ in passing))
+            self._release(tuple(number for number, _ in transient))
 
     def _release(self, numbers: tuple[int, ...]) -> None:
         for number in numbers:
             if number in self._live:
                 self.arena.release(self._live.pop(number)[0])
 
-    def _passing(self, request: MemoryRequest) -> tuple[int, list[int]]:
-        """Return what a request holds only while it lasts: from before it makes its arrays, and after."""
+    def _transient(self, request: MemoryRequest) -> tuple[int, list[int]]:
+        """Return the bytes that a request frees as it ends: those allocated before its arrays, and after."""
         plan = self._process.plans.get(request.program, Planned())
         if self._space.is_pinned:
             return 0, [plan.on_host]

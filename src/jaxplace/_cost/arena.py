@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from jaxplace._hardware.allocator import PoolLayout
 
-_UNIT = 256
+_UNIT = 256  # These three are from `bfc_allocator.cc`.
 _MOST_PADDING = 128 * 2**20  # A hole is split if it is twice the request, or if this much would be left.
 _FIRST_REGION = 2 * 2**20
-_APART = 2**60  # Each region starts at a multiple of this, so that none touches another.
+_REGION_SPACING = 2**60  # Each region starts at a multiple of this, so that none touches another.
 
 
 class Block(NamedTuple):
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 class Arena:
-    """One pool. Beyond its blocks lies a gap that never ends, so that a replay can go on after a failure.
+    """One pool. The "gap" is its unused end, taken to be endless so that a replay goes on after a failure.
 
     Args:
         size: What the pool has, or for `REGIONS` what it may take.
@@ -40,7 +40,7 @@ class Arena:
         self._unclaimed = size if layout != PoolLayout.PARTITIONED else growth
         self._region = _FIRST_REGION if layout == PoolLayout.REGIONS else size
         self._regions = 0
-        self._gap = 0  # Where it starts.
+        self._gap = 0  # The address at which the gap starts.
         self._holes: list[tuple[int, int]] = []  # Their sizes and starts, in order.
         self._starting: dict[int, Block] = {}
         self._ending: dict[int, Block] = {}
@@ -60,7 +60,7 @@ class Arena:
         return max(gap, self.largest_hole.nbytes)
 
     def allocate(self, nbytes: int, is_collective: bool = False) -> tuple[Block, int]:
-        """Place a block. Also return how large a pool that takes, which is more than it has if this fails.
+        """Return a new block, and the size of pool that placing it takes. On failure that exceeds the pool.
 
         A `PARTITIONED` pool serves collectives' memory from the far end of its gap, and never from a hole.
         """
@@ -73,7 +73,7 @@ class Arena:
         self.make_room(nbytes)
         if self.largest_hole.nbytes < nbytes:
             return self._from_gap(nbytes)
-        hole = self._starting[self._holes[bisect.bisect_left(self._holes, (nbytes, -_APART))][1]]
+        hole = self._starting[self._holes[bisect.bisect_left(self._holes, (nbytes, -_REGION_SPACING))][1]]
         self._remove(hole)
         if hole.nbytes >= 2 * nbytes or hole.nbytes - nbytes >= _MOST_PADDING:
             self._add(Block(hole.start + nbytes, hole.nbytes - nbytes))
@@ -111,7 +111,7 @@ class Arena:
             while self._region < nbytes:
                 self._region *= 2
             self._regions += 1
-            region = Block(self._regions * _APART, min(self._region, self._unclaimed))
+            region = Block(self._regions * _REGION_SPACING, min(self._region, self._unclaimed))
             self._add(region)
             self._unclaimed -= region.nbytes
             self._region *= 2 if was_large_enough else 1

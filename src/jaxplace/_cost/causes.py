@@ -7,7 +7,7 @@ from jaxplace._cost.margins import Margin
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
 from jaxplace._model.events import Broadcast
-from jaxplace._model.memory import Bottleneck, Holder, Memory, Squeeze
+from jaxplace._model.memory import Bottleneck, BottleneckKind, Holder, Memory
 from jaxplace._model.sites import UNKNOWN
 
 _SAME_MOMENT = 0.98  # Of the peak. The dry run's own causes are from a level no lower than this.
@@ -17,18 +17,18 @@ _BETWEEN_CALLS = (*_STATE, causes.KEPT_ARRAYS, causes.EQUAL_ARRAYS)
 
 def of_peak(margin: Margin) -> list[Cause]:
     """Return the causes of a verdict's peak, largest first."""
-    memory = margin.tenant.memory
-    theirs = max(0, margin.in_use - memory.peak)
+    memory = margin.use.memory
+    of_others = max(0, margin.in_use - memory.peak)
     if margin.bottleneck and margin.peak != margin.in_use:
-        found = _at_bottleneck(margin.bottleneck, memory, margin.peak - theirs)
+        found = _at_bottleneck(margin.bottleneck, memory, margin.peak - of_others)
     else:
         found = _in_use(memory)
-    found.append(Cause(causes.KEPT_ARRAYS, UNKNOWN, theirs, "other processes", arrays=0))
+    found.append(Cause(causes.KEPT_ARRAYS, UNKNOWN, of_others, "other processes", arrays=0))
     return sorted((cause for cause in found if cause.nbytes), key=lambda cause: -cause.nbytes)
 
 
 def with_accidents(found: list[Cause], broadcasts: Iterable[Broadcast]) -> list[Cause]:
-    """Return the causes, largest first, with the squares of accidental broadcasts put down to those."""
+    """Return the causes, largest first, with each (N, N) array of an accidental broadcast blamed on it."""
     for broadcast in broadcasts:
         found = grouping.by_layer(_blamed_on(broadcast, cause) for cause in found)
     return sorted(found, key=lambda cause: -cause.nbytes)
@@ -52,7 +52,7 @@ def _in_use(memory: Memory) -> list[Cause]:
 
 
 def _at_bottleneck(bottleneck: Bottleneck, memory: Memory, total: int) -> list[Cause]:
-    """Return the causes at a bottleneck. What it needs beyond its arrays is free, but in pieces."""
+    """Return the causes at a bottleneck. The part of `total` that no array holds is fragmentation."""
     site = bottleneck.site
     level = bottleneck.in_use + bottleneck.nbytes
     if tuning := bottleneck.tuning:
@@ -60,7 +60,7 @@ def _at_bottleneck(bottleneck: Bottleneck, memory: Memory, total: int) -> list[C
             causes.AUTOTUNING, bottleneck.source, bottleneck.nbytes, tuning.operation, tuning.shape
         )
         found = [*_held(bottleneck, memory), copies._replace(arrays=len(tuning.sizes))]
-    elif bottleneck.kind == Squeeze.PINNED:
+    elif bottleneck.kind == BottleneckKind.PINNED:
         holders = [*bottleneck.holders, Holder(site, bottleneck.nbytes)]
         found = grouping.by_layer(Cause(causes.PINNED, each.site, each.nbytes, arrays=0) for each in holders)
     elif level >= _SAME_MOMENT * memory.peak:

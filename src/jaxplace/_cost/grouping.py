@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from jaxplace._model.causes import Cause
 
 _NUMBER = re.compile(r"_?\d+")  # Keras gives the first layer of a kind no number.
-_PATH_STEP = re.compile(r"\[[^\]]*\]|\.?[^.\[]+")
+PATH_STEP = re.compile(r"\[[^\]]*\]|\.?[^.\[]+")
 
 
 def by_layer(arrays: Iterable[Cause]) -> list[Cause]:
@@ -19,7 +19,7 @@ def by_layer(arrays: Iterable[Cause]) -> list[Cause]:
 
 def by_variable(arrays: Iterable[Cause]) -> list[Cause]:
     """Merge the leaves of each pytree, under the path that they have in common."""
-    groups = _grouped((tuple(_PATH_STEP.findall(array.name)[:1]), array) for array in arrays)
+    groups = _grouped((tuple(PATH_STEP.findall(array.name)[:1]), array) for array in arrays)
     return [_merged(group, _common_path([array.name for array in group])) for group in groups]
 
 
@@ -56,5 +56,5 @@ def _common_pattern(names: Sequence[str]) -> str:
 
 
 def _common_path(paths: Sequence[str]) -> str:
-    columns = zip(*map(_PATH_STEP.findall, paths), strict=False)
+    columns = zip(*map(PATH_STEP.findall, paths), strict=False)
     return "".join(column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

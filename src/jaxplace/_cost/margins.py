@@ -1,4 +1,4 @@
-"""Weighs what a dry run asked of each device against what that has room for, and says how sure that is."""
+"""Compares the memory that a dry run needs with each device's limit, and gives that need a range."""
 
 import os
 from collections.abc import Iterator
@@ -8,9 +8,9 @@ from jaxplace._cost.allocations import Allocations, Space
 from jaxplace._cost.outlooks import Outlook
 from jaxplace._hardware import allocator
 from jaxplace._hardware.allocator import Pool, PoolLayout
-from jaxplace._hardware.chips import Hardware
+from jaxplace._hardware.chips import Chip, Hardware
 from jaxplace._model import labels
-from jaxplace._model.memory import Bottleneck, Memory, Squeeze
+from jaxplace._model.memory import Bottleneck, BottleneckKind, Memory
 from jaxplace._model.recording import Planned, Process, Recording
 from jaxplace._model.sites import Site
 from jaxplace._sizes import format_size
@@ -19,12 +19,12 @@ from jaxplace._text import plural
 _NOTICEABLE = 0.005  # Of the limit. A bottleneck that adds less to the peak is not named.
 
 
-class Tenant(NamedTuple):
+class DeviceUse(NamedTuple):
     """One process's use of one device."""
 
     process: Process
     label: str
-    device: int  # Among its host's.
+    device: int  # Its index among its host's GPUs.
     memory: Memory
     pool: Pool
 
@@ -32,7 +32,7 @@ class Tenant(NamedTuple):
         """Return its requests in its pool, if others need `outside` bytes of the device."""
         limit = self.pool.limit(outside)
         size = limit
-        # How a pool grows is known only from XLA's source, so at best it is all of one piece.
+        # No GPU has confirmed that what a pool adds is a separate piece, so the best case has one piece.
         if self.pool.layout == PoolLayout.PARTITIONED and outlook != Outlook.LEAST:
             size = min(self.pool.reserved, limit)
         return Allocations(self.process, Space(self.label, self.pool.layout, size, limit - size), outlook)
@@ -51,6 +51,11 @@ class Tenant(NamedTuple):
         plan = self.process.plans.get(number, Planned())
         return self.memory.peak + outlook.temporaries(planned, plan) - planned
 
+    def nccl_bytes(self, chip: Chip) -> int:
+        """Estimate the buffers that NCCL keeps outside the pool, for this process's collectives."""
+        kinds = {each.kind for program in self.process.programs.values() for each in program.collectives}
+        return allocator.nccl_bytes(chip, self.process.communicators, "all-to-all" in kinds)
+
     def has_room(self, outside: int, outlook: Outlook = Outlook.LIKELY) -> bool:
         """Return whether every request for the device's memory succeeds."""
         is_within = self.peak(outlook) <= self.pool.limit(outside)
@@ -58,18 +63,18 @@ class Tenant(NamedTuple):
 
 
 class Margin(NamedTuple):
-    """The memory that has the least room to spare. Sizes are bytes, with what other processes hold of it."""
+    """What one device needs, against its limit. Sizes are bytes, and include other processes' arrays."""
 
-    tenant: Tenant  # The process that holds the most of it.
+    use: DeviceUse  # The process whose pool is judged.
     in_use: int  # The most that arrays and temporaries take together.
     needed: int  # The size of pool that it takes.
     limit: int
-    least: int  # The range of that.
+    least: int  # The range of `needed`.
     most: int
     near: bool  # Whether the verdict would differ at the two ends of the range.
     bottleneck: Bottleneck | None  # Why more is needed than is ever in use.
     failure: Site | None  # Of the first request that fails.
-    shown: int | None  # What nvidia-smi would show at the peak. None for a TPU.
+    nvidia_smi: int | None  # What nvidia-smi would show at the peak. None for a TPU.
     outside: int  # What the device must keep free of this process's pool, besides its context.
     remarks: list[str]
 
@@ -81,15 +86,15 @@ class Margin(NamedTuple):
 
 def measure(hardware: Hardware, recording: Recording) -> Margin:
     """Return the margin on the fullest device, or that of its pinned memory if only that overflows."""
-    tenants = list(_tenants(hardware, recording))
-    if not tenants:
+    uses = list(_device_uses(hardware, recording))
+    if not uses:
         process = next(iter(recording.processes), Process())
-        tenants = [Tenant(process, "", 0, Memory(), _pool(hardware, process))]
-    crowds: dict[object, tuple[Tenant, list[Tenant]]] = {}
-    for tenant, neighbours in _with_neighbours(tenants):
-        crowds.setdefault(_use(tenant, neighbours), (tenant, neighbours))
-    margins = [_margin(hardware, *crowd) for crowd in crowds.values()]
-    tightest = min(margins, key=lambda margin: (margin.limit - margin.needed, -margin.tenant.memory.peak))
+        uses = [DeviceUse(process, "", 0, Memory(), _pool(hardware, process))]
+    alike: dict[object, tuple[DeviceUse, list[DeviceUse]]] = {}
+    for use, neighbours in _with_neighbours(uses):
+        alike.setdefault(_likeness(use, neighbours), (use, neighbours))
+    margins = [_margin(hardware, *pair) for pair in alike.values()]
+    tightest = min(margins, key=lambda margin: (margin.limit - margin.needed, -margin.use.memory.peak))
     if tightest.needed > tightest.limit:
         return tightest
     return next(filter(None, map(_pinned_overflow, margins)), tightest)
@@ -99,67 +104,72 @@ def _pool(hardware: Hardware, process: Process) -> Pool:
     return process.pool or allocator.pool(hardware.chip, os.environ)
 
 
-def _tenants(hardware: Hardware, recording: Recording) -> Iterator[Tenant]:
+def _device_uses(hardware: Hardware, recording: Recording) -> Iterator[DeviceUse]:
     for process in recording.processes:
         pool = _pool(hardware, process)
         # A process reserves its pool on every device that it opens, used or not.
         for label in dict.fromkeys([*filter(labels.on_accelerator, process.memory), *process.accelerators]):
             number = int(label.partition(":")[2].split()[0])
             device = process.visible[number % len(process.visible)] if process.visible else number
-            yield Tenant(process, label, device, process.memory.get(label, Memory()), pool)
+            yield DeviceUse(process, label, device, process.memory.get(label, Memory()), pool)
 
 
-def _use(tenant: Tenant, neighbours: list[Tenant]) -> tuple[object, ...]:
-    """Return what is equal for devices that are used alike, of which only one need be costed."""
-    places = sorted({request.memory for request in tenant.process.requests})
-    shares = tuple(labels.includes(place, tenant.label) for place in places)
-    return tenant.process, tenant.memory.peak, shares, tuple((t.process, t.memory.peak) for t in neighbours)
+def _likeness(use: DeviceUse, neighbours: list[DeviceUse]) -> tuple[object, ...]:
+    """Return a key that is equal for devices that are used alike, so that only one is costed."""
+    places = sorted({request.memory for request in use.process.requests})
+    shares = tuple(labels.includes(place, use.label) for place in places)
+    return shares, *((each.process, each.memory.peak) for each in [use, *neighbours])
 
 
-def _with_neighbours(tenants: list[Tenant]) -> Iterator[tuple[Tenant, list[Tenant]]]:
-    """Yield each with the other processes that were on its device, at the most crowded moment."""
-    for tenant in tenants:
-        others = [t for t in tenants if t.device == tenant.device and t.process is not tenant.process]
-        moments = (t.process.started for t in [tenant, *others] if _is_running(tenant, t.process.started))
-        crowds = ([other for other in others if _is_running(other, moment)] for moment in moments)
-        yield tenant, max(crowds, key=lambda found: sum(t.pool.footprint(t.memory.peak) for t in found))
+def _with_neighbours(uses: list[DeviceUse]) -> Iterator[tuple[DeviceUse, list[DeviceUse]]]:
+    """Yield each use with those of other processes on its device, at the moment when they take most."""
+    for use in uses:
+        others = [each for each in uses if each.device == use.device and each.process is not use.process]
+        moments = (each.process.started for each in [use, *others] if _is_running(use, each.process.started))
+        overlaps = ([other for other in others if _is_running(other, moment)] for moment in moments)
+        yield use, max(overlaps, key=_footprint)
 
 
-def _is_running(tenant: Tenant, moment: float) -> bool:
-    process = tenant.process
+def _footprint(uses: list[DeviceUse]) -> int:
+    """Return what nvidia-smi would show for these processes together, less NCCL's buffers."""
+    return sum(use.pool.footprint(use.memory.peak) for use in uses)
+
+
+def _is_running(use: DeviceUse, moment: float) -> bool:
+    process = use.process
     return process.started <= moment <= max(process.started, process.updated)
 
 
-def _margin(hardware: Hardware, tenant: Tenant, neighbours: list[Tenant]) -> Margin:
-    process, _, _, memory, pool = tenant
-    kinds = {collective.kind for program in process.programs.values() for collective in program.collectives}
-    nccl = allocator.nccl_bytes(hardware.chip, process.communicators, "all-to-all" in kinds)
-    theirs = sum(other.memory.peak for other in neighbours)
-    # One that starts later makes do with what is left. One that started earlier has its whole reservation.
+def _margin(hardware: Hardware, use: DeviceUse, neighbours: list[DeviceUse]) -> Margin:
+    """Return one device's margin, given the other processes that are on it at the same time."""
+    process, _, _, memory, pool = use
+    nccl = use.nccl_bytes(hardware.chip)
+    of_others = sum(other.memory.peak for other in neighbours)
+    # A process that started earlier holds its whole reservation. A later one needs only its peak.
     outside = nccl + sum(
         other.pool.footprint(other.memory.peak)
         if other.process.started < process.started
         else other.memory.peak + other.pool.context
         for other in neighbours
     )
-    judged = tenant
-    if _cannot_grow(tenant, outside):
-        judged = tenant._replace(pool=pool._replace(cap=pool.reserved))
+    judged = use  # With the pool that the verdict goes by, which may be only the part that JAX reserves.
+    if _cannot_grow(use, outside):
+        judged = use._replace(pool=pool._replace(cap=pool.reserved))
     limit = judged.pool.limit(outside)
     likely = judged.allocations(outside)
     needed = max(memory.peak, likely.needed())
-    least = tenant.peak(Outlook.LEAST)
+    least = use.peak(Outlook.LEAST)
     if needed > limit:
-        least = max(least, tenant.allocations(outside, Outlook.LEAST).needed())
-    most = max(needed, tenant.peak(Outlook.MOST), judged.allocations(outside, Outlook.MOST).needed())
-    near = most > limit if needed <= limit else tenant.has_room(outside, Outlook.LEAST)
+        least = max(least, use.allocations(outside, Outlook.LEAST).needed())
+    most = max(needed, use.peak(Outlook.MOST), judged.allocations(outside, Outlook.MOST).needed())
+    near = most > limit if needed <= limit else use.has_room(outside, Outlook.LEAST)
     near |= needed <= limit and not judged.has_room(outside, Outlook.MOST)
-    is_hidden = needed - memory.peak > _NOTICEABLE * limit or memory.peak <= limit < needed
+    has_bottleneck = needed - memory.peak > _NOTICEABLE * limit or memory.peak <= limit < needed
     remarks = []
-    shown = None
+    nvidia_smi = None
     if hardware.chip.platform == "gpu":
-        shown = min(sum(t.pool.footprint(t.memory.peak) for t in [tenant, *neighbours]) + nccl, pool.memory)
-        remarks.append(_describe_pool(pool, limit, nccl, shown if needed <= limit else 0))
+        nvidia_smi = min(_footprint([use, *neighbours]) + nccl, pool.memory)
+        remarks.append(_describe_pool(pool, limit, nccl, nvidia_smi if needed <= limit else 0))
     if nccl and pool.reserved + pool.context + nccl > pool.memory:
         most = max(most, limit + 1)
         near |= needed <= limit
@@ -169,45 +179,45 @@ def _margin(hardware: Hardware, tenant: Tenant, neighbours: list[Tenant]) -> Mar
         )
     if neighbours:
         remarks.append(
-            f"The peak includes {format_size(theirs)} of {plural(len(neighbours), 'other program')} on the "
-            "same device. Each has a context and a pool of its own, which the limit leaves room for."
+            f"The peak includes {format_size(of_others)} of {plural(len(neighbours), 'other program')} on "
+            "the same device. Each has a context and a pool of its own, which the limit leaves room for."
         )
-    bottleneck = likely.bottleneck() if is_hidden else None
+    bottleneck = likely.bottleneck() if has_bottleneck else None
     failure = likely.failure()
-    if failure and judged is not tenant and memory.peak > limit:
-        bottleneck = Bottleneck(Squeeze.GROWTH, failure, needed, 0, (), 0)
+    if failure and judged is not use and memory.peak > limit:
+        bottleneck = Bottleneck(BottleneckKind.GROWTH, failure, needed, 0, (), 0)
     return Margin(
-        tenant=tenant,
-        in_use=memory.peak + theirs,
-        needed=needed + theirs,
-        limit=limit + theirs,
-        least=min(least, needed) + theirs,
-        most=most + theirs,
+        use=use,
+        in_use=memory.peak + of_others,
+        needed=needed + of_others,
+        limit=limit + of_others,
+        least=min(least, needed) + of_others,
+        most=most + of_others,
         near=near,
         bottleneck=bottleneck,
         failure=failure,
-        shown=shown,
+        nvidia_smi=nvidia_smi,
         outside=outside,
         remarks=remarks,
     )
 
 
-def _cannot_grow(tenant: Tenant, outside: int) -> bool:
+def _cannot_grow(use: DeviceUse, outside: int) -> bool:
     """Return whether a pool that may grow is of no more use to this program than one that may not."""
-    pool = tenant.pool
+    pool = use.pool
     if pool.layout != PoolLayout.PARTITIONED or pool.reserved >= pool.limit(outside):
         return False
-    if tenant.memory.peak > pool.limit(outside):
+    if use.memory.peak > pool.limit(outside):
         return False  # Even the whole is too small, which is the plainer thing to say.
-    if any(plan.is_collective for plan in tenant.process.plans.values()) or not tenant.has_room(outside):
+    if any(plan.is_collective for plan in use.process.plans.values()) or not use.has_room(outside):
         return True
-    return tenant.memory.peak <= pool.reserved and not tenant.has_room(outside, Outlook.MOST)
+    return use.memory.peak <= pool.reserved and not use.has_room(outside, Outlook.MOST)
 
 
 def _pinned_overflow(margin: Margin) -> Margin | None:
     """Return the margin of a device's pinned memory on the host, if a request for it fails."""
-    limit = margin.tenant.pool.pinned
-    pinned = margin.tenant.pinned_allocations()
+    limit = margin.use.pool.pinned
+    pinned = margin.use.pinned_allocations()
     if not limit or pinned.failure() is None:
         return None
     needed = pinned.needed()
@@ -223,7 +233,8 @@ def _pinned_overflow(margin: Margin) -> Margin | None:
     )
 
 
-def _describe_pool(pool: Pool, limit: int, nccl: int, shown: int) -> str:
+def _describe_pool(pool: Pool, limit: int, nccl: int, nvidia_smi: int) -> str:
+    """Return the remark on where the limit comes from, and on what nvidia-smi shows unless that is 0."""
     outside = f"{format_size(pool.context)} for CUDA's context"
     if nccl:
         outside += f" and {format_size(nccl)} for NCCL"
@@ -236,7 +247,7 @@ def _describe_pool(pool: Pool, limit: int, nccl: int, shown: int) -> str:
         )
     else:
         text = f"The limit is the GPU's {format_size(pool.memory)}, less an estimated {outside}."
-    if not shown:
+    if not nvidia_smi:
         return text
     why = f", as JAX preallocates {format_size(pool.reserved)}" if pool.reserved else ""
-    return f"{text} nvidia-smi would show about {format_size(shown)}{why}."
+    return f"{text} nvidia-smi would show about {format_size(nvidia_smi)}{why}."

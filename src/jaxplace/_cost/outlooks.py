@@ -11,7 +11,7 @@ _WITHOUT_CUBLAS = (0.89, 1.13)
 # The worse of two such runs on an H200 was 2% off, or 48% when planned with Triton.
 _REMATERIALISED = (0.89, 1.1)
 _REMATERIALISED_WITHOUT_CUBLAS = (0.89, 1.5)
-_CUBLAS_WORKSPACE = 32 * 2**20  # Whether any product has one is up to the autotuner.
+_CUBLAS_WORKSPACE = 32 * 2**20  # As on an H200. Whether any product has one is up to the autotuner.
 
 
 class Outlook(enum.Enum):

@@ -21,20 +21,20 @@ def judge(hardware: Hardware, trial: Trial, price: Price | None) -> Verdict:
     """Return the verdict's figures, and its reasons as types. `_report` adds words and findings."""
     recording = trial.recording
     margin = margins.measure(hardware, recording)
-    process = margin.tenant.process
-    memory = margin.tenant.memory
+    process = margin.use.process
+    memory = margin.use.memory
     overflows = margin.peak > margin.limit
     end = coverage.early_end(recording)
     doubt = coverage.why_unsure(recording, trial.interruption)
     reason = None if overflows else doubt
     loops = coverage.short_loops(recording)
-    # One line that overflows is proof, unless it only does so with what skipped iterations would keep.
+    # An overflow holds whatever was skipped, unless it counts memory that skipped iterations would keep.
     is_conditional = reason is None and (
         not overflows or any(loop.growth_bytes >= events.LARGE for loop in loops)
     )
     program = process.programs.get(memory.peak_program or 0)
-    stepper = _stepper(recording)
-    forecast = runs.forecast(stepper, hardware, price, is_finished=doubt is None) if stepper else None
+    stepping = _stepping_process(recording)
+    forecast = runs.forecast(stepping, hardware, price, is_finished=doubt is None) if stepping else None
     return Verdict(
         hardware=hardware,
         compiler=process.compiler or "cpu",
@@ -50,14 +50,12 @@ def judge(hardware: Hardware, trial: Trial, price: Price | None) -> Verdict:
         in_use_bytes=margin.in_use,
         needed_bytes=margin.needed,
         bottleneck=margin.bottleneck,
-        nvidia_smi_bytes=margin.shown,
+        nvidia_smi_bytes=margin.nvidia_smi,
         peak_site=memory.peak_site,
         failure_site=margin.failure
         or next((tally.site for tally in process.of(events.AllocationFailure)), None),
         peak_program=program,
-        programs=sorted(
-            process.programs.values(), key=lambda p: -p.argument_bytes - p.output_bytes - p.temporary_bytes
-        ),
+        programs=sorted(process.programs.values(), key=lambda each: -each.touched_bytes),
         holders=memory.named or [Named("", *holder) for holder in memory.holders],
         jax=process.jax,
         steps=end.steps if end and end.reason == end.STEPS else None,
@@ -70,11 +68,11 @@ def judge(hardware: Hardware, trial: Trial, price: Price | None) -> Verdict:
         declarations=[f"{each.name}={each.shapes}" for each in coverage.missing_data(recording) if reason],
         interruption=trial.interruption,
         forecast=forecast,
-        process=stepper,
+        process=stepping,
     )
 
 
-def _stepper(recording: Recording) -> Process | None:
+def _stepping_process(recording: Recording) -> Process | None:
     """Return the process that took the steps, if any used an accelerator."""
     busy = [process for process in recording.processes if process.accelerators]
     return max(busy, key=lambda p: (main_loop(p) is not None, not p.worker, len(p.programs)), default=None)
@@ -82,7 +80,7 @@ def _stepper(recording: Recording) -> Process | None:
 
 def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program | None) -> Iterator[str]:
     """Yield what more devices would leave on each, and the first chip that has enough memory."""
-    memory = margin.tenant.memory
+    memory = margin.use.memory
     limit = margin.limit
     split = (
         sum(a.nbytes for a in program.arguments if a.sharding and a.replicas < program.devices)
@@ -98,9 +96,9 @@ def _other_hardware(hardware: Hardware, margin: margins.Margin, program: Program
     for chip in PRESETS.values():
         other = Hardware(chip, hardware.devices)
         if chip.platform == hardware.chip.platform and other.exists:
-            nccl = allocator.nccl_bytes(chip, margin.tenant.process.communicators)
+            nccl = margin.use.nccl_bytes(chip)
             pool = allocator.pool(chip, os.environ)
             allowed = pool.limit(nccl)
-            if allowed > margin.most and margin.tenant._replace(pool=pool).has_room(nccl):
+            if allowed > margin.most and margin.use._replace(pool=pool).has_room(nccl):
                 yield f"{other.name} allows {format_size(allowed)} a device."
                 return

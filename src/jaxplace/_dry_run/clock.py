@@ -40,9 +40,7 @@ class _Clock:
         self._busy = 0.0
         self._alarms: list[tuple[float, int, Callable[[], None]]] = []
         self._has_called = True  # Since the last sleep.
-        self._least_host = (
-            0.0  # The host cannot be behind this: its latest reading, or its latest call's start.
-        )
+        self._least_host = 0.0  # The host is not behind this: its latest reading or its latest call's start.
 
     @property
     def now(self) -> float:

@@ -9,8 +9,8 @@ from jaxplace._model.labels import on_accelerator
 from jaxplace._model.recording import Process, Recording, Tally
 from jaxplace._model.steps import main_loop
 
-_LEAST_SHARE = 0.01  # Of the busiest device's work. One with less has only been set up,
-_MANY_CALLS = 8  # unless a line has given it work this often, as an actor gets beside a learner.
+_LEAST_SHARE = 0.01  # Of the busiest device's work. A device with less has only been set up.
+_MANY_CALLS = 8  # Jitted calls from one line that make a device busy anyway, as an actor's beside a learner.
 
 
 def detect(recording: Recording) -> Iterator[Evidence]:
@@ -41,8 +41,7 @@ def _calls(process: Process) -> list[Tally[Call]]:
 def _work(process: Process, call: Tally[Call]) -> int:
     """Return the bytes that a line's calls go through on each device, as a measure of their work."""
     program = process.programs.get(call.event.program or 0)
-    nbytes = program.argument_bytes + program.output_bytes + program.temporary_bytes if program else 0
-    return call.count * max(nbytes, 1)
+    return call.count * max(program.touched_bytes if program else 0, 1)
 
 
 def _busy_devices(process: Process) -> int:

@@ -51,7 +51,7 @@ class Vector:
 
 
 class Meeting(NamedTuple):
-    """A column met a vector of this length."""
+    """An operation that broadcast a column of shape (N, 1) against a vector of shape (N,)."""
 
     line: Line
     column: Line | None  # Where the column was made.
@@ -59,7 +59,7 @@ class Meeting(NamedTuple):
 
 
 class Square(NamedTuple):
-    """The mark of an array of shape (N, N). One with no meetings only repeats a smaller array."""
+    """The mark of an array of shape (N, N). It has no `meetings` if `broadcast_to` or the like made it."""
 
     meetings: frozenset[Meeting]
     is_half_summed: bool = False  # Then one of its axes is gone.

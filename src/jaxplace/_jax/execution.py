@@ -108,7 +108,9 @@ def intercept_calls(wrap: Callable[[Wrapped], Wrapped]) -> Iterator[Patch]:
     """Yield patches of `__call__` for jitted functions, and for those that were compiled ahead of time."""
     yield Patch(_Jitted, "__call__", wrap)
     yield Patch(jax.stages.Compiled, "__call__", wrap)
-    if sys.version_info < (3, 12):  # Later ones stop using a class's C entry point once `__call__` is set.
+    # Python 3.11 ignores a new `__call__` while a class has vectorcall, so clear that flag as 3.12 does:
+    # https://github.com/python/cpython/issues/101497
+    if sys.version_info < (3, 12):
         flags = ctypes.c_ulong.from_address(id(_Jitted) + _FLAGS_FIELD * ctypes.sizeof(ctypes.c_void_p))
         flags.value &= ~_HAS_VECTORCALL
 

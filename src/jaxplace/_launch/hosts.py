@@ -6,7 +6,7 @@ from jaxplace._model.recording import Failure, Recording, Trial
 
 
 def may_need_one_process(hardware: Hardware, trial: Trial) -> bool:
-    """Return whether a dry run as the first of several hosts crashed, for a reason that may be just that."""
+    """Return whether a dry run crashed in a way that being the first of several hosts may explain."""
     failure = _failure(trial.recording)
     is_refused = any(tally.event.decisive for _, tally in trial.recording.tallies(events.Unsized))
     return bool(

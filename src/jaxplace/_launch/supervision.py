@@ -17,7 +17,7 @@ from jaxplace._runtime import supervisor
 
 _POLL_SECONDS = 0.1
 _REAPING_SECONDS = 1.0
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER = 36  # Of prctl(2).
 # In the command of multiprocessing's and joblib's trackers, which free the others' shared memory as they end.
 _TRACKER = b"resource_tracker import main"
 
@@ -54,12 +54,9 @@ def run(commands: Sequence[Command], deadline: float, status_line: StatusLine | 
                 while not interruptions and not _wait_a_little(process, status_line):
                     if time.monotonic() > deadline:
                         interruptions.append("--timeout")
-            # Ctrl-C may have reached the program too, which then ended by itself.
-            is_late = interruptions[:1] == ["--timeout"]
-            causes = [
-                "" if is_late and each.poll() is not None else "".join(interruptions[:1])
-                for each in processes
-            ]
+            # A program that has ended beat the deadline. After a signal, it may have ended of that signal.
+            cause = interruptions[0] if interruptions else ""
+            causes = ["" if cause == "--timeout" and each.poll() is not None else cause for each in processes]
         finally:
             _kill_descendants(spares_trackers=True)
             statuses = [process.wait() for process in processes]
@@ -87,11 +84,11 @@ def _catching_signals() -> Iterator[list[str]]:
 
 def _wait_a_little(process: supervisor.Process, status_line: StatusLine | None) -> bool:
     """Wait briefly, pass on the program's output, and return whether the process has ended."""
-    if status_line and _relay(process, status_line, _POLL_SECONDS):
-        status_line.refresh()
-        return process.poll() is not None
     if status_line:
+        has_printed = _relay(process, status_line, _POLL_SECONDS)
         status_line.refresh()
+        if has_printed:
+            return process.poll() is not None
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_POLL_SECONDS)
     return process.returncode is not None

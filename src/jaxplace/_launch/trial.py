@@ -27,9 +27,7 @@ from jaxplace._simulate import simulator
 from jaxplace._trace import folder
 from jaxplace._watch import session
 
-_BRIEF = (
-    0.05  # The share of the effort that a brief dry run gets, which pays for about a second of its loops.
-)
+_BRIEF = 0.05  # A brief dry run's share of the effort, which pays for about a second of its loops.
 _OUTPUT = "output.txt"
 _MOST_AT_ONCE = 8  # A search seldom knows more of its next candidates than this.
 
@@ -42,7 +40,7 @@ class Options:
     allow_writes: bool = False
     deadline: float = math.inf  # By `time.monotonic`.
     interruption: str = ""  # Once one has been stopped, no other is started.
-    has_run: bool = False  # Until one has, nothing is known of how much of this machine it takes.
+    has_run: bool = False  # Whether any has ended. Until then, the memory that one takes is not known.
     libraries: list[str] = field(default_factory=list)  # Files whose loops must be rewritten.
     effort: float = 1.0  # A factor on the work after which loops are cut short.
     allow_network: bool = False  # `allow_writes` implies it.

@@ -5,4 +5,4 @@ device's level at any moment without keeping anything alive. The `bookkeeper` fe
 of one buffer count once, and a donated buffer passes to the result that reuses it.
 """
 
-import jax  # noqa: F401  What waits for JAX's import must run before this package is half made.
+import jax  # noqa: F401  Its import hooks import this package, so they must run before any of it.

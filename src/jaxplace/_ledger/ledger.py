@@ -112,7 +112,7 @@ class Log(Protocol):
 
 
 class Recycler(Protocol):
-    """A dry run's keeper of arrays that are to be used again, of whose end no weak reference tells."""
+    """Reuses a dry run's array objects. Those never die, so it tells the ledger when they are dropped."""
 
     def settle(self) -> None: ...
     def stop_recycling(self, entry: Entry, /) -> None: ...

@@ -24,7 +24,7 @@ _FIRST_CALLS = 8  # Of each kind from each line. They are always novel.
 _FIRST_LARGE_ARRAYS = 256  # So are the calls that make these, such as a loop over a model's weights.
 _NOTABLE_RISE = 1.01  # Of the peak. A slow leak is thus logged a few hundred times, however long it lasts.
 _LEAST_RISE = 16 * 2**20
-_CROWD = 256  # More small arrays of one kind than this, such as every step's loss, are put in one block.
+_MOST_ALIKE = 256  # More small arrays of one kind than this, such as every step's loss, are put in one block.
 _MOST_REQUESTS = 20_000
 _MOST_BLOCKS = 200_000
 
@@ -41,7 +41,7 @@ class RequestLog:
         self._freed: list[int] = []  # The blocks that the next request will list.
         self._counts = collections.Counter[Hashable]()
         self._peaks = collections.Counter[str]()
-        self._caught_up_at: int | None = None  # `Ledger.replayed` then. None once a request was left out.
+        self._caught_up_at: int | None = None  # `Ledger.replayed` as it last caught up, or None if behind.
 
     @property
     def is_caught_up(self) -> bool:
@@ -113,7 +113,10 @@ class RequestLog:
         return False
 
     def _catch_up(self, without: Sequence[Entry] = (), besides: Sequence[Entry] = ()) -> None:
-        """Make the logged arrays those of the ledger, `without` some and with some others `besides`."""
+        """Log what the ledger has gained and lost since the last request.
+
+        The arrays in `without` count as not made yet, and those in `besides` as still alive.
+        """
         if self.is_caught_up:
             kept = set(map(id, besides))
             self._free([entry for key, entry in self._gone.items() if key not in kept])
@@ -130,16 +133,16 @@ class RequestLog:
         for entry in new:
             if entry.origin.shard_bytes < LARGE and not _is_shared(entry):
                 small[entry.origin].append(entry)
-        crowds = {origin: group for origin, group in small.items() if len(group) > _CROWD}
-        single = [entry for entry in new if entry.origin not in crowds or _is_shared(entry)]
-        # The order is lost. A loop that converts arrays drops one for each that it makes, so do likewise.
+        numerous = {origin: group for origin, group in small.items() if len(group) > _MOST_ALIKE}
+        single = [entry for entry in new if entry.origin not in numerous or _is_shared(entry)]
+        # The real order is not known. Spread the releases evenly, as a loop that converts arrays does.
         leaving = iter(gone)
         for position, entry in enumerate(single):
             self._enter(entry)
             share = (position + 1) * len(gone) // len(single) - position * len(gone) // len(single)
             self._free(itertools.islice(leaving, share))
         self._free(leaving)
-        for origin, group in crowds.items():
+        for origin, group in numerous.items():
             if origin.footprint.location.accelerator:
                 self._request(_request_for(origin, origin.footprint.location), [group])
 

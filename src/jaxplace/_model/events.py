@@ -467,7 +467,7 @@ class HostWork(Event):
 
 @event
 class PythonWork(Event):
-    """The part of those for which the thread was running, scaled to the speed of a cloud's host."""
+    """The part of `HostWork` for which the thread was running, scaled to the speed of a cloud's host."""
 
     kind = "python"
     function: str

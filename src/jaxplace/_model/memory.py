@@ -77,7 +77,7 @@ class MemoryRequest(NamedTuple):
     tuning: Tuning | None = None  # If it is a compilation.
 
 
-class Squeeze(enum.Enum):
+class BottleneckKind(enum.Enum):
     """A reason why a request can fail while the device has room for all the program's arrays."""
 
     FRAGMENTATION = "fragmentation"
@@ -89,7 +89,7 @@ class Squeeze(enum.Enum):
 class Bottleneck(NamedTuple):
     """The request that needs the largest pool."""
 
-    kind: Squeeze
+    kind: BottleneckKind
     site: Site
     needed: int  # That pool.
     nbytes: int  # The request, or all the autotuner's copies.

@@ -99,6 +99,11 @@ class Program:
     kernels: Schedule | None = field(default=None, compare=False, repr=False)
 
     @property
+    def touched_bytes(self) -> int:
+        """The arguments, outputs and temporaries together, as a rough measure of a call's work."""
+        return self.argument_bytes + self.output_bytes + self.temporary_bytes
+
+    @property
     def collective_bytes(self) -> int:
         """What one device sends to the others in one call."""
         return sum(c.nbytes for c in self.collectives if c.kind not in (OFFLOAD, RELOAD))

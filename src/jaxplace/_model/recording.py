@@ -62,7 +62,7 @@ class Planned(NamedTuple):
     compiler: str = "cpu"
     scratch: Scratch = Scratch()
     on_host: int = 0  # The temporaries that are offloaded to pinned memory.
-    is_collective: bool = False  # Whether the others must lie in the part of the pool that NCCL can reach.
+    is_collective: bool = False  # Whether its temporaries must lie in the part of the pool that NCCL reaches.
     is_rematerialised: bool = False  # By XLA, for lack of memory.
     lacks_cublas: bool = False  # Whether it has Triton's kernels where a real compile would call cuBLAS.
 
@@ -91,7 +91,7 @@ class Process:
     capacity: int | None = None
     pool: Pool | None = None  # What the hardware's allocator would do.
     visible: list[int] = field(default_factory=list)  # Which of its host's GPUs it has, if not all.
-    # The named hardware's devices, or else this process's real ones. A watch of one block has none to fill.
+    # How many devices the named hardware has, or else this process. It is 0 for a watch of one block.
     rented_devices: int = 0
     hosts: int = 1  # The processes of a dry run's job. The others were not there.
     communicators: int = 0  # How many different groups of devices its large programs' collectives join.

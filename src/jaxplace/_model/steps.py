@@ -38,10 +38,7 @@ def main_loop(process: Process) -> Loop | None:
             if program and not program.arguments and tally.count == 1:
                 continue  # An initialiser. Keras calls one for each variable, all by one name and line.
             calls[key] += tally.count
-            touched = 1
-            if program:
-                touched = program.argument_bytes + program.output_bytes + program.temporary_bytes
-            sizes[key] = max(sizes[key], touched, 1)
+            sizes[key] = max(sizes[key], program.touched_bytes if program else 0, 1)
     skipped: collections.Counter[tuple[str, Line]] = collections.Counter()
     for more in process.of(SkippedCall):
         skipped[more.event.function, more.site.location] += more.count

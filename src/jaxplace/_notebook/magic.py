@@ -15,7 +15,7 @@ from jaxplace._errors import JaxplaceError
 Shell: TypeAlias = Any  # IPython's `InteractiveShell`. IPython is no dependency, so it cannot be named.
 Outcome: TypeAlias = Any  # Its `ExecutionResult`.
 
-_DRY_CELL = re.compile(r"\s*%%jaxplace[ \t]+[^#\s]")  # It did not run in the kernel.
+_DRY_CELL = re.compile(r"\s*%%jaxplace[ \t]+[^#\s]")  # A cell with options goes to `fit`, not the kernel.
 _LOG_LINES = 30
 
 
@@ -46,7 +46,7 @@ def register(shell: Shell) -> None:
 def _fit_session(shell: Shell, options: list[str], cell: str, failed: set[int]) -> None:
     """Save the session as a notebook, and print what `fit` says of it.
 
-    That takes another process, since this one's JAX may have started, and its arrays have no other hardware.
+    That takes another process: JAX may have started in this one, and cannot then change its devices.
     """
     if "--fix" in options or "--diff" in options:
         raise JaxplaceError("--fix and --diff edit files. Save the notebook, and give it to `jaxplace fit`.")

@@ -31,6 +31,7 @@ _RUNS_PYTHON = re.compile(r"(?:%?run|%%python\d?|%%px)\b|.*\bpython[\d.]* +(?!-m
 
 
 def main() -> None:
+    """Run the notebook that is the first argument, with the rest as its `sys.argv`."""
     del sys.argv[0]
     file = os.path.abspath(sys.argv[0])
     places = [file, loading.edited_copy(file) or file]
@@ -64,7 +65,7 @@ def _traceback(error: Exception, file: str, notebook: Notebook) -> str:
 
 
 def inherit(places: list[str]) -> Notebook:
-    """Have this process find a notebook's code, and its cells, under the notebook's name."""
+    """Put a notebook's code and cells into `linecache`. `places` is its path, and the file to read for it."""
     file, content = places
     notebook = Notebook(Path(content).read_bytes())
     texts = collections.defaultdict(list, {file: split_lines(_FUTURE_IMPORT.sub("", notebook.code))})
@@ -77,6 +78,7 @@ def inherit(places: list[str]) -> Notebook:
 
 
 def _list_passed_over(file: str, notebook: Notebook) -> None:
+    """Record the magics and shell commands that are not run. One that starts Python leaves work unsized."""
     for cell, lines in notebook.passed_over.items():
         name = cell_name(file, cell)
         programs = {number: text for number, text in lines.items() if _RUNS_PYTHON.match(text)}

@@ -23,13 +23,8 @@ _PLACEHOLDERS = {
 }
 # The packages whose names on PyPI are not their modules'.
 _PACKAGES = {"PIL": "pillow", "cv2": "opencv-python", "yaml": "pyyaml", "sklearn": "scikit-learn"}
-_PACKAGES |= {
-    "absl": "absl-py",
-    "orbax": "orbax-checkpoint",
-    "hydra": "hydra-core",
-    "dotenv": "python-dotenv",
-}
-_PACKAGES |= {"tree": "dm-tree", "haiku": "dm-haiku", "skimage": "scikit-image"}
+_PACKAGES |= {"absl": "absl-py", "orbax": "orbax-checkpoint", "hydra": "hydra-core"}
+_PACKAGES |= {"dotenv": "python-dotenv", "tree": "dm-tree", "haiku": "dm-haiku", "skimage": "scikit-image"}
 
 
 def cause(recording: Recording) -> str:

@@ -1,6 +1,6 @@
 """Says why a program needs a larger pool than its arrays and temporaries ever take."""
 
-from jaxplace._model.memory import Bottleneck, Squeeze
+from jaxplace._model.memory import Bottleneck, BottleneckKind
 from jaxplace._model.sites import Site
 from jaxplace._report import wording
 from jaxplace._sizes import format_size
@@ -36,9 +36,9 @@ def describe(bottleneck: Bottleneck) -> str:
     wanted = format_size(bottleneck.nbytes)
     in_use = format_size(bottleneck.in_use)
     needed = format_size(bottleneck.needed)
-    if bottleneck.kind == Squeeze.PINNED:
+    if bottleneck.kind == BottleneckKind.PINNED:
         return "Those sizes are of the host's pinned memory, which XLA limits for each device."
-    if bottleneck.kind == Squeeze.GROWTH:
+    if bottleneck.kind == BottleneckKind.GROWTH:
         return (
             "JAX's pool may grow past that limit, but by XLA's source what it adds is a separate piece, "
             "which this program could not use. That has not been checked on a GPU."

@@ -69,7 +69,7 @@ def as_json(cause: causes.Cause) -> dict[str, object]:
 
 
 def summarise(found: Sequence[LineBytes], peak: int) -> list[CauseGroup]:
-    """CauseGroup `found` by cause, largest first. A last group has the rest, so that all add up to `peak`."""
+    """Group `found` by cause, largest first. A last group has the rest, so that all add up to `peak`."""
     by_cause = collections.defaultdict[str, list[LineBytes]](list)
     for member in sorted(found, key=lambda each: -each.bytes):
         by_cause[member.cause].append(member)

@@ -120,7 +120,7 @@ def _figures(row: Answer, has_one_compiler: bool) -> Iterator[tuple[str, str]]:
 
 
 def _answer(row: Answer) -> str:
-    """Word a verdict. One that had no dry run of its own says only "should" or "might"."""
+    """Word a verdict. A projected one says "should" or "might", and * marks a condition."""
     if not row.projected_from:
         return wording.answer(row.fits, row.near) + "*" * bool(row.condition)
     return "should fit" if row.may_fit else "should not fit" if row.ruled_out else "might fit"

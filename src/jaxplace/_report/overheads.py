@@ -14,7 +14,7 @@ _WORTH_QUOTING = 0.1  # Dollars.
 
 
 def priced(findings: list[Finding], forecast: Forecast | None) -> list[Finding]:
-    """Say what each finding adds to a step. Those are then ranked by it, and the negligible left out."""
+    """Say what each finding adds to a step. Sort those by that cost, and drop the negligible."""
     step = forecast.known_step if forecast else None
     if not (forecast and step):
         return findings

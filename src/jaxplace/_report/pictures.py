@@ -4,12 +4,13 @@ import collections
 import itertools
 import linecache
 import math
+import operator
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxplace._cost.grouping import PATH_STEP
 from jaxplace._model.events import LARGE, Call, Compile
 from jaxplace._model.findings import Finding
 from jaxplace._model.memory import Memory, group_of_path
@@ -26,7 +27,7 @@ _MOST_PROGRAMS = 200
 _DEEPEST = 20  # Levels of the tree.
 _LINES_AROUND = 3
 _LONGEST_LINE = 500  # Characters. A trace keeps as many of a line.
-_PATH_PART = re.compile(r"\[[^\]]*\]|\.?[^.\[]+")
+_SIZE = operator.attrgetter("touched_bytes")
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Node:
 
     def add(self, member: holdings.Member) -> None:
         """Add a leaf below this node, with a node for each part of its pytree path."""
-        parts = _PATH_PART.findall(member.label)
+        parts = PATH_STEP.findall(member.label)
         node = self
         for name in [*parts[:_DEEPEST], "".join(parts[_DEEPEST:])]:
             node = node.children.setdefault(name, Node(name))
@@ -72,7 +73,7 @@ def peak_tree(memory: Memory, process: Process) -> list[Node]:
 
 def layouts(process: Process) -> dict[str, str]:
     """Return the type, shape and sharding of each named array, as the largest program takes it."""
-    programs = sorted(process.programs.values(), key=_size)
+    programs = sorted(process.programs.values(), key=_SIZE)
     return {
         leaf.path: ", ".join(filter(None, [f"{leaf.dtype}{list(leaf.shape)}", leaf.sharding]))
         for program in programs
@@ -132,11 +133,11 @@ def programs(recording: Recording) -> list[ProgramRow]:
     rows: dict[object, ProgramRow] = {}
     for process, tally in recording.tallies(Call):
         program = process.programs.get(tally.event.program or 0)
-        if program and (tally.event.jitted or _size(program) >= LARGE):
+        if program and (tally.event.jitted or program.touched_bytes >= LARGE):
             key = tally.event.function, tally.site.location
             row = rows.get(key, ProgramRow(program, 0, 0, 0.0))
             rows[key] = row._replace(
-                program=max(row.program, program, key=_size), calls=row.calls + tally.count
+                program=max(row.program, program, key=_SIZE), calls=row.calls + tally.count
             )
     for _, compiled in recording.tallies(Compile):
         key = compiled.event.function, compiled.site.location
@@ -144,11 +145,7 @@ def programs(recording: Recording) -> list[ProgramRow]:
             rows[key] = known._replace(
                 compiles=known.compiles + compiled.count, seconds=known.seconds + compiled.seconds
             )
-    return sorted(rows.values(), key=lambda row: -row.calls * _size(row.program))[:_MOST_PROGRAMS]
-
-
-def _size(program: Program) -> int:
-    return program.argument_bytes + program.output_bytes + program.temporary_bytes
+    return sorted(rows.values(), key=lambda row: -row.calls * row.program.touched_bytes)[:_MOST_PROGRAMS]
 
 
 def lines(recording: Recording, causes: Sequence[LineBytes]) -> list[tuple[Site, Totals, int]]:

@@ -50,16 +50,14 @@ def figures(answer: Answer) -> Iterator[KeyFigure]:
     elif answer.price is None:
         yield KeyFigure("Cost", "not known", "This chip has no list price. Give yours with --price.")
     if step:
-        is_counted = answer.run_steps and not what
-        count = (
-            plural(round((answer.run_steps or 0) * answer.run_scale), "step") if is_counted else "not known"
-        )
-        note = _LENGTHS.get(answer.run_steps_from or "", "") + " Scaled to equal work." * (
-            answer.run_scale != 1
-        )
-        yield KeyFigure(
-            "Length of the run", count, f"{times.cell(step, not answer.step_seconds)} a step.{note}"
-        )
+        count = "not known"
+        if answer.run_steps and not what:
+            count = plural(round(answer.run_steps * answer.run_scale), "step")
+        detail = f"{times.cell(step, not answer.step_seconds)} a step."
+        detail += _LENGTHS.get(answer.run_steps_from or "", "")
+        if answer.run_scale != 1:
+            detail += " Scaled to equal work."
+        yield KeyFigure("Length of the run", count, detail)
 
 
 def caveats(answer: Answer) -> Iterator[str]:

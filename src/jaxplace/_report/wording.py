@@ -222,9 +222,8 @@ def figures(recording: Recording) -> dict[str, list[str]]:
         f"{sums.host_computations:,} on the CPU",
     }
     if sums.compiles:
-        rows["compiles"] = f"{sums.compiles:,}" + f", taking {duration(sums.compile_seconds)}" * is_timed(
-            recording
-        )
+        taking = f", taking {duration(sums.compile_seconds)}" if is_timed(recording) else ""
+        rows["compiles"] = f"{sums.compiles:,}{taking}"
     if sums.steps:
         rows |= {"steps": f"{sums.steps:,}", **_phases(recording)}
     found = {name: [row] for name, row in rows.items()}

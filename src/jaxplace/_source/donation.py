@@ -88,7 +88,7 @@ def needs(
 
 
 def _call_at(module: Module, line: int, function: str, leaves: Sequence[Argument]) -> ast.Call | None:
-    """Return the call on a line that is the step's. A stack has no columns to tell them apart."""
+    """Return the call on a line that is most likely the step's. A trace records no column."""
 
     def likelihood(call: ast.Call) -> tuple[bool, bool, int]:
         is_jitted = any(module.callee(origin) in JITS for origin in module.origins(call.func))
@@ -179,6 +179,7 @@ class _Donating(Paths):
                 yield from self.heap.get(thing, last_name(parent)) if is_object else [thing]
 
     def _leave_outside(self, value: Value, node: ast.AST) -> None:
+        """Note that unknown code was given these objects, and so may read them after any later step."""
         self.heap.add(self._outside, self._need(node)._replace(is_certain=False), value)
 
     def call_library(self, callee: Thing, arguments: Arguments, node: ast.AST) -> Value:
@@ -229,6 +230,7 @@ class _Donating(Paths):
         return self.heap.sharing(shared, f"{name}()")
 
     def _doubt_all(self, node: ast.AST) -> None:
+        """Note that code which cannot be followed may need any of the parameters."""
         for parameter in self._parameters:
             self._found.setdefault(parameter, self._need(node)._replace(is_certain=False))
 
@@ -253,7 +255,7 @@ class _Donating(Paths):
 
     def _donate(self, arguments: Arguments, is_nnx: bool, node: ast.AST) -> None:
         """Mark all that a call of the step deletes."""
-        doomed: dict[Thing, Deleted] = {}
+        donated: dict[Thing, Deleted] = {}
         modules: list[Thing] = []
         for parameter, leaf in self._parameters.items():
             value = arguments.passed(parameter, leaf.position)
@@ -270,16 +272,16 @@ class _Donating(Paths):
             for thing, is_certain in inside.items():
                 if _may_hold_arrays(thing):
                     mark = Deleted(parameter=parameter, is_certain=is_certain and not is_nnx)
-                    if is_certain or thing not in doomed:
-                        doomed[thing] = mark
+                    if is_certain or thing not in donated:
+                        donated[thing] = mark
                     if thing in beside and (is_certain or beside[thing]):  # XLA refuses one array twice.
                         self._report({mark: beside[thing]}, self._need(node))
-        self.heap.delete(doomed)
+        self.heap.delete(donated)
         self.may_exit(ast.Raise)
-        for module in filter(doomed.__contains__, modules):  # NNX puts the new arrays into the same objects.
+        for module in filter(donated.__contains__, modules):  # NNX puts the new arrays into the same objects.
             renewed = Thing("flax.nnx.Module()")
             self.heap.set(renewed, CLASS, self.heap.fields(module).get(CLASS, NOTHING))
-            self.heap.replace({doomed[module]: renewed})
+            self.heap.replace({donated[module]: renewed})
         for need, value in self.heap.fields(self._outside).items():
             assert isinstance(need, Need)
             self._report(self._reachable(value), need)

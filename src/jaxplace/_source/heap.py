@@ -1,4 +1,7 @@
-"""The objects of a program that is being read and not run, and which of them may refer to which."""
+"""Models a program's objects from its source alone, and which of them may refer to which.
+
+This is a points-to analysis. `paths` drives it, and `donation` marks in it what a donating call would delete.
+"""
 
 import ast
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +12,7 @@ from jaxplace._source.module import Module
 
 ITEMS = "<items>"  # The field for what a collection holds under keys that are not known.
 SHARES = "<shares>"  # The field for the objects that this one may or may not share arrays with.
-_MOST_WORK = 1_000_000  # A second or two.
+_MOST_WORK = 1_000_000  # In the units of `Heap.work`. It takes a second or two.
 
 
 class TooLargeError(Exception):
@@ -18,7 +21,7 @@ class TooLargeError(Exception):
 
 @dataclass(eq=False)
 class Thing:
-    """One object. An array, a pytree and a library's function are all alike."""
+    """One object of the program. Its type is not known: it may be an array, a pytree or a function."""
 
     name: str = ""  # How a library made it, as in `optax.adam().init`. Empty if none did.
     owner: "Thing | None" = None  # The object that it is an attribute or an item of.
@@ -76,7 +79,7 @@ class Heap:
         self.set(thing, key, self.fields(thing).get(key, NOTHING) | value)
 
     def store(self, owners: Iterable[Thing], key: object, value: Value) -> None:
-        """Assign to a field, or add to `ITEMS` or `SHARES`. What an owner was taken from has it too."""
+        """Assign to a field, or add to `ITEMS` or `SHARES`. The owner's `source` then shares the value."""
         for owner in owners:
             self.store(owner.source, SHARES, value)
             if key in (ITEMS, SHARES):
@@ -96,9 +99,9 @@ class Heap:
         return frozenset([thing])
 
     def join(self, other: "Heap", roots: Sequence[Scope]) -> None:
-        """Allow for the program's having come by another path.
+        """Merge in the heap of another path, so that each field may hold what it holds on either.
 
-        An object that one path has let go of takes no marks from that path.
+        An object that is unreachable from `roots` on one path gets no `Deleted` marks from that path.
         """
         changed = [
             thing for thing in self.objects | other.objects if self.fields(thing) is not other.fields(thing)
@@ -151,21 +154,21 @@ class Heap:
             yield from ((inner, False) for inner in self.fields(owner).get(SHARES, ()))
             owner = owner.owner
 
-    def delete(self, doomed: dict[Thing, Deleted]) -> None:
+    def delete(self, donated: dict[Thing, Deleted]) -> None:
         """Put a mark in every field that refers to one of these objects.
 
         Their own fields stay as they are, for the sake of a path that has not deleted them.
         """
-        for thing, mark in doomed.items():
-            if thing.owner and thing.owner not in doomed and thing.key not in self.fields(thing.owner):
+        for thing, mark in donated.items():
+            if thing.owner and thing.owner not in donated and thing.key not in self.fields(thing.owner):
                 self.set(thing.owner, thing.key, frozenset([mark]))
         # A shallow copy keeps the old arrays, also after the original has been given new ones.
         for thing, fields in list(self.objects.items()):
-            if SHARES in fields and thing not in doomed:
+            if SHARES in fields and thing not in donated:
                 inside = self.contents(fields[SHARES])
-                marks = (doomed.get(each, each) for each in inside)
+                marks = (donated.get(each, each) for each in inside)
                 self.add(thing, SHARES, frozenset(mark for mark in marks if isinstance(mark, Deleted)))
-        self.replace(doomed)
+        self.replace(donated)
 
     def replace(self, new: Mapping[Thing, Thing]) -> None:
         """Make the fields that refer to some objects refer to others."""

@@ -37,7 +37,7 @@ class _Decorator(Protocol):
 
 
 def remembered(unknown: object) -> _Decorator:
-    """Answer a question about a node once. A circular or very long line of questions gets `unknown`."""
+    """Cache a function of a module and a node. A call that recurs, or nests too deeply, gives `unknown`."""
 
     def decorate(question: Question[Subject, Answer]) -> Question[Subject, Answer]:
         @functools.wraps(question)
@@ -57,7 +57,7 @@ def remembered(unknown: object) -> _Decorator:
 
 
 def once(survey: Callable[["Module"], Answer]) -> Callable[["Module"], Answer]:
-    """Survey each module once."""
+    """Cache a function of a module, for as long as that module is alive."""
 
     @functools.wraps(survey)
     def ask(module: "Module") -> Answer:
@@ -70,6 +70,8 @@ def once(survey: Callable[["Module"], Answer]) -> Callable[["Module"], Answer]:
 
 
 class Module(Tree):
+    """A parsed file, which can say what its names and calls refer to."""
+
     def __init__(self, path: Path, source: Source, root: ast.Module) -> None:
         super().__init__(root)
         self.path = path
@@ -245,7 +247,7 @@ def _qualified(module: Module, node: ast.AST) -> str:
 
 @remembered(unknown=None)
 def _number(module: Module, node: ast.AST) -> float | None:
-    """In floating point, so that no expression is slow to work out."""
+    """Evaluate a constant expression. It uses floats, so that even `9**9**9` takes no time."""
     try:
         match module.origin(node):
             case ast.Constant(value=int() | float() as value):

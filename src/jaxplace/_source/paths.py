@@ -60,6 +60,8 @@ class Import(Thing):
 
 
 class Paths:
+    """An abstract interpreter over a `Heap`. A subclass defines `use` and `call_library`."""
+
     def __init__(self, project: Project) -> None:
         self.project = project
         self.heap = Heap()
@@ -74,6 +76,7 @@ class Paths:
         raise NotImplementedError
 
     def call_library(self, callee: Thing, arguments: Arguments, node: ast.AST) -> Value:
+        """Return what a call may give, if its code is not the user's."""
         raise NotImplementedError
 
     def load(self, module: Module) -> Scope:
@@ -404,7 +407,7 @@ class Paths:
         return frozenset([collection])
 
     def _operands(self, nodes: Sequence[ast.expr]) -> list[Value]:
-        """Return the values of expressions. They wait on the heap, as one may donate an earlier one."""
+        """Return the values of expressions. They are kept on the heap, as a later one may donate them."""
         (operands,) = self._collect(enumerate(nodes))
         fields = self.heap.objects.pop(operands)
         return [fields[index] for index in range(len(nodes))]

@@ -35,12 +35,11 @@ def check_size(size: int, limit: int, remedy: str = "Split it, or add it to `exc
 
 
 def splice(text: str, changes: Iterable[tuple[int, int, str]]) -> str:
-    """`text` with each of the disjoint (start, end) ranges replaced."""
+    """Return `text` with each of the disjoint (start, end) ranges replaced."""
     pieces: list[str] = []
     done = 0
-    for start, end, replacement in sorted(
-        changes, key=lambda change: change[:2]
-    ):  # Insertions keep their order.
+    # The sort is stable, so insertions at one place keep their order.
+    for start, end, replacement in sorted(changes, key=lambda change: change[:2]):
         pieces += text[done:start], replacement
         done = end
     return "".join(pieces) + text[done:]

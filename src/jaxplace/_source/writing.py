@@ -1,4 +1,4 @@
-"""Builds the edits that fixes are made of."""
+"""Builds the edits of the linter's fixes. Those of `fit`, which are larger, come from `editor`."""
 
 import ast
 
@@ -52,7 +52,10 @@ def rename(module: Module, call: ast.Call, name: str, *more: Edit, safe: bool = 
 
 
 def is_located(module: Module, node: ast.expr) -> bool:
-    """Whether `node` is where `ast` says. Python 3.11 misplaces some expressions inside f-strings."""
+    """Whether `node` is where `ast` says. Python 3.11 misplaces some expressions inside f-strings.
+
+    See https://github.com/python/cpython/issues/104608, which Python 3.12's new grammar for them closed.
+    """
     if not any(isinstance(owner, ast.JoinedStr) for owner, _ in module.above(node)):
         return True
     try:

@@ -66,7 +66,7 @@ def _first_weights(arrays: Sequence[Explained]) -> Iterator[int]:
 
 
 def _unused_weights(arrays: Sequence[Explained]) -> Iterator[int]:
-    """Yield arrays that no step takes, if each weight has one, as from before a cast, move or load."""
+    """Yield unused arrays that match nearly all the weights in shape, such as the originals of a cast."""
     weights = [each.origin.footprint for each in arrays if each.cause.cause == causes.PARAMETERS]
     wanted = collections.Counter(footprint.shape for footprint in weights)
     alive = collections.Counter(each.origin.producer for each in arrays)

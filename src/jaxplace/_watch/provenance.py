@@ -141,7 +141,7 @@ class Provenance:
     """Is told of the first call of each kind, and explains the arrays that such calls return."""
 
     def __init__(self) -> None:
-        self.fingerprint: Callable[[jax.Array], int | None] = lambda array: None  # A dry run knows better.
+        self.fingerprint: Callable[[jax.Array], int | None] = lambda array: None  # A dry run replaces it.
         self._made: dict[Origin, _Made] = {}
         self._callers: weakref.WeakKeyDictionary[Launch, _Caller] = weakref.WeakKeyDictionary()
         self._from_model: dict[tuple[Line, tuple[int, ...]], Cause] = {}  # By calling line and shape.

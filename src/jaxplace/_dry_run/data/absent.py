@@ -35,7 +35,7 @@ _SHAPES_BY_SUFFIX = {
 }
 _STAND_INS = [f"{__package__}.{name}" for name in ("sequences", "text", "tfds")]
 _PARSERS = re.compile(r"\b(?:json|pickle)\.load\(")
-_start = os.getcwd()
+_start_folder = os.getcwd()
 _globs: dict[str, MissingData] = {}  # By pattern, those that the program has listed itself.
 
 
@@ -71,9 +71,8 @@ def _note_glob(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _diagnose(error: BaseException) -> None:
-    with contextlib.suppress(
-        Exception
-    ):  # A program's own objects may raise anything when they are looked at.
+    """Record the package or the data that the program lacked, if that is what an exception shows."""
+    with contextlib.suppress(Exception):  # A program's own objects may raise anything when looked at.
         lines = [pair for pair in walk_tb(error.__traceback__) if _is_users(pair[0])]
         if not lines:
             return
@@ -94,7 +93,7 @@ def _is_users(frame: FrameType) -> bool:
 def _declaration(error: BaseException, frames: list[FrameType]) -> tuple[str, str] | None:
     """Return the name and the shapes to declare, or None if data is not what the program lacked."""
     frame = frames[-1]
-    call = _Call(error, frame)
+    call = _FailedCall(error, frame)
     causes = list(refusals.causes(error))
     if builder := _unprepared_builder(error):
         function = (
@@ -118,7 +117,7 @@ def _declaration(error: BaseException, frames: list[FrameType]) -> tuple[str, st
     return None
 
 
-def _is_unserved(error: BaseException, call: "_Call") -> bool:
+def _is_unserved(error: BaseException, call: "_FailedCall") -> bool:
     """Return whether the program asked more of declared data than its stand-in can do."""
     first = call.argument(0)
     given = first if isinstance(first, list) else [first]
@@ -135,7 +134,7 @@ def _source(frame: FrameType) -> str:
     return "".join(linecache.getlines(frame.f_code.co_filename))
 
 
-def _of_file(path: object, call: "_Call", frame: FrameType) -> tuple[str, str] | None:
+def _of_file(path: object, call: "_FailedCall", frame: FrameType) -> tuple[str, str] | None:
     """Return the declaration of a missing file, if a declared file can serve the call that failed."""
     if not isinstance(path, str | os.PathLike) or "://" in str(path):
         return None
@@ -165,11 +164,11 @@ def _of_file(path: object, call: "_Call", frame: FrameType) -> tuple[str, str] |
 def _relative(path: "str | os.PathLike[str]") -> str:
     """Return a path as `--data` takes it. The program may have changed its folder since it started."""
     full = Path(os.path.abspath(path))
-    return str(full.relative_to(_start) if full.is_relative_to(_start) else full)
+    return str(full.relative_to(_start_folder) if full.is_relative_to(_start_folder) else full)
 
 
 def _enclosing(frames: list[FrameType]) -> tuple[str, str] | None:
-    """Return a declaration of the innermost function of the user's, unless that is the whole program."""
+    """Return the name and placeholder for the user's innermost function that is not the whole program."""
     for frame in reversed(frames):
         code = frame.f_code
         module = frame.f_globals.get("__name__", "__main__")
@@ -189,7 +188,7 @@ def _unprepared_builder(error: BaseException) -> object:
     return next((each for each in values if kind in type(each).__mro__ and not each.info.splits), None)
 
 
-class _Call:
+class _FailedCall:
     """The user's call that failed, as far as it can be evaluated again without running anything."""
 
     def __init__(self, error: BaseException, frame: FrameType) -> None:

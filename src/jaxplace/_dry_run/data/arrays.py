@@ -20,7 +20,7 @@ from jaxplace._dry_run.doubt import numbers, uses
 from jaxplace._model.events import LARGE
 from jaxplace._model.sites import Site
 
-_STARTS = 65_521  # In the pattern, so that batches differ. It is a prime.
+_STARTS = 65_521  # Offsets into the pattern, taken in turn so that batches differ. It is a prime.
 _SAMPLE = 8  # Elements along each axis, from which a large array's statistics are taken.
 _made = itertools.count()
 
@@ -41,6 +41,7 @@ def make(shape: tuple[int, ...], dtype: DTypeLike, source: Site) -> Array:
 
 @functools.cache
 def _pattern(dtype: np.dtype[np.generic]) -> Array:
+    """Return the seeded values of which every small array of this type is a slice."""
     numbers.KINDS.update((Small, Large))
     drawn = np.random.default_rng(0).uniform(0.01, 0.99, LARGE // dtype.itemsize + _STARTS)
     return (drawn if unread.is_floating(dtype) else drawn > 0.5).astype(dtype)
@@ -72,7 +73,7 @@ def _reduction(name: str) -> Function:
 
 
 class Large(unread.Unread, Small):
-    """A declared array that lies on the mapping of zeros. What comes of it is made up, and not computed."""
+    """A declared array that takes no memory. Operations on it give made-up arrays of the right shape."""
 
     element: bool | None = None  # What all its elements are, if that is known.
 
@@ -119,7 +120,7 @@ class Large(unread.Unread, Small):
             return self.stand_in(tuple((widths + self.shape).tolist()), self.dtype)
         if function in (np.concatenate, np.copy):
             return super().__array_function__(function, types, args, kwargs)
-        # NumPy's own code mostly comes back to the methods above.
+        # NumPy implements most other functions with the methods above, so they copy nothing.
         result = np.ndarray.__array_function__(self, function, (np.ndarray,), args, kwargs)
         return result if function in numbers.OF_SHAPES else numbers.doubt(result, self.source)
 

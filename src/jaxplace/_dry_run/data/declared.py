@@ -1,4 +1,4 @@
-"""Takes up the declarations of `--data` in each of the program's processes, and records their use."""
+"""Builds the values that `--data` declares, and records which declarations the program uses."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from jaxplace._watch import session
 
 Function = Callable[..., Any]  # A library's or the program's, whose arguments are passed through.
 
-_FORMATS = {"datasets": None, "orbax": "jax", "flax": "jax", "jax": "jax"}  # Lists, or JAX's arrays.
+_FORMATS = {"datasets": None, "orbax": "jax", "flax": "jax", "jax": "jax"}  # Each library's `Maker.format`.
 _recorded: set[events.Event] = set()
 
 
@@ -28,6 +28,7 @@ def record(event: events.Event) -> None:
 
 
 def announce(declarations: Sequence[Declaration]) -> None:
+    """Record every declaration, so that the report can name those that are never used."""
     for each in declarations:
         record(events.DataDeclared(UNKNOWN, each.name, each.text, each.is_required))
 

@@ -24,11 +24,11 @@ from jaxplace._model.declarations import Array, Declaration, Repeated, Shapes, T
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
 
-_SUFFIX = re.compile(r"\.(\w{1,4}|safetensors)$")  # Without one, a dotted name is left out of listings.
+_SUFFIX = re.compile(r"\.(\w{1,4}|safetensors)$")  # Without one, a dotted name is taken for a function's.
 _WILDCARD = re.compile(r"\*|(?:\?|\[[^]]+\])+")
 
 
-class _Declared:
+class _DeclaredFiles:
     """The files of one declaration."""
 
     def __init__(self, declaration: Declaration) -> None:
@@ -78,13 +78,15 @@ def _nbytes(shapes: Shapes) -> int:
     return shapes.length if isinstance(shapes, Text) else 1
 
 
-_files: list[_Declared] = []
-_folders: dict[str, dict[str, _Declared]] = {}  # The names that declarations add to each folder.
+_files: list[_DeclaredFiles] = []
+_folders: dict[str, dict[str, _DeclaredFiles]] = {}  # The names that declarations add to each folder.
 
 
 def install(found: Sequence[Declaration]) -> None:
     """Patch Python's file functions, and the readers of NumPy and safetensors."""
-    _files[:] = sorted(map(_Declared, found), key=lambda each: each.declaration.is_glob)  # A path goes first.
+    _files[:] = sorted(
+        map(_DeclaredFiles, found), key=lambda each: each.declaration.is_glob
+    )  # Paths, then globs.
     for each in _files:
         if each.declaration.function and not _SUFFIX.search(each.declaration.name):
             continue
@@ -97,7 +99,7 @@ def install(found: Sequence[Declaration]) -> None:
         *((os, name, _stat) for name in ("stat", "lstat")),
         (os, "listdir", _list),
         (os, "scandir", _scan),
-        *((owner, name, _scan if name == "scandir" else _stat) for owner, name in redirection.in_globber()),
+        *((owner, name, _scan if name == "scandir" else _stat) for owner, name in redirection.kept_by_glob()),
     ]
     patches.apply(
         Patch(owner, name, functools.partial(PatchedBuiltin, new)) for owner, name, new in replacements
@@ -115,7 +117,7 @@ def _absolute(path: object) -> str:
     return declarations.absolute(text, "" if os.path.isabs(text) else os.getcwd())
 
 
-def _find(path: object) -> _Declared | None:
+def _find(path: object) -> _DeclaredFiles | None:
     if isinstance(path, _File):
         return path.declared
     full = _absolute(path)
@@ -155,9 +157,9 @@ def _open(original: Function, file: Any, mode: str = "r", *args: object, **kwarg
 
 
 class _File(io.IOBase):
-    """An open declared file, to hand to a reader. It has no bytes, as nothing could doubt those."""
+    """An open declared file, to hand to a reader. It gives no bytes, as `bytes` cannot be marked made up."""
 
-    def __init__(self, found: _Declared, name: str, mode: str) -> None:
+    def __init__(self, found: _DeclaredFiles, name: str, mode: str) -> None:
         self.declared = found
         self.name = name
         self.mode = mode

@@ -47,6 +47,7 @@ def _replacing(name: str) -> Function:
 
 
 def _patch(name: str, length_of_module: int, module: ModuleType) -> None:
+    """Replace `name`, if the module that its first `length_of_module` parts name has the rest."""
     parts = name.split(".")
     owner: object = sys.modules.get(".".join(parts[:length_of_module]))  # A lazy module replaces itself.
     for part in parts[length_of_module:-1]:

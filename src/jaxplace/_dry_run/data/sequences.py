@@ -29,12 +29,12 @@ _UNCHANGING |= {"to_iter_dataset", "to_iterable_dataset", "flatten_indices", "se
 _ARGUMENTS_OF_HUGGING_FACE = {"batched", "remove_columns", "num_proc", "fn_kwargs", "with_indices"}
 
 
-def _each(function: Callable[[Shapes], object], shapes: Shapes) -> Any:
+def _map_leaves(function: Callable[[Shapes], object], shapes: Shapes) -> Any:
     """Map over the leaves of dicts, lists and tuples. Unlike `jax.tree.map`, it keeps the keys in order."""
     if isinstance(shapes, dict):
-        return {key: _each(function, value) for key, value in shapes.items()}
+        return {key: _map_leaves(function, value) for key, value in shapes.items()}
     if isinstance(shapes, list | tuple):
-        items = (_each(function, value) for value in shapes)
+        items = (_map_leaves(function, value) for value in shapes)
         return getattr(shapes, "_make", type(shapes))(items)
     return function(shapes)
 
@@ -49,7 +49,7 @@ def stacked(shapes: Shapes, count: int) -> Shapes:
             return Array(np.asarray(leaf).dtype.name, (count,))
         return _Column(count, leaf)
 
-    return _each(stack, shapes)
+    return _map_leaves(stack, shapes)
 
 
 def _unstacked(shapes: Shapes) -> tuple[int, Shapes]:
@@ -60,7 +60,7 @@ def _unstacked(shapes: Shapes) -> tuple[int, Shapes]:
         sizes.append(leaf.shape[0] if isinstance(leaf, Array) else leaf.count)
         return Array(leaf.dtype, leaf.shape[1:]) if isinstance(leaf, Array) else leaf.item
 
-    item = _each(unstack, shapes)
+    item = _map_leaves(unstack, shapes)
     return sizes[0], item
 
 
@@ -79,7 +79,7 @@ class Maker:
     transform: Function | None = None  # As in its `with_transform`.
 
     def make(self, shapes: Shapes) -> Any:
-        value = _each(self._leaf, shapes)
+        value = _map_leaves(self._leaf, shapes)
         if isinstance(value, dict) and value and all(isinstance(each, Rows) for each in value.values()):
             return Splits(value)
         return value
@@ -197,7 +197,7 @@ class Rows:
         def apply(shapes: Shapes) -> Shapes:
             example = self.maker.make(shapes)
             if self.maker.library in _TENSORFLOW:
-                example = _each(sys.modules["tensorflow"].convert_to_tensor, numbers.plain(example))
+                example = _map_leaves(sys.modules["tensorflow"].convert_to_tensor, numbers.plain(example))
             is_unpacked = isinstance(example, tuple) and self.maker.library != "grain"
             call = getattr(function, "map", function)  # Grain's transformations are objects.
             return self.maker.describe(call(*example) if is_unpacked else call(example))
@@ -353,7 +353,7 @@ class Splits(dict[str, Rows]):
     def select_split(self, split: Any) -> Any:
         """Return what a `split` argument asks for, as "train[:90%]+test" or a list of such."""
         if not isinstance(split, str):
-            return self if split is None else _each(self.select_split, split)
+            return self if split is None else _map_leaves(self.select_split, split)
         parts = []
         for name, start, stop in re.findall(r"([\w.-]+)(?:\[([^:]*):([^]]*)\])?", split):
             if name not in self:

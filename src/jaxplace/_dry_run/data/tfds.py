@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 FUNCTIONS = tuple(f"tensorflow_datasets.{name}" for name in ("load", "builder", "data_source"))
 
-_declared: list["Splits"] = []  # The latest.
+_declared: list["Splits"] = []  # At most one: the splits of the latest call.
 
 
 def serve(splits: "Splits") -> None:

@@ -25,7 +25,7 @@ _ArrayFunction = Callable[..., Array]
 
 # Arrays of this type have a shape and no data, so NumPy can work out a result's shape for free.
 _NO_BYTES: np.dtype[np.void] = np.dtype([])
-_PASSES_CALLS_ON = "jaxplace._dry_run.doubt.calls"
+_PASSES_CALLS_ON = "jaxplace._dry_run.doubt.calls"  # Its frames stand between a caller and NumPy.
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _SELECTIONS = {np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero, np.unique}
 
@@ -160,7 +160,7 @@ class Unread(np.ndarray[tuple[int, ...], np.dtype[np.generic]]):
         self.is_made_up = _is_made_up(parent)
 
     def stand_in(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array | None:
-        """Return what to give in place of a result of this array's, if a subclass never computes those."""
+        """Return a made-up result of this shape, or None to compute the real one. A subclass overrides it."""
         return None
 
     def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Array:  # type: ignore[override]

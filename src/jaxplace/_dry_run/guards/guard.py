@@ -21,6 +21,7 @@ from jaxplace._dry_run.guards import (
     shared_memory,
     trackers,
 )
+from jaxplace._dry_run.guards.namespaces import libc
 from jaxplace._dry_run.guards.overlay import Overlay
 from jaxplace._dry_run.guards.redirection import WRITING, Redirection
 from jaxplace._runtime import children, patches
@@ -31,7 +32,6 @@ _CREATE_RULESET = 444
 _ADD_RULE = 445
 _RESTRICT_SELF = 446
 _CHANGES = 0b111_1111_1111_0010  # Every right to change a file that Landlock's third version has.
-_PR_SET_NO_NEW_PRIVS = 38
 # Python's audit events that change a file, and which of their arguments are such files.
 _CHANGING_EVENTS = {
     **dict.fromkeys(["open", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"], slice(0, 1)),
@@ -112,19 +112,18 @@ def has_landlock() -> bool:
     """Return whether the kernel has Landlock 3 or later. Earlier versions cannot forbid truncation."""
     if sys.platform != "linux":
         return False
-    version = ctypes.CDLL(None).syscall(_CREATE_RULESET, None, ctypes.c_long(0), 1)  # 1 asks for the version.
+    version = libc.syscall(_CREATE_RULESET, None, ctypes.c_long(0), 1)  # 1 asks for the version.
     return bool(version >= 3)
 
 
 def _restrict_writes_to(folders: list[str]) -> None:
     """Have the kernel refuse writes outside `folders`, by this process and all its children."""
-    libc = ctypes.CDLL(None, use_errno=True)
     ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", _CHANGES), ctypes.c_long(8), 0)
     for folder in filter(os.path.isdir, folders):
         descriptor = os.open(folder, os.O_PATH)
         libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", _CHANGES, descriptor), 0)
         os.close(descriptor)
-    libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_long, (1, 0, 0, 0)))
+    namespaces.forbid_new_privileges()
     namespaces.check(libc.syscall(_RESTRICT_SELF, ruleset, 0))
     os.close(ruleset)
 

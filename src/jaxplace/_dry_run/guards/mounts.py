@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxplace._dry_run.guards.namespaces import check
+from jaxplace._dry_run.guards.namespaces import check, libc
 
 SHARED_MEMORY = Path("/dev/shm")  # Unlike the rest of /dev, it holds ordinary files.
 # Linux's constants, which Python's `os` lacks. Those of mount(2):
@@ -130,9 +130,8 @@ class _View:
         target = f"{self.root}{path}"
         _mount(str(path), target, _BIND | _RECURSIVE)
         attributes = struct.pack("=4Q", _READ_ONLY, 0, 0, 0)
-        call = ctypes.CDLL(None, use_errno=True).syscall
         size = ctypes.c_size_t(len(attributes))
-        check(call(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, size))
+        check(libc.syscall(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, size))
 
     def _cover(self, path: Path) -> None:
         """Mount an overlay on `path` and on each mount below it, or on its subfolders if that is refused."""
@@ -190,6 +189,5 @@ def _is_privileged() -> bool:
 
 
 def _mount(source: str, target: str, flags: int, options: str = "") -> None:
-    mount = ctypes.CDLL(None, use_errno=True).mount
     kind = b"overlay" if options else None
-    check(mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options.encode()))
+    check(libc.mount(*map(os.fsencode, (source, target)), kind, ctypes.c_ulong(flags), options.encode()))

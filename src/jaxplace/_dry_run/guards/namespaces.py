@@ -13,6 +13,9 @@ _NEW_MOUNTS = 0x20000
 _NEW_USERS = 0x10000000
 _NEW_NETWORK = 0x40000000
 _CAPABILITY_VERSION = 0x20080522
+_PR_SET_NO_NEW_PRIVS = 38  # Of prctl(2).
+
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def allows(step: Callable[[], object]) -> bool:
@@ -35,8 +38,7 @@ def allows(step: Callable[[], object]) -> bool:
 
 @contextlib.contextmanager
 def privileges() -> Iterator[None]:
-    """Enter a mount namespace for good, and hold the right to set namespaces up until the block ends."""
-    libc = ctypes.CDLL(None, use_errno=True)
+    """Enter a mount namespace permanently, and hold the right to set namespaces up until the block ends."""
     needs_user_namespace = libc.unshare(_NEW_MOUNTS) != 0
     if needs_user_namespace:
         user = os.geteuid()
@@ -52,7 +54,12 @@ def privileges() -> Iterator[None]:
 
 def leave_network() -> None:
     """Enter a network namespace, in which there is only a new loopback interface. Needs `privileges()`."""
-    check(ctypes.CDLL(None, use_errno=True).unshare(_NEW_NETWORK))
+    check(libc.unshare(_NEW_NETWORK))
+
+
+def forbid_new_privileges() -> None:
+    """Give up gaining privileges by `execve`, which Landlock and seccomp require of an ordinary user."""
+    libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_long, (1, 0, 0, 0)))
 
 
 def check(result: int) -> None:

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from jaxplace._dry_run.guards import audit, namespaces
+from jaxplace._dry_run.guards.namespaces import libc
 from jaxplace._dry_run.guards.refusals import RefusedConnection, RefusedLookup
 from jaxplace._runtime import patches
 from jaxplace._runtime.patches import Patch
@@ -44,12 +45,11 @@ _LOOKUP_EVENTS = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostb
 # file for each port that the run has bound.
 _ISOLATED = "isolated"
 _PORTS = "ports"
-_SIOCSIFFLAGS = 0x8914
+_SIOCSIFFLAGS = 0x8914  # These two are from netdevice(7), and bring an interface up.
 _IFF_UP = 1
-# A filter sees no address, so it has to refuse the socket. Python's own sockets carry this in an argument
-# that the kernel ignores, and are let through: they can still listen, and the hook refuses them by address.
+# A filter sees no address, so it has to refuse the socket. Python's own sockets pass "jaxp" in an argument
+# that the kernel ignores, and are let through: they can listen, and the hook refuses them by address.
 _FROM_PYTHON = 0x6A617870
-_PR_SET_NO_NEW_PRIVS = 38
 # The arguments of seccomp(2).
 _SET_FILTER = 1
 _ON_ALL_THREADS = 1
@@ -162,7 +162,7 @@ def _past_the_filter(original: Callable[..., None], machine: _Machine) -> Callab
             type = socket.SOCK_STREAM if type == -1 else type
             proto = max(proto, 0)
             numbers = (machine.socket, family, type | socket.SOCK_CLOEXEC, proto, _FROM_PYTHON)
-            fileno = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, numbers))
+            fileno = libc.syscall(*map(ctypes.c_long, numbers))
             namespaces.check(fileno == -1)
         original(self, family, type, proto, fileno)
 
@@ -187,6 +187,5 @@ def _filter_sockets(machine: _Machine) -> None:
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *one) for one in instructions))
     program = struct.pack("@HP", len(instructions), ctypes.addressof(code))
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_long, (1, 0, 0, 0)))
+    namespaces.forbid_new_privileges()
     libc.syscall(*map(ctypes.c_long, (machine.seccomp, _SET_FILTER, _ON_ALL_THREADS)), program)

@@ -18,7 +18,7 @@ from jaxplace._model.recording import FileChange
 
 # A moved file is not copied: a link stands for it. This prefix of the target tells it from the user's links.
 _MOVED = "/././"
-_MOST_LINKS = 40
+_MOST_LINKS = 40  # As Linux follows, by path_resolution(7).
 
 
 def os_error(code: int, path: str) -> OSError:
@@ -188,6 +188,6 @@ class Overlay:
             known = latest.get(path) or by_folder.get(path)
             if known:
                 yield FileChange(action, path, known.file, known.line)
-            # A loader's own segments and semaphores, which an early end leaves behind, are no news.
+            # Leave out a loader's own segments and semaphores, which an early end leaves behind.
             elif Path(path).parent != mounts.SHARED_MEMORY or os.path.lexists(path):
                 yield FileChange(action, path, "", 0)

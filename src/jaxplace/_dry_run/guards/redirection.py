@@ -124,8 +124,10 @@ class Redirection(threading.local):
             yield Patch(owner, "open", lambda original: PatchedBuiltin(self._open, original))
         yield from (Patch(os, name, self._two_paths(self._move)) for name in ("rename", "replace"))
         yield Patch(os, "link", self._two_paths(self._hard_link))
-        yield Patch(os, "symlink", self._two_paths(self._soft_link))
-        yield from (Patch(owner, name, self._one_path(name, handlers[name])) for owner, name in in_globber())
+        yield Patch(os, "symlink", self._two_paths(self._link))
+        yield from (
+            Patch(owner, name, self._one_path(name, handlers[name])) for owner, name in kept_by_glob()
+        )
 
     def _one_path(self, name: str, handler: Operation) -> Callable[[Operation], Operation]:
         """Return a wrapper for a function of one path, which calls `handler` if that path is guarded."""
@@ -285,9 +287,6 @@ class Redirection(threading.local):
         # A copy, since what is written to a hard link reaches the real file.
         self._link(shutil.copyfile, self.for_library(src, writes=False), dst)
 
-    def _soft_link(self, original: Operation, src: str, dst: str) -> None:
-        self._link(original, src, dst)
-
     def _link(self, make: Operation, source: object, dst: str) -> None:
         """Create `dst` by calling `make(source, path)`, in the overlay if `dst` is guarded."""
         if target := self.guarded(dst, follows=False):
@@ -299,7 +298,7 @@ class Redirection(threading.local):
             self._note_line(dst)
 
 
-def in_globber() -> Iterator[tuple[type, str]]:
+def kept_by_glob() -> Iterator[tuple[type, str]]:
     """Yield the references to functions of `os` that Python 3.13's `Path.glob` took before any patch."""
     globber: type = getattr(glob, "_StringGlobber", object)
     for name in ("lstat", "scandir"):

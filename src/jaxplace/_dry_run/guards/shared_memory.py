@@ -1,4 +1,4 @@
-"""Keeps `multiprocessing` from changing shared memory that was there before the run, without overlays.
+"""Keeps `multiprocessing` from changing shared memory that was there before the run, if no overlay does.
 
 Such memory is files in /dev/shm. Python's file functions are redirected there as anywhere else, but
 `shm_open` is native code. New segments stay real, as a loader's workers need them.
@@ -41,7 +41,8 @@ def install(scratch: Path) -> None:
         yield Patch(module, "shm_unlink", if_old(os.unlink))
 
     def tracker(module: ModuleType) -> Iterator[Patch]:
-        # Its process has no patches, and at the end removes every segment that the program has opened.
+        # Its process has no patches, and at the end removes every segment that the program has opened:
+        # https://github.com/python/cpython/issues/82300
         for name in ("register", "unregister"):
             yield Patch(module, name, if_old(lambda path, kind: None))
 

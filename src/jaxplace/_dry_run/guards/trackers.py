@@ -1,6 +1,6 @@
 """Puts experiment trackers and model hubs into their offline modes, so that a closed network is no error.
 
-Nothing here keeps values in: `network` does. A client that is not listed only finds its server down.
+It is `network` that stops values from being sent. A client that is not listed here finds its server down.
 """
 
 import functools
