@@ -44,12 +44,12 @@ class Unseen:
         patches.apply(
             [
                 executables.on_jit(self._note_jitted),
-                Patch(threading, "excepthook", self._wrap_thread_hook),
-                Patch(sys, "excepthook", self._wrap_main_hook),
+                patches.before(threading, "excepthook", self._note_thread_crash),
+                patches.on_crash(self._note_crash),
                 Patch(multiprocessing.process.BaseProcess, "start", self._wrap_start),
                 Patch(subprocess.Popen, "wait", self._wrap_wait),
                 Patch(os, "system", self._wrap_system),
-                Patch(Future, "set_exception", self._wrap_failure),
+                patches.before(Future, "set_exception", self._note_failed_task),
                 *(Patch(Future, name, self._wrap_retrieval) for name in ("result", "exception")),
             ]
         )
@@ -77,24 +77,15 @@ class Unseen:
     def _note_traced(self, function: object) -> None:
         self._uncalled.pop(id(function), None)
 
-    def _wrap_thread_hook(self, original: Method) -> Method:
-        def excepthook(failure: threading.ExceptHookArgs) -> None:
-            if isinstance(failure.exc_value, Exception) and not _is_a_librarys_report(failure.exc_value):
-                self._record(_crash(failure.exc_value, is_task=False))
-            original(failure)
+    def _note_thread_crash(self, failure: threading.ExceptHookArgs) -> None:
+        if isinstance(failure.exc_value, Exception) and not _is_a_librarys_report(failure.exc_value):
+            self._record(_crash(failure.exc_value, is_task=False))
 
-        return excepthook
-
-    def _wrap_main_hook(self, original: Method) -> Method:
-        def excepthook(
-            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-        ) -> None:
-            may_be_ours = _is_refusal(error) or dry_run.short_lengths  # A skipped iteration may be missed.
-            if traceback and may_be_ours and not _has_work_left(traceback):
-                self._record(HarmlessCrash(stack.in_traceback(traceback)))
-            original(kind, error, traceback)
-
-        return excepthook
+    def _note_crash(self, error: BaseException, traceback: TracebackType | None) -> None:
+        """Excuse a crash that a guard or a shortened loop may have caused, if it leaves no work undone."""
+        may_be_ours = _is_refusal(error) or dry_run.short_lengths
+        if traceback and may_be_ours and not _has_work_left(traceback):
+            self._record(HarmlessCrash(stack.in_traceback(traceback)))
 
     def _wrap_start(self, original: Method) -> Method:
         def start(child: multiprocessing.process.BaseProcess) -> None:
@@ -129,17 +120,12 @@ class Unseen:
         if status and -status not in _SENT_BY_A_PARENT:
             self._record(ChildFailed(site, status))
 
-    def _wrap_failure(self, original: Method) -> Method:
-        """Wrap `Future.set_exception` to remember a task that failed in the user's code."""
-
-        def set_exception(future: "Future[object]", error: BaseException) -> None:
-            if isinstance(error, Exception) and error.__traceback__:
-                crash = _crash(error, is_task=True)
-                if crash.site.is_users:
-                    self._failed_tasks[id(future)] = crash
-            original(future, error)
-
-        return set_exception
+    def _note_failed_task(self, future: "Future[object]", exception: BaseException) -> None:
+        """Remember a task that failed in the user's code."""
+        if isinstance(exception, Exception) and exception.__traceback__:
+            crash = _crash(exception, is_task=True)
+            if crash.site.is_users:
+                self._failed_tasks[id(future)] = crash
 
     def _wrap_retrieval(self, original: Method) -> Method:
         """Wrap a method of `Future` that hands its error to the program, which then deals with it."""

@@ -10,27 +10,16 @@ from jaxplace._model.sites import UNKNOWN, Site
 
 # The first group with a word that is in an array's path gets the array.
 _GROUPS = {
-    "optimiser state": {
-        "opt",
-        "optim",
-        "optimiser",
-        "optimizer",
-        "mu",
-        "nu",
-        "momentum",
-        "moments",
-        "adam",
-        "ema",
-    },
-    "parameters": {"params", "param", "parameters", "weights", "model", "kernel", "variables", "trainable"},
-    "batch": {"batch", "x", "y", "data", "inputs", "images", "labels", "tokens", "targets"},
+    "optimiser state": "opt optim optimiser optimizer mu nu momentum moments adam ema",
+    "parameters": "params param parameters weights model kernel variables trainable",
+    "batch": "batch x y data inputs images labels tokens targets",
 }
 
 
 def group_of_path(path: str) -> str:
     """Return the heading that a report puts an array under, from its pytree path."""
     words = set(re.findall(r"[a-z]+", path.lower()))
-    return next((group for group, known in _GROUPS.items() if words & known), "other arrays")
+    return next((group for group, known in _GROUPS.items() if words & set(known.split())), "other arrays")
 
 
 class Holder(NamedTuple):

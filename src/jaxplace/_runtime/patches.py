@@ -6,11 +6,12 @@ has to stay until theirs is gone, so a replacement must do nothing when jaxplace
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from jaxplace._runtime import forks
@@ -105,6 +106,24 @@ def apply(patches: Iterable[Patch]) -> ExitStack:
         for patch in patches:
             stack.callback(_registry.remove, _registry.add(patch))
         return stack.pop_all()
+
+
+def before(owner: object, name: str, listener: Callable[..., object]) -> Patch:
+    """Return a patch that calls `listener` with a function's arguments, and then the function."""
+
+    def wrap(original: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
+            listener(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    return Patch(owner, name, wrap)
+
+
+def on_crash(listener: Callable[[BaseException, TracebackType | None], object]) -> Patch:
+    """Return a patch that tells `listener` of an exception that ends the main thread."""
+    return before(sys, "excepthook", lambda kind, error, traceback: listener(error, traceback))
 
 
 def once(install: Callable[[], object]) -> Callable[[], None]:

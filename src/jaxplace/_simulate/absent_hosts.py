@@ -34,7 +34,7 @@ def install(real_hosts: int) -> None:
     patches.apply(distributed.replace_initialize(_initialize))
     patches.apply_when_imported("jax.experimental.multihost_utils", _multihost_patches)
     if backends.choice.hosts < real_hosts:
-        patches.apply([Patch(jax, "make_array_from_process_local_data", _wrap_local_data)])
+        patches.apply([patches.before(jax, "make_array_from_process_local_data", _note_local_data)])
 
 
 def _initialize(
@@ -120,15 +120,8 @@ def _wrap_gather(original: Function) -> Function:
     return gather
 
 
-def _wrap_local_data(original: Function) -> Function:
+def _note_local_data(sharding: object, local_data: PyTree, global_shape: object = None) -> None:
     """Say that the run cannot be sized if one process's data is taken for the whole array."""
-
-    def make_array(sharding: object, local_data: PyTree, global_shape: object = None) -> PyTree:
-        if global_shape is None:
-            note_unsized(
-                "This is one host's share of an array, which in one process was taken for the whole.",
-                decisive=True,
-            )
-        return original(sharding, local_data, global_shape)
-
-    return make_array
+    if global_shape is None:
+        message = "This is one host's share of an array, which in one process was taken for the whole."
+        note_unsized(message, decisive=True)

@@ -16,6 +16,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxplace._compile.stubs import STUB
+from jaxplace._cost.kernels.attention import SCOPE
 from jaxplace._hardware.chips import Chip
 from jaxplace._jax import cudnn
 from jaxplace._jax.hooks.listener import note
@@ -30,7 +31,6 @@ _SIZED = "cuDNN attention was sized as a fused kernel, which keeps no square of 
 _RAN = "cuDNN attention ran as XLA's own implementation."
 _OLDEST_CAPABILITY = 8.0
 # The prediction of time reads these scopes. The second marks the operation that stands for the kernel.
-_SCOPE = "jaxplace_attention"
 _MARK = "jaxplace_{direction}_{kernel.length}_{kernel.keys}_{head}"
 hide_frames(__file__)
 
@@ -170,7 +170,7 @@ def _widened(x: jax.Array, width: int) -> jax.Array:
 def _forward(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> tuple[jax.Array, _Residuals]:
     """Return attention's output, and the arrays that cuDNN saves for the gradient."""
 
-    @jax.named_scope(_SCOPE)
+    @jax.named_scope(SCOPE)
     def stub(arrays: _Arrays, extras: _Extras) -> jax.Array:
         query, key, value, bias = lax.optimization_barrier(arrays)
         query = _widened(query, value.shape[-1])
@@ -184,7 +184,7 @@ def _forward(kernel: _Kernel, arrays: _Arrays, extras: _Extras) -> tuple[jax.Arr
         return marked
 
     output = _by_platform(kernel, kernel.plain, stub, arrays, extras)
-    with jax.named_scope(_SCOPE):
+    with jax.named_scope(SCOPE):
         statistics = lax.optimization_barrier(output.astype(jnp.float32).sum(-1, keepdims=True))
     return output, (arrays, extras, output, statistics)
 
@@ -196,7 +196,7 @@ def _backward(kernel: _Kernel, residuals: _Residuals, cotangent: jax.Array) -> t
         assert kernel.plain is not None
         return jax.vjp(functools.partial(kernel.plain, extras=extras), arrays)[1](rest[-1])[0]
 
-    @jax.named_scope(_SCOPE)
+    @jax.named_scope(SCOPE)
     def stub(arrays: _Arrays, extras: _Extras, *rest: jax.Array) -> PyTree:
         (query, key, value, bias), (output, statistics, cotangent) = lax.optimization_barrier((arrays, rest))
         product = (query * _widened(output * cotangent, query.shape[-1])).astype(jnp.float32)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
@@ -10,7 +10,7 @@ from jaxplace._compile import compilers
 from jaxplace._errors import PlaceError
 from jaxplace._hardware.chips import Chip, Hardware
 from jaxplace._runtime import children, plugins
-from jaxplace._runtime.patches import Patch, apply, when_imported
+from jaxplace._runtime.patches import apply, before, when_imported
 from jaxplace._runtime.stack import user_line
 from jaxplace._sizes import parse_size
 
@@ -180,15 +180,9 @@ def impose(settings: Settings) -> None:
         _apply(settings)
 
 
-def _wrap_putenv(original: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `os.putenv`, which `os.environ` calls, to notice when the program chooses its GPUs."""
-
-    def putenv(name: str | bytes, value: str | bytes, /) -> None:
-        # The program may set the very value that this machine has.
-        _process.has_set_gpus |= os.fsdecode(name) == _VISIBLE
-        original(name, value)
-
-    return putenv
+def _note_putenv(name: str | bytes, value: str | bytes) -> None:
+    """Notice when the program chooses its GPUs, even if it sets the value that this machine has."""
+    _process.has_set_gpus |= os.fsdecode(name) == _VISIBLE
 
 
 def _apply(settings: Settings) -> None:
@@ -197,7 +191,7 @@ def _apply(settings: Settings) -> None:
     plugins.hide_libtpu()
     children.hand_down(__name__, lambda: part(settings, _process.imposed, is_main=False))
     if settings.chip:
-        apply([Patch(os, "putenv", _wrap_putenv)])
+        apply([before(os, "putenv", _note_putenv)])
 
     def chosen_gpus() -> str | None:
         """Return CUDA_VISIBLE_DEVICES if the program has set it, and None if it is the machine's own."""

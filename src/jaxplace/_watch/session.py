@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
@@ -269,18 +269,9 @@ def _record_process(session: Session) -> None:
             session.recorder.note_problem(f"nothing was recorded: {error}")
             session.recorder.write()
 
-    def wrap_excepthook(original: Callable[..., None]) -> Callable[..., None]:
-        def excepthook(
-            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-        ) -> None:
-            session.note_exception(error, traceback)
-            original(kind, error, traceback)
-
-        return excepthook
-
     if not session.recorder.process.worker:
         session.recorder.write()
-        patches.apply([patches.Patch(sys, "excepthook", wrap_excepthook)])
+        patches.apply([patches.on_crash(session.note_exception)])
     atexit.register(session.stop)
     patches.when_imported("jax", attach)
 

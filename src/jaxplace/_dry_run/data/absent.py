@@ -17,13 +17,12 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from jaxplace._dry_run.data import declared, known
-from jaxplace._dry_run.data.declared import DeclarationError, Function
+from jaxplace._dry_run.data.declared import DeclarationError
 from jaxplace._dry_run.guards import audit, refusals
 from jaxplace._dry_run.program import syntax
 from jaxplace._model import declarations
 from jaxplace._model.events import MissingData, MissingPackage
 from jaxplace._runtime import patches, stack
-from jaxplace._runtime.patches import Patch
 
 _LONGEST_MESSAGE = 300  # Characters.
 _ABSENT = re.compile(r"NotFound|Offline|Connection|URLError|Download")  # In the name of an exception's class.
@@ -41,24 +40,9 @@ _globs: dict[str, MissingData] = {}  # By pattern, those that the program has li
 
 def install() -> None:
     """From now on, look into an exception that ends this process or one of its threads."""
-
-    def wrap_main(original: Function) -> Function:
-        def excepthook(kind: type, error: BaseException, traceback: object) -> None:
-            _diagnose(error)
-            original(kind, error, traceback)
-
-        return excepthook
-
-    def wrap_thread(original: Function) -> Function:
-        def excepthook(failure: threading.ExceptHookArgs) -> None:
-            if failure.exc_value is not None:
-                _diagnose(failure.exc_value)
-            original(failure)
-
-        return excepthook
-
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # Hydra would otherwise swallow the exception.
-    patches.apply([Patch(sys, "excepthook", wrap_main), Patch(threading, "excepthook", wrap_thread)])
+    patches.apply([patches.on_crash(lambda error, _: _diagnose(error))])
+    patches.apply([patches.before(threading, "excepthook", lambda failure: _diagnose(failure.exc_value))])
     audit.listen(("glob.glob", "pathlib.Path.glob"), _note_glob)
 
 

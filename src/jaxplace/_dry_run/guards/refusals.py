@@ -4,7 +4,7 @@ import errno
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import ClassVar, NoReturn, Self
 
@@ -78,23 +78,17 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 def record_crashes(is_offline: bool) -> None:
     """From now on, record whether a guard is or may be the cause of an exception that ends this process."""
 
-    def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        def excepthook(
-            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-        ) -> None:
-            site = stack.in_traceback(traceback) if traceback else stack.here()
-            if refusal := refusal_behind(error):
-                session.record_once(CrashAtGuard(site, refusal.action, refusal.filename))
-            else:
-                for cause in causes(error):
-                    if (action := _suspected_action(cause, is_offline)) is not None:
-                        session.record_once(CrashAtGuard(site, action))
-                        break
-            original(kind, error, traceback)
+    def record(error: BaseException, traceback: TracebackType | None) -> None:
+        site = stack.in_traceback(traceback) if traceback else stack.here()
+        if refusal := refusal_behind(error):
+            session.record_once(CrashAtGuard(site, refusal.action, refusal.filename))
+            return
+        for cause in causes(error):
+            if (action := _suspected_action(cause, is_offline)) is not None:
+                session.record_once(CrashAtGuard(site, action))
+                return
 
-        return excepthook
-
-    patches.apply([patches.Patch(sys, "excepthook", wrap)])
+    patches.apply([patches.on_crash(record)])
 
 
 def _suspected_action(error: BaseException, is_offline: bool) -> str | None:
