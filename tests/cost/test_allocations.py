@@ -7,6 +7,7 @@ import pytest
 
 from jaxplace._cost import causes, margins, remedies
 from jaxplace._cost.arena import Arena
+from jaxplace._cost.outlooks import Outlook
 from jaxplace._hardware import allocator
 from jaxplace._hardware.allocator import PoolLayout
 from jaxplace._hardware.chips import parse
@@ -244,3 +245,8 @@ def test_a_request_for_other_devices_takes_nothing_here():
     script.make(1, 40)
     script.process.requests.append(MemoryRequest(Site(), "gpu:1,10", arrays=(40 * GIB,)))
     assert script.margin().needed == 40 * GIB
+
+
+def test_a_program_that_offloads_has_a_wider_range():
+    plain, offloading = (Outlook.MOST.temporaries(2**33, Planned("cuda", on_host=n)) for n in (0, 2**30))
+    assert plain < 2**33 / 0.88 < offloading

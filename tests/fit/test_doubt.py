@@ -23,6 +23,7 @@ from support import python
 
 # Ways to come by a number, each of which is under 0.9 and over 0.1.
 DERIVED = [
+    "float(f'{made_up(0.5) * 1.001:.2f}')",
     "made_up(0.5)",
     "float(made_up(np.array(0.5)))",
     "made_up(np.ones(4, 'f')).mean() / 2",

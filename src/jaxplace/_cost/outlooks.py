@@ -12,6 +12,7 @@ _WITHOUT_CUBLAS = (0.89, 1.13)
 _REMATERIALISED = (0.89, 1.1)
 _REMATERIALISED_WITHOUT_CUBLAS = (0.89, 1.5)
 _CUBLAS_WORKSPACE = 32 * 2**20  # As on an H200. Whether any product has one is up to the autotuner.
+_OFFLOADING = (0.7, 1.15)  # Plans for JAX's guide to offloading were from 12% under to 40% over its figures.
 
 
 class Outlook(enum.Enum):
@@ -27,6 +28,8 @@ class Outlook(enum.Enum):
             return nbytes
         planned = nbytes - plan.scratch.estimate
         low, high = _factors(plan)
+        if plan.on_host:
+            low, high = min(low, _OFFLOADING[0]), max(high, _OFFLOADING[1])
         workspace = _CUBLAS_WORKSPACE if plan.compiler == "cuda" else 0
         if self == Outlook.LEAST:
             return max(0, int(planned * low) - workspace) + plan.scratch.least

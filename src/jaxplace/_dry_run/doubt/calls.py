@@ -38,7 +38,10 @@ hide_frames(__file__)
 def install() -> None:
     """Have the ways in which a `jax.Array` gives its value return a made-up one as doubtful."""
     numbers.teach_serialisers()
-    readers = [Patch(ArrayImpl, name, _wrap_reader) for name in ("item", "tolist", "__array__")]
+    readers = [
+        Patch(ArrayImpl, name, _wrap_reader)
+        for name in ("item", "tolist", "__array__", "__format__", "__str__")
+    ]
     patches.apply(
         [*readers, Patch(ArrayImpl, "__bool__", _wrap_truth), Patch(ArrayImpl, "__index__", _wrap_index)]
     )
@@ -73,7 +76,11 @@ def _wrap_reader(original: Function) -> Function:
     def read(self: jax.Array, *args: object, **kwargs: object) -> object:
         before = _thread.count
         result = original(self, *args, **kwargs)
-        return result if _thread.count == before else numbers.doubt(result, _thread.source)
+        if _thread.count == before:
+            return result
+        return (numbers.note_text if type(result) is str else numbers.doubt)(
+            cast(Any, result), _thread.source
+        )
 
     return read
 
@@ -104,6 +111,8 @@ def _call(function: Function, /, *args: object, **kwargs: object) -> object:
     result = function(*args, **kwargs)
     if _thread.count != before:
         return numbers.doubt(result, _thread.source)
+    if (function is float or function is int) and args and (source := numbers.source_of_text(args[0])):
+        return numbers.doubt(result, source)
     if numbers.KINDS and (source := numbers.source_of(args)):
         if type(result) is ArrayImpl and not hollow.is_hollow(result):
             hollow.set_recipe(result, Recipe(result.shape, result.dtype))

@@ -28,6 +28,8 @@ Function = Callable[..., Any]
 
 KINDS = DOUBTFUL_KINDS
 _CONTAINERS = (list, tuple)
+_texts: dict[str, Site] = {}
+_MOST_TEXTS = 10_000
 _DEEPEST = 3
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -80,6 +82,17 @@ def source_of(value: object, depth: int = _DEEPEST) -> Site | None:
         if source := source_of(item, depth - 1):
             return source
     return None
+
+
+def note_text(text: str, source: Site) -> str:
+    """Remember how a doubtful value was written, so that it is still doubtful if it is parsed again."""
+    if len(_texts) < _MOST_TEXTS:
+        _texts[text.strip()] = source
+    return text
+
+
+def source_of_text(value: object) -> Site | None:
+    return _texts.get(value.strip()) if type(value) is str else None
 
 
 def _plain_keywords(kwargs: Mapping[str, object]) -> dict[str, object]:
@@ -138,9 +151,9 @@ _SHARED_METHODS: dict[str, object] = {
     "__bool__": _truth,
     "__float__": _converting(float),
     "__int__": _converting(int),
-    "__repr__": lambda self: repr(self.plain),
-    "__str__": lambda self: str(self.plain),
-    "__format__": lambda self, spec: format(self.plain, spec),
+    "__repr__": lambda self: note_text(repr(self.plain), self.source),
+    "__str__": lambda self: note_text(str(self.plain), self.source),
+    "__format__": lambda self, spec: note_text(format(self.plain, spec), self.source),
     "__reduce_ex__": lambda self, protocol: (operator.getitem, ((self.plain,), 0)),  # A file gets it plain.
     "__copy__": _of_plain(copy.copy),
     "__deepcopy__": lambda self, memo: copy.copy(self),
