@@ -138,3 +138,8 @@ def test_what_one_trace_would_freeze_gets_only_advice(name, tmp_path):
     source = f"rate = 1.0\ndef step(w):\n    {body}\nfor i in range(3):\n    loss = step(w)\n    {change}\n"
     (proposal,) = proposals(slow_case(write(tmp_path, DATA + source)), "jit")
     assert not proposal.is_edit
+
+
+def test_a_step_that_is_jitted_already_is_left_alone(tmp_path):
+    source = "step = jax.jit(lambda x: x + 1)\nfor i in range(3):\n    print(step(jnp.float32(i)))  #eager\n"
+    assert not any(each.is_edit for each in proposals(slow_case(write(tmp_path, source)), "jit"))

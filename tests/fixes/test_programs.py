@@ -34,3 +34,28 @@ def test_a_fixed_program_fits_and_gives_the_same_result(name, tmp_path):
         float(python(each, "tiny", env=EIGHT_DEVICES).stdout) for each in (FOLDER / path.name, path)
     )
     assert after == pytest.approx(before, rel=1e-5 if all(written.values()) else 1e-2)
+
+
+SLOW = FOLDER.parents[1] / "hardware/fixes"
+FOR_TIME = ["jit", "unroll", "prefetch", "read_less", "precision", "less_checkpoint", "fused_attention"]
+
+
+@pytest.mark.compilers
+@pytest.mark.parametrize("name", FOR_TIME)
+def test_a_slow_program_gets_the_patch_that_make_gpu_times(name, tmp_path):
+    path = Path(shutil.copy(SLOW / f"{name}.py", tmp_path))
+    _, result = fit(path, flags=["--steps", "20", "--fix", "--unsafe-fixes"], hardware="h200")
+    (fix,) = (fix for fix in result["fixes"] if fix["applied"])
+    assert fix["fix"] == name.replace("_", "-")
+    assert result["patch"]["diff"].splitlines()[2:] == (SLOW / f"{name}.patch").read_text().splitlines()[2:]
+    before, after = (float(python(each, "tiny").stdout) for each in (SLOW / path.name, path))
+    assert after == pytest.approx(before, rel=1e-5 if fix["safe"] else 1e-2)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", FOR_TIME[:5])
+def test_plain_fit_lists_a_fix_for_time_with_what_its_cause_costs(name):
+    _, result = fit(SLOW / f"{name}.py", flags=["--steps", "20"], hardware="h200")
+    (fix,) = (fix for fix in result["fixes"] if fix["fix"] == name.replace("_", "-"))
+    assert not fix["tried"]
+    assert 0.2 * result["step_seconds"] < fix["cause_seconds"] < 1.01 * result["step_seconds"]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from jaxplace._cost import ranges
+from jaxplace._model import kernels
 from jaxplace._model.sites import UNKNOWN
 from jaxplace._model.times import Forecast, TimeShare
 
@@ -26,9 +27,10 @@ def is_sure(before: Forecast | None, after: Forecast | None) -> bool:
 
     Work that the edit left alone has the same error in both, which cancels. Of the rest, a kind of work that
     shrank saves only what lies beyond its error, and one that grew costs its growth with its error on top.
+    Products that are no longer computed at all, as under a gentler checkpoint, save their least time.
     """
     old_parts, new_parts = alike(before, after)
-    if not (before and old_parts):
+    if not (before and after and old_parts):
         return False
     old, new = _by_line(old_parts), _by_line(new_parts)
     changed: dict[TimeShare, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
@@ -36,10 +38,12 @@ def is_sure(before: Forecast | None, after: Forecast | None) -> bool:
         if not math.isclose(old[key], new[key], rel_tol=_UNCHANGED):
             changed[key[0]][0] += old[key]
             changed[key[0]][1] += new[key]
+    left_out = max(1 - after.flops / before.flops, 0) if before.flops else 0
     saved = 0.0
     for work, (was, now) in changed.items():
         error = ranges.error(work, rough=before.rough)
-        saved += max(was / error - now, 0) if now < was else (was - now) * error
+        gone = min(was - now, left_out * was) if work.work == kernels.PRODUCT else 0
+        saved += max(was / error - now, gone / error) if now < was else (was - now) * error
     return saved > _WORTH_AN_EDIT * sum(old.values())
 
 

@@ -6,12 +6,14 @@ loop changes, and closes over the rest. Where statements cannot move, the functi
 
 import ast
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
+from jaxplace._cost import host
 from jaxplace._fixes import purity, remat, timed, tracing
 from jaxplace._fixes.case import Case, Frame
 from jaxplace._fixes.proposal import Proposal, Variant
-from jaxplace._model import events
+from jaxplace._model import events, times
 from jaxplace._model.findings import Edit
 from jaxplace._source.editor import Editor
 from jaxplace._source.module import Module
@@ -20,6 +22,7 @@ from jaxplace._source.tree import CALLABLES, COMPREHENSIONS, Loop, end, last_nam
 FIX = "jit"
 
 _JITS = {remat.NNX: "flax.nnx.jit", remat.EQUINOX: "equinox.filter_jit"}
+_FEWEST_OPERATIONS = 3  # So few, as around a step that is jitted already, are not worth another function.
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr)
 _MESSAGE = "Compile this loop's step, which now dispatches its operations one by one."
 _BY_HAND = (
@@ -44,7 +47,9 @@ def propose(case: Case) -> Iterator[Proposal]:
     for plan in plans:
         change = plan.editor.change()
         is_inside = any(Frame(plan.module, plan.loop.lineno) in other.covered for other in plans)
-        if change.edits and not is_inside and change not in proposed:
+        seconds = sum(eager.get(frame, 0) for frame in plan.covered)
+        is_much = seconds > _FEWEST_OPERATIONS * host.dispatch(jitted=False)
+        if is_much and not is_inside and change not in proposed:
             proposed.add(change)
             yield Proposal(
                 FIX,
@@ -52,7 +57,7 @@ def propose(case: Case) -> Iterator[Proposal]:
                 plan.loop.lineno,
                 0,
                 (Variant(_MESSAGE, (change,)),),
-                seconds=sum(eager.get(frame, 0) for frame in plan.covered),
+                seconds=seconds,
                 alternative=int(not plan.moves_statements),
             ).safe_unless(next(filter(None, plan.doubts), ""))
     if not proposed and any(finding.rule == "eager-loop" for finding in case.verdict.findings):
@@ -67,13 +72,13 @@ def _eager_seconds(case: Case) -> dict[Frame, float]:
     calls = [tally for tally in process.of(events.Call) if tally.count > 1] if process else []
     frames = (case.frame(tally.site.location) for tally in calls if not tally.event.jitted)
     eager = dict.fromkeys(filter(None, frames), 0.0)
-    for frame, part in timed.parts(case):
-        if frame in eager:
-            eager[frame] += part.seconds
     forecast = case.verdict.forecast
-    for line, most in forecast.overheads.items() if forecast else ():  # A line may also call a jitted step.
-        if (home := case.frame(line)) in eager:
-            eager[home] = min(eager[home], most)
+    # A line may also call a jitted step, whose time is none of this.
+    most = {case.frame(line): seconds for line, seconds in forecast.overheads.items()} if forecast else {}
+    for frame, part in sorted(timed.parts(case), key=lambda each: each[1].work == times.PYTHON):
+        if frame in eager:
+            limit = math.inf if part.work == times.PYTHON else most.get(frame, math.inf)
+            eager[frame] = min(eager[frame] + part.seconds, limit)
     return eager
 
 
@@ -122,7 +127,10 @@ class _Plan:
         """Return whether code has eager operations, and nothing that would happen only as it is traced."""
         module = self.module
         reached = self._reached([node])
-        lines = timed.frames_of(reached)
+        lines = timed.frames_of(
+            reached if isinstance(node, ast.stmt) else reached[1:]
+        )  # Not a callee's name.
+        # A jitted call would lose its donation inside another.
         donors = (p for p in self._case.verdict.programs if any(leaf.donated for leaf in p.arguments))
         # A function that stays where it is would go on seeing a variable's first value.
         staying = (
@@ -130,7 +138,7 @@ class _Plan:
         )
         return (
             not lines.isdisjoint(self._eager)
-            and lines.isdisjoint(self._case.frame(p.site.location) for p in donors)  # An inner `jit` cannot.
+            and timed.frames_of(reached).isdisjoint(self._case.frame(p.site.location) for p in donors)
             and not purity.doubt(self._case, [(module, node)], may_update=self._library is remat.NNX)
             and not any(map(self._reads_what_changes, staying))
         )
@@ -237,7 +245,7 @@ class _Plan:
 
     def _note(self, code: Sequence[ast.AST], crossing: list[ast.expr], variables: set[ast.Name]) -> None:
         reached = self._reached(code)
-        self.covered |= timed.frames_of(reached)
+        self.covered |= timed.frames_of(reached if isinstance(code[0], ast.stmt) else reached[1:])
         self.doubts.append(
             tracing.doubt(self._case, reached, [(self.module, v) for v in crossing], variables)
         )
