@@ -248,11 +248,20 @@ LOADERS = {
 @pytest.mark.integration
 @pytest.mark.parametrize("system", ["unprivileged", "landlock"])
 @pytest.mark.parametrize("library", LOADERS)
-def test_loaders_get_new_shared_memory(library, system, tmp_path):
+def test_loaders_get_new_shared_memory(library, system):
     if not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")
     source = textwrap.dedent(LOADERS[library]) + "print([int(batch[-1]) for batch in batches])"
-    assert run_guarded(system, make_project(tmp_path / "dry", source)) == ("[0, 1, 2, 3]\n", {})
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long a path for a socket.
+        assert run_guarded(system, make_project(Path(folder, "dry"), source)) == ("[0, 1, 2, 3]\n", {})
+
+
+@pytest.mark.integration
+def test_a_socket_fits_in_a_temporary_folder_as_long_as_that_of_macos(script):
+    program = script("import multiprocessing.connection as c, jax\nc.Listener()\njax.numpy.ones(2**20)")
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="t" * 35) as folder:
+        process, result = fit(program, env={"TMPDIR": folder})
+    assert (len(folder), result["fits"]) == (48, True), process.stderr
 
 
 @pytest.mark.parametrize("system", ["unprivileged", "python"])

@@ -77,7 +77,9 @@ def _run_together(options: Options, host_counts: Mapping[Job, int]) -> dict[Job,
     if options.interruption or not host_counts:
         return dict.fromkeys(host_counts, Trial(Recording([]), interruption=options.interruption))
     with tempfile.TemporaryDirectory(prefix="jaxplace-", ignore_cleanup_errors=True) as parent:
-        scratches = {job: Path(tempfile.mkdtemp(dir=parent)) for job in host_counts}
+        scratches = {job: Path(parent, str(number)) for number, job in enumerate(host_counts)}
+        for scratch in scratches.values():
+            scratch.mkdir()
         runs = {job: folder.new_run() for job in host_counts}
         first = next(iter(host_counts))
         status_line = StatusLine(scratches[first], first.candidate.name) if sys.stderr.isatty() else None

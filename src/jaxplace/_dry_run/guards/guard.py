@@ -46,7 +46,8 @@ def part(scratch: Path, *open_folders: Path, allows_network: bool = False) -> ch
 
     `open_folders` stay writable. They must exist, and be jaxplace's own.
     """
-    temporary = scratch / "tmp"
+    # Loaders put sockets here. A socket's path has 103 bytes on macOS, whose own temporary folder takes 48.
+    temporary = scratch / "t"
     temporary.mkdir(exist_ok=True)
     shared_memory.note_what_is_there(scratch)
     variables = {"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}
