@@ -112,6 +112,7 @@ result = model.layers[0].weight
 UNTRACEABLE = {
     "a number drawn on the host": ("return loss_of(w, x) * np.random.random()", "pass"),
     "a global that the loop changes": ("return loss_of(w, x) * rate", "rate /= 2"),
+    "a file that is read": ("return loss_of(w + jnp.load('shift.npy'), x)", "pass"),
     "a print": ("print(w); return loss_of(w, x)", "pass"),
 }
 
@@ -138,6 +139,23 @@ def test_what_one_trace_would_freeze_gets_only_advice(name, tmp_path):
     source = f"rate = 1.0\ndef step(w):\n    {body}\nfor i in range(3):\n    loss = step(w)\n    {change}\n"
     (proposal,) = proposals(slow_case(write(tmp_path, DATA + source)), "jit")
     assert not proposal.is_edit
+
+
+@pytest.mark.parametrize(
+    "caller",
+    [
+        "for task in range(3):\n    target = jnp.full(4, task)\n    train()",
+        "def solve(task):\n    global target\n    target = jnp.full(4, task)\n    train()\nsolve(1)",
+        "import __main__\ntarget = jnp.ones(4)\ntrain()\n__main__.target = jnp.zeros(4)\ntrain()",
+    ],
+    ids=["in a loop", "in a function", "through its module"],
+)
+def test_a_variable_with_one_assignment_may_still_change(caller, tmp_path):
+    source = "def step(w):\n    return w - 0.1 * (w - target)  #eager\n"
+    source += f"def train():\n    w = jnp.zeros(4)\n    for i in range(3):\n        w = step(w)\n{caller}\n"
+    found = proposals(slow_case(write(tmp_path, source)), "jit")
+    assert found
+    assert not any(proposal.safe for proposal in found)
 
 
 def test_a_step_that_is_jitted_already_is_left_alone(tmp_path):

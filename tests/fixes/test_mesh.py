@@ -90,6 +90,16 @@ def test_each_spelling_gets_the_other_splits(mesh, tmp_path):
     assert found == [[("data", 1), ("model", 4)], [("data", 2), ("model", 2)]]
 
 
+@pytest.mark.parametrize(
+    "use",
+    ["rate = grid.shape[AXES[0]]", "def rate(m): return m.shape['data']", "MESH = [grid][0]; MESH.devices"],
+)
+def test_another_split_is_not_safe_if_the_program_looks_at_its_mesh(use, tmp_path):
+    made = 'AXES = ("data", "model")\ngrid = Mesh(np.reshape(jax.devices(), (4, 1)), AXES)\nmesh = grid\n'
+    (proposal,) = proposals(on_mesh(tmp_path, made + use)[2], "mesh")
+    assert (proposal.is_edit, proposal.safe) == (True, False)
+
+
 def test_the_axis_that_splits_layers_is_moved_within_a_host(tmp_path):
     path, original, case = on_mesh(
         tmp_path, 'mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("model", "data"))', TWO_HOSTS

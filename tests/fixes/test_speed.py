@@ -25,6 +25,11 @@ LOOPS = {
         TICK + "f = lambda h, n=20: jax.lax.fori_loop(0, n, lambda _, h: tick(h)[0], h)  #loop",
         False,
     ),
+    "a bound that is given apart": (
+        TICK + "import functools\nloop = functools.partial(jax.lax.fori_loop, 0)\n"
+        "f = lambda h, n=20: loop(n, lambda _, h: tick(h)[0], h)  #loop",
+        False,
+    ),
     "what `checkpoint` wrote": (
         CHECKPOINTED_SCAN.replace("$", "").replace("size, unroll=unroll)", "size, unroll=unroll)  #loop")
         + TICK
@@ -60,6 +65,10 @@ READS = {
     "a sum in each epoch": (
         "for epoch in range(2):\n    seen = 0\n    for i in range(3):\n        seen += step(i).item()  #wait",
         True,
+    ),
+    "a list with another name": (
+        "log = {}\nseen = log['loss'] = []\nfor i in range(3):\n    seen.append(float(step(i)))  #wait",
+        False,
     ),
     "a value that a step takes": (
         "seen = []\nfor i in range(3):\n    h = step(h)\n    seen.append(float(h))  #wait",

@@ -22,8 +22,8 @@ from jaxplace._model.times import CompiledLoop, TimeGap, TimeShare, Timing
 
 _NOTABLE = 0.01  # Of a program's time.
 _SMALLEST_GRAPH = 5  # XLA's `xla_gpu_graph_min_graph_size`.
-_LIBRARIES = (kernels.CONVOLUTION, kernels.FFT, kernels.SOLVER, kernels.OPAQUE)  # No graph holds their calls.
-_STREAMS = {kernels.OFFLOAD, *hlo.COLLECTIVES}
+_NOT_IN_GRAPHS = (kernels.CONVOLUTION, kernels.FFT, kernels.SOLVER, kernels.OPAQUE)
+TRANSFERS = {kernels.OFFLOAD, *hlo.COLLECTIVES}  # These run beside the kernels, on streams of their own.
 # NCCL's kernels take multiprocessors and bandwidth, so those beside them lose this share of that time.
 # It is an estimate: 24 channels, of a block each, are 18% of an H100.
 _CONTENTION = 0.2
@@ -137,7 +137,7 @@ class _Timeline:
         known = {
             work: models.time(work, chip, footprint)
             for work in {*works.values()}
-            if work.kind not in _STREAMS
+            if work.kind not in TRANSFERS
         }
         free: dict[str, float] = collections.defaultdict(float)  # When each stream is next idle.
         pending: dict[int, tuple[str, str, float, float]] = {}  # The kind, link, length and end of each.
@@ -195,7 +195,7 @@ class _Timeline:
             if started.kind not in (kernels.RUN, kernels.START):
                 return "loop"
             kind = self._schedule.works[started.links[0]].kind
-            return "library" if kind in _LIBRARIES or kind in _STREAMS else "kernel"
+            return "library" if kind in _NOT_IN_GRAPHS or kind in TRANSFERS else "kernel"
 
         launches = []
         for name, group in itertools.groupby(entries, cost):
@@ -209,11 +209,14 @@ class _Timeline:
     def _control_flow(self, entry: ScheduleEntry, spent: _Spent) -> None:
         """Add the time of a loop, a conditional or a call."""
         blocks = [self.blocks[block] for block in entry.links]
+        may_be_passed_over = False
         if entry.kind == kernels.BRANCH:
-            blocks = [max(blocks, key=lambda block: block.seconds)]
+            slowest = max(blocks, key=lambda block: block.seconds)
+            may_be_passed_over = any(block.seconds < slowest.seconds / 2 for block in blocks)
+            blocks = [slowest]
         trip = _Spent()
         for block in blocks:
-            trip.include(block, 1)
+            trip.include(block, 1, times.POSSIBLE_TRIPS if may_be_passed_over else "")
         trips = 1 if entry.trips is None else entry.trips
         if self._hardware.chip.platform == "gpu":
             launching = sum(block.launching for block in blocks)

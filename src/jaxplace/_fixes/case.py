@@ -142,10 +142,5 @@ def is_for_gradient(cause: Cause) -> bool:
     return cause.cause == causes.SAVED_FOR_GRADIENT
 
 
-def dimensions(cause: Cause) -> list[int]:
-    """Return the shape of a cause's largest array."""
-    return cause.dimensions
-
-
 def total(found: Sequence[Cause]) -> int:
     return sum(cause.nbytes for cause in found)

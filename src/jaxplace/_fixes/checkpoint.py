@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from jaxplace._fixes import jits, purity, remat, scans
-from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient
+from jaxplace._fixes.case import Case, Frame, is_for_gradient
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
 from jaxplace._source.editor import Editor
@@ -53,7 +53,7 @@ def propose(case: Case) -> Iterator[Proposal]:
             block = blocks.setdefault(block.node, block)
             block.inside = [*block.inside, *inside]
             block.nbytes += cause.nbytes
-            block.steps = block.steps or next(iter(dimensions(cause)), 0)
+            block.steps = block.steps or next(iter(cause.dimensions), 0)
     proposals = [proposal for block in blocks.values() for proposal in _proposals(case, block)]
     yield from proposals
     # With no repeated block, attention's scores would all be alive again in the backward pass.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxplace._fixes import jits, purity
-from jaxplace._fixes.case import Case, Frame, dimensions, is_for_gradient, total
+from jaxplace._fixes.case import Case, Frame, is_for_gradient, total
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
 from jaxplace._model.causes import Cause
@@ -97,11 +97,11 @@ def _length(case: Case, cause: Cause, depth: int) -> int:
     """Return the likely length of a mapped axis. It follows those of scans and outer `vmap`s, as a rule."""
     is_stacked = cause.cause in (causes.SAVED_FOR_GRADIENT, causes.SCAN_OUTPUTS)
     scans = cause.operation.count("/while/") if is_stacked else 0
-    length = next(iter(dimensions(cause)[scans + depth :]), 2)
+    length = next(iter(cause.dimensions[scans + depth :]), 2)
     # XLA may have merged it with the next axis. It is then the first axis of an argument, if one divides it.
     program = case.verdict.peak_program
     rows = [leaf.shape[0] for leaf in program.arguments if leaf.shape and leaf.shape[0]] if program else []
-    if len(dimensions(cause)) == 1 or length > _LONGEST_LIKELY:
+    if len(cause.dimensions) == 1 or length > _LONGEST_LIKELY:
         return max((each for each in rows if length % each == 0 and each > 2), default=length)
     return length
 

@@ -189,7 +189,7 @@ class _Plan:
         ]
         self._write(statements, list(inputs), ", ".join(store.id for store in outputs))
         variables = {name for name in inside if name.id in (*inputs, *stores, *functions)}
-        self._note(statements, [*inputs.values(), *outputs], variables)
+        self._record_coverage_and_doubt(statements, [*inputs.values(), *outputs], variables)
         return True
 
     def _is_argument(self, name: ast.Name) -> bool:
@@ -226,7 +226,9 @@ class _Plan:
             name = editor.new_name(f"compiled_{last_name(node.func)}")
             editor.add_above(self.loop, [f"{name} = {editor.spell(self._jit)}({editor.text(node.func)})"])
             editor.replace(node.func, name)
-            self._note([node.func], [node, *node.args, *(each.value for each in node.keywords)], set())
+            self._record_coverage_and_doubt(
+                [node.func], [node, *node.args, *(each.value for each in node.keywords)], set()
+            )
         elif not isinstance(node, (ast.Lambda, *COMPREHENSIONS)):
             for child in ast.iter_child_nodes(node):
                 self._compile_calls(child)
@@ -243,7 +245,10 @@ class _Plan:
             and not self._reads_what_changes(callee)
         )
 
-    def _note(self, code: Sequence[ast.AST], crossing: list[ast.expr], variables: set[ast.Name]) -> None:
+    def _record_coverage_and_doubt(
+        self, code: Sequence[ast.AST], crossing: list[ast.expr], variables: set[ast.Name]
+    ) -> None:
+        """Record the lines that are now compiled, and any reason why the results may change."""
         reached = self._reached(code)
         self.covered |= timed.frames_of(reached if isinstance(code[0], ast.stmt) else reached[1:])
         self.doubts.append(

@@ -19,8 +19,8 @@ _MOST_SPLITS = 32  # Each takes a dry run. Three axes split 64 devices in 28 way
 _COUNT_CALLS = ("jax.device_count", "jax.local_device_count", "jax.process_count", "len")
 # With these, what a program computes, or which data each host must supply, can depend on the split.
 _FOLLOWS_THE_SPLIT = (
-    r"shard_map|axis_index|axis_size|mesh\.(shape|devices|axis_names|local)|process_(index|local)|host_local"
-    r"|addressable|single_device_arrays|rbg['\"]|threefry_partitionable"
+    r"(?i)shard_map|axis_index|axis_size|mesh\w*\.(shape|devices|axis_names|local)|\.shape\[['\"]"
+    r"|process_(index|local)|host_local|addressable|single_device_arrays|rbg['\"]|threefry_partitionable"
 )
 
 Split = dict[str, int]  # The size of each axis. Devices along the last are neighbours, and so on one host.
@@ -242,28 +242,32 @@ def _with_arguments(editor: Editor, call: ast.Call, texts: dict[ast.expr, str]) 
 
 
 def _doubt(case: Case, spelling: _Spelling) -> str:
-    if case.mentions(_FOLLOWS_THE_SPLIT):
+    module = spelling.module
+    is_inspected = any(isinstance(module.parent(use), ast.Attribute) for use in module.uses(spelling.call))
+    if is_inspected or case.mentions(_FOLLOWS_THE_SPLIT):
         return "this program asks how its arrays or devices are split, so its results may depend on that"
     if not all(
-        _is_settled(spelling.module, size) for size in [*spelling.sizes, *filter(None, [spelling.across])]
+        _is_safe_to_override(module, size) for size in [*spelling.sizes, *filter(None, [spelling.across])]
     ):
         return "it overrides the settings that give the mesh its sizes, which other code may still go by"
     return ""
 
 
-def _is_settled(module: Module, node: ast.expr) -> bool:
-    """Return whether sizes come only of numbers that nothing else reads, and of counts of devices."""
+def _is_safe_to_override(module: Module, node: ast.expr) -> bool:
+    """Return whether sizes use only literals, counts of devices, and variables that nothing else reads."""
     match node:
         case ast.Tuple(elts=items) | ast.List(elts=items):
-            return all(_is_settled(module, item) for item in items)
+            return all(_is_safe_to_override(module, item) for item in items)
         case ast.BinOp(left=left, right=right):
-            return _is_settled(module, left) and _is_settled(module, right)
+            return _is_safe_to_override(module, left) and _is_safe_to_override(module, right)
         case ast.Name(id=name) if isinstance(origin := module.origin(node), ast.expr) and origin is not node:
             reads = [
                 each for each in module.all(ast.Name) if each.id == name and isinstance(each.ctx, ast.Load)
             ]
             is_private = all(module.statement(each) is module.statement(node) for each in reads)
-            return module.callee(origin) in _COUNT_CALLS or (is_private and _is_settled(module, origin))
+            return module.callee(origin) in _COUNT_CALLS or (
+                is_private and _is_safe_to_override(module, origin)
+            )
     return (module.number(node) is not None and not isinstance(node, ast.Name)) or module.callee(
         node
     ) in _COUNT_CALLS

@@ -148,8 +148,8 @@ def _compute_in(editor: Editor, node: ast.expr, dtype: str) -> None:
     """Make an operator, a library's function or a layer compute in another type."""
     opening = f"{editor.define(COMPUTED_IN)}({editor.spell(f'jax.numpy.{dtype}')}, "
     if not isinstance(node, ast.BinOp):
-        is_named = isinstance(node, ast.Call) and editor.module.slot(node)[1] != "func"
-        editor.wrap(node.func if is_named and isinstance(node, ast.Call) else node, opening, ")")
+        is_layer = editor.module.slot(node)[1] == "func"
+        editor.wrap(node.func if isinstance(node, ast.Call) and not is_layer else node, opening, ")")
         return
     between = editor.module.source.between(end(node.left), start(node.right))
     editor.wrap(node, f"{opening}{editor.spell('jax.numpy.matmul')})(", ")")
@@ -181,7 +181,7 @@ def _is_final(module: Module, value: ast.AST) -> bool:
 
 
 def _for_scatters(case: Case, found: list[TimedKernel]) -> Iterator[Proposal]:
-    """A 16-bit addition has to try again whenever its neighbour in the word came first."""
+    """Propose float32 for 16-bit scatters, whose atomic additions retry when two share a 32-bit word."""
     seconds: dict[Frame, float] = {}
     for frame, work, spent, *_ in found:
         if work.kind == kernels.SCATTER and work.dtype in ("f16", "bf16"):

@@ -17,7 +17,8 @@ from jaxplace._source.tree import CALLABLES, COMPREHENSIONS, METADATA, last_name
 Code = tuple[Module, ast.AST]
 
 _PURE_FUNCTION = re.compile(
-    r"(?!jax\.(debug|config|.*io_callback)|numpy\.(random|save|load)|keras\.random)"
+    r"(?!jax\.(debug|config|.*io_callback)|numpy\.random|keras\.random"
+    r"|(jax\.)?numpy\.(save|load|fromfile|genfromtxt|memmap))"
     r"(jax|jaxplace|flax|equinox|haiku|keras|optax|chex|einops|numpy|math|functools|itertools|operator"
     r"|dataclasses|typing|collections)\..*"
     r"|abs|all|any|bool|callable|dict|divmod|enumerate|float|getattr|hasattr|int|isinstance|len|list|map|max|min"

@@ -27,7 +27,7 @@ class _Record(NamedTuple):
 
 
 def propose(case: Case) -> Iterator[Proposal]:
-    """One wait that stays is as bad as all of them, so the edit is for all of a loop's waits or none."""
+    """Propose to remove all of a loop's waits, or none: one that stays stalls as much as several."""
     forecast = case.verdict.forecast
     frames = [case.frame(line) for line in (forecast.waiting_lines if forecast else ())]
     first = frames[0] if frames else None
@@ -107,7 +107,8 @@ def _doubt(module: Module, record: _Record, loop: Loop) -> str:
     scope = module.scope(loop)
     uses = _named(scope, name)
     made = max((use for use in uses if start(use) < start(loop)), key=start, default=record.variable)
-    is_new = isinstance(module.assigned(made), ast.Constant | ast.List)
+    has_one_name = len(getattr(module.statement(made), "targets", ())) <= 1
+    is_new = has_one_name and isinstance(module.assigned(made), ast.Constant | ast.List)
     is_own = is_new and module.slot(module.statement(made)) == module.slot(loop)
     is_shared = any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(scope))
     if not is_own or is_shared or any(module.function(use) is not module.function(loop) for use in uses):

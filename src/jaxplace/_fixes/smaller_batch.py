@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jaxplace._fixes.case import Case, dimensions
+from jaxplace._fixes.case import Case
 from jaxplace._fixes.proposal import Proposal, Variant, advice
 from jaxplace._model import causes
 from jaxplace._source.editor import Editor
@@ -29,7 +29,7 @@ def rows_on_each_device(case: Case) -> tuple[int, int]:
     leaves = [leaf for leaf in program.arguments if forecast.examples_from in (leaf.parameter, leaf.root)]
     if not leaves:
         return 0, 1
-    stacked = (dimensions(cause)[:1] for cause in case.verdict.causes if "/while/" in cause.operation)
+    stacked = (cause.dimensions[:1] for cause in case.verdict.causes if "/while/" in cause.operation)
     if [forecast.examples] in stacked and len(leaves[0].shape) > 2:  # The first axis is time, as for an RNN.
         return 0, 1
     parts = program.devices // leaves[0].replicas if leaves[0].sharding else program.devices

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxplace._cost import kernels as models
+from jaxplace._cost.timing import TRANSFERS
 from jaxplace._fixes import purity
 from jaxplace._fixes.case import Case, Frame
-from jaxplace._model import hlo, kernels
+from jaxplace._model import kernels
 from jaxplace._model.kernels import Schedule, ScheduleEntry, Work
 from jaxplace._model.times import TimeShare
 from jaxplace._source.tree import end
-
-_TRANSFERS = {kernels.OFFLOAD, *hlo.COLLECTIVES}  # These have no kernel model.
 
 
 class TimedKernel(NamedTuple):
@@ -55,7 +54,7 @@ def kernels_of(case: Case) -> list[TimedKernel]:
     alone: dict[tuple[Frame, str], float] = collections.defaultdict(float)
     for schedule in schedules(case):
         frames = [case.frame(site.location) for site in schedule.sites]
-        each = {w: seconds_alone(case, w) for w in schedule.works if w.kind not in _TRANSFERS}
+        each = {w: seconds_alone(case, w) for w in schedule.works if w.kind not in TRANSFERS}
         for entry, runs in entries(schedule):
             work = schedule.works[entry.links[0]] if entry.kind == kernels.RUN else None
             if work in each and (home := frames[entry.site]):

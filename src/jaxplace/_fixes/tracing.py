@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from jaxplace._fixes.case import Case
 from jaxplace._fixes.purity import Code, at
 from jaxplace._source.module import Module
-from jaxplace._source.tree import CALLABLES, COMPREHENSIONS, last_name, run_by, start
+from jaxplace._source.tree import CALLABLES, COMPREHENSIONS, Loop, last_name, run_by, start
 
 _GIVES_ARRAYS = re.compile(
     r"jax\.(numpy\.(?!shape|ndim|size|dtype|[fi]info|result_type|is(subdtype|scalar)|float|u?int)\w+"
@@ -58,6 +58,11 @@ def is_constant(case: Case, module: Module, name: ast.Name) -> bool:
     bindings = module.names.variable(name)
     if len(bindings) != 1:
         return not bindings or bool(module.qualified(name))
+    attributes = [node for each in case.imported_modules() for node in each.all(ast.Attribute)]
+    assigned = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    is_set_from_outside = name.id in assigned and module.scope(bindings[0]) is module.root
+    if is_set_from_outside or _may_run_again(module, bindings[0], name.id):
+        return False
     origin = module.origin(name)
     if isinstance(origin, (ast.Constant, *CALLABLES)) or module.number(name) is not None:
         return True
@@ -66,11 +71,19 @@ def is_constant(case: Case, module: Module, name: ast.Name) -> bool:
     ):
         return True
     # The command's options change only if some code sets an attribute.
-    attributes = (node for each in case.imported_modules() for node in each.all(ast.Attribute))
     return (
         last_name(getattr(origin, "func", origin)) == "parse_args"
-        and not any(isinstance(node.ctx, ast.Store) for node in attributes)
+        and not assigned
         and not case.mentions(r"setattr|vars\(|__dict__")
+    )
+
+
+def _may_run_again(module: Module, binding: ast.AST, name: str) -> bool:
+    """Return whether a binding is in a loop, or in a function that is not its variable's own."""
+    function = module.function(binding)
+    declarations: list[ast.Global | ast.Nonlocal] = [*module.all(ast.Global), *module.all(ast.Nonlocal)]
+    return any(isinstance(owner, Loop) for owner, _ in module.around(binding)) or any(
+        name in each.names and module.function(each) is function for each in declarations
     )
 
 

@@ -81,6 +81,7 @@ def _can_unroll(module: Module, call: ast.Call) -> bool:
 
 def _doubt(module: Module, call: ast.Call) -> str:
     bounds = [module.number(each) for each in call.args[:2]]
-    if module.callee(call) == _FORI_LOOP and (len(bounds) < 2 or None in bounds):
+    is_fixed = module.callee(call) == _FORI_LOOP and len(bounds) == 2 and None not in bounds
+    if jits.transform_of(module, call) == _FORI_LOOP and not is_fixed:
         return "`fori_loop` refuses `unroll` whenever a bound is an array"
     return ""

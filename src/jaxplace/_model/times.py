@@ -19,7 +19,8 @@ HOST = "host"
 # Kinds of work that are no kernel's.
 PYTHON = "python"  # The program's own, between its calls.
 SLEEP = "sleep"
-POSSIBLE_TRIPS = "possible trips"  # Those after the first, of a loop that may stop before its bound.
+# Those after the first, of a loop that may stop before its bound, and a slow branch that may not be taken.
+POSSIBLE_TRIPS = "possible trips"
 
 # Reasons for a `TimeGap`.
 UNKNOWN_WORK = "unknown work"  # The detail is the operation's name.
