@@ -83,6 +83,12 @@ def test_a_step_has_its_other_programs_but_not_a_rare_evaluation():
     assert {stage.function: (stage.calls, stage.in_step) for stage in found.stages}["evaluate"] == (10, False)
 
 
+def test_a_download_at_some_steps_counts_for_those_that_were_skipped_too():
+    download = Tally(events.Read(at(6), "gpu:0", "host"), 2, 2 * round(2.1e9), syncs=2, first=11, last=19)
+    found = runs.forecast(recorded(download), H100)  # A second, at two steps in ten.
+    assert (found.step, found.run) == pytest.approx((0.5, 502 + 200), rel=0.001)
+
+
 def test_an_upload_is_hidden_until_it_is_the_slower_or_the_host_waits():
     def step_with(seconds, *more, during=(10, 20)):
         nbytes = round(10 * seconds * 7.5e9)  # NumPy's uploads reached 7.5 GB/s on the H200's host.

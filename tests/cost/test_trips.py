@@ -56,6 +56,27 @@ def test_a_loop_that_may_converge_is_timed_at_its_bound_with_a_range_down_to_one
     assert ranges.of(predicted.parts, H100.chip, False)[0] < 2 / bound
 
 
+def test_a_value_that_changes_only_later_is_no_constant():
+    def growing(x):
+        def body(i, state):
+            return (i + 1) // 10, lax.fori_loop(0, state[0], lambda _, y: jnp.tanh(y @ x), state[1])
+
+        return lax.fori_loop(0, 100, body, (0, x))
+
+    assert (None, False) in loops_of(growing)[1]
+
+
+def test_the_range_allows_for_a_slow_branch_that_is_seldom_taken():
+    def evaluating(x):
+        def body(i, y):
+            return lax.cond(i % 1000 == 0, lambda y: y @ y, lambda y: y, y)
+
+        return lax.fori_loop(0, 1000, body, x)
+
+    predicted = timing.predict(loops_of(evaluating, x=jax.ShapeDtypeStruct((8192, 8192), "float32"))[0], H100)
+    assert ranges.of(predicted.parts, H100.chip, False)[0] < 0.2
+
+
 def test_the_bound_of_jaxs_own_solver_is_found_also_under_vmap():
     def solve(b):
         return jax.scipy.sparse.linalg.cg(lambda v: X @ v + v, b, maxiter=70)[0]

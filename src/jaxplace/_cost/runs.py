@@ -53,7 +53,7 @@ class _Load:
     unbounded_seconds: float = 0.0  # Of the calls that could take any time at all.
 
     def parts(self) -> list[TimeShare]:
-        """Return the parts that take time. A host that never waits counts only as far as it is slower."""
+        """Return the parts of the wall time. A host that never waits counts only beyond the devices' time."""
         in_turn, beside = (self.host, self.launching) if self.waits else ([], self.host + self.launching)
         idle = max(_total(beside) - _total(self.device), 0)
         exposed = (part._replace(seconds=part.seconds * idle / _total(beside)) for part in beside if idle)
@@ -88,8 +88,13 @@ def forecast(
     steps_run = sum(tally.count for tally in main.tallies) if main else 1  # Skipped ones have no traffic.
     for tallies in _traffic(process):
         is_regular = main and _is_in_step(tallies, sum(tally.count for tally in tallies) / steps_run, main)
-        if is_regular and not (loop and _begins_late(tallies, process, loop)):
+        recurs = (
+            main and _is_in_step(tallies, 1, main) and not (loop and _begins_late(tallies, process, loop))
+        )
+        if recurs and is_regular:
             _add_traffic(step, tallies, steps_run, hardware)
+        elif recurs:  # Such as a download at every hundredth step, which the skipped steps have too.
+            _add_traffic(rest, tallies, steps_run / steps, hardware)
         else:
             _add_traffic(rest, tallies, 1, hardware)
     python = (
@@ -205,7 +210,7 @@ def _traffic(process: Process) -> Iterator[list[Tally[events.Event]]]:
 
 
 def _is_in_step(tallies: Sequence[Tally[events.Event]], each_step: float, main: _Calls) -> bool:
-    """Return whether this happens at most steps. Set-up may be as frequent, but is over before they begin."""
+    """Return whether events come at half of the steps or more, while the main loop runs."""
     begun = min(tally.first for tally in main.tallies)
     ended = max(tally.last for tally in main.tallies)
     return (
@@ -263,7 +268,7 @@ def _add_calls(
     return TimedCalls(calls.function, site, total, seconds / total, loops)
 
 
-def _add_traffic(work: _Load, tallies: list[Tally[events.Event]], steps: int, hardware: Hardware) -> None:
+def _add_traffic(work: _Load, tallies: list[Tally[events.Event]], steps: float, hardware: Hardware) -> None:
     """Add one step's share of a line's transfers, waits or sleeps to `work`."""
     chip = hardware.chip
     for tally in tallies:

@@ -94,10 +94,16 @@ class Scalars:
             return first
         body = instruction.find(r"body=%([\w.-]+)")
         first = Scalars(self._module, body, first._parameter)
-        second = Scalars(self._module, body, lambda _, element: first.result(element))
+        known: dict[int, _Value] = {}
 
         def settled(_: int, element: int) -> _Value:
-            return first.result(element) if first.result(element) == second.result(element) else None
+            """Return an element's value after one trip, if it and other settled ones give that again."""
+            if element not in known:
+                known[element] = None
+                value = first.result(element)
+                again = Scalars(self._module, body, lambda _, e: value if e == element else settled(0, e))
+                known[element] = value if again.result(element) == value else None
+            return known[element]
 
         return Scalars(self._module, callee, settled)
 

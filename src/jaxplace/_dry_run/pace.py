@@ -76,9 +76,10 @@ def note(producer: Producer) -> None:
             [b - a for a, b in itertools.pairwise(each)] for each in zip(*readings, strict=True)
         )
         # Other processes only ever make Python slower, so its quickest steps are the truest.
-        python = sorted(running)[samples // 4] * _REFERENCE_SECONDS / min(_reference() for _ in range(5))
+        python = sorted(running)[samples // 10] * _REFERENCE_SECONDS / min(_reference() for _ in range(5))
+        waiting = statistics.median_low(map(operator.sub, elapsed, running))
         for listener in _listeners:
-            listener(HostWork(producer.site, producer.name, samples), statistics.median_low(elapsed))
+            listener(HostWork(producer.site, producer.name, samples), python + max(waiting, 0))
             listener(PythonWork(producer.site, producer.name, samples), python)
 
 

@@ -458,7 +458,7 @@ class ShortenedLoop(Event):
 
 @event
 class HostWork(Event):
-    """In a dry run, the seconds that usually passed outside JAX between two of this line's calls."""
+    """In a dry run, the usual seconds between two of this line's calls: its `PythonWork`, and waiting."""
 
     kind = "host"
     function: str = ""
