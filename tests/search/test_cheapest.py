@@ -12,7 +12,7 @@ from jaxplace._search import cheapest
 from jaxplace._trace import answers
 
 
-def sharded(state, batch_grows=False, counts=range(1, 5000), most_devices=5000, extra=None, cores=1):
+def sharded(state, batch_grows=False, counts=range(1, 5000), most_devices=5000, extra=None, cores=1, **run):
     """Return a machine with a program whose state is sharded, and whose steps end in a collective."""
 
     def model(job):
@@ -27,7 +27,7 @@ def sharded(state, batch_grows=False, counts=range(1, 5000), most_devices=5000, 
         entries = ScheduleEntry(RUN, 0, (0,)), ScheduleEntry(RUN, 0, (1, 0))
         kernels = Schedule((entries,), works, (SITE,), (tuple(range(devices)),))
         peak = state / devices + (extra or {}).get(hardware.chip.name, 0)
-        return training(peak, batch=(rows, 8), devices=devices, kernels=kernels)
+        return training(peak, batch=(rows, 8), devices=devices, kernels=kernels, **run)
 
     return Machine(model, cores)
 
@@ -135,3 +135,10 @@ def test_other_hardware_is_called_cheaper_only_beyond_the_error(monkeypatch, pri
     found = cheapest.cheaper(machine.runs, machine.rows[0], [PRESETS["a100-80"]], at_any_count=False)
     assert found[0] == expected
     assert tried(machine) == ["h100x2", "a100-80x2"]
+
+
+def test_a_brief_run_is_never_the_proof_that_a_program_fits():
+    machine = sharded(state=100, is_cut=True)
+    fitting = {row.hardware for row in search(machine) if row.fits}
+    assert fitting
+    assert fitting <= {job.candidate.hardware for job in machine.jobs if not job.is_brief}

@@ -143,7 +143,7 @@ def notes(compared: Sequence[Answer]) -> Iterator[str]:
     if any(row.several_hosts for row in timed):
         yield "A row of several hosts assumes its preset's network, which a list price may not buy."
     if any(row.projected_from for row in compared):
-        yield 'A row that says "should" or "might" is projected from a dry run on another chip.'
+        yield 'A row that says "should" or "might" is projected from a brief dry run, or one on another chip.'
     if idle := [row.hardware for row in compared if any(f.rule == "idle-devices" for f in row.findings)]:
         yield f"On {', '.join(dict.fromkeys(idle))} the program leaves devices idle, which cost as much."
     if any(row.condition for row in compared):

@@ -91,7 +91,7 @@ def _trial_keys(number: int, verdict: Verdict) -> dict[str, object]:
 
 def _why_projected(verdict: Verdict) -> str:
     return (
-        f"It had no dry run of its own. Going by {verdict.projected_from}, it takes "
+        f"It had no whole dry run. Going by one on {verdict.projected_from}, it takes "
         f"{format_size(verdict.peak_bytes)} of {format_size(verdict.limit_bytes)}. To be sure, run fit --as "
         f"{verdict.hardware.name}."
     )

@@ -34,7 +34,7 @@ def search(runs: DryRuns, program: Candidate, chips: Sequence[Chip]) -> list[Out
 def cheaper(
     runs: DryRuns, outcome: Outcome, chips: Sequence[Chip], at_any_count: bool
 ) -> tuple[str, float | None]:
-    """Name the cheapest other hardware that a program fits, with the share of the present cost if it has one.
+    """Return the name of the cheapest other hardware that fits, and its cost over the present one, or None.
 
     The name is empty if the present hardware could be as cheap.
     Unless `at_any_count`, only as many of another chip are tried, which takes a dry run or two.
@@ -99,7 +99,7 @@ class _Survey:
                 self._outcomes[other] = self._runs.projected(outcome, other)
 
     def confirm(self, cheapest: int, with_fastest: bool = False) -> None:
-        """Give the leaders whole dry runs, until they are the leaders still."""
+        """Give the best rows whole dry runs, ranking again after each, until all the best have had one."""
         confirmed: set[Hardware] = set()
         while len(confirmed) < _MOST_CONFIRMATIONS and not self._runs.interruption:
             hopeful = [
@@ -125,6 +125,9 @@ class _Survey:
         return ranking.compared(outcome.verdict for outcome in self._outcomes.values())
 
     def table(self) -> list[Outcome]:
+        for hardware, outcome in self._outcomes.items():
+            if outcome.verdict.fits and self._runs.is_cut_short(outcome):  # Its peak may come later.
+                self._outcomes[hardware] = self._runs.projected(outcome, hardware)
         rows = self.rows()
         shown = _best_of_each_chip([row for row in rows if row.may_fit])
         shown += [row for row in rows if row.is_fastest and row not in shown]

@@ -11,10 +11,12 @@ _NOTICEABLE = 0.01  # A smaller share of the memory or the time counts as no cha
 _WORTH_KEEPING = 0.1  # Of the limit: what a fix must save in some function, if it leaves the peak as it is.
 
 
-def of_adding(proposal: Proposal, before: Verdict, after: Verdict) -> Drawback | None:
+def reason_to_reject(proposal: Proposal, before: Verdict, after: Verdict) -> Drawback | None:
     """Return why a fix that broke nothing is not worth having, or None if it is."""
     if _changes_the_batch(before, after):
         return Drawback.OTHER_BATCH
+    if before.fits and after.fits is False:
+        return Drawback.OVERFLOWS
     if not before.has_room and saves(before, after):
         return None
     if before.fits is False:

@@ -91,6 +91,10 @@ class DryRuns:
         outcome = self._outcome(Job(candidate, False), (), f"{label}, to its end")
         return brief if outcome.trial.interruption else outcome
 
+    def is_cut_short(self, outcome: Outcome) -> bool:
+        """Return whether an outcome is from a brief run that did not finish its loops."""
+        return bool(outcome.verdict.loops) and outcome is self._outcomes.get(Job(outcome.candidate, True))
+
     def projected(self, outcome: Outcome, hardware: Hardware) -> Outcome:
         """Cost a recorded run for as many of another chip. With no dry run there, `fits` stays unknown."""
         price = self._prices.get(hardware.chip.name)

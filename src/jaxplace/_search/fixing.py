@@ -22,7 +22,7 @@ from jaxplace._search.dry_runs import Candidate, DryRuns, Outcome
 from jaxplace._source.project import Edited, Project
 from jaxplace._source.source import SourceError
 
-MOST_TRIALS = 24  # After so many, no other fix is begun.
+_MOST_TRIALS = 24  # After so many, no other fix is begun.
 _MUCH_FASTER = 0.1  # A fix that cost this share of the time is worth a trial of a rival in its place.
 
 
@@ -98,7 +98,7 @@ class FixSearch:
         self._add_fixes()
         for proposal, position in self.best.choices:
             if not self.best.verdict.has_room:
-                stronger = self._gentlest(proposal, position, len(proposal.variants))
+                stronger = self._weakest_with_room(proposal, position, len(proposal.variants))
                 if stronger and drawbacks.saves(self.best.verdict, stronger.verdict):
                     self._adopt(stronger)
         self._add_fixes()  # A stronger fix may have uncovered another peak.
@@ -136,7 +136,7 @@ class FixSearch:
                 if not (known or self._is_allowed(proposal)) and (patched := self._try_adding(proposal)):
                     self.not_chosen.append(patched)
             elif all(each.verdict.fits is False for each in [self.best, *self.not_chosen]):
-                patched = self._gentlest(proposal, -1, len(proposal.variants))
+                patched = self._weakest_with_room(proposal, -1, len(proposal.variants))
                 if patched and not (patched.verdict.fits and patched.verdict.has_room):
                     self._drop(Rejection(patched.choices[-1], Drawback.OVERFLOWS, patched.verdict))
                 elif patched and self._is_allowed(proposal):
@@ -150,7 +150,7 @@ class FixSearch:
 
     def _try_adding(self, proposal: Proposal, later: Sequence[Proposal] = ()) -> Patched | None:
         """Return the best program with one more fix, in the variant that suits it, if that helps."""
-        if len(self.trials) >= MOST_TRIALS + sum(len(c.proposal.variants) for c in self._unordered()):
+        if len(self.trials) >= _MOST_TRIALS + sum(len(c.proposal.variants) for c in self._unordered()):
             return None
         before = self.best.verdict
         positions = range(len(proposal.variants)) if proposal.is_unordered else [proposal.first]
@@ -162,11 +162,13 @@ class FixSearch:
         if not tried:
             return None
         tried.sort(key=lambda each: drawbacks.rank(each.verdict))
-        patched = next((p for p in tried if not drawbacks.of_adding(proposal, before, p.verdict)), tried[0])
-        drawback = drawbacks.of_adding(proposal, before, patched.verdict)
+        patched = next(
+            (p for p in tried if not drawbacks.reason_to_reject(proposal, before, p.verdict)), tried[0]
+        )
+        drawback = drawbacks.reason_to_reject(proposal, before, patched.verdict)
         if drawback in (Drawback.OVERFLOWS, Drawback.NO_SAVING) and not proposal.is_unordered:
-            patched = self._gentlest(proposal, proposal.first, len(proposal.variants)) or patched
-            drawback = drawbacks.of_adding(proposal, before, patched.verdict)
+            patched = self._weakest_with_room(proposal, proposal.first, len(proposal.variants)) or patched
+            drawback = drawbacks.reason_to_reject(proposal, before, patched.verdict)
         if drawback:
             self._drop(Rejection(patched.choices[-1], drawback, patched.verdict))
             return None
@@ -178,8 +180,8 @@ class FixSearch:
         seen = [*self.adopted, *(each.choice for each in self.dropped.values())]
         return [choice for choice in seen if choice.proposal.is_unordered]
 
-    def _gentlest(self, proposal: Proposal, low: int, high: int) -> Patched | None:
-        """Bisect the variants between two positions for the first that has room, or else return the last."""
+    def _weakest_with_room(self, proposal: Proposal, low: int, high: int) -> Patched | None:
+        """Bisect the variants strictly between two positions. If none has room, return the last one tried."""
         found = None
         while high - low > 1:
             middle = (low + high + 1) // 2
@@ -203,7 +205,7 @@ class FixSearch:
             self._drop(Rejection(choice, Drawback.NEEDLESS, after))
             self.best = patched
             return
-        self._adopt_if_faster(self._gentlest(proposal, -1, choice.position))
+        self._adopt_if_faster(self._weakest_with_room(proposal, -1, choice.position))
         chosen = {each.proposal.place for each in self.best.choices}
         rivals = (r for r in self._rivals.get(proposal, []) if r.place not in chosen and not r.fallback)
         rival = next((each for each in rivals if each.nbytes > before.peak_bytes - before.limit_bytes), None)
@@ -236,7 +238,7 @@ class FixSearch:
     ) -> Patched | None:
         """Return a dry run with these fixes, or None if they clash or break the program.
 
-        The last is the one on trial, unless that is the kind of fix that they are `without`.
+        The last is the one on trial. If `without` names a fix, its removal is, and no choice is blamed.
         """
         if self._runs.interruption:
             return None

@@ -48,7 +48,7 @@ def _guess(numbers: range, verdicts: dict[int, Verdict], low: int, high: int) ->
 
 
 def _line(verdicts: dict[int, Verdict]) -> tuple[float, float]:
-    """Through the two trials that came nearest to the limit."""
+    """Return the fixed bytes and the bytes for each item, from the two trials nearest to the limit."""
     nearest = sorted(verdicts.items(), key=lambda pair: abs(pair[1].peak_bytes - pair[1].limit_bytes))
     (a, first), (b, second) = nearest[:2]
     item = (first.peak_bytes - second.peak_bytes) / (a - b)
