@@ -137,7 +137,12 @@ def is_saved(primitive, *_, **params):
 def cross_entropy(params, batch):
     head = params["head"].astype(jnp.bfloat16)
     embed = params["embed"].astype(jnp.bfloat16) if "embed" in params else head.T
-    x = batch.astype(jnp.bfloat16) @ embed if model.kind == "vit" else embed[batch]
+    if model.kind == "llama":  # These runs set MaxText's `use_iota_embed`.
+        x = jax.lax.with_sharding_constraint(
+            jax.nn.one_hot(batch, model.classes, dtype=embed.dtype) @ embed, rows
+        )
+    else:
+        x = batch.astype(jnp.bfloat16) @ embed if model.kind == "vit" else embed[batch]
     block = layer
     if flags.keep is not None:
         block = jax.checkpoint(layer, policy=is_saved, prevent_cse=flags.unroll)
