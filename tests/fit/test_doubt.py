@@ -19,7 +19,7 @@ from jaxplace._dry_run.program import rewriting
 from jaxplace._model import reasons
 from jaxplace._model.sites import Site
 
-from support import python
+from support import fit, python
 
 # Ways to come by a number, each of which is under 0.9 and over 0.1.
 DERIVED = [
@@ -204,6 +204,56 @@ print(json.dumps(values), json.dumps(values, indent=1, default=str), yaml.safe_d
 """
     expected = " ".join([json.dumps(values), json.dumps(values, indent=1), yaml.safe_dump(values)])
     assert python("-c", program).stdout == expected + "\n"
+
+
+SAVING = """
+import json, pickle, jax, jax.numpy as jnp, numpy as np
+step = jax.jit(lambda w: (w @ w * 1e-4, w.mean()))
+w = jnp.ones((4096, 4096))
+for _ in range(100):
+    w, loss = step(w)
+loss = float(loss)
+for _ in range(3):
+    np.save("loss.npy", loss)
+    open("loss.pickle", "wb").write(pickle.dumps(loss))
+    json.dump({"losses": [loss], "epoch": 3}, open("metrics.json", "w"))
+"""
+READ_BACK = """
+np.load("loss.npy").sum()
+pickle.load(open("loss.pickle", "rb"))
+back = pickle.loads(pickle.dumps(loss))
+"""
+
+
+def test_only_a_program_that_reads_made_up_values_back_gets_a_condition(script):
+    _, result = fit(script(SAVING + "print(1)"))
+    assert (result["fits"], result["condition"]) == (True, None)
+    _, result = fit(script(SAVING + READ_BACK.lstrip()))
+    assert (result["fits"], "reads back" in result["condition"]) == (True, True)
+    assert [each["line"] for each in result["assumptions"] if "come back" in each["message"]] == [11, 12, 13]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("key", "fits"), [("['losses'][0]", None), ("['epoch']", True)])
+def test_doubt_follows_a_value_through_json(key, fits, script):
+    test = f"if json.load(open('metrics.json')){key} < 0.1:\n    jnp.ones((2**18, 2**18)).sum()"
+    assert fit(script(SAVING + test))[1]["fits"] is fits
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("last", ["manager.close()", "print(manager.restore(2).keys())"])
+def test_orbax_gets_a_condition_only_if_it_restores(last, script, tmp_path):
+    pytest.importorskip("orbax.checkpoint", exc_type=ImportError)
+    saving = f"""
+import orbax.checkpoint as ocp
+options = ocp.CheckpointManagerOptions(max_to_keep=2)
+manager = ocp.CheckpointManager({str(tmp_path / "saved")!r}, options=options)
+for number in range(3):
+    manager.save(number, args=ocp.args.StandardSave({{"w": w[:4]}}))
+manager.wait_until_finished()
+"""
+    _, result = fit(script(SAVING + saving + last))
+    assert (result["fits"], bool(result["condition"])) == (True, "restore" in last)
 
 
 @pytest.mark.parametrize("module", [argparse, asyncio.base_events, difflib, tarfile])

@@ -146,7 +146,7 @@ def unsized(recording: Recording) -> list[events.Event]:
 def assumed(recording: Recording) -> list[events.Event]:
     """Return what the dry run did in place of the real thing."""
     served = {tally.event.name: tally.event for _, tally in recording.tallies(events.DataServed)}
-    kinds = reasons.Override, events.Assumption, events.MadeUpRead, events.Refusal
+    kinds = reasons.Override, reasons.DoubtLost, events.Assumption, events.MadeUpRead, events.Refusal
     # A program that died of something else may not have come to its data.
     has_come = missing_data(recording) or not doubts.failures(recording)
     return [*served.values(), *(_unmatched(recording) if has_come else ()), *_events(recording, *kinds)]

@@ -124,6 +124,14 @@ class BranchForced(Override):
     kind = "forced"
 
 
+@event
+class DoubtLost(Event):
+    """A value that may have been made up, at `source` or later, came back here as if it were real."""
+
+    kind = "doubt-lost"
+    source: Site
+
+
 class Interrupted(NamedTuple):
     """`fit` stopped the program."""
 

@@ -147,7 +147,7 @@ def notes(compared: Sequence[Answer]) -> Iterator[str]:
     if idle := [row.hardware for row in compared if any(f.rule == "idle-devices" for f in row.findings)]:
         yield f"On {', '.join(dict.fromkeys(idle))} the program leaves devices idle, which cost as much."
     if any(row.condition for row in compared):
-        yield "A verdict with * holds if the iterations that were skipped are like those that ran."
+        yield "A verdict with * has a condition, such as that skipped iterations are like those that ran."
 
 
 def why_chosen(chosen: Answer, answers: Sequence[Answer]) -> str:

@@ -38,6 +38,8 @@ def explained(verdict: Verdict, trial: Trial) -> Verdict:
         verb = "written" if change.action == "write" else "removed"
         message = f"{change.path} was not {verb}, though the program saw it so."
         assumptions.append(Remark(change.file, change.line, message))
+    is_lost = verdict.fits and any(recording.tallies(reasons.DoubtLost))
+    lost = "if the made-up values that it reads back decide no shape or branch" if is_lost else ""
     found = causes.with_accidents(verdict.causes, summed_squares(recording))
     if found and found[0].cause == BROADCAST:  # The call that runs out may be far from it.
         site = found[0].site
@@ -46,7 +48,7 @@ def explained(verdict: Verdict, trial: Trial) -> Verdict:
         verdict,
         causes=found,
         reason="" if verdict.doubt is None else why_unsure(verdict.doubt, recording),
-        condition=condition(verdict.skipped),
+        condition=" and ".join(filter(None, [condition(verdict.skipped), lost])),
         unsized=list(dict.fromkeys(remarks(coverage.unsized(recording)))),
         assumptions=list(dict.fromkeys([*assumptions, *verdict.assumptions])),
         findings=overheads.with_cost_of_idling(overheads.priced(find(recording), verdict.forecast), verdict),
@@ -158,6 +160,11 @@ def describe(event: events.Event) -> str:
             return (
                 f"A value made up at {_place(source)} decides if the loop ends here, so it went on. A real "
                 "run may be shorter."
+            )
+        case reasons.DoubtLost(source=source):
+            return (
+                f"Values that were made up from {_place(source)} on may come back here, from a file, a "
+                "process or another library. They are taken to be real."
             )
         case reasons.BranchForced():
             return (

@@ -6,4 +6,5 @@ their doubt on to the results of operators. Functions such as `float` and `np.me
 so rewritten code calls them through `calls`, which gives the doubt back.
 
 `uses` hears when a doubtful value decides a size or a test. `loops/branches.py` then chooses the test's side.
+`escapes` hears when one comes back without its doubt, as from a file.
 """

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import math
+import pickle
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxplace._dry_run import hollow
-from jaxplace._dry_run.doubt import numbers, uses
+from jaxplace._dry_run.doubt import escapes, numbers, uses
 from jaxplace._dry_run.program import lengths, loading, peeking, syntax
 from jaxplace._dry_run.recipes import Recipe
 from jaxplace._dry_run.state import dry_run
@@ -51,6 +52,7 @@ def note_read(array: jax.Array) -> None:
     """Note that the program has just read a made-up value."""
     source = stack.here()
     uses.note(source)
+    escapes.note_read(source)
     frames = [frame for frame, _ in _plumbing_and_reader()]
     if array.ndim == 0 and frames:
         loading.rewrite_for_later_calls(frames[-1])
@@ -110,13 +112,24 @@ def _call(function: Function, /, *args: object, **kwargs: object) -> object:
     before = _thread.count
     result = function(*args, **kwargs)
     if _thread.count != before:
+        escapes.note_result(result, _thread.source)
         return numbers.doubt(result, _thread.source)
     if (function is float or function is int) and args and (source := numbers.source_of_text(args[0])):
         return numbers.doubt(result, source)
     if numbers.KINDS and (source := numbers.source_of(args)):
         if type(result) is ArrayImpl and not hollow.is_hollow(result):
             hollow.set_recipe(result, Recipe(result.shape, result.dtype))
+        escapes.note_result(result, source)
         return numbers.doubt(result, source)
+    return result
+
+
+def _call_native(function: Function, /, *args: object, **kwargs: object) -> object:
+    """Call a library's class or compiled function. Doubt follows its arguments, and its file is noticed."""
+    written = escapes.written_at(args[0]) if args else None
+    is_given_doubt = numbers.source_of(args) or any(map(hollow.is_hollow, args))
+    result = _call(function, *args, **kwargs) if is_given_doubt else function(*args, **kwargs)
+    escapes.note_call(args, result, written)
     return result
 
 
@@ -126,9 +139,7 @@ def _call_library(function: Function, /, *args: object, **kwargs: object) -> obj
     in_dicts = (itertools.islice(each.values(), _MOST_METRICS) for each in given if type(each) is dict)
     if any(map(_is_metric, itertools.chain(given, *in_dicts))):
         loading.rewrite_library(function.__code__.co_filename, function.__globals__, sys._getframe(1))
-    if numbers.source_of(args) or any(map(hollow.is_hollow, args)):
-        return _call(function, *args, **kwargs)
-    return function(*args, **kwargs)
+    return _call_native(function, *args, **kwargs)
 
 
 def _is_metric(value: Any) -> bool:
@@ -150,6 +161,7 @@ def _map_tree(f: object, *trees: object, **kwargs: Any) -> object:
 def _wrappers() -> dict[int, Function]:
     """Return what to call in place of some functions, by their ids."""
     computing: list[object] = [*_NUMERIC_BUILTINS, *map(vars(statistics).get, statistics.__all__)]
+    computing.append(pickle.dumps)
     for module in (math, np, np.linalg):
         computing += (member for name, member in vars(module).items() if not name.startswith("_"))
     for unaffected in numbers.OF_SHAPES:
@@ -158,6 +170,7 @@ def _wrappers() -> dict[int, Function]:
         id(function): functools.partial(_call, function) for function in computing if callable(function)
     }
     found |= {id(kind): functools.partial(_collect, kind) for kind in (set, frozenset, collections.Counter)}
+    found |= {id(loader): functools.partial(_call_native, loader) for loader in (pickle.loads, np.load)}
     found |= {id(jax.tree.map): _map_tree, id(jax.tree_util.tree_map): _map_tree}
     return found | {id(kind): functools.partial(lengths.build, kind) for kind in lengths.WRAPPERS}
 
@@ -181,7 +194,16 @@ def callee(function: object) -> object:
         inner = function.__func__ if type(function) is MethodType and dry_run.running_loops else function
         if type(inner) is FunctionType and _is_installed(inner.__code__.co_filename):
             return functools.partial(_call_library, cast(Function, function))
+        is_native = isinstance(function, type | BuiltinMethodType)
+        if is_native and _is_other_library(str(getattr(function, "__module__", ""))):
+            return functools.partial(_call_native, cast(Function, function))
     return function
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_other_library(module: str) -> bool:
+    file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None)
+    return file is not None and stack.owner(file) is stack.Owner.LIBRARY
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxplace._dry_run.doubt import uses
+from jaxplace._dry_run.doubt import escapes, uses
 from jaxplace._dry_run.state import DOUBTFUL_KINDS
 from jaxplace._jax.internals import hide_frames
 from jaxplace._model.sites import UNKNOWN, Site
@@ -25,11 +25,14 @@ from jaxplace._runtime.patches import Patch
 
 T = TypeVar("T")
 Function = Callable[..., Any]
+_Path = tuple[str, ...]
 
 KINDS = DOUBTFUL_KINDS
 _CONTAINERS = (list, tuple)
 _texts: dict[str, Site] = {}
+_documents: dict[str, dict[_Path, Site]] = {}  # The doubtful leaves of each JSON text that was written.
 _MOST_TEXTS = 10_000
+_DEEPEST_DOCUMENT = 8
 _DEEPEST = 3
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -133,6 +136,11 @@ def _hash(self: Any) -> int:
     return hash(self.plain)
 
 
+def _reduce(self: Any, protocol: int) -> object:
+    escapes.note_pickled(self.source)
+    return operator.getitem, ((self.plain,), 0)  # A file gets it plain.
+
+
 def _binary(function: Function, is_reflected: bool = False) -> Function:
     def operate(self: Any, other: object) -> object:
         if isinstance(other, jax.Array):  # It takes this as an argument, which leaves its result unknown.
@@ -154,7 +162,7 @@ _SHARED_METHODS: dict[str, object] = {
     "__repr__": lambda self: note_text(repr(self.plain), self.source),
     "__str__": lambda self: note_text(str(self.plain), self.source),
     "__format__": lambda self, spec: note_text(format(self.plain, spec), self.source),
-    "__reduce_ex__": lambda self, protocol: (operator.getitem, ((self.plain,), 0)),  # A file gets it plain.
+    "__reduce_ex__": _reduce,
     "__copy__": _of_plain(copy.copy),
     "__deepcopy__": lambda self, memo: copy.copy(self),
 }
@@ -220,8 +228,28 @@ class DoubtfulArray(np.ndarray[Any, Any]):
         return np.nonzero(self)
 
 
+def _doubtful_leaves(value: object, path: _Path = ()) -> Iterator[tuple[_Path, Site]]:
+    if type(value) in KINDS:
+        yield path, cast(Site, source_of(value))
+    elif isinstance(value, dict | list | tuple) and len(path) < _DEEPEST_DOCUMENT:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _doubtful_leaves(item, (*path, str(key)))
+
+
+def _with_doubt(value: object, sources: Mapping[_Path, Site], path: _Path = ()) -> object:
+    """Return a parsed document whose leaves at these paths are doubtful."""
+    if type(value) is dict:
+        return {key: _with_doubt(item, sources, (*path, key)) for key, item in value.items()}
+    if type(value) is list:
+        return [_with_doubt(item, sources, (*path, str(key))) for key, item in enumerate(value)]
+    return doubt(value, sources[path]) if path in sources else value
+
+
 def teach_serialisers() -> None:
-    """Have JSON and YAML write a doubtful number as the plain one. They go by a value's exact type."""
+    """Have JSON and YAML write a doubtful number as the plain one. They go by a value's exact type.
+
+    JSON that is read again gets its doubt back.
+    """
 
     def wrap_encode(original: Function) -> Function:
         def iterencode(self: json.JSONEncoder, value: object, *args: object, **kwargs: object) -> object:
@@ -229,9 +257,23 @@ def teach_serialisers() -> None:
                 self = copy.copy(self)
                 fallback = self.default
                 self.default = lambda o: plain(o) if type(o) in KINDS else fallback(o)  # type: ignore[method-assign]
-            return original(self, value, *args, **kwargs)
+            chunks: Any = original(self, value, *args, **kwargs)
+            if KINDS and (sources := dict(_doubtful_leaves(value))):
+                chunks = list(chunks)
+                _documents["".join(chunks)] = sources
+                if len(_documents) > _MOST_TEXTS:
+                    del _documents[next(iter(_documents))]
+            return chunks
 
         return iterencode
+
+    def wrap_decode(original: Function) -> Function:
+        def decode(self: json.JSONDecoder, text: str, *args: object, **kwargs: object) -> object:
+            value = original(self, text, *args, **kwargs)
+            sources = _documents.get(text.strip()) if _documents else None
+            return _with_doubt(value, sources) if sources else value
+
+        return decode
 
     def for_yaml(module: ModuleType) -> Iterator[Patch]:
         def wrap(original: Function) -> Function:
@@ -239,5 +281,7 @@ def teach_serialisers() -> None:
 
         yield Patch(module.BaseRepresenter, "represent_data", wrap)
 
-    patches.apply([Patch(json.JSONEncoder, "iterencode", wrap_encode)])
+    patches.apply(
+        [Patch(json.JSONEncoder, "iterencode", wrap_encode), Patch(json.JSONDecoder, "decode", wrap_decode)]
+    )
     patches.apply_when_imported("yaml.representer", for_yaml)

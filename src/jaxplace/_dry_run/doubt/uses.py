@@ -42,14 +42,13 @@ def note(source: Site) -> None:
 def convert(source: Site) -> None:
     """Note that a doubtful value is being made a plain one. Only rewritten code gives it its doubt back."""
     note(source)
-    loading.rewrite_for_later_calls(next(_callers()))
+    loading.rewrite_for_later_calls(next(callers()))
 
 
 def decide(outcome: bool, source: Site) -> bool:
     """Note that a doubtful value is being tested, and return the outcome that the test should have."""
     note(source)
-    callers = _callers()
-    tester = next(callers)
+    tester = next(callers())
     frame = tester
     while stack.owner(frame.f_code.co_filename) is stack.Owner.PLUMBING and frame.f_back:
         frame = frame.f_back
@@ -81,12 +80,12 @@ def size(source: Site) -> None:
 def index(source: Site) -> None:
     """Note that a doubtful value was asked for `__index__`, as sizes are, but also a tokeniser's tokens."""
     note(source)
-    asker = next(_callers())
+    asker = next(callers())
     if stack.owner(asker.f_code.co_filename) is not stack.Owner.LIBRARY or loading.uses_jax(asker.f_globals):
         size(source)
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
     """Yield the frames on this thread's stack that are not jaxplace's, innermost first."""
     frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
     return (frame for frame in frames if not stack.is_ours(frame.f_code.co_filename))
