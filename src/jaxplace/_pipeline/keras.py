@@ -39,7 +39,8 @@ class Batches:
 
     def __getitem__(self, index: int) -> PyTree:
         with self._block:
-            return _AS_NUMPY.deliver(_AS_NUMPY.prepare(self._source[index]))
+            batch, _ = _AS_NUMPY.deliver(_AS_NUMPY.prepare(self._source[index]))
+        return batch
 
     def on_epoch_begin(self) -> None:
         self._block(self._source.on_epoch_begin)()
