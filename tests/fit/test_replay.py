@@ -182,3 +182,18 @@ thread.start(), thread.join()
 tell(readings[1] >= readings[0], time.monotonic() - readings[1] > 3600)
 """
     assert run(script, source)[1] == [True, True]
+
+
+SLOW_AND_SMALL = """
+import jax, jax.numpy as jnp
+swing = jax.jit(lambda x: jax.lax.fori_loop(0, 1000, lambda _, x: x + 0.01 * jnp.sin(x), x))
+x = jnp.linspace(0, 1, 2**18)
+for _ in range(5000):
+    x = swing(x)
+"""
+
+
+@pytest.mark.integration
+def test_a_slow_program_on_small_arrays_is_replayed_to_its_end(script):
+    _, result = fit(script(SLOW_AND_SMALL))
+    assert (result["fits"], result["condition"], result["run_steps"]) == (True, None, 5000)

@@ -56,8 +56,8 @@ def test_every_stage_of_a_long_run_is_sized(tmp_path):
             64,
         ),
         (
-            "rows, embed = [], jax.jit(lambda w: w[:64, :8])\n"
-            "for _ in range(2048): rows.append(np.asarray(embed(w)))\n"
+            "rows, embed = [], jax.jit(lambda w: w[:512, :8])\n"
+            "for _ in range(256): rows.append(np.asarray(embed(w)))\n"
             "jax.jit(lambda x: x @ x.T)(np.concatenate(rows))",
             64,
         ),

@@ -31,7 +31,8 @@ from jaxplace._runtime.activity import activity
 from jaxplace._types import Device, HostArray
 
 internals.hide_frames(__file__)
-_MOST_SECONDS = 5.0  # A program on small arrays that would take longer, by a long scan, is not run either.
+_QUICK_SECONDS = 0.05  # A program on small arrays that takes no longer may run at every call.
+_MOST_SECONDS = 5.0  # A slower one, as with a long scan, runs only until its calls have taken this long.
 # A program's calls write recipes until computing them all would take this long. Then they may be replayed.
 _SECONDS_FOR_RECIPES = 0.2
 _PROFILER_FUNCTIONS = (
@@ -46,7 +47,8 @@ _PROFILER_FUNCTIONS = (
 class Treatment(NamedTuple):
     """How a dry run treats every call of one executable."""
 
-    can_run: bool  # Whether it is cheap enough to run on real inputs.
+    is_quick: bool  # Whether it may always run on real inputs.
+    slow_runs: list[float]  # Otherwise, the seconds of each call that may still run.
     used: list[int]  # The positions of the inputs that it uses.
     makers: list[Callable[[], object]]  # Each makes one hollow output.
     jaxpr: Callable[[], Jaxpr | None] | None  # None if it was compiled ahead of time.
@@ -103,9 +105,10 @@ def _treatment_of(call: Execution, arity: int) -> Treatment:
     used = sorted(executable.used)
     has_refs = call.written_inputs is not None
     if jaxpr is None:
-        return Treatment(not executable.is_large, used, makers, None, 0, 0.0, [], Demand(0, 0), has_refs)
+        return Treatment(not executable.is_large, [], used, makers, None, 0, 0.0, [], Demand(0, 0), has_refs)
     seconds = cost.of(jaxpr, while_trips=1).seconds
-    can_run = not executable.is_large and seconds <= _MOST_SECONDS
+    is_quick = not executable.is_large and seconds <= _QUICK_SECONDS
+    slow_runs = [] if executable.is_large or is_quick else [seconds] * int(_MOST_SECONDS / seconds)
     closed_over = arity - len(jaxpr.in_avals)
     each_call = seconds + (meter.HOLLOW_CALL + meter.EACH_HOLLOW_ARRAY * (arity + len(makers))) / 1e6
     calls = int(_SECONDS_FOR_RECIPES / each_call)
@@ -114,7 +117,16 @@ def _treatment_of(call: Execution, arity: int) -> Treatment:
     reference = weakref.ref(jaxpr) if is_closure else lambda: jaxpr
     found = [] if has_refs else counters.find(jaxpr)
     return Treatment(
-        can_run, used, makers, reference, closed_over, seconds, found, Demand(calls, calls), has_refs
+        is_quick,
+        slow_runs,
+        used,
+        makers,
+        reference,
+        closed_over,
+        seconds,
+        found,
+        Demand(calls, calls),
+        has_refs,
     )
 
 
@@ -128,7 +140,9 @@ def _wrap_execute(original: Callable[..., object]) -> Callable[..., object]:
         treatment = treatments.get(call.executable) or _treatment_of(call, len(inputs))
         treatments[call.executable] = treatment
         used = [*(inputs[position] for position in treatment.used), *call.references]
-        if treatment.can_run and not any(map(_is_unknown, used)):
+        if (treatment.is_quick or treatment.slow_runs) and not any(map(_is_unknown, used)):
+            if not treatment.is_quick:
+                meter.meter.spent += 1e6 * treatment.slow_runs.pop()
             return original(self, *(_placed_value(x) if hollow.is_hollow(x) else x for x in inputs))
         call.transfer(used)  # So that the ledger hears of the inputs that had to move.
         written = call.written_inputs

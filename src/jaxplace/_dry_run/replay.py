@@ -277,7 +277,7 @@ class Replayer:
         earlier = signature.echoes
         signature.echoes = echoes
         treatment = execution.treatments[seen.launch.executable]
-        if treatment.can_run and not treatment.takes_references:
+        if treatment.is_quick and not treatment.takes_references:
             execution.warm.add(seen.launch.executable)
         if (
             signature.calls >= _WHOLE_CALLS

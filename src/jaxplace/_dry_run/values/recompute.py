@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import os
 import sys
 import threading
@@ -38,6 +39,7 @@ _SHARE_OF_MEMORY = 1 / 12  # For the largest array. A few of that size may be al
 _FRAMES_OF_A_READ = 12  # From JAX's method, through the hooks, to here.
 _WHILE_TRIPS = 200  # Assumed of a `while_loop`.
 _SECONDS_PER_CALL = 0.001
+_COPIED_A_SECOND = 2e9  # Bytes. Each call is given copies of its inputs, however little it reads of them.
 _COMPILE_SECONDS = 0.02
 _COMPILE_SECONDS_PER_EQUATION = 0.002
 _PLACEMENTS = {"sharding_constraint", "layout_constraint", "reshard", "mesh_cast", "device_put"}
@@ -116,8 +118,10 @@ def _plan(wanted: Recipe, allowance: float) -> tuple[_Plan, float] | None:
         part = _part(jaxpr, (recipe.position,))
         if part is None or part.cost.largest_bytes > most_bytes:
             return None
+        inputs = [call.inputs[position] for position in part.inputs]
+        copied = sum(math.prod(each.shape) * each.dtype.itemsize for each in inputs if each)
         # A call's outputs share most of their work, so it is charged for the costliest.
-        price = max(charged.get(call, 0.0), part.cost.seconds + _SECONDS_PER_CALL)
+        price = max(charged.get(call, 0.0), part.cost.seconds + _SECONDS_PER_CALL + copied / _COPIED_A_SECOND)
         seconds += price - charged.get(call, 0.0)
         charged[call] = price
         if id(jaxpr) not in compiled and part.compiled is None:
@@ -125,7 +129,7 @@ def _plan(wanted: Recipe, allowance: float) -> tuple[_Plan, float] | None:
             seconds += part.compile_seconds
         if seconds > allowance:
             return None
-        pending += [call.inputs[position] for position in part.inputs] + part.constants
+        pending += inputs + part.constants
     return plan, seconds
 
 
