@@ -17,10 +17,10 @@ rows, whole = jax.NamedSharding(mesh, jax.P("x")), jax.NamedSharding(mesh, jax.P
 
 @jax.jit
 def step(x, w):
-    y = jnp.tanh(x.astype(sys.argv[1]) @ w.astype(sys.argv[1])).astype(x.dtype)
+    y = jnp.tanh(x @ w)
     return jax.lax.with_sharding_constraint(y, rows)
 
-x, w = jnp.ones((16384, 8192), "bfloat16", device=rows), jnp.ones((8192, 8192), "bfloat16", device=whole)
+x, w = jnp.ones((16384, 8192), sys.argv[1], device=rows), jnp.ones((8192, 8192), sys.argv[1], device=whole)
 for _ in range(6):
     x = step(x, w)
 """

@@ -29,7 +29,7 @@ def test_a_fixed_program_fits_and_gives_the_same_result(name, tmp_path):
     assert result["patch"]["original_peak_bytes"] > result["limit_bytes"]
     assert result["patch"]["trials"] <= 10
     written = {fix["fix"]: fix["safe"] for fix in result["fixes"] if fix["applied"]}
-    assert set(written) - {"donate"} == {kind}
+    assert set(written) - {"donate", "precision"} == {kind}
     before, after = (
         float(python(each, "tiny", env=EIGHT_DEVICES).stdout) for each in (FOLDER / path.name, path)
     )

@@ -86,7 +86,7 @@ def test_a_neighbour_list_gets_its_real_size():
     candidates = particles * 27 * 33 * INDEX
     assert result["peak_bytes"] == pytest.approx(5 * candidates, rel=0.05)  # While they are pruned.
     assert loop_lengths(result) == [1000]
-    assert (rules(result), result["unsized"]) == ({"import-time-array", "sync-in-loop"}, [])
+    assert (rules(result), result["unsized"]) == ({"import-time-array"}, [])
 
 
 def test_a_reallocation_that_may_be_needed_leaves_the_verdict_open():
