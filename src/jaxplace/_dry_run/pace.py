@@ -28,9 +28,9 @@ _REPORTED_AT = (3, 8, 18, 38)  # Samples. A short loop gives only the first.
 _LONGEST_STEP = 20_000  # Calls. The clocks run for this many after one that is timed.
 _AFTER_THE_LAST = 200  # And for this many after a line's last, within which another line may want them.
 _READS = ("__float__", "__int__", "__bool__", "__index__", "__array__", "item", "tolist", "block_until_ready")
-# What `_reference` would take on the host that `_cost.host` is for. Two programs that Python holds up, an NNX
-# tutorial and an eager gradient descent, took their measured steps with this.
-_REFERENCE_SECONDS = 8e-5
+# What `_reference` would take on the host that `_cost.host` is for. Two measured programs wait for Python, an
+# NNX tutorial and an eager gradient descent. With this, one is as much too fast as the other is too slow.
+_REFERENCE_SECONDS = 1.2e-4
 hide_frames(__file__)
 
 
@@ -47,7 +47,8 @@ class _Stopwatch(threading.local):
         self.is_stopped = False
         self.total = _Reading(0, 0)
         self.started = _Reading(0, 0)
-        self.readings: dict[tuple[str, Line], list[_Reading]] = {}  # At each call from a line.
+        # At each call from a line, with the seconds that `_reference` then took.
+        self.readings: dict[tuple[str, Line], list[tuple[_Reading, float]]] = {}
 
 
 _watch = _Stopwatch()
@@ -70,14 +71,12 @@ def note(producer: Producer) -> None:
         _watch.started = _now()
     _watch.calls_left = _LONGEST_STEP if producer.runs < TIMED_CALLS else _AFTER_THE_LAST
     readings = _watch.readings.setdefault((producer.name, producer.site.location), [])
-    readings.append(_watch.total)
+    readings.append((_watch.total, _reference()))
     if (samples := len(readings) - 1) in _REPORTED_AT:
-        elapsed, running = (
-            [b - a for a, b in itertools.pairwise(each)] for each in zip(*readings, strict=True)
-        )
-        # Other processes only ever make Python slower, so its quickest steps are the truest.
-        python = sorted(running)[samples // 10] * _REFERENCE_SECONDS / min(_reference() for _ in range(5))
-        waiting = statistics.median_low(map(operator.sub, elapsed, running))
+        steps = [(*map(operator.sub, b, a), speed) for (a, _), (b, speed) in itertools.pairwise(readings)]
+        # This machine's speed varies with its other work, so each step is scaled by its speed just then.
+        python = _REFERENCE_SECONDS * statistics.median_low(running / speed for _, running, speed in steps)
+        waiting = statistics.median_low(elapsed - running for elapsed, running, _ in steps)
         for listener in _listeners:
             listener(HostWork(producer.site, producer.name, samples), python + max(waiting, 0))
             listener(PythonWork(producer.site, producer.name, samples), python)
