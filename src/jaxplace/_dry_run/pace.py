@@ -30,7 +30,7 @@ _AFTER_THE_LAST = 200  # And for this many after a line's last, within which ano
 _READS = ("__float__", "__int__", "__bool__", "__index__", "__array__", "item", "tolist", "block_until_ready")
 # What `_reference` would take on the host that `_cost.host` is for. Two measured programs wait for Python, an
 # NNX tutorial and an eager gradient descent. With this, one is as much too fast as the other is too slow.
-_REFERENCE_SECONDS = 1.2e-4
+_REFERENCE_SECONDS = 7.5e-5
 hide_frames(__file__)
 
 
@@ -71,11 +71,12 @@ def note(producer: Producer) -> None:
         _watch.started = _now()
     _watch.calls_left = _LONGEST_STEP if producer.runs < TIMED_CALLS else _AFTER_THE_LAST
     readings = _watch.readings.setdefault((producer.name, producer.site.location), [])
-    readings.append((_watch.total, _reference()))
+    readings.append((_watch.total, min(_reference() for _ in range(3))))
     if (samples := len(readings) - 1) in _REPORTED_AT:
         steps = [(*map(operator.sub, b, a), speed) for (a, _), (b, speed) in itertools.pairwise(readings)]
         # This machine's speed varies with its other work, so each step is scaled by its speed just then.
-        python = _REFERENCE_SECONDS * statistics.median_low(running / speed for _, running, speed in steps)
+        # That work also empties the caches, which only ever slows a step, so the quicker ones are truer.
+        python = _REFERENCE_SECONDS * sorted(running / speed for _, running, speed in steps)[samples // 4]
         waiting = statistics.median_low(elapsed - running for elapsed, running, _ in steps)
         for listener in _listeners:
             listener(HostWork(producer.site, producer.name, samples), python + max(waiting, 0))
