@@ -215,3 +215,12 @@ def test_a_terminal_shows_progress(script):
     os.close(theirs)
     assert b"MiB: running program.py:6" in shown
     assert b"\x1b[Kits own line" in shown
+
+
+@pytest.mark.integration
+def test_a_function_that_only_the_workers_leave_uncalled_was_sized(script):
+    source = START + "import multiprocessing\nif __name__ == '__main__':\n    w = step(w)\n"
+    source += "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n        pool.apply(abs, [1])\n"
+    source += "        pool.close()\n        pool.join()"
+    _, result = fit(script(source.replace("large = jax.jit", "large = ")))
+    assert result["unsized"] == []

@@ -138,9 +138,24 @@ def unsized(recording: Recording) -> list[events.Event]:
         *_events(recording, events.Unsized),
         *doubts.committed_to_cpu(recording),
         *([end] if end and end.reason == end.STEPS else []),
-        *_events(recording, events.HarmlessCrash, events.NeverCalled),
+        *_events(recording, events.HarmlessCrash),
+        *_never_called(recording),
     ]
     return list(dict.fromkeys(found))
+
+
+def _never_called(recording: Recording) -> list[events.NeverCalled]:
+    """Return the jitted functions that no process called. A spawned worker jits them all again."""
+    by_process = [
+        ({tally.event.function for tally in process.of(events.Call)}, list(process.of(events.NeverCalled)))
+        for process in recording.processes
+    ]
+    return [
+        tally.event
+        for own, uncalled in by_process
+        for tally in uncalled
+        if not any(tally.event.function in called for called, _ in by_process if called is not own)
+    ]
 
 
 def assumed(recording: Recording) -> list[events.Event]:
