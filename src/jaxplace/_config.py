@@ -185,8 +185,8 @@ def data(flags: Iterable[str] = ()) -> list[Declaration]:
             where = f"--data {flag[:80]!r}"
             found.append(declarations.from_flag(flag, str(Path.cwd())))
     except ValueError as error:
-        examples = "".join(f"\n  --data '{example}'" for example in declarations.EXAMPLES)
-        raise ConfigError(f"{where}: {error} A declaration is as in:{examples}") from None
+        examples = " or ".join(f"--data '{example}'" for example in declarations.EXAMPLES)
+        raise ConfigError(f"{where}: {error} A declaration is as in {examples}") from None
     return list({each.name: each for each in found}.values())[::-1]  # The last for a name holds.
 
 

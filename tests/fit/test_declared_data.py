@@ -315,3 +315,17 @@ def test_the_declarations_in_the_pages_tables_parse():
     shown = re.findall(r"`([^` ]+=[^`]+)`", (ROOT / "docs/data.md").read_text())
     whole = [flag for flag in shown if "..." not in flag]
     assert len([from_flag(flag, "/") for flag in whole]) > 10
+
+
+NO_SHARDS = """
+import glob, jax, numpy as np
+step = jax.jit(lambda x: x @ x.T)
+for shard in glob.glob("data/x_*.npy"):
+    step(np.load(shard))
+"""
+
+
+@pytest.mark.integration
+def test_a_listing_that_finds_nothing_gets_its_declaration(script):
+    _, result = fit(script(NO_SHARDS))
+    assert (result["fits"], result["suggested_data"]) == (None, ["data/x_*.npy=N * DTYPE[SHAPE]"])

@@ -82,10 +82,14 @@ def _values(text: str) -> tuple[str, list[str]]:
 
 
 def _trips(text: str) -> GivenTrips:
-    match = re.fullmatch(r"(?:(.+):(\d{1,9})=)?(\d{1,12})", text.strip())
+    match = re.fullmatch(r"(?:(.+):(\d{1,9})=)?(\d[\d_.eE+]{0,15})", text.strip())
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of trips, such as 40 or solve.py:12=40")
-    return GivenTrips(int(match[3]), os.path.normpath(match[1]) if match[1] else "", int(match[2] or 0))
+    return GivenTrips(
+        0 if match[3] == "0" else program.count(match[3]),
+        os.path.normpath(match[1]) if match[1] else "",
+        int(match[2] or 0),
+    )
 
 
 def _seconds(text: str) -> float:

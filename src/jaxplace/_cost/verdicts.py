@@ -27,6 +27,7 @@ def judge(hardware: Hardware, trial: Trial, price: Price | None) -> Verdict:
     end = coverage.early_end(recording)
     doubt = coverage.why_unsure(recording, trial.interruption)
     reason = None if overflows else doubt
+    missing = [] if reason is None else coverage.missing_data(recording)
     loops = coverage.short_loops(recording)
     # An overflow holds whatever was skipped, unless it counts memory that skipped iterations would keep.
     is_conditional = reason is None and (
@@ -65,7 +66,7 @@ def judge(hardware: Hardware, trial: Trial, price: Price | None) -> Verdict:
         causes=causes.of_peak(margin),
         advice=list(_other_hardware(hardware, margin, program)) if overflows and margin.in_use else [],
         remedies=list(remedies.of(hardware.chip, margin)) if overflows else [],
-        declarations=[f"{each.name}={each.shapes}" for each in coverage.missing_data(recording) if reason],
+        declarations=[f"{each.name}={each.shapes}" for each in missing],
         interruption=trial.interruption,
         forecast=forecast,
         process=stepping,

@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import cast
 
 from jaxplace._dry_run import guards
+from jaxplace._dry_run.data import absent
 from jaxplace._dry_run.program import loading, peeking, syntax
 from jaxplace._dry_run.program.harmless import is_harmless
 from jaxplace._dry_run.state import dry_run
@@ -56,9 +57,10 @@ class Unseen:
 
     def conclude(self) -> None:
         """Record what is still undone as the program ends."""
-        for function, event in list(self._uncalled.values()):
-            if function() is not None:
-                self._record(event)
+        uncalled = [event for function, event in list(self._uncalled.values()) if function() is not None]
+        has_no_steps = any(not event.on_import for event in uncalled)  # Perhaps for want of files to read.
+        for event in [*uncalled, *(absent.empty_listings() if has_no_steps else ())]:
+            self._record(event)
         for event_of_task in self._failed_tasks.values():
             self._record(event_of_task)
         for get_status, site in self._children:

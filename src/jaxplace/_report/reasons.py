@@ -70,7 +70,7 @@ def why_unsure(reason: reasons.Reason, recording: Recording) -> str:
         case reasons.NoTrace():
             return "The program left no trace."
         case reasons.NoAccelerator():
-            return "The program never used the accelerator."
+            return f"The program never used the accelerator.{absent.cause(recording)}"
         case reasons.Unfinished():
             failure = doubts.failures(recording, "sized")[reason.excused]
             return failure + absent.cause(recording) + _our_part(recording)
@@ -79,7 +79,10 @@ def why_unsure(reason: reasons.Reason, recording: Recording) -> str:
         case reasons.OffTheAccelerator():
             return doubts.why_unchecked(recording, "sized")
         case reasons.NoRealWork(uncalled) if uncalled:
-            return f"The program ended before any real work: it never called {', '.join(uncalled)}."
+            names = ", ".join(uncalled)
+            return (
+                f"The program ended before any real work: it never called {names}.{absent.cause(recording)}"
+            )
         case reasons.NoRealWork():
             return "The program ended before any real work."
     return f"{_place(reason.site)}: {describe(reason)}" if reason.site.file else describe(reason)

@@ -94,11 +94,15 @@ def _declaration(error: BaseException, frames: list[FrameType]) -> tuple[str, st
         return _enclosing(frames) or (call.name, "SHAPES")
     if _is_unserved(error, call):
         return _enclosing(frames) or ("", "")
+    return next(((each.name, each.shapes) for each in empty_listings()), None)
+
+
+def empty_listings() -> Iterator[MissingData]:
+    """Yield the declaration for each of the program's globs that finds no file."""
     for pattern, listing in list(_globs.items()):
         if not glob.glob(pattern, recursive=True):
             shapes = _SHAPES_BY_SUFFIX.get(Path(pattern).suffix, "DTYPE[SHAPE]")
-            return listing.name, f"N * {shapes}"
-    return None
+            yield MissingData(listing.site, f"No file matches {listing.name}", listing.name, f"N * {shapes}")
 
 
 def _is_unserved(error: BaseException, call: "_FailedCall") -> bool:
