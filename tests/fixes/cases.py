@@ -91,7 +91,7 @@ def slow_case(path, hardware="h100", dtype="tf32", peak=GIB, **program):
         False,
         parts=parts,
         stages=stages,
-        overheads=waits,
+        overheads=waits | {site.location: 1e-3 for site in marks["eager"]},
         waiting_lines=tuple(waits),
     )
     found = {"programs": [step], "findings": findings, "forecast": forecast, "process": process}

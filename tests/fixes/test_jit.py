@@ -107,6 +107,20 @@ result = model.layers[0].weight
         False,
         "compiled_step(x, jnp.asarray(i), model)",
     ),
+    "equinox with a rate that changes": (
+        """
+import equinox as eqx
+model = eqx.nn.Linear(4, 1, key=jax.random.key(0))
+for i in range(3):
+    rate = min(0.1, 1 / (1 + i))
+    print(rate)
+    slopes = eqx.filter_grad(lambda model: jnp.mean(jax.vmap(model)(x) ** 2))(model)  #eager
+    model = eqx.apply_updates(model, jax.tree.map(lambda slope: -rate * slope, slopes))  #eager
+result = model.weight
+""",
+        False,
+        "jnp.asarray(rate)",
+    ),
 }
 # One trace would keep the first number, rate or line of output for good.
 UNTRACEABLE = {

@@ -59,3 +59,23 @@ def test_plain_fit_lists_a_fix_for_time_with_what_its_cause_costs(name):
     (fix,) = (fix for fix in result["fixes"] if fix["fix"] == name.replace("_", "-"))
     assert not fix["tried"]
     assert 0.2 * result["step_seconds"] < fix["cause_seconds"] < 1.01 * result["step_seconds"]
+
+
+INITIALISED_EAGERLY = """
+import jax, jax.numpy as jnp
+def model(x):
+    for _ in range(8):
+        x = jnp.tanh(x @ x)
+    return x
+model(jnp.ones((8, 8)))
+step = jax.jit(model)
+for i in range(20):
+    x = step(jnp.full((8192, 8192), i) / 2 + 1 - i)
+"""
+
+
+@pytest.mark.integration
+def test_a_jitted_step_is_not_called_eager_for_having_been_initialised_so(script):
+    _, result = fit(script(INITIALISED_EAGERLY))
+    eager = sum(fix["cause_seconds"] for fix in result["fixes"] if fix["fix"] == "jit")
+    assert eager < 0.2 * result["step_seconds"]

@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 
 from jaxplace._cost import ranges
-from jaxplace._model import kernels
+from jaxplace._model import kernels, times
 from jaxplace._model.sites import UNKNOWN
 from jaxplace._model.times import Forecast, TimeShare
 
 _UNCHANGED = 0.02  # Work on a line whose time moves by less than this share is taken to be the same work.
+_PYTHON_NOISE = 0.3  # Two dry runs of one program differed by up to this share, on a busy machine.
 _WORTH_AN_EDIT = 0.02  # Of the time.
 
 
@@ -20,6 +21,16 @@ def alike(first: Forecast | None, second: Forecast | None) -> tuple[list[TimeSha
     if first and second and first.step and second.step:
         return first.parts, second.parts
     return [], []
+
+
+def totals(first: Forecast | None, second: Forecast | None) -> tuple[float, float]:
+    """Return both forecasts' seconds. Their Python is measured, so a small difference in it is left out."""
+    spans = alike(first, second)
+    ours, theirs = (sum(part.seconds for part in parts) for parts in spans)
+    our_python, their_python = (sum(p.seconds for p in parts if p.work == times.PYTHON) for parts in spans)
+    if math.isclose(our_python, their_python, rel_tol=_PYTHON_NOISE, abs_tol=_PYTHON_NOISE**2 * theirs):
+        ours += their_python - our_python
+    return ours, theirs
 
 
 def is_sure(before: Forecast | None, after: Forecast | None) -> bool:

@@ -118,7 +118,9 @@ def forecast(
     batch = _batch(process, main if loop else None)
     schedules = [program.kernels for program in process.programs.values() if program.kernels]
     for line, count in step.waits.items():  # After a wait the devices idle until the host has started more.
-        step.overheads[line] += min(count, 1) * _total([p for p in step.host if p.site.location != line])
+        starting = _total([part for part in step.host if part.site.location != line])
+        # Without the wait, the host and the devices would still take as long as the slower of them.
+        step.overheads[line] += min(count, 1) * min(starting, _total(step.device))
     return Forecast(
         step=step_seconds if main else None,
         steps=steps if main and is_whole else None,

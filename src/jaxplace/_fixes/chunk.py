@@ -54,7 +54,8 @@ class _Map:
 
 def propose(case: Case) -> Iterator[Proposal]:
     maps: dict[ast.expr, _Map] = {}
-    for cause in case.verdict.causes:
+    # The first cause gives the axis's length, and a workspace has no shape to go by.
+    for cause in sorted(case.verdict.causes, key=lambda cause: not cause.dimensions):
         if cause.cause in _NOT_INTERMEDIATES:
             continue
         inner = list(_vmaps(case, case.differentiated_stack(cause))) if is_for_gradient(cause) else []

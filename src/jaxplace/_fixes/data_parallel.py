@@ -54,7 +54,14 @@ def propose(case: Case) -> Iterator[Proposal]:
         message = f"{idle} Split its batch over all of them, and JAX copies the rest to each."
         doubt = "other code here may need its arrays on one device" * case.mentions(_NEEDS_ONE_DEVICE)
         variants = (Variant(message, (editor.change(),)),)
-        yield Proposal(FIX, *place, nbytes, variants, seconds=seconds).safe_unless(doubt)
+        yield Proposal(
+            FIX,
+            *place,
+            nbytes,
+            variants,
+            seconds=seconds,
+            costs_no_time=case.is_worth_speeding_up(seconds) and verdict.has_room,
+        ).safe_unless(doubt)
     # If the state is what fills the device, that edit saves nothing by itself, and is dropped.
     if not (batches and verdict.has_room):
         message = (

@@ -24,6 +24,8 @@ FIX = "jit"
 _JITS = {remat.NNX: "flax.nnx.jit", remat.EQUINOX: "equinox.filter_jit"}
 _FEWEST_OPERATIONS = 3  # So few, as around a step that is jitted already, are not worth another function.
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr)
+_ARITHMETIC = ("min", "max", "abs", "float", "math")
+_NO_NUMBER = (ast.Tuple, ast.List, ast.Dict, ast.JoinedStr, ast.Compare)
 _MESSAGE = "Compile this loop's step, which now dispatches its operations one by one."
 _BY_HAND = (
     "This line dispatches its operations one by one. Move it into a function that takes and returns arrays, "
@@ -73,12 +75,12 @@ def _eager_seconds(case: Case) -> dict[Frame, float]:
     frames = (case.frame(tally.site.location) for tally in calls if not tally.event.jitted)
     eager = dict.fromkeys(filter(None, frames), 0.0)
     forecast = case.verdict.forecast
-    # A line may also call a jitted step, whose time is none of this.
+    # A line may also call a jitted step, or be part of one, whose time is none of this.
     most = {case.frame(line): seconds for line, seconds in forecast.overheads.items()} if forecast else {}
     for frame, part in sorted(timed.parts(case), key=lambda each: each[1].work == times.PYTHON):
         if frame in eager:
-            limit = math.inf if part.work == times.PYTHON else most.get(frame, math.inf)
-            eager[frame] = min(eager[frame] + part.seconds, limit)
+            is_all_eager = part.work == times.PYTHON or not (forecast and forecast.step)
+            eager[frame] = min(eager[frame] + part.seconds, math.inf if is_all_eager else most.get(frame, 0))
     return eager
 
 
@@ -214,10 +216,22 @@ class _Plan:
         header = ["", f"@{editor.spell(self._jit)}", f"def {function}({', '.join(inputs)}):"]
         editor.add_above(self.loop, [*header, *(line and unit + line for line in body), ""])
         if self._library is remat.EQUINOX:  # It would compile again for each value of a Python number.
-            counters = {self.module.counter(node) for node in ast.walk(self.loop)}
-            inputs = [editor.fill(f"$jax.numpy.asarray({n})") if n in counters else n for n in inputs]
+            numbers = self._python_numbers()
+            inputs = [editor.fill(f"$jax.numpy.asarray({n})") if n in numbers else n for n in inputs]
         call = f"{results} = " * bool(results) + f"{function}({', '.join(inputs)})"
         editor.add(Edit((first, 0), (last, len(lines[-1].encode())), margin + call))
+
+    def _python_numbers(self) -> set[str]:
+        """Return the loop's counters, and the variables that it computes from those and plain numbers."""
+        module = self.module
+        numbers = {module.counter(node) for node in ast.walk(self.loop)}
+        for statement in sorted((n for n in ast.walk(self.loop) if isinstance(n, ast.Assign)), key=start):
+            names = [node for node in ast.walk(statement.value) if isinstance(node, ast.Name)]
+            is_number = (n.id in {*numbers, *_ARITHMETIC} or module.number(n) is not None for n in names)
+            has_only_numbers = not any(isinstance(node, _NO_NUMBER) for node in ast.walk(statement.value))
+            if names and all(is_number) and has_only_numbers:
+                numbers |= {target.id for target in statement.targets if isinstance(target, ast.Name)}
+        return numbers
 
     def _compile_calls(self, node: ast.AST) -> None:
         """Jit the outermost functions that some code calls. Their arguments are computed as before."""

@@ -33,6 +33,7 @@ class Drawback(enum.StrEnum):
     UNSIZED = "unsized"
     CONSTANTS = "constants"
     MORE_ARRAYS = "more-arrays"
+    RECOMPILES = "recompiles"
     OTHER_BATCH = "other-batch"
     NO_SAVING = "no-saving"
     OVERFLOWS = "overflows"
@@ -44,7 +45,8 @@ class Drawback(enum.StrEnum):
     @property
     def is_breakage(self) -> bool:
         """Whether the edited program does not work, so that no other fix could make this one help."""
-        return self in (self.CLASH, self.CRASH, self.ONE_HOST, self.UNSIZED, self.CONSTANTS, self.MORE_ARRAYS)
+        failures = self.CLASH, self.CRASH, self.ONE_HOST, self.UNSIZED
+        return self in (*failures, self.CONSTANTS, self.MORE_ARRAYS, self.RECOMPILES)
 
 
 class Dropped(NamedTuple):
@@ -81,3 +83,4 @@ class Patch(NamedTuple):
     condition: str | None = None  # What `fits` rests on, if a loop was cut short.
     run_steps: int | None = None
     unsafe_allowed: bool = False  # By `--unsafe-fixes`.
+    stopped_by: str | None = None  # "--timeout" or a signal's name, if the search did not come to its end.

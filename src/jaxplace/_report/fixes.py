@@ -20,6 +20,7 @@ _DRAWBACKS = {
     Drawback.UNSIZED: "the program could then not be sized. {reason}",
     Drawback.CONSTANTS: "it made large arrays into constants of a compiled program",
     Drawback.MORE_ARRAYS: "it gave a step more arrays than it had",
+    Drawback.RECOMPILES: "the program then compiles a function again and again",
     Drawback.OTHER_BATCH: "it changed the size of the batch",
     Drawback.NO_SAVING: "it saved no memory ({figures})",
     Drawback.OVERFLOWS: "the program would not fit with room to spare ({figures})",
@@ -151,9 +152,12 @@ def _fix(fix: Fix, patch: Patch | None) -> Iterator[RenderableType]:
 
 def _patch(answer: Answer, patch: Patch) -> Iterator[RenderableType]:
     trials = plural(patch.trials, "more dry run")
+    if patch.stopped_by:
+        yield line((f"The search was stopped by {patch.stopped_by}", "bold"), ", so other fixes may help.")
     if not patch.diff:
         yield line(
-            ("Nothing to change" if patch.fits else "No edit was chosen", "bold"), f", after {trials}."
+            ("Nothing to change" if patch.fits and not patch.stopped_by else "No edit was chosen", "bold"),
+            f", after {trials}.",
         )
     elif answer.is_patched:  # The verdict above is then the patched program's.
         before = figures(patch.original_peak_bytes, patch.original_step_seconds)

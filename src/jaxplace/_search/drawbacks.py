@@ -43,8 +43,11 @@ def breakage(original: Verdict, edited: Verdict) -> Drawback | None:
     if edited.fits is None and len(edited.unsized) > len(original.unsized):
         return Drawback.UNSIZED
     # Weights that are loaded under `jit` become part of the program, which then may never compile.
-    if _captures_constants(edited) and not _captures_constants(original):
+    if _has_finding(edited, "captured-constant") and not _has_finding(original, "captured-constant"):
         return Drawback.CONSTANTS
+    # A predicted time leaves compiling out.
+    if _has_finding(edited, "recompile") and not _has_finding(original, "recompile"):
+        return Drawback.RECOMPILES
     # `jax.tree.map` makes two leaves of a weight that an NNX model shares, which would then train apart.
     before = _leaf_counts(original)
     if any(count > before.get(key, count) for key, count in _leaf_counts(edited).items()):
@@ -63,7 +66,7 @@ def saves(before: Verdict, after: Verdict) -> bool:
 
 
 def is_faster(verdict: Verdict, other: Verdict, share: float = _NOTICEABLE) -> bool:
-    ours, theirs = (sum(p.seconds for p in parts) for parts in gains.alike(verdict.forecast, other.forecast))
+    ours, theirs = gains.totals(verdict.forecast, other.forecast)
     return ours < (1 - share) * theirs
 
 
@@ -97,8 +100,8 @@ def _leaf_counts(verdict: Verdict) -> dict[tuple[str, str], int]:
     return {(program.function, program.site.source): len(program.arguments) for program in programs}
 
 
-def _captures_constants(verdict: Verdict) -> bool:
-    return any(finding.rule == "captured-constant" for finding in verdict.findings)
+def _has_finding(verdict: Verdict, rule: str) -> bool:
+    return any(finding.rule == rule for finding in verdict.findings)
 
 
 def _large_programs_bytes(verdict: Verdict) -> int:

@@ -96,7 +96,7 @@ def patch(
     # After Ctrl-C nobody expects their files to change.
     applies = applies and bool(best.files) and runs.interruption in ("", "--timeout")
     fixes, found = offers.tried(search, project, applies)
-    found = found._replace(unsafe_allowed=allow_unsafe)
+    found = found._replace(unsafe_allowed=allow_unsafe, stopped_by=runs.interruption or None)
     remarks = []
     if runs.interruption:
         remarks = [Remark("", 0, f"The search for fixes was stopped by {runs.interruption}.")]

@@ -1,6 +1,7 @@
 """Collects the edits of one change to one file, with the imports and functions that it needs."""
 
 import ast
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -112,8 +113,8 @@ class Editor:
 
     def new_name(self, name: str) -> str:
         """Return a name like this one that neither the file nor this change has yet."""
-        while self.module.names.bindings(name) or name in self._names:
-            name += "_"
+        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        name = next(each for each in names if not (self.module.names.bindings(each) or each in self._names))
         self._names.add(name)
         return name
 
