@@ -101,7 +101,7 @@ def test_the_tutorials_program_is_made_to_fit_with_one_layer(tmp_path):
 
 
 @pytest.mark.tutorial
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 def test_the_tutorial(tmp_path, monkeypatch):
     # The tests set this, and a reader does not. It lowers the limit, and with it changes the edits.
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
@@ -109,13 +109,15 @@ def test_the_tutorial(tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "examples/finetune", tmp_path / "finetune")
     before = {line for path in folder.glob("*.py") for line in path.read_text().splitlines()}
     steps = list(follow(page, folder))
-    assert [process.returncode for _, process in steps] == [1, 0, 0, 0, 0]
-    for shown, process in steps[:2]:
+    assert [process.returncode for _, process in steps] == [1, 0, 0, 0, 0, 0]
+    for shown, process in steps[:3]:
         ours, theirs = (float(re.search(r"x8: ([\d.]+) GiB", text)[1]) for text in (shown, process.stdout))
         assert ours == pytest.approx(theirs, rel=0.1)  # Each release of XLA plans a little differently.
+    fitting, faster = (int(re.search(r"costs \$(\d+)", process.stdout)[1]) for _, process in steps[1:3])
+    assert faster <= fitting / 2
 
     after = {line for path in folder.glob("*.py") for line in path.read_text().splitlines()}
-    (diff,) = (text for language, text, _ in blocks(page) if language == "diff")
+    diff = "\n".join(text for language, text, _ in blocks(page) if language == "diff")
     assert set(re.findall(r"^-(.*)", diff, re.MULTILINE)) == before - after
     assert set(re.findall(r"^\+(.*)", diff, re.MULTILINE)) <= after - before
 
