@@ -17,7 +17,8 @@ from jaxplace._model.hlo import HloModule, Instruction
 
 _Value = float | None
 
-_MOST_OPERATIONS = 1_000_000  # For one loop, which is about a second of Python.
+_MOST_OPERATIONS = 1_000_000  # For one loop, which is a few seconds of Python.
+_ENOUGH_COUNTING = 5_000  # Trips. A loop that has only counted for so many is not run further.
 _LINEAR_TRIPS = 3  # After these, counters that have each risen by a fixed amount are taken to go on so.
 _MOST_TRIPS = 2**31 - 2  # A bound that is higher only stands for "none".
 _UNCHANGED = {"copy", "bitcast", "reshape", "broadcast", "slice", "transpose", "reduce-precision"}
@@ -137,6 +138,8 @@ class Scalars:
             if state == history[-1]:
                 return None, False
             history.append(state)
+            if len(history) == _ENOUGH_COUNTING and _state_after(history, len(history) - 1) == state:
+                break
         return self._extrapolated(condition, history, is_bound)
 
     def _followed(self, loop: Instruction, condition: str, body: str) -> set[int]:
@@ -160,18 +163,11 @@ class Scalars:
     ) -> tuple[int | None, bool]:
         """Return the trips of a loop that is too long to run, if all that it does is count."""
 
-        def after(trips: int) -> dict[int, _Value]:
-            pairs = {key: (history[1][key], history[2][key]) for key in history[0]}
-            return {
-                k: None if a is None or b is None else a + (trips - 1) * (b - a)
-                for k, (a, b) in pairs.items()
-            }
-
         def has_ended(trips: int) -> bool:
-            return self._run(condition, after(trips)).result() == 0
+            return self._run(condition, _state_after(history, trips)).result() == 0
 
         ran = len(history) - 1
-        if ran < _LINEAR_TRIPS or after(ran) != history[ran] or not has_ended(_MOST_TRIPS):
+        if ran < _LINEAR_TRIPS or _state_after(history, ran) != history[ran] or not has_ended(_MOST_TRIPS):
             return None, False
         return bisect.bisect_left(range(_MOST_TRIPS), True, ran, key=has_ended), is_bound
 
@@ -217,6 +213,12 @@ class Scalars:
         if opcode in _FUNCTIONS or opcode in ("compare", "select"):
             return _apply(instruction, [self.value(operand) for operand in operands])
         return None
+
+
+def _state_after(history: list[dict[int, _Value]], trips: int) -> dict[int, _Value]:
+    """Return a loop's state if each value goes on rising as it did in the second trip."""
+    pairs = {key: (history[1][key], history[2][key]) for key in history[0]}
+    return {k: None if a is None or b is None else a + (trips - 1) * (b - a) for k, (a, b) in pairs.items()}
 
 
 def _apply(instruction: Instruction, values: list[_Value]) -> _Value:
