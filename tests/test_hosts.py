@@ -42,6 +42,7 @@ def test_two_processes_with_two_devices_each_match_one_process(script):
     assert (number, report["findings"], report["complete"]) == (1, [], True)
 
 
+@pytest.mark.integration
 def test_processes_that_disagree_get_an_error_and_not_a_hang(script):
     program = script("""
         import jax, numpy as np, jaxplace
@@ -120,6 +121,7 @@ def test_a_remote_device_is_blamed_and_the_others_are_ended(script):
         ),
     ],
 )
+@pytest.mark.integration
 def test_a_process_that_dies_ends_one_that_waits_in_a_collective(script, ending, status, says):
     program = script(f"""
         import os, sys, jax

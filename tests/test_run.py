@@ -195,6 +195,7 @@ def test_bad_input_gets_a_message_and_no_traceback(tmp_path):
     assert result.stderr.startswith("jaxplace: error: Nothing to run")
 
 
+@pytest.mark.integration
 def test_explain_and_doctor():
     assert "Use the `jax.numpy` function" in command("explain", "Round_Trip").stdout
     doctor = command("doctor", env={"XLA_FLAGS": ""}).stdout

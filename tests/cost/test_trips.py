@@ -111,6 +111,7 @@ for _ in range(5):
 """
 
 
+@pytest.mark.integration
 def test_fit_takes_the_trips_of_a_line(script):
     program = script(POWER_METHOD.lstrip())
     _, result = fit(program, flags=["--trips", "7", "--trips", f"{program.name}:4=40"])

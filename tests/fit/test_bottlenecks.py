@@ -37,6 +37,7 @@ project(x, head)
         ),
     ],
 )
+@pytest.mark.integration
 def test_the_setting_that_is_advised_makes_it_fit(words, environment, kind):
     arguments = MEASURED / words[0], *words[1:]
     _, result = fit(*arguments, env=FIXED | environment)
@@ -47,6 +48,7 @@ def test_the_setting_that_is_advised_makes_it_fit(words, environment, kind):
     assert fit(*arguments, env=FIXED | environment | advised)[1]["fits"]
 
 
+@pytest.mark.integration
 def test_weights_that_fill_the_pool_fit_if_the_call_is_compiled_first(script, tmp_path):
     program = script(HEAD)
     _, result = fit(program, flags=["--output", tmp_path / "trace"], env=FIXED)

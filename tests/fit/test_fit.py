@@ -24,6 +24,7 @@ def messages(result):
     return " ".join(remark["message"] for remark in result["assumptions"])
 
 
+@pytest.mark.integration
 def test_an_endless_program_ends_and_gets_a_verdict_for_each_hardware(script):
     process, result = fit(script(LOOP), "40", hardware="h100, T4")
     small = json.loads(process.stdout)["results"][1]
@@ -81,6 +82,7 @@ while True:
 """
 
 
+@pytest.mark.integration
 def test_an_array_is_listed_once_and_a_saving_is_advised_once(script):
     text = command("fit", "--as", "t4x4", script(REPLICATED), check=False).stdout
     peak, advice = text.split("\n\n")[1:3]

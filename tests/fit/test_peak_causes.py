@@ -83,6 +83,7 @@ for _ in range(3):
 """
 
 
+@pytest.mark.integration
 def test_arrays_that_only_repeat_others_are_named(tmp_path):
     large = [cause for cause in causes_of(tmp_path, REPEATED) if cause["bytes"] > 2**24]
     # Some compilers also copy the weights inside the step, on line 7.

@@ -26,6 +26,7 @@ def said(result, key):
     return " ".join(remark["message"] for remark in result[key])
 
 
+@pytest.mark.integration
 def test_every_stage_of_a_long_run_is_sized(tmp_path):
     process, result = fit(Path(__file__).parent / "programs/whole_run.py", cwd=tmp_path)
     assert (result["fits"], result["peak_bytes"] // GIB, result["unsized"]) == (True, 9, []), process.stderr

@@ -25,6 +25,7 @@ print(f"{vmap(spread)(points).mean():.3f}")  #1
 '''
 
 
+@pytest.mark.integration
 def test_the_patch_applies_and_fits_and_then_nothing_is_left_to_change(tmp_path):
     path = tmp_path / "my distances.py"
     original = DISTANCES.replace("\n", "\r\n").encode("utf-8-sig")

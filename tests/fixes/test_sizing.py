@@ -1,8 +1,11 @@
 """Whichever compiler sizes a program, a checkpoint saves what arithmetic says that it should."""
 
+import pytest
+
 from support import fit
 
 
+@pytest.mark.integration
 def test_a_checkpoint_keeps_one_blocks_values_at_a_time(script):
     path = script("""
         import jax, jax.numpy as jnp

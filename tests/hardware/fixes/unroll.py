@@ -5,7 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 
-TICKS = 100 if "tiny" in sys.argv else 2000
+TICKS, COUNT = (100, 2**8) if "tiny" in sys.argv else (2000, 2**18)
 
 
 @jax.jit
@@ -18,7 +18,7 @@ def swing(state):
     return jax.lax.scan(tick, state, length=TICKS)[0]
 
 
-state = jnp.linspace(0, 1, 2**18), jnp.zeros(2**18)
+state = jnp.linspace(0, 1, COUNT), jnp.zeros(COUNT)
 for _ in range(200):
     state = swing(state)
 print(float(state[0].mean()))
