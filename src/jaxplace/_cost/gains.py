@@ -10,7 +10,7 @@ from jaxplace._model.sites import UNKNOWN
 from jaxplace._model.times import Forecast, TimeShare
 
 _UNCHANGED = 0.02  # Work on a line whose time moves by less than this share is taken to be the same work.
-_PYTHON_NOISE = 0.3  # Two dry runs of one program differed by up to this share, on a busy machine.
+_PYTHON_NOISE = 0.3  # Roughly the share by which two dry runs of one program differ, on a busy machine.
 _WORTH_AN_EDIT = 0.02  # Of the time.
 
 

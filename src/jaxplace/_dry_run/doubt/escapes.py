@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+from pathlib import PurePath
 from types import CodeType
 
 import jax
@@ -58,13 +59,14 @@ def note_pickled(source: Site) -> None:
 
 def written_at(path: object) -> float | None:
     """Return when a file or folder was written, if it may hold a made-up value."""
-    if _seen.source is None or not isinstance(path, str | os.PathLike):
+    # Another kind of path may download its file when it is asked for its name.
+    if _seen.source is None or not isinstance(path, str | PurePath):
         return None
     try:
         written = os.stat(path).st_mtime
     except (OSError, ValueError):  # Most text is no path.
         return None
-    is_data = not (os.fspath(path).startswith(_NO_DATA) or os.fspath(path).endswith(_CODE))
+    is_data = not (str(path).startswith(_NO_DATA) or str(path).endswith(_CODE))
     return written if is_data and written >= _seen.since else None
 
 
