@@ -15,7 +15,6 @@ from measure import Row, show
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = [
-    ("examples/finetune/train.py", "h100x8"),
     ("tests/fixes/programs/deep_equinox.py", "l4"),
     ("tests/fixes/programs/heat_equation.py", "l4"),
     ("tests/fixes/programs/nearest_neighbours.py", "l4"),
