@@ -81,7 +81,7 @@ class _ScheduleBuilder:
         )
         if instruction.trips is not None:
             # The runtime counts the trips itself, and never runs the condition.
-            callees = (instruction.find(r"body=%([\w.-]+)"),)
+            callees = (instruction.called_as("body"),)
         given = self._given
         if instruction.opcode == "while" and instruction.trips is None:
             # A library's loops all have the user's one line, and its trips are for the outermost.

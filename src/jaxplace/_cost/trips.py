@@ -93,7 +93,7 @@ class Scalars:
         first = Scalars(self._module, callee, lambda number, element: self.value(operands[number], element))
         if instruction.opcode != "while":
             return first
-        body = instruction.find(r"body=%([\w.-]+)")
+        body = instruction.called_as("body")
         first = Scalars(self._module, body, first._parameter)
         known: dict[int, _Value] = {}
 
@@ -121,7 +121,7 @@ class Scalars:
 
     def count(self, loop: Instruction) -> tuple[int | None, bool]:
         """Run a loop of this computation. Return its trips, and whether any condition was not known."""
-        condition, body = (loop.find(rf"{role}=%([\w.-]+)") for role in ("condition", "body"))
+        condition, body = loop.called_as("condition"), loop.called_as("body")
         followed = self._followed(loop, condition, body)
         state = {element: self.value(loop.operands[0], element) for element in followed}
         history = [state]

@@ -80,6 +80,10 @@ class Instruction(NamedTuple):
         match = re.search(pattern, self.attributes)
         return match[1] if match else ""
 
+    def called_as(self, role: str) -> str:
+        """Return the name of the computation in a role, such as a loop's `body` or `condition`."""
+        return self.find(rf"{role}=%([\w.-]+)")
+
     def numbers(self, attribute: str) -> list[int]:
         """Return the list in an attribute such as `dimensions={0,2}`."""
         listed = self.find(rf'\b{attribute}"?[=:][{{\[]([^}}\]]*)')

@@ -14,7 +14,6 @@ from jaxplace._model import kernels
 from jaxplace._model.kernels import Work
 
 _LANES = 128  # The instructions that a multiprocessor issues in a cycle, and the threads in a block.
-_SECTOR = 32  # Bytes.
 _LINE = 128
 _WARP = 32
 _LONGEST_ROW = 2**14  # That a block keeps in its registers.
@@ -92,7 +91,7 @@ def _scatter(work: Work, chip: Chip) -> tuple[float, float]:
     updates, width, slots = work.shape
     element = max(int(re.sub(r"\D*(\d*).*", r"\1", work.dtype) or 0) // 8, 1)
     table_bytes = max(slots * width * element, 1)
-    sectors = math.ceil(width * element / _SECTOR)
+    sectors = math.ceil(width * element / limits.SECTOR)
     each = sectors * fitted["sector"]
     if work.form != "set":
         each += sectors * fitted["crowding"] / max(table_bytes / _LINE, 1) ** fitted["spreading"]

@@ -10,6 +10,7 @@ import math
 import re
 
 from jaxplace._cost import name_stacks
+from jaxplace._cost.kernels import limits
 from jaxplace._model import kernels
 from jaxplace._model.hlo import Array, Computation, Instruction
 from jaxplace._model.kernels import Lookup, Work
@@ -43,7 +44,6 @@ _CHANGES_INDEX = {
     "gather",
 }
 _MOST_INDICES = 32  # That one instruction is followed at. XLA does not fuse what it would repeat more often.
-_SECTOR = 32  # Bytes, which is the least that a read takes from memory.
 _UNROLL = 4  # Elements for each thread, if they divide evenly.
 _FEWEST_UNROLLED = 2**18
 _SHORTEST_SHARED = 17  # A shorter reduction is a loop in one thread.
@@ -103,8 +103,8 @@ def _pass_back(user: Instruction, position: int, inputs: list[Array], shares: _S
     result = user.arrays[0]
     if not position and user.opcode in ("slice", "dynamic-slice", "gather"):
         factor = result.size / max(inputs[0].size, 1)
-        if user.opcode != "gather" and 0 < _contiguous(result, inputs[0]) * result.bits < 8 * _SECTOR:
-            factor = min(1, factor * 8 * _SECTOR / (_contiguous(result, inputs[0]) * result.bits))
+        if user.opcode != "gather" and 0 < _contiguous(result, inputs[0]) * result.bits < 8 * limits.SECTOR:
+            factor = min(1, factor * 8 * limits.SECTOR / (_contiguous(result, inputs[0]) * result.bits))
     step = 0
     if user.opcode in _CHANGES_INDEX:
         step = hash((user.opcode, position, user.attributes.partition("metadata=")[0]))

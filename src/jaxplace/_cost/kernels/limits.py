@@ -2,6 +2,7 @@
 
 from jaxplace._hardware.chips import Chip
 
+SECTOR = 32  # Bytes, which is the least that a read takes from memory.
 _TPU_LANES = (
     1024  # Its vector unit is taken for multiprocessors, one for this many FLOP/s of float32 a cycle.
 )
