@@ -140,3 +140,24 @@ def test_a_donated_replica_needs_no_room_and_frees_the_other_devices(script):
             del x, y, z
     """
     assert python(script(source)).stdout == "1.0 True\n" * 2
+
+
+NEVER_WAITS = """
+    import os, jax, numpy as np
+    if hasattr(os, "sched_setaffinity"):  # XLA has a thread for each core, so many cores hide the fault.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    rows = np.ones((jax.local_device_count(), 200), np.float32)
+    batch = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("x")), rows)
+    total = jax.device_put(np.float32(0), jax.NamedSharding(mesh, jax.P()))
+    step = jax.jit(lambda total, batch: total + batch.sum())
+    for _ in range(500):
+        total = step(total, batch)
+    print("total", total, os.environ.get("PJRT_NPROC"))
+"""
+
+
+@pytest.mark.parametrize("flags", [("--devices", 8), ("--processes", 2, "--devices", 4)], ids=["one", "two"])
+def test_a_loop_of_collectives_that_never_waits_ends_on_few_cores(script, flags):
+    result, _ = run_and_report(script(NEVER_WAITS), *flags, timeout=100)
+    assert "total 800000.0 None" in result.stdout

@@ -47,8 +47,8 @@ def test_a_failure_in_one_shard_is_raised_on_every_process_at_the_same_call(scri
     first, second = (re.findall(rf"^\[{rank}\] (.* raised at .*)", output, re.MULTILINE) for rank in (0, 1))
     assert first == second
     assert [line.split(" '")[0] for line in first] == [
-        "ours raised at 20",
-        "jax raised at 20",
+        "ours raised at 36",
+        "jax raised at 36",
         "eager raised at flush",
     ]
     assert all("got -1.0 in [200. 200. 200. 198.]" in line and "index [3, 7]" in line for line in first)

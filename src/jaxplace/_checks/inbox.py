@@ -20,9 +20,8 @@ from jaxplace._types import HostArray
 _MOST_PENDING = 1024
 # A record that spans processes is ready at a different moment in each, and one that raised sooner than
 # the rest would leave them in a collective. So all read it this many such calls later, ready or not.
-# It also bounds how far a process runs ahead, and must stay well under the 32 computations that XLA keeps
-# in flight: at that limit, JAX 0.10's CPU client can deadlock in a collective.
-_SHARED_DELAY = 16
+# JAX lets about as many calls run ahead of the device, so by then it has usually arrived.
+_SHARED_DELAY = 32
 _MOST_FROM_ENDED_THREADS = 16
 
 

@@ -111,5 +111,6 @@ def _make_stand_in() -> Client:
         with distributed.absent_arguments(choice.hosts, devices) as arguments:
             choice.client = backends.make_cpu_client(devices, **arguments)
     else:
-        choice.client = backends.make_cpu_client(devices, **distributed.stand_in_arguments())
+        with backends.threads_for_collectives(devices if devices > 0 else cpu_devices_of_a_child()):
+            choice.client = backends.make_cpu_client(devices, **distributed.stand_in_arguments())
     return choice.client

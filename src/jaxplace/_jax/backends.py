@@ -1,6 +1,8 @@
 """Reads and changes JAX's table of backends, and says which of them is the host."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -8,6 +10,7 @@ import jax
 from jaxplace._hardware.allocator import Pool
 from jaxplace._hardware.chips import Hardware
 from jaxplace._jax import private
+from jaxplace._runtime.cores import usable_cores
 from jaxplace._runtime.patches import Patch
 from jaxplace._types import Client, Device
 
@@ -16,6 +19,8 @@ GPU_NAMES = ("cuda", "rocm", "oneapi")
 ArrayImpl: type[jax.Array] = private.lookup("array", "ArrayImpl")
 
 _bridge = private.lookup("xla_bridge")
+_THREADS = "PJRT_NPROC"  # The variable from which a new CPU client takes the size of its thread pools.
+_LAUNCHES_CAN_STARVE_COLLECTIVES = jax.__version_info__ < (0, 12)
 
 
 @dataclass
@@ -125,6 +130,24 @@ def make_cpu_client(devices: int, **job: object) -> Client:
     count = devices if devices > 0 else None
     client: Client = private.lookup("lib", "xla_client.make_cpu_client")(num_devices=count, **job)
     return client
+
+
+@contextlib.contextmanager
+def threads_for_collectives(devices: int) -> Iterator[None]:
+    """Give a CPU client that opens in this block enough threads for its collectives never to deadlock.
+
+    Once a loop is 32 calls ahead, each device's launch waits, on a thread of the pool that the running
+    collective also needs one thread of for each device. By default the pool has only one for each core.
+    """
+    threads = 2 * devices
+    if not _LAUNCHES_CAN_STARVE_COLLECTIVES or threads <= usable_cores() or _THREADS in os.environ:
+        yield
+        return
+    os.environ[_THREADS] = str(threads)
+    try:
+        yield
+    finally:
+        del os.environ[_THREADS]
 
 
 def intercept_start(prepare: Callable[[], None]) -> list[Patch]:

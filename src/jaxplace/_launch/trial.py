@@ -22,6 +22,7 @@ from jaxplace._launch.progress import StatusLine
 from jaxplace._model.declarations import Declaration
 from jaxplace._model.recording import Recording, Trial
 from jaxplace._runtime import children
+from jaxplace._runtime.cores import usable_cores
 from jaxplace._search.dry_runs import Job
 from jaxplace._simulate import simulator
 from jaxplace._trace import folder
@@ -66,10 +67,9 @@ def _most_at_once(options: Options) -> int:
     # Programs that may reach real files or servers could get in each other's way.
     if not options.has_run or options.allow_writes or options.allow_network:
         return 1
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     # Each has a compiler's process too, and half the memory is left for everything else.
     by_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (4 * largest)
-    return max(1, min(cores, by_memory, _MOST_AT_ONCE))
+    return max(1, min(usable_cores(), by_memory, _MOST_AT_ONCE))
 
 
 def _run_together(options: Options, host_counts: Mapping[Job, int]) -> dict[Job, Trial]:

@@ -7,14 +7,14 @@ from concurrent.futures import ProcessPoolExecutor
 
 from jaxplace._lint.check import Job, check
 from jaxplace._lint.outcomes import Outcome
+from jaxplace._runtime.cores import usable_cores
 
 _FILES_PER_WORKER = 48  # Fewer do not pay for starting it.
 
 
 def check_all(jobs: list[Job]) -> list[Outcome]:
     """Check the files, in worker processes if there are enough of them, and return outcomes in order."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(cores, len(jobs) // _FILES_PER_WORKER, 32)
+    workers = min(usable_cores(), len(jobs) // _FILES_PER_WORKER, 32)
     if workers < 2:
         return list(map(_check, jobs))
     # Otherwise a worker starts with the current folder on its path, and imports the user's `signal.py`.
