@@ -53,6 +53,24 @@ def test_a_program_that_keeps_every_result_runs_out_at_the_right_step(script):
     assert [result_for(100 + room + more)["fits"] for more in (-2, 1)] == [True, False]
 
 
+def test_another_thread_may_free_what_a_cut_loop_kept_while_it_is_being_counted(script):
+    source = """
+from jaxplace._dry_run.holdings import Holdings
+kept, most_items = [], Holdings._most_items
+def free_meanwhile(*arguments):  # As Keras's callbacks do, at a moment that only this can choose.
+    tell(len(kept))
+    kept.clear()
+    return most_items(*arguments)
+Holdings._most_items = free_meanwhile
+total = jax.jit(jnp.sum)
+for _ in range(10**7):
+    kept.append(total(step(w)))
+"""
+    result, (freed,) = run(script, source)
+    assert result["fits"]
+    assert freed > 0
+
+
 def test_the_clock_is_the_predicted_one_but_timeouts_are_real(script):
     source = """
 begun, date, steps = time.time(), datetime.datetime.now(), 0

@@ -55,19 +55,20 @@ class Holdings:
             self._recycler.stop_recycling_all()
             ledger.sweep()
             made = [entry for entry in ledger.entries.values() if entry.origin.site.location == line]
+            # They are held from here on, since another thread may drop one at any moment.
             arrays = [
-                each
-                for each in made
-                if each.footprint.in_accelerator_memory and isinstance(each(), jax.Array)
+                (entry.origin, array)
+                for entry in made
+                if entry.footprint.in_accelerator_memory and isinstance(array := entry(), jax.Array)
             ]
             if not arrays:
                 return 0
-            like = max(arrays, key=lambda entry: entry.origin.shard_bytes).origin
+            like = max((origin for origin, _ in arrays), key=lambda origin: origin.shard_bytes)
             if most_items := self._most_items(line):
                 nbytes = min(nbytes, max(0, most_items - len(arrays)) * like.shard_bytes)
             skipped = _SkippedArrays()
-            for entry in arrays[: max(1, len(arrays) // 2)]:
-                vars(entry()).setdefault(_KEPT_FOR, []).append(skipped)
+            for _, array in arrays[: max(1, len(arrays) // 2)]:
+                vars(array).setdefault(_KEPT_FOR, []).append(skipped)
             where = Footprint(like.footprint.location, like.footprint.sharding, (nbytes,), nbytes, nbytes)
             ledger.add_owned(skipped, like.site, where, "kept by skipped iterations")
             self._watcher.calls.levels.measure(where.location.memories, time.time())
