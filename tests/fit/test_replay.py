@@ -123,6 +123,30 @@ def test_a_progress_bar_shows_the_predicted_rate(script):
 
 
 @pytest.mark.integration
+def test_a_progress_bar_that_another_thread_updates_shows_the_predicted_time(script):
+    source = """
+import keras, tqdm
+bar, keras_bar = tqdm.tqdm(total=2), keras.utils.Progbar(2)
+time.sleep(7200)
+def update():
+    keras_bar.update(1)
+    print(flush=True)  # Ends the bars' line.
+    tell(bar.format_dict["elapsed"], keras_bar._last_update - keras_bar._start)
+(thread := threading.Thread(target=update)).start()
+thread.join()
+"""
+    assert run(script, source, env={"KERAS_BACKEND": "jax"})[1] == pytest.approx([7200, 7200], abs=1)
+
+
+@pytest.mark.integration
+def test_a_progress_bar_left_open_is_closed_at_the_exit_as_in_plain_python(script):
+    source = "import tqdm\nbar = tqdm.tqdm(total=3)\nfor _ in range(3):\n    w = step(w)\n    bar.update()"
+    process, _ = fit(script(START + source), hardware="h100")
+    assert "3/3" in process.stderr
+    assert "Traceback" not in process.stderr
+
+
+@pytest.mark.integration
 def test_a_librarys_early_stopping_does_not_end_the_run(script):
     source = """
 from flax.training.early_stopping import EarlyStopping

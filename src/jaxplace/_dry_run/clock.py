@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+from jaxplace._model.sites import installed_path
 from jaxplace._runtime import patches, stack
 from jaxplace._runtime.patches import Patch
 
@@ -24,6 +25,8 @@ _TICK = 1e-6  # Seconds that a reading takes. So two readings differ, and a wait
 _LONGEST_POLL = 0.1  # Seconds that a sleep between two looks at another thread or process really takes.
 _SCHEDULED = 5.0  # Seconds. Another thread that sleeps this long is keeping a schedule, and not polling.
 _CLOCKS = ("time", "monotonic", "perf_counter")
+# These subtract one thread's reading from another's: Keras updates its bar from a pool of threads.
+_PROGRESS_BARS = ("keras/src/utils/progbar.py", "tqdm/std.py")
 
 # What each of `time`'s clocks showed as the program started.
 _origins: dict[str, float] = {name: getattr(time, name)() for name in _CLOCKS}
@@ -84,6 +87,9 @@ clock = _Clock()
 class TimeFunction:
     """Replaces a function of `time`. Like a builtin, it pickles by name and never becomes a method."""
 
+    # An exit empties this module before it frees the program's last objects, such as a bar left open.
+    is_exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self, original: Callable[..., float | None]) -> None:
         self._original = original
         self.__module__ = "time"
@@ -97,11 +103,15 @@ class Reader(TimeFunction):
     """Replaces a function that reads a clock."""
 
     def __call__(self) -> float | None:
-        frame = sys._getframe().f_back
-        if not _is_predicted_for(frame) or (self.__name__ == "monotonic" and _keeps_timeouts(frame)):
+        if self.is_exiting():
             return self._original()
-        clock.tick()
-        return self.predicted()
+        frame = sys._getframe().f_back
+        if _is_predicted_for(frame) and not (self.__name__ == "monotonic" and _keeps_timeouts(frame)):
+            clock.tick()
+            return self.predicted()
+        if frame and installed_path(frame.f_code.co_filename) in _PROGRESS_BARS:
+            return self.predicted()  # With no tick, as how often another thread reads depends on the machine.
+        return self._original()
 
     def predicted(self) -> float:
         """Return what the program would read now."""
@@ -111,6 +121,9 @@ class Reader(TimeFunction):
 
 class _Sleep(TimeFunction):
     def __call__(self, seconds: float) -> None:
+        if self.is_exiting():
+            self._original(seconds)
+            return
         if clock.on_sleep is not None and seconds > 0 and _is_predicted_for(sys._getframe().f_back):
             asked = float(seconds)
             seconds = clock.sleep(asked)
@@ -193,10 +206,11 @@ def _keeps_timeouts(frame: FrameType | None) -> bool:
 
 def _wrap_date(original: Callable[..., datetime.date]) -> object:
     """Wrap `now`, `utcnow` or `today`."""
+    is_exiting = TimeFunction.is_exiting
 
     def read(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.date:
         zone = [tz] if tz else []
-        if not _is_predicted_for(sys._getframe().f_back):
+        if is_exiting() or not _is_predicted_for(sys._getframe().f_back):
             return original(cls, *zone)
         clock.tick()
         moment = timestamp()
